@@ -1,0 +1,3 @@
+from layerfeed._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,51 @@
+"""The exceptions that layerfeed raises."""
+
+
+class LayerfeedError(Exception):
+    """The base of every layerfeed error. The message names the cause and the cure."""
+
+
+class OptionError(LayerfeedError, ValueError):
+    """An argument has a name or a value that cannot work."""
+
+
+class CheckpointError(LayerfeedError):
+    """The checkpoint is damaged, incomplete or of a kind that cannot be streamed."""
+
+
+class StoreError(LayerfeedError):
+    """A store failed in a way that trying again will not mend."""
+
+
+class MissingFileError(StoreError, FileNotFoundError):
+    """The store works, but has no file of that name."""
+
+
+class DeniedError(StoreError):
+    """The store refused the credentials, or their absence."""
+
+
+class ChangedError(StoreError):
+    """A file is no longer the version that was opened."""
+
+    @classmethod
+    def of(cls, where: str) -> "ChangedError":
+        return cls(
+            f"{where} changed after the model was opened, and two versions are never mixed. "
+            "Open the model again."
+        )
+
+
+class TransientError(LayerfeedError):
+    """A passing fault. A store raises it to ask for a retry.
+
+    `retry_after` is the number of seconds for which the server asked to be left alone.
+    """
+
+    def __init__(self, message: str = "", *, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class ThrottledError(TransientError):
+    """The server wants fewer requests."""

@@ -1,0 +1,120 @@
+"""`layerfeed generate`."""
+
+import io
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from layerfeed._auto import AutoModel
+from layerfeed._errors import OptionError
+
+_CONTEXT_TOKENS = 4
+
+
+class _TokenPrinter:
+    """transformers' streamer waits for a word to end, and a token here may take minutes."""
+
+    def __init__(self, tokenizer: Any, *, continues_prompt: bool, on_token: Callable[[], None]):
+        self.count = 0
+        self._tokenizer, self._continues_prompt = tokenizer, continues_prompt
+        self._on_token = on_token
+        self._ids: list[int] | None = None
+        self._printed = 0
+
+    def put(self, ids: torch.Tensor) -> None:
+        new = ids.flatten().tolist()
+        if self._ids is None:  # The prompt. Its end decides whether a leading space is kept.
+            self._ids = new[-_CONTEXT_TOKENS:] if self._continues_prompt else []
+            self._printed = len(self._text())
+            return
+        self._on_token()
+        self._ids += new
+        self.count += len(new)
+        self._print(self._text().rstrip("\ufffd"))  # A character may span several tokens.
+
+    def end(self) -> None:
+        self._print(self._text())
+        print(flush=True)
+
+    def _text(self) -> str:
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(self._ids or [], **options))
+
+    def _print(self, text: str) -> None:
+        print(text[self._printed :], end="", flush=True)
+        self._printed = max(self._printed, len(text))
+
+
+def generate(
+    source: str,
+    prompt: str,
+    *,
+    max_new_tokens: int = 64,
+    raw: bool = False,
+    system: str | None = None,
+    sample: bool = False,
+    seed: int | None = None,
+    **options: Any,
+) -> None:
+    sampling = {
+        key: options.pop(key) for key in ("temperature", "top_p", "top_k") if key in options
+    }
+    if sampling.get("temperature") == 0:
+        sample, sampling = False, {}
+    if prompt == "-":
+        prompt = sys.stdin.read().removeprefix("\ufeff")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    model = AutoModel.from_pretrained(source, **options)
+    with model.feed as feed:
+        if not model.can_generate() or model.main_input_name != "input_ids":
+            raise OptionError(
+                f"{type(model).__name__} does not generate text from text. "
+                "Use it from Python, through layerfeed.AutoModel."
+            )
+        chat = bool(model.tokenizer.chat_template) and not raw
+        inputs = _encode(model.tokenizer, prompt, system, chat=chat).to(model.device)
+
+        def make_way() -> None:
+            if sys.stdout.isatty():  # The bar and the text would share a line.
+                feed._pipeline.progress.enabled = False
+                feed._pipeline.progress.close()
+
+        printer = _TokenPrinter(model.tokenizer, continues_prompt=not chat, on_token=make_way)
+        if seed is not None:
+            torch.manual_seed(seed)
+        model.generation_config.max_length = None
+        began = time.perf_counter()
+        model.generate(
+            input_ids=inputs["input_ids"],
+            attention_mask=inputs.get("attention_mask"),
+            max_new_tokens=max_new_tokens,
+            do_sample=sample or bool(sampling),
+            num_beams=1,
+            streamer=printer,
+            **sampling,
+        )
+        seconds, stats = time.perf_counter() - began, feed.stats()
+    print(
+        f"{printer.count} tokens in {seconds:.1f} s: {printer.count / seconds:.3g} tokens/s, "
+        f"{stats.bytes_read / seconds / 1e9:.3g} GB/s, limited by {stats.bottleneck}",
+        file=sys.stderr,
+    )
+
+
+def _encode(tokenizer: Any, prompt: str, system: str | None, *, chat: bool) -> Any:
+    if chat:
+        messages = [{"role": "system", "content": system}] if system is not None else []
+        messages.append({"role": "user", "content": prompt})
+        return tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        )
+    if system is not None:
+        raise OptionError("--system needs a chat template. Put the text in the prompt instead.")
+    inputs = tokenizer(prompt, return_tensors="pt")
+    if not inputs["input_ids"].numel():
+        raise OptionError("The prompt is empty. Give some text to continue.")
+    return inputs

@@ -1,0 +1,74 @@
+"""Choosing the units and their places, for a budget."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from layerfeed._errors import OptionError
+from layerfeed._sizes import format_size
+from layerfeed.models.partition import Partition, Tree
+from layerfeed.pipeline import budget as budgets
+from layerfeed.pipeline.budget import Allocation, Budget
+
+# Finer slices than these would cost many requests and save little.
+_SLICES_OF_LARGEST, _SMALLEST_CAP, _LARGEST_LEAST_CAP = 8, 16 << 10, 8 << 20
+
+
+@dataclass(frozen=True)
+class Limit:
+    """What the user allows. One that was not `chosen` by them gives way to the least that works."""
+
+    size: int | Literal["min"]
+    chosen: bool = True
+
+
+def least_cap(tree: Tree, *, exact: bool) -> int:
+    """There is no use in units smaller than the largest weight that cannot be sliced."""
+    largest = max(weight.stored_size for weight in tree.weights)
+    whole = [
+        weight.stored_size
+        for weight in tree.weights
+        if not (weight.only_looked_up if exact else weight.has_rows)
+    ]
+    return max([min(max(largest // _SLICES_OF_LARGEST, _SMALLEST_CAP), _LARGEST_LEAST_CAP), *whole])
+
+
+def fit(
+    tree: Tree, host: Limit, device: Limit | None, *, exact: bool
+) -> tuple[Partition, Allocation]:
+    floor_cap = least_cap(tree, exact=exact)
+    finest = Partition(tree, floor_cap, whole_matrices=exact)
+    floor = budgets.least(finest.units, on_device=device is not None)
+    budget = Budget(
+        _resolve("host_memory", host, floor.total.host, exact),
+        _resolve("device_memory", device, floor.total.device or 0, exact) if device else None,
+    )
+    if budget == floor.total:
+        return finest, floor
+
+    size = sum(weight.stored_size for weight in tree.weights)
+    if (budget.device or budget.host) >= size // 2:  # A cast may halve it.
+        whole = Partition(tree, max(floor_cap, size // 6), whole_matrices=True)
+        if allocation := budgets.keep_all(whole.units, budget):
+            return whole, allocation
+
+    ring = budgets.ring_size(min(budget.host, budget.device or budget.host), size)
+    cap = ring // budgets.UNITS_IN_A_RING
+    while True:
+        coarse = cap > floor_cap
+        partition = Partition(tree, cap, whole_matrices=exact) if coarse else finest
+        units = partition.units
+        if allocation := budgets.keep_all(units, budget) or budgets.keep_some(units, budget):
+            return partition, allocation
+        cap //= 2
+
+
+def _resolve(option: str, limit: Limit, least: int, exact: bool) -> int:
+    if limit.size == "min" or (limit.size < least and not limit.chosen):
+        return least
+    if limit.size < least:
+        why = " exact=True needs whole matrices: without it, less may do." if exact else ""
+        raise OptionError(
+            f"{option} is too small for this model: the least that works is {least} bytes "
+            f'({format_size(least)}). Pass {option}={least} or more, or "min".{why}'
+        )
+    return limit.size

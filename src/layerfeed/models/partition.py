@@ -1,0 +1,163 @@
+"""Cutting a model into units no larger than a cap, from its module tree alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from layerfeed.models.evaluation import scratch_needed
+from layerfeed.models.recipes import allocations_of, extents_of
+from layerfeed.models.rows import rows_of
+from layerfeed.models.weights import Found, Piece, tensor_slots
+from layerfeed.pipeline.units import Unit
+
+_LISTS = (torch.nn.ModuleList, torch.nn.Sequential)
+# Kernels work on tiles of rows, and whole tiles round as they do in the whole matrix.
+_ROW_TILES = (64, 16, 4, 1)
+
+
+@dataclass
+class _Node:
+    """A module, with the weights that it alone holds and those that it is first to share."""
+
+    name: str
+    is_list: bool
+    own: list[Found] = field(default_factory=list)
+    shared: list[Found] = field(default_factory=list)
+    children: list["_Node"] = field(default_factory=list)
+
+    def weights(self) -> Iterator[Found]:
+        yield from self.own
+        for child in self.children:
+            yield from child.weights()
+
+    def descendants(self) -> Iterator["_Node"]:
+        for child in self.children:
+            yield child
+            yield from child.descendants()
+
+
+def _grow(
+    name: str, module: torch.nn.Module, weights: dict[int, Found], met: dict[Found, int]
+) -> _Node:
+    node = _Node(name, isinstance(module, _LISTS))
+    for _, _, tensor in tensor_slots(module):
+        if (weight := weights.get(id(tensor))) and weight.stored_size:
+            met[weight] = met.get(weight, 0) + 1
+            if len(weight.holders) == 1:
+                node.own.append(weight)
+            # A tied table is looked up at the start of a pass, and read whole as the head.
+            elif met[weight] == (len(weight.holders) if weight.is_table else 1):
+                node.shared.append(weight)
+    for key, child in module._modules.items():
+        if child is not None:
+            node.children.append(_grow(f"{name}.{key}".lstrip("."), child, weights, met))
+    return node
+
+
+class Tree:
+    def __init__(self, model: torch.nn.Module, weights: dict[int, Found]) -> None:
+        self.root = _grow("", model, weights, {})
+        self.weights = [weight for weight in weights.values() if weight.stored_size]
+
+
+class Partition:
+    """A block is one unit if it fits. Otherwise its modules are, or else slices of their rows.
+
+    The small tensors of a block that is cut up form its companion unit, since they are used
+    between the large ones. With `whole_matrices`, only tables for lookup are sliced.
+    """
+
+    def __init__(self, tree: Tree, cap: int, *, whole_matrices: bool) -> None:
+        self.units: list[Unit] = []
+        self.pieces: dict[Found, list[Piece]] = {}
+        self.pieces_of_unit: dict[Unit, list[Piece]] = {}
+        self._cap, self._whole_matrices = cap, whole_matrices
+        self._companion: Unit | None = None
+        self._divide_outside_blocks(tree.root, is_root=True)
+
+    def _divide_outside_blocks(self, node: _Node, *, is_root: bool = False) -> None:
+        family = [node, *node.descendants()]
+        has_table = any(weight.is_table for weight in node.weights())
+        if not (is_root or has_table or any(member.is_list for member in family)):
+            self._divide_block(node)
+            return
+        for weight in node.shared + [weight for weight in node.own if weight.is_table]:
+            self._add_alone(weight)
+        self._add_group(node.name, [weight for weight in node.own if not weight.is_table])
+        for child in node.children:
+            large_table = any(w.is_table and w.stored_size > self._cap for w in child.weights())
+            if node.is_list and not large_table and not any(w.is_table for w in child.own):
+                self._divide_block(child)
+            else:
+                self._divide_outside_blocks(child)
+
+    def _divide_block(self, node: _Node) -> None:
+        weights = list(node.weights())
+        small = [weight for weight in weights if weight.recipe.meta.ndim < 2]
+        if not self._fits(weights) and self._fits(small):
+            self._add(f"{node.name} (small tensors)", small, is_companion=True)
+            self._companion = self.units[-1] if small else None
+        self._divide_module(node)
+        self._companion = None
+
+    def _divide_module(self, node: _Node) -> None:
+        if self._fits(
+            weights := [weight for weight in node.weights() if weight not in self.pieces]
+        ):
+            self._add(node.name, weights)
+            for member in (node, *node.descendants()):
+                self._add_group(member.name, member.shared)
+            return
+        self._add_group(node.name, [weight for weight in node.own if weight not in self.pieces])
+        self._add_group(node.name, node.shared)
+        for child in node.children:
+            self._divide_module(child)
+
+    def _fits(self, weights: list[Found]) -> bool:
+        return sum(weight.stored_size for weight in weights) <= self._cap
+
+    def _add_group(self, name: str, weights: list[Found]) -> None:
+        if len(weights) > 1 and self._fits(weights):
+            self._add(name, weights)
+            return
+        for weight in weights:
+            self._add_alone(weight)
+
+    def _add_alone(self, weight: Found) -> None:
+        expected = not weight.only_looked_up
+        if self._fits([weight]) or not weight.has_rows or (self._whole_matrices and expected):
+            self._add(weight.name, [weight], expected=expected)
+            return
+        count = len(weight.recipe.meta)
+        most = max(1, count * self._cap // weight.stored_size)
+        tile = next(tile for tile in _ROW_TILES if tile <= most)
+        slices = -(-count // (most // tile * tile))
+        step = -(-count // (slices * tile)) * tile
+        self.pieces[weight] = []
+        for start in range(0, count, step):
+            rows = range(start, min(count, start + step))
+            if (recipe := rows_of(weight.recipe, rows.start, rows.stop)) is None:
+                raise AssertionError(f"the rows of {weight.name} are not all alike")
+            self.pieces[weight].append(piece := Piece(recipe, rows=rows))
+            self._add_unit(f"{weight.name}[{rows.start}:{rows.stop}]", [piece], expected=expected)
+
+    def _add(self, name: str, weights: list[Found], **traits: bool) -> None:
+        self.pieces.update({weight: [Piece(weight.recipe)] for weight in weights})
+        if weights:
+            self._add_unit(name, [self.pieces[weight][0] for weight in weights], **traits)
+
+    def _add_unit(self, name: str, pieces: list[Piece], **traits: bool) -> None:
+        scratch = sum(scratch_needed(n) for piece in pieces for n in allocations_of(piece.recipe))
+        unit = Unit(
+            name,
+            [extent for piece in pieces for extent in extents_of(piece.recipe)],
+            scratch=scratch,
+            converted_size=scratch and sum(piece.recipe.meta.nbytes for piece in pieces),
+            companion=self._companion,
+            **traits,
+        )
+        for piece in pieces:
+            piece.unit = unit
+        self.units.append(unit)
+        self.pieces_of_unit[unit] = pieces

@@ -1,0 +1,110 @@
+"""The small files beside the weights, put where transformers can open them."""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from layerfeed._errors import CheckpointError
+from layerfeed.storage._checkpoint import (
+    MAX_JSON_BYTES,
+    check_relative,
+    for_each,
+    list_if_possible,
+    read_json,
+    stat_if_present,
+)
+from layerfeed.storage._impostors import refuse_impostor
+from layerfeed.storage._loop import StoreLoop
+from layerfeed.storage._tensors import read_bytes
+
+# Tried by name where a store cannot list.
+_USUAL_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "normalizer.json", "bpe.codes"),
+    *("tokenizer.model", "tiktoken.model", "spiece.model", "spm.model", "sentencepiece.model"),
+    *("sentencepiece.bpe.model", "source.spm", "target.spm", "target_vocab.json", "dict.txt"),
+    *("chat_template.jinja", "chat_template.json", "processor_config.json"),
+    *("preprocessor_config.json", "video_preprocessor_config.json"),
+)
+_LISTED_FILES = re.compile(
+    r"additional_chat_templates/[^/]+\.jinja"
+    r"|[^/]*(tokenizer|vocab|merges|processor|emoji)[^/]*\.(json|txt)"
+    r"|[^/]*\.(model(\.v\w+)?|tiktoken|spm|bpe|codes|tokenizer)"
+)
+_RELATIVE_IMPORT = re.compile(r"^\s*(?:from|import)\s+\.(\w+(?:\.\w+)*)", re.MULTILINE)
+
+
+class SideFiles:
+    """A temporary folder. Weights never go into it."""
+
+    def __init__(self, loop: StoreLoop) -> None:
+        self._loop = loop
+        self._temporary = Path(tempfile.mkdtemp(prefix="layerfeed-"))
+        self.folder = self._temporary / "checkpoint"
+        self.folder.mkdir()
+
+    def write_json(self, name: str, table: dict[str, Any]) -> None:
+        self._write(name, json.dumps(table).encode())
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        path = self.folder / name
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Those that the store lacks are left out."""
+        wanted = {name for name in names if not (self.folder / name).exists()}
+        self._loop.run(for_each(sorted(wanted), self._fetch))
+
+    def fetch_for_tokenizer(self) -> None:
+        names = self._loop.run(list_if_possible(self._loop.store))
+        if names is None:
+            self.fetch(_USUAL_FILES)
+        else:
+            self.fetch(n for n in names if n in _USUAL_FILES or _LISTED_FILES.fullmatch(n))
+
+    def fetch_code(self, auto_map: dict[str, Any]) -> None:
+        """The modules that an `auto_map` names, and those that they import."""
+        named = [
+            reference
+            for value in auto_map.values()
+            for reference in (value if isinstance(value, list) else [value])
+            if reference and "--" not in reference  # Those lie in another Hub repository.
+        ]
+        wanted = {check_relative(f"{name.rpartition('.')[0]}.py", "auto_map") for name in named}
+        seen: set[str] = set()
+        while wanted := wanted - seen:
+            self.fetch(wanted)
+            seen |= wanted
+            for path in [self.folder / name for name in wanted]:
+                text = path.read_text("utf-8", "replace") if path.exists() else ""
+                wanted |= {
+                    f"{name.replace('.', '/')}.py" for name in _RELATIVE_IMPORT.findall(text)
+                }
+
+    def remove(self) -> None:
+        if not self._loop.forked:
+            shutil.rmtree(self._temporary, ignore_errors=True)
+
+    async def _fetch(self, name: str) -> None:
+        store = self._loop.store
+        if not (file := await stat_if_present(store, check_relative(name, "The checkpoint"))):
+            return
+        if name.endswith(".json"):  # Written again, because transformers refuses a BOM.
+            self.write_json(name, await read_json(store, file))
+            return
+        if file.size > MAX_JSON_BYTES:
+            raise CheckpointError(f"{name} is over the limit of 200 MB. Remove it from the folder.")
+        data = await read_bytes(store, file, 0, file.size)
+        if data and not name.endswith(".jinja"):
+            refuse_impostor(name, data[:256])
+        if name.endswith((".txt", ".jinja")):
+            data = data.removeprefix(b"\xef\xbb\xbf")
+        self._write(name, data)
+
+    def _write(self, name: str, data: bytes | bytearray) -> None:
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_bytes(data)

@@ -1,0 +1,111 @@
+"""The transformers model with a recipe in place of each weight."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.utils import logging as transformers_logging
+
+from layerfeed._errors import CheckpointError, LayerfeedError
+from layerfeed.models.architecture import Architecture
+from layerfeed.models.mismatch import explain_mismatch
+from layerfeed.models.recipes import Stored
+from layerfeed.models.recording import NoRandomWeights, Placeholder, ReadNow
+from layerfeed.storage._checkpoint import Checkpoint
+
+log = logging.getLogger("layerfeed")
+# `from_pretrained` changes torch's default dtype and patches its initialisers while it runs.
+_one_at_a_time = threading.RLock()
+
+
+def build_skeleton(
+    architecture: Architecture,
+    checkpoint: Checkpoint,
+    read_now: ReadNow,
+    dtype: torch.dtype | str,
+    load_options: dict[str, Any],
+) -> PreTrainedModel:
+    placeholders = {
+        name: Placeholder.of(Stored.of(name, entry), read_now)
+        for name, entry in checkpoint.tensors.items()
+    }
+    _check_some_weights(checkpoint)
+    with _one_at_a_time, _quietly() as said:
+        try:
+            with NoRandomWeights(read_now):
+                loaded: Any = architecture.model_class.from_pretrained(
+                    None,
+                    config=architecture.config,
+                    state_dict=placeholders,
+                    dtype=dtype,
+                    generation_config=architecture.generation_config,
+                    output_loading_info=True,
+                    ignore_mismatched_sizes=True,
+                    **load_options,
+                )
+        except LayerfeedError:
+            raise
+        except Exception as error:
+            raise _explain_failure(error, said, checkpoint) from error
+        model: PreTrainedModel = loaded[0]
+        report = loaded[1]
+        if report["mismatched_keys"]:
+            raise explain_mismatch(model, sorted(report["mismatched_keys"]))
+    if missing := sorted(report["missing_keys"]):
+        raise CheckpointError(
+            f"{type(model).__name__} needs {_some_of(missing)}, which the checkpoint lacks. "
+            + (_absent_shards(checkpoint) or "Check that config.json belongs to these weights.")
+        )
+    if unused := sorted(report["unexpected_keys"]):
+        log.warning("%s does not use the checkpoint's %s.", type(model).__name__, _some_of(unused))
+    return model
+
+
+def _some_of(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _absent_shards(checkpoint: Checkpoint) -> str:
+    absent = checkpoint.absent_shards
+    return f"Restore the missing or unreadable {_some_of(absent)}." if absent else ""
+
+
+def _check_some_weights(checkpoint: Checkpoint) -> None:
+    if not checkpoint.tensors:
+        raise CheckpointError(
+            f"The checkpoint holds no tensors. {_absent_shards(checkpoint) or 'Download it again.'}"
+        )
+
+
+def _explain_failure(error: Exception, said: list[str], checkpoint: Checkpoint) -> CheckpointError:
+    # The cause of a failed conversion is only in the report that transformers logs.
+    report = "".join(f"\n{text[:2000]}\n" for text in said if "CONVERSION" in text)
+    cure = _absent_shards(checkpoint) or "Check config.json and the arguments."
+    return CheckpointError(f"transformers cannot load this model: {error} {report}{cure}")
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[list[str]]:
+    """Hold back what would mislead: a bar for weights that are not loaded, and the load report."""
+    said: list[str] = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        text = record.getMessage()
+        said.append(text)
+        return "LOAD REPORT" not in text and "so we will NOT tie them" not in text
+
+    def without_bar(factory: Any, args: Any, kwargs: Any) -> Any:
+        return transformers_logging.EmptyTqdm(*args, **kwargs)
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(keep)
+    hook = transformers_logging.set_tqdm_hook(without_bar)
+    try:
+        yield said
+    finally:
+        transformers_logging.set_tqdm_hook(hook)
+        logger.removeFilter(keep)

@@ -1,0 +1,236 @@
+"""The tensor that stands for a weight in the running model.
+
+A weight is lent to one torch operation at a time, and its views stay symbolic. So no code, in a
+module or outside it, can keep a pointer into the ring or see a stale value.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch.nn import functional
+
+from layerfeed._errors import LayerfeedError
+from layerfeed._sizes import format_size
+from layerfeed.models.recipes import Constant, Recipe, leaves, map_leaves, shares_memory
+from layerfeed.models.supply import Weight
+from layerfeed.models.symbolic import Symbolic
+from layerfeed.models.weights import Found, Piece
+
+log = logging.getLogger("layerfeed")
+Tensor = torch.Tensor
+
+_DESCRIPTIONS = frozenset(
+    [
+        getattr(Tensor, name).__get__
+        for name in ("shape", "dtype", "device", "ndim", "requires_grad")
+    ]
+    + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point]
+)
+# They take a second tensor, but may return a view of the weight or change it.
+_MAY_ALIAS = frozenset(
+    ("__getitem__", "__setitem__", "to", "type_as", "view_as", "expand_as", "reshape_as", "narrow")
+) | {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "xor")}
+# torch refuses these for a tensor without storage.
+_NEED_STORAGE = frozenset((Tensor.tolist, Tensor.numpy, Tensor.__array__))
+_PRODUCTS = frozenset((torch.matmul, Tensor.matmul, Tensor.__matmul__))
+
+
+class Streamed(Symbolic):
+    cell: Weight
+
+    @classmethod
+    def of(cls, weight: Weight) -> Self:
+        return cls(weight, (), weight.recipe.meta, weight.supply.device)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Streamed({self.cell.name}, shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise LayerfeedError(
+            f"{self.cell.name} is streamed, so it cannot be pickled or saved. "
+            "Its `.clone()` is an ordinary tensor."
+        )
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def data_ptr(self) -> int:
+        """For kernels that bypass torch's dispatcher: a copy that outlasts their launch."""
+        copy = self.clone()
+        self.cell.supply.pipeline.hold(copy)
+        return copy.data_ptr()
+
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if func in _DESCRIPTIONS:
+                return func(*args, **kwargs)
+            if func in _NEED_STORAGE:
+                return func(args[0].clone(), *args[1:], **kwargs)
+            if func is Tensor.__getitem__ and _is_row_lookup(*args):
+                table, ids = args
+                ids = ids.where(ids >= 0, ids + len(table)).to(table.device)
+                return cls._compute(functional.embedding, (ids, table), {})
+            if _is_plain_use(func, args, kwargs):
+                # Here, and not below the dispatcher, torch picks the kernels that it always would.
+                return cls._compute(func, args, kwargs)
+            with torch.inference_mode(False), torch.no_grad():
+                return func(*args, **kwargs)
+
+    def _holding(self, value: Tensor) -> Self:
+        found = Found(self.cell.name, Constant(value), self.cell.needs_grad)
+        return self.of(Weight(self.cell.supply, found, [Piece(found.recipe)]))
+
+    def _as_argument(self) -> Recipe:
+        return Constant(self.clone())
+
+    def _edit(self, *arguments: Any) -> Self:
+        with self.cell.supply.pipeline.turn(), torch.inference_mode(False), torch.no_grad():
+            return super()._edit(*arguments)
+
+    @classmethod
+    def _compute(cls, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        weights: list[Streamed] = leaves((args, kwargs), cls)
+        main = max(weights, key=lambda tensor: tensor.meta.numel())
+        with main.cell.supply.pipeline.turn(), torch.no_grad():
+            if op is functional.embedding and (rows := main._embed(*args, **kwargs)) is not None:
+                return rows
+            if (product := main._multiply_in_slices(op, args, kwargs)) is not None:
+                return product
+
+            if main.cell.pieces[0].value is not None and len(main.cell.pieces) == 1:
+                main.cell.supply.pipeline.moved_on_to(main.cell.pieces[0].unit)
+            # Only one unit is in memory for sure, so weights from the others are copied first.
+            unit = main.cell.pieces[0].unit if len(main.cell.pieces) == 1 else None
+            values = {id(tensor): tensor._own() for tensor in weights if not tensor._lies_in(unit)}
+            lent = {id(tensor): tensor._borrow() for tensor in weights if id(tensor) not in values}
+            values |= lent
+            args, kwargs = map_leaves((args, kwargs), cls, lambda tensor: values[id(tensor)])
+            result = op(*args, **kwargs)
+
+            def detached(output: Tensor) -> Tensor:
+                if any(shares_memory(output, value) for value in values.values()):
+                    return output.clone()
+                return output
+
+            return map_leaves(result, Tensor, detached)
+
+    def _lies_in(self, unit: object) -> bool:
+        first, *others = self.cell.pieces
+        return not others and (first.unit is unit or first.value is not None)
+
+    def _borrow(self) -> Tensor:
+        supply, (piece,) = self.cell.supply, self.cell.pieces
+        with torch.inference_mode(False), torch.no_grad():
+            return self._as_loaded(supply.borrow(piece))
+
+    def _own(self) -> Tensor:
+        supply = self.cell.supply
+        if len(self.cell.pieces) > 1 and supply.pipeline.in_pass and not supply.warned_of_whole:
+            supply.warned_of_whole = True
+            log.warning(
+                "The model needs %s whole, so it takes %s beyond the memory budget for a moment.",
+                self.cell.name,
+                format_size(self.cell.recipe.meta.nbytes),
+            )
+        with torch.inference_mode(False), torch.no_grad():
+            return self._as_loaded(supply.own(self.cell))
+
+    def _as_loaded(self, value: Tensor) -> Tensor:
+        value = self._as_parameter(value)
+        for view in self.views:
+            value = view(value)
+        return value
+
+    def _as_parameter(self, value: Tensor) -> Tensor:
+        """matmul picks its kernel by `requires_grad`. A view, since autocast would cache a leaf."""
+        return value.detach().requires_grad_().view_as(value) if self.cell.needs_grad else value
+
+    def _embed(
+        self,
+        input: Tensor,  # noqa: A002 (torch's name)
+        weight: Tensor,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        *_: Any,
+        **__: Any,
+    ) -> Tensor | None:
+        table, supply = self.cell, self.cell.supply
+        if max_norm is not None:
+            raise LayerfeedError(
+                f"{table.name} is renormalised in place (max_norm), which cannot be streamed. "
+                "Load this model with transformers."
+            )
+        if weight is not self or self.views or not table.is_table:
+            return None
+        if isinstance(input, Streamed):
+            input = input.clone()  # noqa: A001
+        if input.dtype not in (torch.int32, torch.int64):
+            raise RuntimeError(f"Expected indices of type Long or Int, but got {input.dtype}")
+        if len(table.pieces) == 1 and supply.is_resident(table):
+            return None
+        with torch.inference_mode(False), torch.no_grad():
+            return supply.look_up(table, input)
+
+    def _multiply_in_slices(
+        self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Tensor | None:
+        """`linear(x, W, bias)`, `x @ W.T` or `W @ x`, for a weight W that comes in slices."""
+        if len(self.cell.pieces) == 1 or self.cell.supply.exact or len(args) < 2:
+            return None
+        whole = self.cell.recipe.meta
+        layout = (self.meta.shape, self.meta.stride())
+        left: Any = args[0]
+        right: Any = args[1]
+        if right is self and not isinstance(left, Streamed):
+            transposed = layout == (whole.T.shape, whole.T.stride())
+            if (op is functional.linear and not self.views) or (op in _PRODUCTS and transposed):
+                bias = args[2] if len(args) > 2 else kwargs.get("bias")
+                bias = bias._own() if isinstance(bias, Streamed) else bias
+                return self._join_slices(
+                    lambda rows, value: functional.linear(
+                        left, value, None if bias is None else bias[..., rows]
+                    ),
+                    dim=-1,
+                )
+        elif left is self and op in _PRODUCTS and not (self.views or isinstance(right, Streamed)):
+            return self._join_slices(lambda _, value: value @ right, dim=-min(2, right.ndim))
+        return None
+
+    def _join_slices(self, multiply: Callable[[slice, Tensor], Tensor], dim: int) -> Tensor | None:
+        result = None
+        for piece in self.cell.pieces:
+            assert piece.rows is not None
+            with torch.inference_mode(False), torch.no_grad():
+                value = self._as_parameter(self.cell.supply.borrow(piece))
+            part = multiply(slice(piece.rows.start, piece.rows.stop), value)
+            if result is None:
+                shape = list(part.shape)
+                shape[dim] = len(self.cell.recipe.meta)
+                result = part.new_empty(shape)
+            result.narrow(dim, piece.rows.start, len(piece.rows)).copy_(part)
+        return result
+
+
+def _is_row_lookup(table: Any, ids: Any) -> bool:
+    is_table = isinstance(table, Streamed) and table.cell.is_table and not table.views
+    return is_table and type(ids) is Tensor and ids.dtype in (torch.int32, torch.int64)
+
+
+def _is_plain_use(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether it combines weights with other tensors into a new one."""
+    if func is functional.linear or func is functional.embedding:
+        return True
+    name = getattr(func, "__name__", "")
+    in_place = name in _MAY_ALIAS or (name.endswith("_") and not name.endswith("__"))
+    if isinstance(kwargs.get("out"), Streamed) or isinstance(kwargs.get("tensor"), Streamed):
+        return False
+    if args and isinstance(args[0], Streamed) and (in_place or name.startswith("new_")):
+        return False
+    tensors = leaves((args, kwargs), Tensor)
+    return 0 < sum(isinstance(tensor, Streamed) for tensor in tensors) < len(tensors)

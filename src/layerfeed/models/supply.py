@@ -1,0 +1,206 @@
+"""Turning pieces of weights into real tensors, as the model asks for them."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from layerfeed.models.evaluation import Evaluator, private_copy
+from layerfeed.models.recipes import (
+    Constant,
+    Edit,
+    Recipe,
+    allocations_of,
+    extents_of,
+    shares_memory,
+    walk,
+)
+from layerfeed.models.rows import rows_of
+from layerfeed.models.symbolic import Cell
+from layerfeed.models.weights import Found, Piece
+from layerfeed.pipeline.pipeline import Pipeline, fetch
+from layerfeed.pipeline.reader import Reader
+from layerfeed.pipeline.units import Loaded, Unit
+
+_CPU = torch.device("cpu")
+_MOST_EDITS = 16
+# A request costs about as much as this many bytes, so past some count it is cheaper to read all.
+_BYTES_PER_REQUEST, _FEW_ROWS = 1 << 18, 256
+
+
+def read_now(reader: Reader, recipes: Sequence[Recipe]) -> list[torch.Tensor]:
+    """Values on the CPU, in memory of their own."""
+    loaded = fetch(reader, [extent for recipe in recipes for extent in extents_of(recipe)])
+    return list(map(Evaluator(loaded.bytes_of, _CPU), recipes))
+
+
+class Weight(Cell):
+    """A weight of the running model."""
+
+    def __init__(self, supply: "Supply", found: Found, pieces: list[Piece]) -> None:
+        super().__init__(found.recipe)
+        self.supply, self.pieces = supply, pieces
+        self.name, self.is_table = found.name, found.is_table
+        self.needs_grad = found.is_parameter and found.recipe.meta.is_floating_point()
+
+    def change(self, recipe: Recipe) -> None:
+        self.supply.change(self, recipe)
+
+
+class Supply:
+    """Every method but `close` needs the pipeline's turn, with autograd off."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        pieces_of_unit: dict[Unit, list[Piece]],
+        device: torch.device,
+        *,
+        exact: bool,
+    ) -> None:
+        self.pipeline, self.device, self.exact = pipeline, device, exact
+        self.warned_of_whole = False
+        self._pieces_of_unit = pieces_of_unit
+        self._converted = frozenset(pipeline.allocation.converted)
+        # What has been made from the unit in hand.
+        self._made_from: Loaded | None = None
+        self._made: dict[Recipe, torch.Tensor] = {}
+        self._evaluate: Evaluator | None = None
+
+    def borrow(self, piece: Piece, detour: Sequence[Unit] | None = None) -> torch.Tensor:
+        """Its value, which may be overwritten once another piece is borrowed."""
+        if piece.value is not None:
+            return piece.value
+        if (unit := piece.unit) is None:
+            piece.value = Evaluator(self._no_bytes, self.device)(piece.recipe)
+            return piece.value
+        if unit.companion in self._converted:  # The pipeline cannot keep that one by itself.
+            self.borrow(self._pieces_of_unit[unit.companion][0])
+        loaded = self.pipeline.acquire(unit, detour)
+        if unit in self._converted:
+            self._keep_converted(unit, loaded)
+            return self.borrow(piece)
+        if unit in self.pipeline.resident and not allocations_of(piece.recipe):
+            piece.value = Evaluator(loaded.bytes_of, self.device)(piece.recipe)
+            return piece.value
+        if unit.is_companion:  # The scratch memory may be in use by the unit that it accompanies.
+            return Evaluator(loaded.bytes_of, self.device)(piece.recipe)
+        if loaded is not self._made_from or self._evaluate is None:
+            self._made_from, self._made = None, {}
+            self._evaluate = Evaluator(loaded.bytes_of, self.device, self.pipeline.scratch)
+            self._made_from = loaded
+        if piece.recipe not in self._made:
+            self._made[piece.recipe] = self._evaluate(piece.recipe)
+        return self._made[piece.recipe]
+
+    def own(self, weight: Weight) -> torch.Tensor:
+        """The whole weight, in memory that nothing overwrites."""
+        if len(weight.pieces) == 1:
+            return private_copy(self.borrow(weight.pieces[0]))
+        meta = weight.recipe.meta
+        whole = torch.empty(meta.shape, dtype=meta.dtype, device=self.device)
+        for rows, value in self.slices(weight):
+            whole[rows.start : rows.stop] = value
+        return whole
+
+    def slices(self, weight: Weight) -> Iterator[tuple[range, torch.Tensor]]:
+        for piece in weight.pieces:
+            yield _rows(piece), self.borrow(piece)
+
+    def is_resident(self, weight: Weight) -> bool:
+        return all(p.unit is None or p.unit in self.pipeline.resident for p in weight.pieces)
+
+    def look_up(self, table: Weight, ids: torch.Tensor) -> torch.Tensor:
+        """Rows of a table, reading only those unless they are most of it."""
+        meta = table.recipe.meta
+        wanted, positions = ids.cpu().unique(return_inverse=True)
+        if len(wanted) and not 0 <= wanted[0] <= wanted[-1] < len(meta):
+            raise IndexError(
+                f"index out of range in self: {table.name} has {len(meta)} rows, and the input "
+                f"asks for row {int(wanted[0] if wanted[0] < 0 else wanted[-1])}"
+            )
+        runs = _runs(wanted.tolist())
+        scan = len(runs) > max(_FEW_ROWS, meta.nbytes // _BYTES_PER_REQUEST)
+        if scan or not runs or self.is_resident(table):
+            rows = self._gather(table, wanted)
+        else:
+            recipes = [rows_of(table.recipe, run.start, run.stop) for run in runs]
+            found = [recipe for recipe in recipes if recipe]
+            if len(found) == len(runs):
+                rows = torch.cat(read_now(self.pipeline.reader, found)).to(self.device)
+            else:
+                rows = self._gather(table, wanted)
+        return rows[positions.to(self.device)]
+
+    def change(self, weight: Weight, recipe: Recipe) -> None:
+        """Make an in-place change part of the recipe, so that no later read undoes it."""
+        self.pipeline.release()
+        recipes = [
+            recipe if piece.rows is None else rows_of(recipe, piece.rows.start, piece.rows.stop)
+            for piece in weight.pieces
+        ]
+        edits = sum(isinstance(node, Edit) for node in walk(recipe))
+        streamed = all(piece.unit and piece.unit not in self._converted for piece in weight.pieces)
+        if streamed and all(recipes) and extents_of(recipe) and edits <= _MOST_EDITS:
+            for piece, changed in zip(weight.pieces, recipes, strict=True):
+                piece.recipe, piece.value = changed or piece.recipe, None
+            weight.recipe = recipe
+            return
+
+        evaluate = Evaluator(self._no_bytes, self.device)
+        if isinstance(recipe, Edit) and recipe.first is weight.recipe:
+            value = evaluate.edit(self.own(weight), recipe)
+        else:
+            value = evaluate(recipe)
+        for piece in weight.pieces:
+            piece.value = None
+        weight.recipe = Constant(value)
+        weight.pieces = [Piece(weight.recipe)]
+
+    def close(self) -> None:
+        self.pipeline.close()
+        self._made_from, self._made, self._evaluate = None, {}, None
+        for pieces in self._pieces_of_unit.values():
+            for piece in pieces:
+                piece.value = None
+
+    def _gather(self, table: Weight, wanted: torch.Tensor) -> torch.Tensor:
+        meta = table.recipe.meta
+        rows = torch.empty((len(wanted), meta.shape[1]), dtype=meta.dtype, device=self.device)
+        edges = [_rows(piece).start for piece in table.pieces] + [len(meta)]
+        bounds = torch.searchsorted(wanted, torch.tensor(edges, dtype=wanted.dtype)).tolist()
+        touched = [
+            (piece, start, stop)
+            for piece, start, stop in zip(table.pieces, bounds, bounds[1:], strict=False)
+            if start < stop
+        ]
+        units = [piece.unit for piece, _, _ in touched if piece.unit]
+        for number, (piece, start, stop) in enumerate(touched, 1):
+            within = (wanted[start:stop] - _rows(piece).start).to(self.device)
+            rows[start:stop] = self.borrow(piece, units[number:])[within]
+        return rows
+
+    def _keep_converted(self, unit: Unit, loaded: Loaded) -> None:
+        evaluate = Evaluator(loaded.bytes_of, self.device)
+        for piece in self._pieces_of_unit[unit]:
+            value = evaluate(piece.recipe)
+            borrowed = shares_memory(value, loaded.memory)
+            piece.value = private_copy(value) if borrowed else value
+        self.pipeline.retire(unit)
+
+    @staticmethod
+    def _no_bytes(extent: object) -> torch.Tensor:
+        raise AssertionError(f"a recipe outside every unit reads {extent}")
+
+
+def _rows(piece: Piece) -> range:
+    return piece.rows or range(len(piece.recipe.meta))
+
+
+def _runs(ascending: list[int]) -> list[range]:
+    runs: list[range] = []
+    for row in ascending:
+        if runs and runs[-1].stop == row:
+            runs[-1] = range(runs[-1].start, row + 1)
+        else:
+            runs.append(range(row, row + 1))
+    return runs

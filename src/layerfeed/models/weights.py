@@ -1,0 +1,80 @@
+"""The weights of a skeleton, and the pieces in which they are streamed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+
+from layerfeed.models.recipes import Recipe, extents_of
+from layerfeed.models.recording import Placeholder
+from layerfeed.models.rows import rows_of
+from layerfeed.pipeline.units import Unit
+
+Table = dict[str, torch.Tensor | None]
+
+
+@dataclass(eq=False)
+class Found:
+    """One tensor of the skeleton, and each module that holds it."""
+
+    name: str
+    recipe: Recipe
+    is_parameter: bool
+    holders: list[tuple[torch.nn.Module, str]] = field(default_factory=list)
+
+    @cached_property
+    def stored_size(self) -> int:
+        return sum(extent.size for extent in set(extents_of(self.recipe)))
+
+    @cached_property
+    def has_rows(self) -> bool:
+        """Whether it is a matrix that is used in a way that works on some rows at a time."""
+        kinds = (torch.nn.Linear, torch.nn.Embedding)
+        return (
+            all(isinstance(module, kinds) and name == "weight" for module, name in self.holders)
+            and self.recipe.meta.ndim == 2
+            and len(self.recipe.meta) > 1
+            and rows_of(self.recipe, 0, 1) is not None
+        )
+
+    @cached_property
+    def is_table(self) -> bool:
+        return self.has_rows and any(isinstance(m, torch.nn.Embedding) for m, _ in self.holders)
+
+    @cached_property
+    def only_looked_up(self) -> bool:
+        return self.has_rows and all(isinstance(m, torch.nn.Embedding) for m, _ in self.holders)
+
+
+@dataclass(eq=False)
+class Piece:
+    """A whole weight, or some of its rows. `value` is set once it is in memory for good."""
+
+    recipe: Recipe
+    unit: Unit | None = None
+    rows: range | None = None
+    value: torch.Tensor | None = None
+
+
+def tensor_slots(module: torch.nn.Module) -> Iterator[tuple[Table, str, torch.Tensor]]:
+    """A module's own parameters and buffers, with the table that holds each."""
+    tables: tuple[Table, Table] = (module._parameters, module._buffers)  # type: ignore[assignment]
+    for table in tables:
+        for name, tensor in list(table.items()):
+            if tensor is not None:
+                yield table, name, tensor
+
+
+def find_weights(model: torch.nn.Module) -> dict[int, Found]:
+    """By the id of their placeholder, in the order of the module tree."""
+    found: dict[int, Found] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for table, name, tensor in tensor_slots(module):
+            if isinstance(tensor, Placeholder):
+                if id(tensor) not in found:
+                    is_parameter = table is module._parameters
+                    full_name = f"{path}.{name}" if path else name
+                    found[id(tensor)] = Found(full_name, tensor.recipe, is_parameter)
+                found[id(tensor)].holders.append((module, name))
+    return found

@@ -1,0 +1,1 @@
+"""Tensors in time: reading ahead within a memory budget. Private to layerfeed."""

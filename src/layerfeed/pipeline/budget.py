@@ -1,0 +1,153 @@
+"""Dividing the memory budgets between rings, working space and kept units."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from layerfeed.pipeline.units import Unit
+
+UNITS_IN_A_RING = 4
+_USUAL_RING, _LARGEST_RING = 256 << 20, 2 << 30
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Bytes for weights. `device` is None when the CPU computes."""
+
+    host: int
+    device: int | None = None
+
+    def covers(self, other: "Budget") -> bool:
+        return self.host >= other.host and (self.device or 0) >= (other.device or 0)
+
+
+@dataclass(frozen=True)
+class Tier:
+    ring: int = 0
+    kept: list[Unit] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """`scratch`, `companion` and the `converted` units lie where the computing is done.
+
+    A converted unit is read once, and what is kept of it is the weights made from its bytes.
+    """
+
+    host: Tier
+    device: Tier | None
+    scratch: int = 0
+    companion: int = 0
+    converted: list[Unit] = field(default_factory=list)
+
+    @property
+    def resident(self) -> list[Unit]:
+        """Units that need no more reading or copying after their first use."""
+        return [*(self.device or self.host).kept, *self.converted]
+
+    @property
+    def total(self) -> Budget:
+        working = self.scratch + self.companion
+        working += sum(unit.converted_size for unit in self.converted)
+        host = self.host.ring + sum(map(_host_size, self.host.kept))
+        if self.device is None:
+            return Budget(host + working)
+        return Budget(host, self.device.ring + sum(map(_device_size, self.device.kept)) + working)
+
+
+def _host_size(unit: Unit) -> int:
+    return unit.host.size
+
+
+def _device_size(unit: Unit) -> int:
+    return unit.device.size
+
+
+def _largest(units: Sequence[Unit], size_of: Callable[[Unit], int]) -> int:
+    return max(map(size_of, units), default=0)
+
+
+def ring_size(budget: int, model_size: int) -> int:
+    """Enough to keep a fast link busy. What the ring takes cannot be kept, so no more."""
+    return min(budget, model_size // 6, max(_USUAL_RING, min(budget // 8, _LARGEST_RING)))
+
+
+def least(units: Sequence[Unit], *, on_device: bool) -> Allocation:
+    """One unit at a time, and nothing kept."""
+    size_of = _device_size if on_device else _host_size
+    return Allocation(
+        Tier(_largest(units, _host_size)),
+        Tier(_largest(units, _device_size)) if on_device else None,
+        scratch=max((unit.scratch for unit in units), default=0),
+        companion=_largest([unit for unit in units if unit.is_companion], size_of),
+    )
+
+
+def keep_all(units: Sequence[Unit], budget: Budget) -> Allocation | None:
+    """Keep every weight ready for use, if the budget allows."""
+    converted = [unit for unit in units if unit.converted_size]
+    plain = [unit for unit in units if not unit.converted_size]
+    # The finished weights are counted already; only what comes before them is extra.
+    scratch = max((max(0, unit.scratch - unit.converted_size) for unit in converted), default=0)
+    for depth in (UNITS_IN_A_RING, 2, 1):
+        if budget.device is None:
+            host, device = Tier(depth * _largest(converted, _host_size), plain), None
+        else:
+            host = Tier(depth * _largest(units, _host_size))
+            device = Tier(min(depth, 2) * _largest(converted, _device_size), plain)
+        if budget.covers((allocation := Allocation(host, device, scratch, 0, converted)).total):
+            return allocation
+    return None
+
+
+def keep_some(units: Sequence[Unit], budget: Budget) -> Allocation | None:
+    """Stream, and keep the stored bytes of as many units as there is room for."""
+    floor = least(units, on_device=budget.device is not None)
+    if not budget.covers(floor.total):
+        return None
+    working = floor.scratch + floor.companion
+    if budget.device is None:
+        host, device = _divide(budget.host - working, units, [], _host_size), None
+    else:
+        device = _divide(budget.device - working, units, [], _device_size)
+        on_device = set(device.kept)
+        others = [unit for unit in units if unit not in on_device]
+        host = _divide(budget.host, others, device.kept, _host_size)
+    return Allocation(host, device, floor.scratch, floor.companion)
+
+
+def _divide(
+    budget: int, units: Sequence[Unit], passing: Sequence[Unit], size_of: Callable[[Unit], int]
+) -> Tier:
+    """`passing` units go through the ring once, on their way to the device."""
+    every = [*units, *passing]
+    usual = [unit for unit in units if unit.expected]
+    rare = [unit for unit in units if not unit.expected]
+    for kept, streamed in (([*units], passing), (usual, [*rare, *passing])):
+        spare = budget - sum(map(size_of, kept))
+        if spare >= (largest := _largest(streamed, size_of)):
+            return Tier(min(spare, UNITS_IN_A_RING * largest), kept)
+
+    largest = _largest(every, size_of)
+    ring = min(budget, max(ring_size(budget, sum(map(size_of, every))), 2 * largest))
+    kept = spread(usual, budget - ring, size_of)
+    return Tier(budget - sum(map(size_of, kept)), kept)
+
+
+def spread(units: Sequence[Unit], room: int, size_of: Callable[[Unit], int]) -> list[Unit]:
+    """An evenly spaced subset that fits, so that reading goes on while kept units compute.
+
+    It is fixed because recency is no guide on a cyclic scan: LRU would never hit.
+    """
+    share = room / max(1, sum(map(size_of, units)))
+    chosen: set[Unit] = set()
+    credit = 0.0
+    for unit in units:
+        credit += share * (size := size_of(unit))
+        if size <= room and credit >= size / 2:
+            chosen.add(unit)
+            credit, room = credit - size, room - size
+    for unit in units:
+        if unit not in chosen and size_of(unit) <= room:
+            chosen.add(unit)
+            room -= size_of(unit)
+    return [unit for unit in units if unit in chosen]

@@ -1,0 +1,38 @@
+"""Host memory that is mapped once and reused."""
+
+import contextlib
+import mmap
+import sys
+
+import torch
+
+from layerfeed._errors import OptionError
+from layerfeed._sizes import format_size
+
+_MADV_WIPEONFORK = 18  # Python has no name for it.
+
+
+class HostMemory:
+    """Page-aligned bytes, as a buffer for stores and as a tensor. Untouched pages cost nothing."""
+
+    def __init__(self, size: int) -> None:
+        try:
+            pages = _map(max(size, 1))
+        except (OSError, OverflowError):
+            raise OptionError(
+                f"The system refuses {format_size(size)} of memory. Pass a smaller host_memory."
+            ) from None
+        self.buffer = memoryview(pages)[:size]
+        self.tensor = torch.frombuffer(pages, dtype=torch.uint8)[:size]
+
+
+def _map(size: int) -> mmap.mmap:
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size)
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if sys.platform == "linux":
+        # Huge pages make direct reads cheaper. Copy-on-write after a fork could lose such a read.
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+            with contextlib.suppress(OSError):
+                pages.madvise(advice)
+    return pages

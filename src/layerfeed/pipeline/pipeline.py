@@ -1,0 +1,230 @@
+"""The compute stage's view of the pipeline: ask for a unit, get its bytes."""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+
+import torch
+
+from layerfeed._errors import LayerfeedError
+from layerfeed.pipeline.budget import Allocation
+from layerfeed.pipeline.device import Device, Event
+from layerfeed.pipeline.device_queue import DeviceQueue
+from layerfeed.pipeline.host_queue import HostQueue
+from layerfeed.pipeline.memory import HostMemory
+from layerfeed.pipeline.order import Order
+from layerfeed.pipeline.progress import ProgressBar
+from layerfeed.pipeline.reader import LARGEST_CHUNK, Reader
+from layerfeed.pipeline.stats import Stats
+from layerfeed.pipeline.units import Loaded, Unit
+from layerfeed.storage._loop import StoreLoop
+from layerfeed.storage._tensors import Extent
+
+_CHUNKS_IN_A_RING, _SMALLEST_CHUNK = 32, 1 << 20
+_MOST_HELD = 32
+
+
+def fetch(reader: Reader, extents: Iterable[Extent]) -> Loaded:
+    """Read now, ahead of everything else, into host memory that belongs to the caller."""
+    unit = Unit("on demand", extents)
+    memory = HostMemory(unit.host.size)
+    read = reader.start(unit, memory.buffer, urgent=True)
+    reader.wait(read)
+    return Loaded(memory.tensor, unit.host)
+
+
+class Pipeline:
+    """Lends one unit at a time, to one thread at a time. All methods need a `turn`.
+
+    A unit's memory is valid until the next unit is acquired or the turn ends, except that
+    `resident` units stay for good, and a companion until the next companion.
+    """
+
+    def __init__(
+        self,
+        loop: StoreLoop,
+        units: Sequence[Unit],
+        allocation: Allocation,
+        device: Device | None,
+        *,
+        read_ahead: bool = True,
+        progress: bool = False,
+    ) -> None:
+        self.loop = loop
+        self.allocation = allocation
+        self.resident = frozenset(allocation.resident)
+        self.progress = ProgressBar(progress)
+        self.current: Unit | None = None
+        self.passes = 0
+        chunk = allocation.host.ring // _CHUNKS_IN_A_RING or LARGEST_CHUNK
+        self.reader = Reader(loop, min(max(chunk, _SMALLEST_CHUNK), LARGEST_CHUNK))
+        kept = self.resident.union(allocation.host.kept)
+        self.streamed = [unit for unit in units if unit.expected and unit not in kept]
+        self._expected = [unit for unit in units if unit.expected or unit in self.resident]
+        self._order = Order(self._expected)
+        self._read_ahead = read_ahead
+        self._device = device
+        host = HostQueue(self.reader, allocation.host.ring, allocation.host.kept)
+        self._queue: HostQueue | DeviceQueue = host
+        if device and allocation.device:
+            self._queue = DeviceQueue(host, device, allocation.device.ring, allocation.device.kept)
+        self.scratch = self._empty(allocation.scratch)
+        self._companion_memory = self._empty(allocation.companion)
+        self._companion: tuple[Unit, Loaded] | None = None
+        self._loaded: Loaded | None = None
+        self._settled: dict[Unit, Loaded | None] = {}
+        self._lock = threading.RLock()
+        self._turns = 0
+        self.in_pass = False
+        self._last_entry: object = None
+        self._last_turn: Event = None
+        self._torn = False
+        self._held: deque[torch.Tensor] = deque(maxlen=_MOST_HELD)
+        self._compute_seconds = 0.0
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        self.loop.check_usable()  # Before the lock, which a fork may have copied while held.
+        with self._lock:
+            self.loop.check_usable()
+            if self._turns:
+                yield
+                return
+            try:
+                self._turns = 1
+                if self._torn:
+                    self._reset()
+                if self._device and self._last_turn:  # It may have run on another stream.
+                    self._device.compute_waits_for(self._last_turn)
+                # An exception, Ctrl-C above all, can land between any two lines of bookkeeping.
+                self._torn = True
+                yield
+                self._companion = None
+                self.release()
+                self._last_turn = self._device and self._device.mark_compute()
+                self._torn = False
+            except Exception:
+                with contextlib.suppress(LayerfeedError):
+                    self._reset()  # Stops the reads now. If it is cut short, the next turn does it.
+                raise
+            finally:
+                self._turns = 0
+
+    @contextlib.contextmanager
+    def one_pass(self, entry: object, *, whole: bool) -> Iterator[None]:
+        """A trip through the weights by `entry`, which is the `whole` model or a part."""
+        began, stalled = time.perf_counter(), self.reader.stall_seconds
+        try:
+            self.in_pass = True
+            if self.progress.enabled:
+                left = (unit for unit in self._expected if unit not in self._settled)
+                self.progress.begin_pass(self.passes + 1, sum(unit.stored_size for unit in left))
+            self._queue.read_ahead(self._upcoming(), [])
+            yield
+            if whole or entry == self._last_entry:
+                self._order.finish_pass()
+            else:
+                self._order.finish_prelude()
+            self._last_entry = entry
+            self.passes += 1
+        finally:
+            self.in_pass = False
+            self._held.clear()
+            stalled = self.reader.stall_seconds - stalled
+            self._compute_seconds += time.perf_counter() - began - stalled
+
+    def acquire(self, unit: Unit, detour: Sequence[Unit] | None = None) -> Loaded:
+        """With a `detour`, this unit and those are wanted just this once, before all others."""
+        if unit is self.current and self._loaded:
+            return self._loaded
+        if self._companion and self._companion[0] is unit:
+            return self._companion[1]
+        if loaded := self._settled.get(unit):
+            self.moved_on_to(unit)
+            return loaded
+        if unit.companion and unit.companion not in self._settled:
+            self.acquire(unit.companion)
+
+        if detour is None and self.in_pass:
+            self._order.advance(unit)
+        used, self.current = [self.current] if self.current else [], None
+        loaded = self._queue.get(unit, self._upcoming(detour or ()), used)
+        self.progress.advance(unit.stored_size)
+        self.current, self._loaded = unit, loaded
+        if unit in self.resident:
+            if unit not in self.allocation.converted:
+                self._settled[unit] = loaded
+        elif unit.is_companion:
+            memory = self._companion_memory[: len(loaded.memory)].copy_(loaded.memory)
+            self._loaded = Loaded(memory, loaded.layout)
+            self._companion = unit, self._loaded
+        return self._loaded
+
+    def moved_on_to(self, unit: Unit | None) -> None:
+        """A resident unit is in use."""
+        if unit and not unit.is_companion:
+            self.release()
+
+    def release(self) -> None:
+        """The current unit is not needed for now, so reading can go on into its room."""
+        if self.current:
+            used, self.current = [self.current], None
+            self._queue.read_ahead(self._upcoming(), used)
+
+    def hold(self, tensor: torch.Tensor) -> None:
+        """Keep a tensor alive while a foreign kernel may have its address."""
+        self._held.append(tensor)
+
+    def retire(self, unit: Unit) -> None:
+        """The caller has kept what it needs of a converted unit."""
+        self._settled[unit] = None
+        self.release()
+
+    def stats(self) -> Stats:
+        """Needs no turn."""
+        total = self.allocation.total
+        return Stats(
+            passes=self.passes,
+            bytes_read=self.reader.bytes_read,
+            requests=self.reader.requests,
+            retries=self.loop.store.retries,
+            read_seconds=self.reader.read_seconds,
+            stall_seconds=self.reader.stall_seconds,
+            compute_seconds=self._compute_seconds,
+            host_bytes=total.host,
+            device_bytes=total.device or 0,
+            streamed_bytes=sum(unit.stored_size for unit in self.streamed),
+        )
+
+    def close(self) -> None:
+        """Needs no turn: a pass in another thread ends with an error."""
+        self.loop.close()
+        if self.loop.forked or threading.current_thread().name.startswith("layerfeed-"):
+            return
+        with self._lock:
+            self.progress.close()
+            if hasattr(self, "_queue"):
+                self._queue.close()
+                del self._queue, self.scratch, self._companion_memory
+            self.current = self._companion = self._loaded = None
+            self._settled.clear()
+            self.reader.forget()
+
+    def _upcoming(self, detour: Sequence[Unit] = ()) -> Iterator[Unit]:
+        if not self._read_ahead:
+            return iter(())
+        units = chain(detour, self._order.upcoming() if self.in_pass or self.passes else ())
+        return (unit for unit in units if unit not in self._settled)
+
+    def _reset(self) -> None:
+        self.current = self._companion = self._loaded = None
+        self.in_pass = False
+        self._order.restart_pass()
+        self._queue.reset()
+        self._torn = False
+
+    def _empty(self, size: int) -> torch.Tensor:
+        return self._device.empty(size) if self._device else HostMemory(size).tensor

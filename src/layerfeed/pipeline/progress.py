@@ -1,0 +1,48 @@
+"""The progress bar of a pass."""
+
+import sys
+from typing import Any
+
+from tqdm.auto import tqdm
+
+
+def is_interactive() -> bool:
+    if "ipykernel" in sys.modules or "google.colab" in sys.modules:
+        return True
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # Its thread would outlive the model.
+
+
+class ProgressBar:
+    """One bar, reused by the passes of a call. A pass that reads nothing shows none."""
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+        self._bar: Any = None
+        self._next: tuple[int, int] | None = None
+
+    def begin_pass(self, number: int, size: int) -> None:
+        self._next = number, size
+
+    def advance(self, size: int) -> None:
+        if not self.enabled:
+            return
+        if self._next:
+            (number, total), self._next = self._next, None
+            if self._bar is None:
+                self._bar = _Bar(
+                    desc=f"pass {number}", total=total, unit="B", unit_scale=True, leave=False
+                )
+            else:
+                self._bar.set_description_str(f"pass {number}", refresh=False)
+                self._bar.reset(total)
+        if self._bar is not None:
+            self._bar.update(max(0, min(size, self._bar.total - self._bar.n)))
+
+    def close(self) -> None:
+        bar, self._bar, self._next = self._bar, None, None
+        if bar is not None:
+            bar.close()

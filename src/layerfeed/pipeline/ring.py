@@ -1,0 +1,86 @@
+"""The bookkeeping of a ring of reused memory."""
+
+from collections.abc import Callable, Iterable
+
+from layerfeed.pipeline.units import Layout, Unit, round_up
+
+MOST_UNITS = 128
+# A unit that drops out of the forecast is often wanted a step or two later.
+_STEPS_OF_GRACE = 2
+
+
+class Ring:
+    """Places units one after another, wrapping round. Any unit can leave at any time.
+
+    `vacate` is told of a unit and its byte range before that range can be given out again.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        layout_of: Callable[[Unit], Layout],
+        vacate: Callable[[Unit, range], None],
+    ) -> None:
+        self.capacity = capacity
+        self.placed: dict[Unit, range] = {}
+        self._layout_of, self._vacate = layout_of, vacate
+        self._unwanted_steps: dict[Unit, int] = {}
+        self._cursor = 0
+
+    def place(self, unit: Unit) -> bool:
+        size, alignment, _ = self._layout_of(unit)
+        taken = sorted((span.start, span.stop) for span in self.placed.values())
+        starts = [round_up(stop, alignment) for _, stop in [(0, 0), *taken]]
+        stops = [start for start, _ in taken] + [self.capacity]
+        gaps = list(zip(starts, stops, strict=True))
+        cursor = round_up(self._cursor, alignment)
+        for start, stop in [(max(start, cursor), stop) for start, stop in gaps] + gaps:
+            if start + size <= stop:
+                self.placed[unit] = range(start, start + size)
+                self._cursor = start + size
+                return True
+        return False
+
+    def force(self, unit: Unit, wanted: Iterable[Unit]) -> None:
+        """Place a unit, evicting those that are wanted last or not at all."""
+        rank = {other: position for position, other in enumerate(wanted)}
+        while not self.place(unit):
+            self.evict(max(self.placed, key=lambda other: rank.get(other, len(rank))))
+
+    def evict(self, unit: Unit) -> None:
+        self._vacate(unit, self.placed[unit])
+        del self.placed[unit]
+        self._unwanted_steps.pop(unit, None)
+        if not self.placed:
+            self._cursor = 0
+
+    def evict_unwanted(self, wanted: Iterable[Unit], used: Iterable[Unit]) -> None:
+        """Those that have been `used` go at once."""
+        wanted, used = set(wanted), set(used)
+        for unit in list(self.placed):
+            steps = 0 if unit in wanted else self._unwanted_steps.get(unit, 0) + 1
+            self._unwanted_steps[unit] = steps
+            if steps > (0 if unit in used else _STEPS_OF_GRACE):
+                self.evict(unit)
+
+    def window(
+        self, units: Iterable[Unit], has_home: Callable[[Unit], bool], reach: int
+    ) -> list[Unit]:
+        """The first units that fit together.
+
+        Those with a home elsewhere need no room here, but are taken up to `reach` bytes only.
+        """
+        window: dict[Unit, None] = {}
+        room = self.capacity
+        for unit in units:
+            if unit in window:
+                continue
+            size = self._layout_of(unit).size
+            if has_home(unit):
+                reach -= size
+            else:
+                room -= size
+            if window and (room < 0 or reach < 0 or len(window) == MOST_UNITS):
+                break
+            window[unit] = None
+        return list(window)

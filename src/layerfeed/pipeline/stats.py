@@ -1,0 +1,33 @@
+"""What `model.feed.stats()` returns."""
+
+from dataclasses import dataclass
+
+from layerfeed._sizes import format_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """Totals since the model was opened. docs/usage.md defines each field."""
+
+    passes: int
+    bytes_read: int
+    requests: int
+    retries: int
+    read_seconds: float
+    stall_seconds: float
+    compute_seconds: float
+    host_bytes: int
+    device_bytes: int
+    streamed_bytes: int
+
+    @property
+    def bottleneck(self) -> str:
+        """ "reading" or "compute": the stage that was busy for longer."""
+        return "reading" if self.read_seconds > self.compute_seconds else "compute"
+
+    def __str__(self) -> str:
+        return (
+            f"{self.passes} passes, {format_size(self.bytes_read)} read in "
+            f"{self.read_seconds:.2f} s, {self.compute_seconds:.2f} s computing, "
+            f"{self.stall_seconds:.2f} s waiting for reads: limited by {self.bottleneck}"
+        )

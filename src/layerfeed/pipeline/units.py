@@ -1,0 +1,110 @@
+"""A unit is what must be in memory at once."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from layerfeed.storage._protocol import PAGE, LocalFile
+from layerfeed.storage._tensors import Extent
+
+CACHE_LINE = 64
+DEVICE_ALIGNMENT = 256
+_PAGE_ALIGNED_FROM = 1 << 18
+
+
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+class Layout(NamedTuple):
+    size: int
+    alignment: int
+    starts: dict[Extent, int]
+
+
+class Span(NamedTuple):
+    """Neighbouring extents, read as one to `start` in the unit's host memory."""
+
+    extent: Extent
+    start: int
+
+
+class Unit:
+    """Some extents, laid out for the host and for a device.
+
+    `scratch` is the memory that it takes to turn the bytes into weights, and `converted_size`
+    that of the weights then; both are zero if the bytes are the weights. A unit's `companion` is
+    loaded before it, and stays at hand until another is wanted. An `expected` unit is likely to
+    be wanted in every pass.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        extents: Iterable[Extent],
+        *,
+        scratch: int = 0,
+        converted_size: int = 0,
+        is_companion: bool = False,
+        companion: "Unit | None" = None,
+        expected: bool = True,
+    ) -> None:
+        self.name = name
+        self.scratch, self.converted_size = scratch, converted_size
+        self.is_companion, self.companion, self.expected = is_companion, companion, expected
+        self.extents = sorted(set(extents), key=lambda extent: (extent.file.name, *extent[1:]))
+        self.spans, self.host = _lay_out_on_host(self.extents)
+        self.stored_size = sum(span.extent.size for span in self.spans)
+
+    @cached_property
+    def device(self) -> Layout:
+        starts, end = {}, 0
+        for extent in self.extents:
+            starts[extent] = end
+            end += round_up(extent.size, DEVICE_ALIGNMENT)
+        return Layout(end, DEVICE_ALIGNMENT, starts)
+
+    def __repr__(self) -> str:
+        return f"Unit({self.name!r}, {self.stored_size} bytes)"
+
+
+def _lay_out_on_host(extents: list[Extent]) -> tuple[list[Span], Layout]:
+    """Give each byte the address, modulo a cache line or a page, that it has in its file.
+
+    O_DIRECT then needs no copy. And transformers computes on memory-mapped files, so kernels whose
+    last bit depends on alignment see here what they see there.
+    """
+    runs: list[list[Extent]] = []
+    ends: list[int] = []
+    for extent in extents:
+        if runs and runs[-1][0].file == extent.file and extent.offset <= ends[-1]:
+            runs[-1].append(extent)
+            ends[-1] = max(ends[-1], extent.offset + extent.size)
+        else:
+            runs.append([extent])
+            ends.append(extent.offset + extent.size)
+
+    spans, starts, position, alignment = [], {}, 0, CACHE_LINE
+    for run, end in zip(runs, ends, strict=True):
+        file, offset, _ = run[0]
+        paged = isinstance(file, LocalFile) and end - offset >= _PAGE_ALIGNED_FROM
+        step = PAGE if paged else CACHE_LINE
+        alignment = max(alignment, step)
+        position += (offset - position) % step
+        spans.append(Span(Extent(file, offset, end - offset), position))
+        starts.update({extent: position + extent.offset - offset for extent in run})
+        position += end - offset
+    return spans, Layout(round_up(position, alignment), alignment, starts)
+
+
+class Loaded(NamedTuple):
+    """A unit's bytes, where they can be computed on."""
+
+    memory: torch.Tensor
+    layout: Layout
+
+    def bytes_of(self, extent: Extent) -> torch.Tensor:
+        start = self.layout.starts[extent]
+        return self.memory[start : start + extent.size]

@@ -1,0 +1,179 @@
+"""Finding a checkpoint's files, by `stat` alone, and the tensors in them."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from layerfeed._errors import CheckpointError, DeniedError, MissingFileError, StoreError
+from layerfeed.storage._impostors import refuse_impostor
+from layerfeed.storage._protocol import FileInfo, Store
+from layerfeed.storage._safetensors import read_safetensors
+from layerfeed.storage._tensors import TensorEntry, read_bytes
+from layerfeed.storage._torch_pickle import read_torch_pickle
+
+T = TypeVar("T")
+MAX_JSON_BYTES = 200_000_000
+MAX_TENSORS = 2_000_000
+_FILES_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A shard that is absent matters only if the model needs one of its tensors."""
+
+    tensors: dict[str, TensorEntry]
+    absent_shards: list[str]
+
+
+async def for_each(names: Iterable[str], call: Callable[[str], Awaitable[T]]) -> list[T]:
+    turn = asyncio.Semaphore(_FILES_AT_ONCE)
+
+    async def in_turn(name: str) -> T:
+        async with turn:
+            return await call(name)
+
+    tasks = [asyncio.create_task(in_turn(name)) for name in names]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def stat_if_present(store: Store, name: str) -> FileInfo | None:
+    try:
+        return await store.stat(name)
+    except (MissingFileError, DeniedError):  # Without the right to list, S3 denies missing keys.
+        return None
+
+
+async def list_if_possible(store: Store) -> list[str] | None:
+    try:
+        return await store.list()
+    except (NotImplementedError, StoreError):
+        return None
+
+
+def check_relative(name: object, named_by: str) -> str:
+    """A checkpoint may name files in its own folder only."""
+    if isinstance(name, str) and name.isprintable():
+        parts = name.replace("\\", "/").split("/")
+        if parts[0] and ".." not in parts and not parts[0].endswith(":") and name[1:2] != ":":
+            return "/".join(part for part in parts if part not in ("", "."))
+    raise CheckpointError(
+        f"{named_by} names the file {str(name)[:200]!r}, which is outside the checkpoint's folder. "
+        "Correct it, or get the checkpoint from a source that you trust."
+    )
+
+
+async def read_json(store: Store, file: FileInfo) -> dict[str, Any]:
+    if file.size > MAX_JSON_BYTES:
+        raise CheckpointError(
+            f"{file.name} has {file.size} bytes, over the limit of 200 MB. Check that it is the "
+            "right file."
+        )
+    data = await read_bytes(store, file, 0, file.size)
+    refuse_impostor(file.name, data[:256])
+    try:
+        if not isinstance(table := json.loads(data), dict):  # Detects a BOM, and UTF-16.
+            raise ValueError("it is not an object")
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(
+            f"{file.name} is not valid JSON: {error}. Correct it or download it again."
+        ) from None
+    return table
+
+
+async def read_config(store: Store, label: str) -> dict[str, Any]:
+    try:
+        return await read_json(store, await store.stat("config.json"))
+    except MissingFileError as error:
+        raise await _explain_absence(store, label, "config.json", str(error)) from None
+
+
+def weight_file_names(variant: str | None, use_safetensors: bool | None) -> list[str]:
+    """In the order in which transformers looks for them."""
+    mark = f".{variant}" if variant else ""
+    safe = [f"model{mark}.safetensors", f"model.safetensors.index{mark}.json"]
+    pickled = [f"pytorch_model{mark}.bin", f"pytorch_model.bin.index{mark}.json"]
+    return {True: safe, False: pickled, None: safe + pickled}[use_safetensors]
+
+
+async def read_checkpoint(store: Store, label: str, candidates: list[str]) -> Checkpoint:
+    denied = None
+    for name in candidates:
+        try:
+            file = await store.stat(name)
+            break
+        except MissingFileError:
+            pass
+        except DeniedError as error:
+            denied = denied or error
+    else:
+        raise denied or await _explain_absence(
+            store, label, "weights", f"Looked for {', '.join(candidates)}."
+        )
+    if not name.endswith(".json"):
+        return Checkpoint(await _read_table(store, file), [])
+
+    tensors_in_all = 0
+
+    async def read_shard(shard: str) -> dict[str, TensorEntry] | None:
+        nonlocal tensors_in_all
+        if not (info := await stat_if_present(store, shard)):
+            return None
+        table = await _read_table(store, info)
+        _check_count(tensors_in_all := tensors_in_all + len(table), name)
+        return table
+
+    shards = _shard_names(await read_json(store, file), name)
+    tables = await for_each(shards, read_shard)
+    return Checkpoint(
+        {key: entry for table in tables for key, entry in (table or {}).items()},
+        [shard for shard, table in zip(shards, tables, strict=True) if table is None],
+    )
+
+
+def _shard_names(index: dict[str, Any], index_name: str) -> list[str]:
+    shard_of = index.get("weight_map")
+    if not (isinstance(shard_of, dict) and shard_of) or {*map(type, shard_of.values())} != {str}:
+        raise CheckpointError(f'{index_name} has no valid "weight_map". Download it again.')
+    _check_count(len(shard_of), index_name)
+    return sorted({check_relative(shard, index_name) for shard in set(shard_of.values())})
+
+
+def _check_count(count: int, name: str) -> None:
+    if count > MAX_TENSORS:
+        raise CheckpointError(
+            f"{name} has more tensors than the limit of {MAX_TENSORS:,}. "
+            "Check that it is the right file."
+        )
+
+
+async def _read_table(store: Store, file: FileInfo) -> dict[str, TensorEntry]:
+    if file.name.endswith(".safetensors"):
+        return await read_safetensors(store, file)
+    return await read_torch_pickle(store, file)
+
+
+async def _explain_absence(store: Store, label: str, what: str, detail: str) -> CheckpointError:
+    names = await list_if_possible(store) or []
+    if await stat_if_present(store, "adapter_config.json"):
+        return CheckpointError(
+            f"{label} holds only a PEFT adapter. Merge it into its base model with "
+            "`merge_and_unload`, save that, and open the result."
+        )
+    if any(name.lower().endswith(".gguf") for name in names):
+        return CheckpointError(
+            f"{label} holds GGUF files, which cannot be streamed. Run them with llama.cpp, or "
+            "give the model's safetensors checkpoint."
+        )
+    folders = sorted(name.rpartition("/")[0] for name in names if name.endswith("/config.json"))
+    cure = "Give the folder that `save_pretrained` wrote."
+    if folders:
+        cure = f"Try subfolder={folders[0]!r}."
+    elif any(name.endswith(".safetensors") for name in names) and what == "weights":
+        cure = "Restore the index file that belongs to the shards, or pass variant=."
+    return CheckpointError(f"{label} has no {what}. {detail} {cure}")

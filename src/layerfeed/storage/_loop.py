@@ -1,0 +1,107 @@
+"""A store together with the thread that runs its event loop."""
+
+import asyncio
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from layerfeed._errors import LayerfeedError, StoreError
+from layerfeed.storage._registry import Location, open_store
+from layerfeed.storage._retry import RetryingStore
+from layerfeed.storage._urls import redact
+
+T = TypeVar("T")
+_CLOSE_SECONDS = 10.0
+
+
+class StoreLoop:
+    """A loop of our own works the same in scripts, in notebooks and inside the user's loop."""
+
+    def __init__(self, location: Location) -> None:
+        self.label = str(location)
+        self._process = os.getpid()
+        self.closed = False
+        self._closing = threading.Lock()
+        self._loop = asyncio.new_event_loop()
+        self._stop = asyncio.Event()
+        self._thread = threading.Thread(target=self._serve, name="layerfeed-loop", daemon=True)
+        self._thread.start()
+        try:
+            self.store = self.run(self._open(location))
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def forked(self) -> bool:
+        return os.getpid() != self._process
+
+    def check_usable(self) -> None:
+        if self.forked:
+            raise LayerfeedError(
+                "This model was opened before a fork, and its reader did not come along. "
+                'Open it in the child process, or use the "spawn" start method.'
+            )
+        if self.closed:
+            raise LayerfeedError("This model's feed is closed. Open the model again.")
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        try:
+            with self._closing if not self.forked else contextlib.nullcontext():
+                self.check_usable()
+                future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        except LayerfeedError:
+            coroutine.close()
+            raise
+        try:
+            return future.result()
+        except BaseException:
+            future.cancel()
+            self.check_usable()
+            raise
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        self.check_usable()
+        try:
+            self._loop.call_soon_threadsafe(callback)
+        except RuntimeError:
+            self.check_usable()
+            raise
+
+    def close(self) -> None:
+        if self.forked:
+            return
+        with self._closing:
+            if self.closed:
+                return
+            self.closed = True
+            self._loop.call_soon_threadsafe(self._stop.set)
+        # The garbage collector may run this on any thread, and ours cannot wait for themselves.
+        if not threading.current_thread().name.startswith("layerfeed-"):
+            self._thread.join(_CLOSE_SECONDS)
+
+    async def _open(self, location: Location) -> RetryingStore:
+        try:
+            return RetryingStore(open_store(location), self.label)
+        except LayerfeedError:
+            raise
+        except Exception as error:
+            raise StoreError(
+                f"Cannot open {self.label}: {type(error).__name__}: {redact(str(error))}. "
+                "Check the source and storage_options."
+            ) from None
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._live())
+
+    async def _live(self) -> None:
+        await self._stop.wait()
+        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        if hasattr(self, "store"):
+            await self.store.aclose()

@@ -1,0 +1,30 @@
+"""Taking URLs apart, and showing them without their secrets."""
+
+import re
+from urllib.parse import urlsplit
+
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@|(?<=http://)[^/\s]*@|(?<=https://)[^/\s]*@")
+_QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
+
+
+def redact(text: str) -> str:
+    """Drop the password and the query string, where signatures live, from each URL in `text`."""
+    return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text))
+
+
+def origin(url: str) -> tuple[str, str, int]:
+    parts = urlsplit(url)
+    return (
+        parts.scheme,
+        parts.hostname or "",
+        parts.port or (443 if parts.scheme == "https" else 80),
+    )
+
+
+def join(url: str, subfolder: str) -> str:
+    """The URL of a subfolder. In a chained URL the first link holds the path."""
+    if not subfolder:
+        return url
+    mark = "?" if url.startswith(("http://", "https://")) else "::"
+    path, separator, rest = url.partition(mark)
+    return f"{path.removesuffix('/')}/{subfolder}{separator}{rest}"
