@@ -185,9 +185,8 @@ class Streamed(Symbolic):
             return None
         whole = self.cell.recipe.meta
         layout = (self.meta.shape, self.meta.stride())
-        left: Any = args[0]
-        right: Any = args[1]
-        if right is self and not isinstance(left, Streamed):
+        left, right = args[:2]
+        if args[1] is self and not isinstance(left, Streamed):
             transposed = layout == (whole.T.shape, whole.T.stride())
             if (op is functional.linear and not self.views) or (op in _PRODUCTS and transposed):
                 bias = args[2] if len(args) > 2 else kwargs.get("bias")
@@ -198,12 +197,12 @@ class Streamed(Symbolic):
                     ),
                     dim=-1,
                 )
-        elif left is self and op in _PRODUCTS and not (self.views or isinstance(right, Streamed)):
+        elif args[0] is self and op in _PRODUCTS and not (self.views or isinstance(right, Streamed)):
             return self._join_slices(lambda _, value: value @ right, dim=-min(2, right.ndim))
         return None
 
     def _join_slices(self, multiply: Callable[[slice, Tensor], Tensor], dim: int) -> Tensor | None:
-        result = None
+        result: Tensor | None = None
         for piece in self.cell.pieces:
             assert piece.rows is not None
             with torch.inference_mode(False), torch.no_grad():

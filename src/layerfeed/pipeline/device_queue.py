@@ -6,7 +6,7 @@ from itertools import chain, islice
 from layerfeed.pipeline.device import Device, Event
 from layerfeed.pipeline.host_queue import READ_AHEAD_OF_KEPT, HostQueue
 from layerfeed.pipeline.ring import Ring
-from layerfeed.pipeline.units import Loaded, Unit
+from layerfeed.pipeline.units import DEVICE_ALIGNMENT, Loaded, Unit
 
 _HORIZON = 1024  # Units. It keeps the cost of a step apart from the size of the model.
 
@@ -22,6 +22,7 @@ class DeviceQueue:
         self, host: HostQueue, device: Device, ring_size: int, kept: Collection[Unit]
     ) -> None:
         self._host, self._device = host, device
+        ring_size -= ring_size % DEVICE_ALIGNMENT  # The homes follow it.
         self._ring = Ring(ring_size, lambda unit: unit.device, self._vacate)
         self._homes: dict[Unit, range] = {}
         end = ring_size

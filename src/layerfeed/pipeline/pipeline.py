@@ -63,8 +63,8 @@ class Pipeline:
         self.reader = Reader(loop, min(max(chunk, _SMALLEST_CHUNK), LARGEST_CHUNK))
         kept = self.resident.union(allocation.host.kept)
         self.streamed = [unit for unit in units if unit.expected and unit not in kept]
-        self._expected = [unit for unit in units if unit.expected or unit in self.resident]
-        self._order = Order(self._expected)
+        self.expected = [unit for unit in units if unit.expected or unit in self.resident]
+        self._order = Order(self.expected)
         self._read_ahead = read_ahead
         self._device = device
         host = HostQueue(self.reader, allocation.host.ring, allocation.host.kept)
@@ -120,7 +120,7 @@ class Pipeline:
         try:
             self.in_pass = True
             if self.progress.enabled:
-                left = (unit for unit in self._expected if unit not in self._settled)
+                left = (unit for unit in self.expected if unit not in self._settled)
                 self.progress.begin_pass(self.passes + 1, sum(unit.stored_size for unit in left))
             self._queue.read_ahead(self._upcoming(), [])
             yield

@@ -1,0 +1,50 @@
+"""SmolLM2-360M from MinIO over a shaped link: how full the link stays while decoding."""
+
+import itertools
+import os
+from collections import Counter
+from typing import Any
+
+from benchmarks import harness
+from benchmarks.harness import decode, report, run_apart, seconds_per_token
+from benchmarks.shaped_link import ShapedLink
+
+RATE = 400e6
+LOOKUP_BYTES = 960 * 2  # One row of the embedding.
+
+
+def ours(url: str) -> dict[str, Any]:
+    from layerfeed import AutoModel
+
+    return decode(AutoModel.from_pretrained(url, device="cpu", host_memory="300MB"), 20)
+
+
+def read_twice(requests: list[range], passes: int) -> int:
+    """Bytes in chunks that overlap another, or that were asked for more often than once a pass."""
+    counts = Counter(wanted for wanted in requests if len(wanted) > LOOKUP_BYTES)
+    chunks = sorted(counts, key=lambda wanted: wanted.start)
+    overlap = sum(max(0, a.stop - b.start) for a, b in itertools.pairwise(chunks))
+    # The start of the pass after the last is read ahead.
+    return overlap + sum(len(chunk) * max(0, counts[chunk] - passes - 1) for chunk in chunks)
+
+
+def main() -> None:
+    harness.describe_machine()
+    with harness.minio() as server, ShapedLink(server.port, RATE, 50e6, 0.03) as link:
+        url = server.upload(harness.smollm("360M"))
+        os.environ["AWS_ENDPOINT_URL"] = link.url
+        run = run_apart(ours, url)
+    start, end = run["done"][1], run["done"][-1]
+    sent = link.bytes_between(start, end)
+    full = sent / (end - start) / RATE
+    per_token = sent / (len(run["done"]) - 2)
+    report("layerfeed", f"{seconds_per_token(run):.2f} s/token")
+    report("  link in use", f"{full:.1%}", "90%", full >= 0.9)
+    report("  bytes per token", f"{per_token / 1e6:.0f} MB")
+    requests = [wanted for name, wanted in link.ranges if name.endswith(b".safetensors")]
+    twice = read_twice(requests, len(run["done"]))
+    report("  bytes read twice in a pass", str(twice), "0", twice == 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""Whatever code does with a weight, it sees the checkpoint's value and never the ring."""
+
+import ctypes
+
+import pytest
+import torch
+
+from layerfeed import LayerfeedError
+from tests.support.checkpoints import IDS, reference
+
+USES = {
+    "itself": lambda w: w,
+    "transposed": lambda w: w.T,
+    "rows": lambda w: w[3:50:2],
+    "row by tensor": lambda w: w[torch.tensor(3)],
+    "rows by tensor": lambda w: w[torch.tensor([[5, -1], [0, 5]])],
+    "mask": lambda w: w[w > 0],
+    "chunk": lambda w: w.chunk(2, dim=1)[1],
+    "as_strided": lambda w: w[2:].as_strided((3, 3), (2, 1)),
+    "reshape": lambda w: w.T.reshape(-1),
+    "cast to same": lambda w: w.to(torch.zeros(1)),
+    "cast": lambda w: w.double(),
+    "expand_as": lambda w: w[:1].expand_as(torch.zeros(3, 64)),
+    "broadcast": lambda w: torch.broadcast_tensors(torch.zeros(2, 1, 1), w)[1],
+    "einsum view": lambda w: torch.einsum("ij->ji", w),
+    "bytes": lambda w: w.view(torch.uint8),
+    "data": lambda w: w.data,
+    "left product": lambda w: w @ torch.ones(2, 64, 3),
+    "vector product": lambda w: w @ torch.ones(64),
+    "right product": lambda w: torch.ones(3, 64) @ w.T,
+    "cat": lambda w: torch.cat([w, w * 2]),
+    "zeros_like": lambda w: torch.zeros_like(w) + w.new_ones(1),
+    "item": lambda w: torch.tensor(w[1, 2].item()),
+    "tolist": lambda w: torch.tensor(w.tolist()),
+    "numpy": lambda w: torch.from_numpy(w.detach().numpy()),
+}
+EDITS = {
+    "scale": lambda w: w.div_(4),
+    "through data": lambda w: w.data.mul_(2).add_(1),
+    "one row": lambda w: w[3].zero_(),
+    "setitem": lambda w: w.__setitem__((slice(2, 9), 4), 7.0),
+    "add tensor": lambda w: w.add_(torch.linspace(0, 1, 64)),
+    "by itself": lambda w: w.mul_(w),
+    "copy": lambda w: w.copy_(torch.full((160, 64), 0.01)),
+    "assign data": lambda w: setattr(w, "data", w.data * 3),
+    "many times": lambda w: [w.mul_(1.01) for _ in range(40)],
+}
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj.weight", "model.embed_tokens.weight"])
+def test_uses(stream, tiny, name, exact, mode):
+    model = stream(tiny, exact=exact)
+    with mode():
+        results = {kind: use(model.get_parameter(name)) for kind, use in USES.items()}
+    model(input_ids=IDS)  # Overwrites the ring.
+    weight = reference(tiny).get_parameter(name).detach()
+    for kind, use in USES.items():
+        torch.testing.assert_close(results[kind].clone(), use(weight), msg=kind)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"exact": True}, {"host_memory": "auto"}, {"host_memory": "auto", "dtype": torch.float64}],
+    ids=["sliced", "whole", "kept", "converted"],
+)
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_change_in_place_lasts(stream, tiny, edit, options):
+    model, loaded = stream(tiny, **options), reference(tiny, dtype=options.get("dtype"))
+    model(input_ids=IDS)
+    with torch.no_grad():
+        for each in (model, loaded):
+            EDITS[edit](each.model.layers[1].mlp.up_proj.weight)
+        expected = loaded(input_ids=IDS).logits
+    for _ in range(2):
+        torch.testing.assert_close(model(input_ids=IDS).logits, expected)
+
+
+def test_a_view_sees_a_later_change(stream, tiny):
+    weight = stream(tiny).model.norm.weight
+    view, before = weight[:4], weight[:4].clone()
+    weight.mul_(2)
+    assert torch.equal(view, before * 2)
+
+
+def test_a_weight_made_random_is_never_used(stream, tiny):
+    model = stream(tiny)
+    with pytest.raises(LayerfeedError, match="random"):
+        torch.nn.init.normal_(model.lm_head.weight)
+
+
+def test_a_parent_may_read_its_childs_weight(stream, tiny):
+    def reach_across(model):
+        far = model.model.layers[3].mlp.down_proj
+        model.model.layers[0].register_forward_hook(lambda _, __, out: out + far.weight[:, 0])
+        return model
+
+    model, loaded = reach_across(stream(tiny)), reach_across(reference(tiny))
+    for _ in range(3):
+        torch.testing.assert_close(
+            model(input_ids=IDS).logits, loaded(input_ids=IDS).logits.detach()
+        )
+
+
+def test_a_foreign_kernel_gets_a_valid_address(stream, tiny):
+    address = stream(tiny).model.norm.weight.data_ptr()
+    assert list((ctypes.c_float * 64).from_address(address)) == (
+        reference(tiny).model.norm.weight.tolist()
+    )

@@ -1,0 +1,44 @@
+"""Every causal architecture of the installed transformers, at the least memory."""
+
+import pytest
+import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from tests.support.checkpoints import IDS, greedy, reference
+from tests.support.zoo import UnsuitableError, write_shrunken
+
+# If one of these is skipped, the shrinking has broken and not the architecture.
+NEVER_SKIPPED = {"llama", "gpt2", "mixtral", "mamba", "rwkv", "prophetnet", "qwen3_moe", "opt"}
+
+
+def check_against_transformers(stream, folder, dtype):
+    loaded = reference(folder, dtype=dtype)
+    with torch.no_grad():
+        logits, tokens = loaded(input_ids=IDS).logits, greedy(loaded, count=3)
+    # Slices of a matrix may round differently from the whole, by an ulp or so in each layer.
+    rounding = (1e-4 if dtype == torch.float32 else 3e-2) * logits.abs().max().item()
+    for exact in (True, False):
+        model = stream(folder, dtype=dtype, exact=exact)
+        assert isinstance(model, type(loaded))
+        first = model(input_ids=IDS).logits
+        torch.testing.assert_close(first, logits, rtol=0, atol=0 if exact else rounding)
+        if exact or dtype == torch.float32 or torch.equal(first, logits):  # Else ties may flip.
+            assert torch.equal(greedy(model, count=3), tokens)
+        assert torch.equal(model(input_ids=IDS).logits, first)
+        model.feed.close()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("model_type", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+def test_architecture(model_type, stream, tmp_path):
+    try:
+        folder = write_shrunken(model_type, tmp_path)
+    except UnsuitableError as error:
+        assert model_type not in NEVER_SKIPPED
+        pytest.skip(str(error))
+    check_against_transformers(stream, folder, torch.float32)
+    # Saved in bf16 for half of them, and cast while streaming for the rest.
+    if len(model_type) % 2:
+        folder = tmp_path / "bf16"
+        reference(tmp_path, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="150KB")
+    check_against_transformers(stream, folder, torch.bfloat16)

@@ -1,0 +1,78 @@
+"""A tiny random checkpoint of any causal architecture, made by shrinking its default config."""
+
+import copy
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.checkpoints import IDS, greedy, reference, write_model
+
+DEPTH = 4
+_NAMES_BY_VALUE = {
+    256: "vocab_size vocab_size_per_layer_input",
+    96: """intermediate_size intermediate_size_mlp dense_intermediate_size shared_intermediate_size
+        ffn_dim ffn_hidden_size decoder_ffn_dim encoder_ffn_dim n_inner dff d_ff""",
+    64: """hidden_size attention_hidden_size d_model n_embd emb_dim embed_dim embedding_size
+        word_embed_proj_dim lru_width""",
+    32: """moe_intermediate_size moe_shared_expert_intermediate_size expert_ffn_hidden_size
+        shared_expert_intermediate_size kv_lora_rank q_lora_rank""",
+    16: """head_dim global_head_dim v_head_dim linear_key_head_dim linear_value_head_dim
+        hidden_size_per_layer_input""",
+    8: """num_experts num_local_experts n_routed_experts moe_num_experts qk_rope_head_dim
+        qk_nope_head_dim rotary_dim""",
+    DEPTH: "num_hidden_layers num_layers n_layer n_layers decoder_layers encoder_layers",
+    2: "num_experts_per_tok top_k_experts moe_k moe_topk rescale_every eos_token_id",
+    1: "n_group topk_group first_k_dense_replace bos_token_id",
+    0: "num_kv_shared_layers pad_token_id",
+}
+_HEADS = """num_attention_heads num_key_value_heads num_heads n_head n_heads attention_heads
+    decoder_attention_heads encoder_attention_heads linear_num_key_heads linear_num_value_heads"""
+_SMALL = {name: value for value, names in _NAMES_BY_VALUE.items() for name in names.split()}
+_SMALL |= dict.fromkeys(_HEADS.split(), 4)
+
+
+def _shrink_field(name, value, depth):
+    if isinstance(value, dict) and name.endswith("config"):
+        return shrink(value)
+    if value is None:
+        needed = name in ("head_dim", "num_experts_per_tok", "num_key_value_heads")
+        return _SMALL[name] if needed else None
+    if name in _SMALL and (type(value) is int or name.endswith("_token_id")):
+        return _SMALL[name]
+    if isinstance(value, list | tuple) and len(value) == depth > DEPTH:
+        return [*value[: DEPTH - 1], value[-1]]
+    return True if name == "is_decoder" else value
+
+
+def shrink(fields):
+    depth = fields.get("num_hidden_layers") or fields.get("n_layer") or fields.get("num_layers")
+    small = {name: _shrink_field(name, value, depth) for name, value in fields.items()}
+    small.pop("per_layer_config", None)
+    if "qk_rope_head_dim" in fields:
+        small |= {name: n for name, n in (("head_dim", 8), ("qk_head_dim", 16)) if name in fields}
+    return small
+
+
+class UnsuitableError(Exception):
+    """transformers itself cannot run the shrunken model, so there is no reference."""
+
+
+@torch.no_grad()
+def write_shrunken(model_type, folder):
+    try:
+        full = AutoConfig.for_model(model_type)
+        config = type(full).from_dict(shrink(full.to_dict()))
+        with torch.device("meta"):
+            size = AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
+        if size > 20e6:
+            raise ValueError(f"it still has {size} parameters")
+        torch.manual_seed(0)
+        write_model(AutoModelForCausalLM.from_config(config, dtype=torch.float32), folder, "300KB")
+        model = reference(folder)
+        logits = model(input_ids=IDS).logits
+        greedy(model)
+        if not (logits.isfinite().all() and torch.equal(logits, model(input_ids=IDS).logits)):
+            raise ValueError("its output is not repeatable")
+    except Exception as error:
+        raise UnsuitableError(f"{type(error).__name__}: {error}"[:100]) from error
+    return folder
