@@ -48,7 +48,7 @@ def main() -> None:
         model.feed.close()
     if run["tokens"] != expected:
         raise SystemExit("The tokens differ from those of transformers.")
-    copied = sum(unit.stored_size for unit in pipeline.expected if unit not in pipeline.resident)
+    copied = sum(unit.stored_size for unit in pipeline.recurring if unit not in pipeline.resident)
     rate = copied / seconds_per_token(run)
     report("pinned host to device", f"{bandwidth / 1e9:.1f} GB/s")
     figure = f"{rate / 1e9:.1f} GB/s, {rate / bandwidth:.0%}"

@@ -27,9 +27,9 @@ def layerfeed(url: str) -> tuple[float, float]:
 
     def read() -> int:
         with pipeline.turn(), pipeline.one_pass(None, whole=True):
-            for unit in pipeline.expected:
+            for unit in pipeline.recurring:
                 pipeline.acquire(unit)
-        return sum(unit.stored_size for unit in pipeline.expected)
+        return sum(unit.stored_size for unit in pipeline.recurring)
 
     return timed(read)
 

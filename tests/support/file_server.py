@@ -51,6 +51,13 @@ def file_response(path, wanted):
     return Response(206, headers, body)
 
 
+def silence(_, response):
+    """A fault: the headers, and then nothing."""
+    return Response(
+        response.status, response.headers | {"Content-Length": len(response.body)}, stall_at=0
+    )
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True

@@ -1,7 +1,9 @@
 """Cutting a model into units no larger than a cap, from its module tree alone."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -9,7 +11,7 @@ from layerfeed.models.evaluation import scratch_needed
 from layerfeed.models.recipes import allocations_of, extents_of
 from layerfeed.models.rows import rows_of
 from layerfeed.models.weights import Found, Piece, tensor_slots
-from layerfeed.pipeline.units import Unit
+from layerfeed.pipeline.units import Unit, Use
 
 _LISTS = (torch.nn.ModuleList, torch.nn.Sequential)
 # Kernels work on tiles of rows, and whole tiles round as they do in the whole matrix.
@@ -55,8 +57,24 @@ def _grow(
     return node
 
 
+def _prelude_modules(model: Any) -> set[torch.nn.Module]:
+    """The encoders and towers that `generate` runs once, before its first token."""
+    if not model.can_generate():
+        return set()
+    modalities = ["image", "audio", *([None] if model.config.is_encoder_decoder else [])]
+    stacks = []
+    for modality in modalities:
+        with contextlib.suppress(TypeError, AttributeError):  # Some models have their own lookup.
+            stacks.append(model.get_encoder(modality) if modality else model.get_encoder())
+    stacks = [
+        s for s in stacks if isinstance(s, torch.nn.Module) and s not in (model, model.base_model)
+    ]
+    return {module for stack in stacks for module in stack.modules()}
+
+
 class Tree:
     def __init__(self, model: torch.nn.Module, weights: dict[int, Found]) -> None:
+        self.prelude = _prelude_modules(model)
         self.root = _grow("", model, weights, {})
         self.weights = [weight for weight in weights.values() if weight.stored_size]
 
@@ -73,6 +91,7 @@ class Partition:
         self.pieces: dict[Found, list[Piece]] = {}
         self.pieces_of_unit: dict[Unit, list[Piece]] = {}
         self._cap, self._whole_matrices = cap, whole_matrices
+        self._prelude = tree.prelude
         self._companion: Unit | None = None
         self._divide_outside_blocks(tree.root, is_root=True)
 
@@ -125,9 +144,10 @@ class Partition:
             self._add_alone(weight)
 
     def _add_alone(self, weight: Found) -> None:
-        expected = not weight.only_looked_up
-        if self._fits([weight]) or not weight.has_rows or (self._whole_matrices and expected):
-            self._add(weight.name, [weight], expected=expected)
+        use = Use.LOOKUP if weight.only_looked_up else self._use_of(weight)
+        must_stay_whole = self._whole_matrices and use is not Use.LOOKUP
+        if self._fits([weight]) or not weight.has_rows or must_stay_whole:
+            self._add(weight.name, [weight], use)
             return
         count = len(weight.recipe.meta)
         most = max(1, count * self._cap // weight.stored_size)
@@ -140,14 +160,23 @@ class Partition:
             if (recipe := rows_of(weight.recipe, rows.start, rows.stop)) is None:
                 raise AssertionError(f"the rows of {weight.name} are not all alike")
             self.pieces[weight].append(piece := Piece(recipe, rows=rows))
-            self._add_unit(f"{weight.name}[{rows.start}:{rows.stop}]", [piece], expected=expected)
+            self._add_unit(f"{weight.name}[{rows.start}:{rows.stop}]", [piece], use)
 
-    def _add(self, name: str, weights: list[Found], **traits: bool) -> None:
-        self.pieces.update({weight: [Piece(weight.recipe)] for weight in weights})
+    def _use_of(self, weight: Found) -> Use:
+        once = all(module in self._prelude for module, _ in weight.holders)
+        return Use.PRELUDE if once else Use.EVERY_PASS
+
+    def _add(
+        self, name: str, weights: list[Found], use: Use | None = None, *, is_companion: bool = False
+    ) -> None:
         if weights:
-            self._add_unit(name, [self.pieces[weight][0] for weight in weights], **traits)
+            pieces = [Piece(weight.recipe) for weight in weights]
+            self.pieces.update({w: [piece] for w, piece in zip(weights, pieces, strict=True)})
+            self._add_unit(name, pieces, use or self._use_of(weights[0]), is_companion=is_companion)
 
-    def _add_unit(self, name: str, pieces: list[Piece], **traits: bool) -> None:
+    def _add_unit(
+        self, name: str, pieces: list[Piece], use: Use, *, is_companion: bool = False
+    ) -> None:
         scratch = sum(scratch_needed(n) for piece in pieces for n in allocations_of(piece.recipe))
         unit = Unit(
             name,
@@ -155,7 +184,8 @@ class Partition:
             scratch=scratch,
             converted_size=scratch and sum(piece.recipe.meta.nbytes for piece in pieces),
             companion=self._companion,
-            **traits,
+            is_companion=is_companion,
+            use=use,
         )
         for piece in pieces:
             piece.unit = unit

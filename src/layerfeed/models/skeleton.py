@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -82,10 +83,15 @@ def _check_some_weights(checkpoint: Checkpoint) -> None:
 
 
 def _explain_failure(error: Exception, said: list[str], checkpoint: Checkpoint) -> CheckpointError:
-    # The cause of a failed conversion is only in the report that transformers logs.
-    report = "".join(f"\n{text[:2000]}\n" for text in said if "CONVERSION" in text)
     cure = _absent_shards(checkpoint) or "Check config.json and the arguments."
-    return CheckpointError(f"transformers cannot load this model: {error} {report}{cure}")
+    # The tensors whose conversion failed are named only in the report that transformers logs.
+    report = re.sub(r"\x1b\[\d+m", "", "\n".join(said))
+    if failed := re.findall(r"^(\S+) *\| CONVERSION", report, re.MULTILINE):
+        return CheckpointError(
+            f"transformers cannot assemble {_some_of(failed)}: some of the parts in the checkpoint "
+            f"are missing or misshapen. {_absent_shards(checkpoint) or 'Download it again.'}"
+        )
+    return CheckpointError(f"transformers cannot load this model: {error} {cure}")
 
 
 @contextlib.contextmanager

@@ -186,7 +186,8 @@ class Streamed(Symbolic):
         whole = self.cell.recipe.meta
         layout = (self.meta.shape, self.meta.stride())
         left, right = args[:2]
-        if args[1] is self and not isinstance(left, Streamed):
+        on_left, on_right = left is self, right is self
+        if on_right and not isinstance(left, Streamed):
             transposed = layout == (whole.T.shape, whole.T.stride())
             if (op is functional.linear and not self.views) or (op in _PRODUCTS and transposed):
                 bias = args[2] if len(args) > 2 else kwargs.get("bias")
@@ -197,7 +198,7 @@ class Streamed(Symbolic):
                     ),
                     dim=-1,
                 )
-        elif args[0] is self and op in _PRODUCTS and not (self.views or isinstance(right, Streamed)):
+        elif on_left and op in _PRODUCTS and not (self.views or isinstance(right, Streamed)):
             return self._join_slices(lambda _, value: value @ right, dim=-min(2, right.ndim))
         return None
 

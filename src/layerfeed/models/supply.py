@@ -19,7 +19,7 @@ from layerfeed.models.symbolic import Cell
 from layerfeed.models.weights import Found, Piece
 from layerfeed.pipeline.pipeline import Pipeline, fetch
 from layerfeed.pipeline.reader import Reader
-from layerfeed.pipeline.units import Loaded, Unit
+from layerfeed.pipeline.units import Loaded, Unit, Use
 
 _CPU = torch.device("cpu")
 _MOST_EDITS = 16
@@ -39,7 +39,12 @@ class Weight(Cell):
     def __init__(self, supply: "Supply", found: Found, pieces: list[Piece]) -> None:
         super().__init__(found.recipe)
         self.supply, self.pieces = supply, pieces
-        self.name, self.is_table = found.name, found.is_table
+        self.name = found.name
+        # A small table inside a block arrives with that block.
+        with_block = found.only_looked_up and all(
+            p.unit and p.unit.use is not Use.LOOKUP for p in pieces
+        )
+        self.is_table = found.is_table and not with_block
         self.needs_grad = found.is_parameter and found.recipe.meta.is_floating_point()
 
     def change(self, recipe: Recipe) -> None:

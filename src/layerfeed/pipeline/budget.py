@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from layerfeed.pipeline.units import Unit
+from layerfeed.pipeline.units import Unit, Use
 
 UNITS_IN_A_RING = 4
 _USUAL_RING, _LARGEST_RING = 256 << 20, 2 << 30
@@ -120,12 +120,14 @@ def _divide(
 ) -> Tier:
     """`passing` units go through the ring once, on their way to the device."""
     every = [*units, *passing]
-    usual = [unit for unit in units if unit.expected]
-    rare = [unit for unit in units if not unit.expected]
+    usual = [unit for unit in units if unit.recurs]
+    rare = [unit for unit in units if not unit.recurs]
     for kept, streamed in (([*units], passing), (usual, [*rare, *passing])):
         spare = budget - sum(map(size_of, kept))
         if spare >= (largest := _largest(streamed, size_of)):
-            return Tier(min(spare, UNITS_IN_A_RING * largest), kept)
+            ring = min(spare, UNITS_IN_A_RING * largest)
+            preludes = [unit for unit in rare if unit.use is Use.PRELUDE and kept is usual]
+            return Tier(ring, kept + spread(preludes, spare - ring, size_of))
 
     largest = _largest(every, size_of)
     ring = min(budget, max(ring_size(budget, sum(map(size_of, every))), 2 * largest))

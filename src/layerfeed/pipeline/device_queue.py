@@ -70,6 +70,8 @@ class DeviceQueue:
     def close(self) -> None:
         self._device.drain()
         self._device.unpin_all()
+        self._host.close()
+        del self._memory
 
     def _trim(self, units: Iterable[Unit], used: Iterable[Unit]) -> list[Unit]:
         needed = (unit for unit in units if not (unit in self._homes and unit in self._arrivals))

@@ -61,7 +61,9 @@ class HostQueue:
         self._ring.placed.clear()
 
     def close(self) -> None:
-        """The memory goes with this object."""
+        self._reads.clear()
+        self.ring_memory.discard()
+        self.home_memory.discard()
 
     def _trim(
         self, first: list[Unit], upcoming: Iterable[Unit], used: Iterable[Unit]

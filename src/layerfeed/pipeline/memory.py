@@ -24,6 +24,14 @@ class HostMemory:
             ) from None
         self.buffer = memoryview(pages)[:size]
         self.tensor = torch.frombuffer(pages, dtype=torch.uint8)[:size]
+        self._pages = pages
+
+    def discard(self) -> None:
+        """Give the pages back now, even if a traceback somewhere still holds a view of them."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            with contextlib.suppress(OSError):
+                self._pages.madvise(mmap.MADV_DONTNEED)
+        del self.buffer, self.tensor, self._pages
 
 
 def _map(size: int) -> mmap.mmap:

@@ -7,6 +7,10 @@ from itertools import chain
 from layerfeed.pipeline.units import Unit
 
 
+def _recurring(units: list[Unit]) -> list[Unit]:
+    return [unit for unit in units if unit.recurs]
+
+
 class Order:
     """Starts from a guess, and then expects each pass to repeat the one before."""
 
@@ -14,13 +18,13 @@ class Order:
         self._guess = guess
         self._position_in_guess = {unit: position for position, unit in enumerate(guess)}
         self._seen: list[Unit] = []
-        self._remaining = deque(guess)
+        self._last_pass = _recurring(guess)
+        self._remaining = deque(self._last_pass)
         self._skipped: list[Unit] = []
-        self._last_pass = guess
 
     def upcoming(self) -> Iterator[Unit]:
         """The rest of this pass, then the next pass."""
-        return chain(self._remaining, self._seen, self._remaining)
+        return chain(self._remaining, (u for u in chain(self._seen, self._remaining) if u.recurs))
 
     def advance(self, unit: Unit) -> None:
         if unit in self._remaining:
@@ -35,7 +39,7 @@ class Order:
         self._seen.append(unit)
 
     def finish_pass(self) -> None:
-        self._last_pass = self._seen or self._last_pass
+        self._last_pass = _recurring(self._seen) or self._last_pass
         self.restart_pass()
 
     def finish_prelude(self) -> None:

@@ -19,7 +19,7 @@ from layerfeed.pipeline.order import Order
 from layerfeed.pipeline.progress import ProgressBar
 from layerfeed.pipeline.reader import LARGEST_CHUNK, Reader
 from layerfeed.pipeline.stats import Stats
-from layerfeed.pipeline.units import Loaded, Unit
+from layerfeed.pipeline.units import Loaded, Unit, Use
 from layerfeed.storage._loop import StoreLoop
 from layerfeed.storage._tensors import Extent
 
@@ -62,9 +62,9 @@ class Pipeline:
         chunk = allocation.host.ring // _CHUNKS_IN_A_RING or LARGEST_CHUNK
         self.reader = Reader(loop, min(max(chunk, _SMALLEST_CHUNK), LARGEST_CHUNK))
         kept = self.resident.union(allocation.host.kept)
-        self.streamed = [unit for unit in units if unit.expected and unit not in kept]
-        self.expected = [unit for unit in units if unit.expected or unit in self.resident]
-        self._order = Order(self.expected)
+        self.streamed = [unit for unit in units if unit.recurs and unit not in kept]
+        self.recurring = [unit for unit in units if unit.recurs]
+        self._order = Order([unit for unit in units if unit.use is not Use.LOOKUP])
         self._read_ahead = read_ahead
         self._device = device
         host = HostQueue(self.reader, allocation.host.ring, allocation.host.kept)
@@ -120,9 +120,10 @@ class Pipeline:
         try:
             self.in_pass = True
             if self.progress.enabled:
-                left = (unit for unit in self.expected if unit not in self._settled)
+                left = (unit for unit in self.recurring if unit not in self._settled)
                 self.progress.begin_pass(self.passes + 1, sum(unit.stored_size for unit in left))
-            self._queue.read_ahead(self._upcoming(), [])
+            if whole:
+                self._queue.read_ahead(self._upcoming(), [])
             yield
             if whole or entry == self._last_entry:
                 self._order.finish_pass()

@@ -1,6 +1,7 @@
 """A unit is what must be in memory at once."""
 
 from collections.abc import Iterable
+from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
@@ -31,13 +32,18 @@ class Span(NamedTuple):
     start: int
 
 
+class Use(Enum):
+    EVERY_PASS = auto()
+    PRELUDE = auto()  # Once before a run of passes, as an encoder or a vision tower is.
+    LOOKUP = auto()  # Rows are read from the source one by one, and the unit itself seldom.
+
+
 class Unit:
     """Some extents, laid out for the host and for a device.
 
     `scratch` is the memory that it takes to turn the bytes into weights, and `converted_size`
     that of the weights then; both are zero if the bytes are the weights. A unit's `companion` is
-    loaded before it, and stays at hand until another is wanted. An `expected` unit is likely to
-    be wanted in every pass.
+    loaded before it, and stays at hand until another is wanted.
     """
 
     def __init__(
@@ -49,11 +55,12 @@ class Unit:
         converted_size: int = 0,
         is_companion: bool = False,
         companion: "Unit | None" = None,
-        expected: bool = True,
+        use: Use = Use.EVERY_PASS,
     ) -> None:
         self.name = name
         self.scratch, self.converted_size = scratch, converted_size
-        self.is_companion, self.companion, self.expected = is_companion, companion, expected
+        self.is_companion, self.companion = is_companion, companion
+        self.use, self.recurs = use, use is Use.EVERY_PASS
         self.extents = sorted(set(extents), key=lambda extent: (extent.file.name, *extent[1:]))
         self.spans, self.host = _lay_out_on_host(self.extents)
         self.stored_size = sum(span.extent.size for span in self.spans)

@@ -116,7 +116,9 @@ async def read_checkpoint(store: Store, label: str, candidates: list[str]) -> Ch
             store, label, "weights", f"Looked for {', '.join(candidates)}."
         )
     if not name.endswith(".json"):
-        return Checkpoint(await _read_table(store, file), [])
+        tensors = await _read_table(store, file)
+        _check_count(len(tensors), name)
+        return Checkpoint(tensors, [])
 
     tensors_in_all = 0
 

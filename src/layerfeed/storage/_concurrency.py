@@ -1,6 +1,6 @@
 """How many requests to keep in flight."""
 
-import time
+from time import monotonic
 
 _FEWEST, _START, _MOST = 2, 16, 64
 _STEP = 1.5
@@ -29,13 +29,13 @@ class Concurrency:
             return
         self._bytes += size
         self._requests += 1
-        elapsed = time.monotonic() - self._began
+        elapsed = monotonic() - self._began
         if self._requests >= 2 * self.limit and elapsed >= _ROUND_SECONDS:
             self._adjust(self._bytes / elapsed)
             self._begin_round()
 
     def throttled(self) -> None:
-        now = time.monotonic()
+        now = monotonic()
         if now - self._halved_at > 1:  # One burst of refusals is one signal.
             self._halved_at = now
             self.limit = max(_FEWEST, self.limit // 2)
@@ -53,4 +53,4 @@ class Concurrency:
             self.limit = min(_MOST, round(self.limit * _STEP))
 
     def _begin_round(self) -> None:
-        self._began, self._bytes, self._requests = time.monotonic(), 0, 0
+        self._began, self._bytes, self._requests = monotonic(), 0, 0

@@ -42,11 +42,24 @@ async def read_safetensors(store: Store, file: FileInfo) -> dict[str, TensorEntr
             raise ValueError("its header is not JSON")
         rest = await read_bytes(store, file, len(start), max(0, 8 + length - len(start)))
         text = (start[8 : 8 + length] + rest).decode()
-        return _parse(json.loads(text, object_pairs_hook=_unique), file, 8 + length)
+        return _parse(_load_strictly(text), file, 8 + length)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(
             f"{file.name} is not a valid safetensors file: {error}. Download or save it again."
         ) from None
+
+
+def _load_strictly(text: str) -> object:
+    """Python's JSON admits a few things that the format does not."""
+
+    def refuse(word: str) -> None:
+        raise ValueError(f"its header holds {word}")
+
+    whole = (lambda digits: -1 if digits == "-0" else int(digits)) if "-0" in text else int
+    header = json.loads(text, object_pairs_hook=_unique, parse_constant=refuse, parse_int=whole)
+    if "\\u" in text:
+        json.dumps(header, ensure_ascii=False).encode()  # Fails on a lone surrogate.
+    return header
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
