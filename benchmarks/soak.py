@@ -21,11 +21,12 @@ def soak(url: str, folder: str) -> dict[str, Any]:
     from tests.support.checkpoints import IDS, reference_logits
 
     torch.set_num_threads(1)
-    expected, process = reference_logits(folder), psutil.Process()
-    model = AutoModel.from_pretrained(url, device="cpu", host_memory="2MB", exact=True)
+    ids = IDS[:1, :2]
+    expected, process = reference_logits(folder, ids), psutil.Process()
+    model = AutoModel.from_pretrained(url, device="cpu", host_memory="300kB", exact=True)
     samples, wrong = [], 0
     while model.feed.stats().requests < REQUESTS:
-        wrong += not torch.equal(model(input_ids=IDS).logits, expected)
+        wrong += not torch.equal(model(input_ids=ids).logits, expected)
         samples.append((process.memory_info().rss / 1e6, process.num_threads(), process.num_fds()))
     return {"samples": samples, "wrong": wrong, "retries": model.feed.stats().retries}
 

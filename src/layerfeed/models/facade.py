@@ -60,7 +60,7 @@ def _as_one_pass(forward: Callable[..., Any]) -> Callable[..., Any]:
         feed = _feed_of(self)
         pipeline = feed._pipeline
         with pipeline.turn(), torch.no_grad():
-            if pipeline.in_pass:
+            if pipeline.is_my_pass():
                 return forward(self, *args, **kwargs)
             try:
                 with pipeline.one_pass(id(self), whole=self.__dict__[_IS_WHOLE]):

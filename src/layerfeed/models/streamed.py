@@ -34,6 +34,7 @@ _MAY_ALIAS = frozenset(
 ) | {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "xor")}
 # torch refuses these for a tensor without storage.
 _NEED_STORAGE = frozenset((Tensor.tolist, Tensor.numpy, Tensor.__array__))
+_COMMON = frozenset((functional.linear, Tensor.mul, Tensor.__mul__, torch.addmm))
 _PRODUCTS = frozenset((torch.matmul, Tensor.matmul, Tensor.__matmul__))
 
 
@@ -66,6 +67,8 @@ class Streamed(Symbolic):
     def __torch_function__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if func in _COMMON and not kwargs and (kept := _with_kept_values(args)):
+            return func(*kept)
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             if func in _DESCRIPTIONS:
@@ -131,7 +134,11 @@ class Streamed(Symbolic):
 
     def _own(self) -> Tensor:
         supply = self.cell.supply
-        if len(self.cell.pieces) > 1 and supply.pipeline.in_pass and not supply.warned_of_whole:
+        if (
+            len(self.cell.pieces) > 1
+            and supply.pipeline.is_my_pass()
+            and not supply.warned_of_whole
+        ):
             supply.warned_of_whole = True
             log.warning(
                 "The model needs %s whole, so it takes %s beyond the memory budget for a moment.",
@@ -215,6 +222,20 @@ class Streamed(Symbolic):
                 result = part.new_empty(shape)
             result.narrow(dim, piece.rows.start, len(piece.rows)).copy_(part)
         return result
+
+
+def _with_kept_values(args: tuple[Any, ...]) -> list[Any] | None:
+    """The short way, for weights that are in memory for good."""
+    real = list(args)
+    for position, tensor in enumerate(args):
+        if type(tensor) is Streamed:
+            pieces, pipeline = tensor.cell.pieces, tensor.cell.supply.pipeline
+            value = pieces[0].value
+            if value is None or len(pieces) > 1 or tensor.views or not pipeline.is_my_pass():
+                return None
+            pipeline.moved_on_to(pieces[0].unit)
+            real[position] = tensor._as_parameter(value)
+    return None if torch.is_grad_enabled() else real
 
 
 def _is_row_lookup(table: Any, ids: Any) -> bool:

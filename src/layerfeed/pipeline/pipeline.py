@@ -78,7 +78,7 @@ class Pipeline:
         self._settled: dict[Unit, Loaded | None] = {}
         self._lock = threading.RLock()
         self._turns = 0
-        self.in_pass = False
+        self._pass_thread: int | None = None
         self._last_entry: object = None
         self._last_turn: Event = None
         self._torn = False
@@ -118,7 +118,7 @@ class Pipeline:
         """A trip through the weights by `entry`, which is the `whole` model or a part."""
         began, stalled = time.perf_counter(), self.reader.stall_seconds
         try:
-            self.in_pass = True
+            self._pass_thread = threading.get_ident()
             if self.progress.enabled:
                 left = (unit for unit in self.recurring if unit not in self._settled)
                 self.progress.begin_pass(self.passes + 1, sum(unit.stored_size for unit in left))
@@ -132,10 +132,14 @@ class Pipeline:
             self._last_entry = entry
             self.passes += 1
         finally:
-            self.in_pass = False
+            self._pass_thread = None
             self._held.clear()
             stalled = self.reader.stall_seconds - stalled
             self._compute_seconds += time.perf_counter() - began - stalled
+
+    def is_my_pass(self) -> bool:
+        """Whether the calling thread is inside a pass. Needs no turn."""
+        return self._pass_thread == threading.get_ident()
 
     def acquire(self, unit: Unit, detour: Sequence[Unit] | None = None) -> Loaded:
         """With a `detour`, this unit and those are wanted just this once, before all others."""
@@ -149,7 +153,7 @@ class Pipeline:
         if unit.companion and unit.companion not in self._settled:
             self.acquire(unit.companion)
 
-        if detour is None and self.in_pass:
+        if detour is None and self.is_my_pass():
             self._order.advance(unit)
         used, self.current = [self.current] if self.current else [], None
         loaded = self._queue.get(unit, self._upcoming(detour or ()), used)
@@ -217,12 +221,12 @@ class Pipeline:
     def _upcoming(self, detour: Sequence[Unit] = ()) -> Iterator[Unit]:
         if not self._read_ahead:
             return iter(())
-        units = chain(detour, self._order.upcoming() if self.in_pass or self.passes else ())
+        units = chain(detour, self._order.upcoming() if self.is_my_pass() or self.passes else ())
         return (unit for unit in units if unit not in self._settled)
 
     def _reset(self) -> None:
         self.current = self._companion = self._loaded = None
-        self.in_pass = False
+        self._pass_thread = None
         self._order.restart_pass()
         self._queue.reset()
         self._torn = False

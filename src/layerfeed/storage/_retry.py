@@ -35,7 +35,8 @@ _SILENCE_SECONDS = 15.0
 _SLOWEST_BYTES_PER_SECOND = 200_000  # For stores that report no progress.
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 8.0
 _LONGEST_PAUSE, _MOST_PAUSES = 900.0, 8
-_QUICKEST_SECOND_REQUEST, _UNMEASURED_SECOND_REQUEST = 0.1, 2.0
+# The least silence after which a read gets a second request.
+_WHEN_OVERTAKEN, _WHEN_ALONE, _WHEN_UNMEASURED = 0.05, 0.5, 2.0
 _MOST_SECOND_REQUESTS = 4
 _PASSING = (TransientError, ConnectionError, TimeoutError)
 
@@ -93,6 +94,7 @@ class RetryingStore:
         self._answered = False
         self._paused_until = 0.0
         self._silences: deque[float] = deque(maxlen=64)
+        self._last_success = 0.0
         self._second_requests = 0
         self._jitter = random.Random()  # The global generator belongs to the user's seeds.
 
@@ -141,14 +143,14 @@ class RetryingStore:
         raced = False
         while not first.task.done():
             first.check_alive(self._silence_allowed)
-            wait = self._straggler_seconds() - first.silence
-            if wait <= 0 and not raced and self._may_race():
+            if not raced and self._is_straggling(first) and self._may_race():
                 raced = True
                 if await self._race(first, file, offset, buffer):
                     return
             else:
-                await asyncio.wait([first.task], timeout=min(max(wait, 0.05), 1.0))
+                await asyncio.wait([first.task], timeout=_WHEN_OVERTAKEN / 2)
         first.task.result()
+        self._last_success = time.monotonic()
         if not raced:
             first.progress.report(len(buffer))
             self._silences.append(first.progress.longest_silence)
@@ -164,7 +166,7 @@ class RetryingStore:
         self.retries += 1
         try:
             while not (first.task.done() or second.task.done()):
-                if second.silence > self._straggler_seconds():
+                if self._is_straggling(second):
                     first.check_alive(self._silence_allowed)
                 await asyncio.wait(
                     [first.task, second.task], timeout=0.5, return_when=asyncio.FIRST_COMPLETED
@@ -187,11 +189,18 @@ class RetryingStore:
         paused = time.monotonic() < self._paused_until
         return self._second_requests < _MOST_SECOND_REQUESTS and not paused
 
-    def _straggler_seconds(self) -> float:
+    def _is_straggling(self, attempt: _Attempt[None]) -> bool:
+        silence = attempt.silence
+        return silence > _WHEN_OVERTAKEN and silence > self._straggler_seconds(attempt)
+
+    def _straggler_seconds(self, attempt: _Attempt[None]) -> float:
         if len(self._silences) < 16:
-            return max(_UNMEASURED_SECOND_REQUEST, 3 * max(self._silences, default=0))
+            return max(_WHEN_UNMEASURED, 3 * max(self._silences, default=0))
         usual = sorted(self._silences)[len(self._silences) * 9 // 10]
-        return max(_QUICKEST_SECOND_REQUEST, 3 * usual)
+        # If other reads go on, the fault is this one's. If not, it may be the link's or our own.
+        if self._last_success > attempt.progress.heard_at + usual / 2:
+            return max(_WHEN_OVERTAKEN, 2 * usual)
+        return max(_WHEN_ALONE, 3 * usual)
 
     async def _persist(
         self, what: str, call: Callable[[], Awaitable[T]], progress: Callable[[], int] = lambda: 0
