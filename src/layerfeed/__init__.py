@@ -1,20 +1,23 @@
 """Run Hugging Face models larger than the GPU, the RAM or the disk."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from layerfeed._errors import LayerfeedError
 
 if TYPE_CHECKING:
     from layerfeed._auto import AutoModel
+    from layerfeed._pack import pack
+    from layerfeed._plan import plan
 
-__all__ = ["AutoModel", "LayerfeedError"]
+__all__ = ["AutoModel", "LayerfeedError", "pack", "plan"]
 __version__ = "0.1.0"
+
+# torch takes seconds to import, and neither `--help` nor a store needs it.
+_MODULE_OF = {"AutoModel": "_auto", "pack": "_pack", "plan": "_plan"}
 
 
 def __getattr__(name: str) -> object:
-    # torch takes seconds to import, and neither `--help` nor a store needs it.
-    if name == "AutoModel":
-        from layerfeed._auto import AutoModel
-
-        return AutoModel
-    raise AttributeError(f"module 'layerfeed' has no attribute {name!r}")
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'layerfeed' has no attribute {name!r}")
+    return getattr(import_module(f"layerfeed.{_MODULE_OF[name]}"), name)

@@ -6,12 +6,14 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any
 
 from layerfeed import __version__
 from layerfeed._errors import LayerfeedError
 from layerfeed.storage._urls import redact
 
+_CACHE_DIR_HELP = "default: layerfeed in the user's cache folder"
 _SIZE_HELP = 'bytes, "4GB", "512MiB", "auto" (the default) or "min"'
 
 
@@ -44,10 +46,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _generate(**options: Any) -> None:
-    from layerfeed._generate import generate
-
-    generate(**options)
+def _lazily(module: str, function: str) -> Callable[..., None]:
+    return lambda **options: getattr(import_module(f"layerfeed.{module}"), function)(**options)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -67,11 +67,41 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--debug", action="store_true", help="show retries and tracebacks")
         return sub
 
-    generate = command("generate", _generate, "continue a prompt, printing tokens as they come")
+    generate = command(
+        "generate", _lazily("_generate", "generate"), "continue a prompt, token by token"
+    )
     _add_source(generate)
     generate.add_argument("prompt", metavar="PROMPT", help='the text, or "-" for standard input')
     _add_generation(generate)
     _add_model(generate)
+    generate.add_argument("--trace", metavar="FILE", help="write a timeline for ui.perfetto.dev")
+
+    plan = command("plan", _lazily("_plan", "print_plan"), "estimate memory, traffic and speed")
+    _add_source(plan)
+    plan.add_argument("--json", dest="as_json", action="store_true", help="print it as JSON")
+    _add_model(plan)
+
+    pack = command("pack", _lazily("_pack", "pack_and_report"), "write a lossless compressed copy")
+    _add_source(pack)
+    pack.add_argument("dest", metavar="DEST", help="a new folder, or s3://… or another URL")
+    pack.add_argument("--unpack", action="store_true", help="restore the original files")
+    pack.add_argument("--dest-options", type=_json_object, metavar="JSON", help="for DEST's store")
+
+    verify = command("verify", _lazily("_verify", "verify"), "read and check a whole checkpoint")
+    _add_source(verify)
+    for sub in (generate, pack, verify):
+        sub.add_argument(
+            "--progress", action=argparse.BooleanOptionalAction, help="default: on in a terminal"
+        )
+    for sub in (generate, plan, verify):
+        sub.add_argument(
+            "--trust-remote-code", action="store_true", help="run the repository's own Python code"
+        )
+
+    cache = command("cache", _lazily("_cache", "manage_cache"), "list or clear the disk cache")
+    cache.add_argument("action", nargs="?", choices=("list", "clear"), default="list")
+    cache.add_argument("source", nargs="?", metavar="SOURCE", default=None, help="this one alone")
+    cache.add_argument("--cache-dir", metavar="DIR", help=_CACHE_DIR_HELP)
     return parser
 
 
@@ -90,10 +120,14 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add("--dtype", help='"auto" (the checkpoint\'s own), "bfloat16", "float16", "float32"')
     add("--host-memory", metavar="SIZE", help=f"RAM for weights: {_SIZE_HELP}")
     add("--device-memory", metavar="SIZE", help=f"GPU memory for weights: {_SIZE_HELP}")
+    add(
+        "--disk-cache",
+        metavar="SIZE",
+        help='disk for remote weights: a size or "auto" (default: 0)',
+    )
+    add("--cache-dir", metavar="DIR", help=_CACHE_DIR_HELP)
     add("--exact", action="store_true", help="logits bit-identical to a fully loaded model's")
     add("--attn-implementation", metavar="NAME", help="as in transformers")
-    add("--trust-remote-code", action="store_true", help="run the repository's own Python code")
-    add("--progress", action=argparse.BooleanOptionalAction, help="default: on in a terminal")
 
 
 def _add_generation(parser: argparse.ArgumentParser) -> None:

@@ -13,6 +13,10 @@ class CheckpointError(LayerfeedError):
     """The checkpoint is damaged, incomplete or of a kind that cannot be streamed."""
 
 
+class UnsupportedError(CheckpointError):
+    """The checkpoint may be sound, but cannot be run as things are."""
+
+
 class StoreError(LayerfeedError):
     """A store failed in a way that trying again will not mend."""
 

@@ -1,5 +1,6 @@
 """`layerfeed generate`."""
 
+import contextlib
 import io
 import sys
 import time
@@ -57,6 +58,7 @@ def generate(
     system: str | None = None,
     sample: bool = False,
     seed: int | None = None,
+    trace: str | None = None,
     **options: Any,
 ) -> None:
     sampling = {
@@ -69,7 +71,10 @@ def generate(
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     model = AutoModel.from_pretrained(source, **options)
-    with model.feed as feed:
+    with model.feed as feed, contextlib.ExitStack() as at_end:
+        if trace:
+            feed.save_trace(trace)  # A bad path should fail now, and not after the run.
+            at_end.callback(feed.save_trace, trace)
         if not model.can_generate() or model.main_input_name != "input_ids":
             raise OptionError(
                 f"{type(model).__name__} does not generate text from text. "

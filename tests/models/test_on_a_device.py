@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from layerfeed import LayerfeedError, _auto
+from layerfeed import LayerfeedError, _auto, _options
 from layerfeed.models import opening
 from tests.support.checkpoints import IDS, greedy, reference, weight_bytes, write_llama
 from tests.support.late_device import LateDevice
@@ -14,7 +14,7 @@ from tests.support.late_device import LateDevice
 @pytest.fixture(params=["late", pytest.param("cuda", marks=pytest.mark.gpu)])
 def on_device(request, stream, monkeypatch):
     def open_on_late_device(source, *, device_memory, **options):
-        limit = _auto._limit(device_memory, "device_memory")
+        limit = _options._limit(device_memory, "device_memory")
         monkeypatch.setattr(
             opening, "open_device", lambda _: LateDevice(1, synchronous_compute=True)
         )

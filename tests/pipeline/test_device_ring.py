@@ -12,6 +12,7 @@ from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.units import Unit
 from layerfeed.storage._loop import StoreLoop
 from layerfeed.storage._registry import Location
+from layerfeed.storage._source import Source
 from layerfeed.storage._tensors import Extent
 from tests.support.late_device import LateDevice
 
@@ -76,7 +77,7 @@ def wrong_units(folder, device, seed):
         Tier(largest * chance.randint(1, 4), kept[2:]),
         scratch=largest,
     )
-    pipeline = Pipeline(loop, units, allocation, device)
+    pipeline = Pipeline(Source(loop), units, allocation, device)
     scratch, results = pipeline.scratch, []
 
     def consume(unit):

@@ -1,7 +1,7 @@
-from layerfeed.pipeline.budget import spread
 from layerfeed.pipeline.free_memory import container_headroom
 from layerfeed.pipeline.order import Order
 from layerfeed.pipeline.units import Unit
+from layerfeed.storage._spread import spread
 
 UNITS = {name: Unit(name, []) for name in "abcdef"}
 

@@ -11,6 +11,7 @@ from layerfeed.pipeline.pipeline import Pipeline, fetch
 from layerfeed.pipeline.units import Unit, Use
 from layerfeed.storage import FileInfo, _registry
 from layerfeed.storage._loop import StoreLoop
+from layerfeed.storage._source import Source
 from layerfeed.storage._tensors import Extent
 from tests.support.late_device import LateDevice
 
@@ -63,7 +64,7 @@ def test_no_deadlock_no_overrun_and_the_right_bytes(seed, monkeypatch):
     monkeypatch.setitem(_registry._factories, "shuffle", ShufflingStore)
     loop = StoreLoop(_registry.Location("shuffle://", storage_options={"seed": seed}))
     device = LateDevice(seed, synchronous_compute=True) if on_device else None
-    pipeline = Pipeline(loop, units, allocation, device)
+    pipeline = Pipeline(Source(loop), units, allocation, device)
     pipeline.reader._chunk_size = chance.choice([4096, 10_000, 1 << 20])
     disorder = chance.choice([0, 0.1, 0.6])
 

@@ -9,7 +9,7 @@ import transformers
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from layerfeed._errors import CheckpointError, OptionError
+from layerfeed._errors import CheckpointError, OptionError, UnsupportedError
 from layerfeed.models.side_files import SideFiles
 
 # Where the named class is unknown: the endings of its name, and the table to look in instead.
@@ -93,7 +93,7 @@ def _check_known(stored: dict[str, Any]) -> None:
     if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
         return
     if stored.get("auto_map"):
-        raise CheckpointError(
+        raise UnsupportedError(
             f"The model type {model_type!r} needs code from its repository. Read that code, and "
             "if you trust it pass trust_remote_code=True (--trust-remote-code)."
         )
@@ -101,7 +101,7 @@ def _check_known(stored: dict[str, Any]) -> None:
         raise CheckpointError(
             'config.json has no "model_type". Give a checkpoint that transformers saved.'
         )
-    raise CheckpointError(
+    raise UnsupportedError(
         f"transformers {transformers.__version__} does not know the model_type {model_type!r}. "
         "Upgrade it: pip install -U transformers."
     )
@@ -111,7 +111,7 @@ def _refuse_quantized(stored: dict[str, Any]) -> None:
     for table in (stored, stored.get("text_config")):
         if isinstance(table, dict) and (about := table.get("quantization_config")):
             method = about.get("quant_method", "unknown") if isinstance(about, dict) else "unknown"
-            raise CheckpointError(
+            raise UnsupportedError(
                 f"The checkpoint is quantized ({method}), which layerfeed cannot stream. "
                 "Use the model's unquantized checkpoint."
             )
@@ -173,7 +173,7 @@ def _class_from_transformers(config: Any) -> Any:
     for table in (*tables, *_GENERATORS):
         if found := getattr(transformers, table).get(type(config), None):
             return found[0] if isinstance(found, tuple | list) else found
-    raise CheckpointError(
+    raise UnsupportedError(
         f"transformers {transformers.__version__} has no class for {names or config.model_type}. "
         "Upgrade it, or pass trust_remote_code=True if the repository has code that you trust."
     )

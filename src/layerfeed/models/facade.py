@@ -1,6 +1,7 @@
 """What a streamed model adds to its transformers class, and what it refuses."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -10,6 +11,7 @@ from transformers import PreTrainedModel
 
 from layerfeed._errors import LayerfeedError
 from layerfeed.models.feed import Feed
+from layerfeed.models.recipes import leaves
 
 _FEED, _IS_WHOLE = "_layerfeed_feed", "_layerfeed_is_whole"
 
@@ -68,11 +70,24 @@ def _as_one_pass(forward: Callable[..., Any]) -> Callable[..., Any]:
             finally:
                 if not feed._generating:
                     pipeline.progress.close()
+        _refuse_overflow(output)
         if feed._profile:
             print(f"layerfeed: {feed.stats()}", file=sys.stderr)
         return output
 
     return one_pass
+
+
+def _refuse_overflow(output: Any) -> None:
+    """float16 ends at 65,504, and models that were trained in bfloat16 often go beyond."""
+    values = output.values() if isinstance(output, dict) else leaves(output, torch.Tensor)
+    for value in values:
+        is_half = isinstance(value, torch.Tensor) and value.dtype == torch.float16
+        if is_half and value.numel() and not value.max() < math.inf:  # NaN fails it too.
+            raise LayerfeedError(
+                "The model overflowed float16, so its output is not numbers. "
+                'Open it with dtype="bfloat16" or dtype="float32".'
+            )
 
 
 def _with_one_bar(generate: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,11 +1,13 @@
 """`model.feed`."""
 
+import os
 import weakref
+from pathlib import Path
 from typing import Any, Self
 
 from transformers import AutoProcessor, AutoTokenizer
 
-from layerfeed._errors import CheckpointError, LayerfeedError
+from layerfeed._errors import CheckpointError, LayerfeedError, OptionError
 from layerfeed.models.side_files import SideFiles
 from layerfeed.models.supply import Supply
 from layerfeed.pipeline.stats import Stats
@@ -33,6 +35,15 @@ class Feed:
     def stats(self) -> Stats:
         """Totals since the model was opened."""
         return self._pipeline.stats()
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the latest reading, decoding, transfer and computing, for ui.perfetto.dev."""
+        try:
+            Path(path).expanduser().write_text(self._pipeline.source.timeline.to_json())
+        except OSError as error:
+            raise OptionError(
+                f"Cannot write {path}: {error.strerror}. Give another path."
+            ) from None
 
     def close(self) -> None:
         """Release the threads, sockets and memory. The model cannot run afterwards."""
@@ -62,9 +73,7 @@ class Feed:
                 f"model.{kind}."
             )
         if self._trust_remote_code:
-            for name in ("tokenizer", "processor", "preprocessor"):
-                auto_map = files.read_json(f"{name}_config.json").get("auto_map") or {}
-                files.fetch_code(auto_map if isinstance(auto_map, dict) else {name: auto_map})
+            files.fetch_tokenizer_code()
         loader = AutoTokenizer if kind == "tokenizer" else AutoProcessor
         try:
             loaded = loader.from_pretrained(files.folder, trust_remote_code=self._trust_remote_code)

@@ -32,6 +32,11 @@ def least_cap(tree: Tree, *, exact: bool) -> int:
     return max([min(max(largest // _SLICES_OF_LARGEST, _SMALLEST_CAP), _LARGEST_LEAST_CAP), *whole])
 
 
+def least_budget(tree: Tree, *, on_device: bool, exact: bool) -> Budget:
+    finest = Partition(tree, least_cap(tree, exact=exact), whole_matrices=exact)
+    return budgets.least(finest.units, on_device=on_device).total
+
+
 def fit(
     tree: Tree, host: Limit, device: Limit | None, *, exact: bool
 ) -> tuple[Partition, Allocation]:

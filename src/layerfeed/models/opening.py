@@ -2,8 +2,6 @@
 
 import contextlib
 import logging
-from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -12,63 +10,38 @@ from layerfeed._sizes import format_size
 from layerfeed.models import facade
 from layerfeed.models.architecture import find_architecture
 from layerfeed.models.feed import Feed
-from layerfeed.models.fitting import Limit, fit
+from layerfeed.models.fitting import fit
 from layerfeed.models.partition import Partition, Tree
 from layerfeed.models.recipes import Recipe
 from layerfeed.models.recording import Placeholder
-from layerfeed.models.side_files import SideFiles
+from layerfeed.models.settings import Settings
+from layerfeed.models.side_files import SideFiles, open_source
 from layerfeed.models.skeleton import build_skeleton
 from layerfeed.models.streamed import Streamed
 from layerfeed.models.supply import Supply, Weight, read_now
 from layerfeed.models.weights import Found, Piece, find_weights, tensor_slots
+from layerfeed.pipeline.budget import Allocation
 from layerfeed.pipeline.device import open_device
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.reader import Reader
-from layerfeed.storage._checkpoint import (
-    check_relative,
-    read_checkpoint,
-    read_config,
-    weight_file_names,
-)
-from layerfeed.storage._loop import StoreLoop
-from layerfeed.storage._protocol import LocalFile
+from layerfeed.pipeline.traffic import choose_cached, traffic
+from layerfeed.storage._checkpoint import read_checkpoint, read_config, weight_file_names
 from layerfeed.storage._registry import Location
+from layerfeed.storage._source import Source
 
 log = logging.getLogger("layerfeed")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    device: torch.device
-    dtype: torch.dtype | str
-    host_memory: Limit
-    device_memory: Limit | None
-    exact: bool
-    progress: bool
-    trust_remote_code: bool
-    read_ahead: bool
-    profile: bool
-    variant: str | None
-    use_safetensors: bool | None
-    load_options: dict[str, Any]
-    overrides: dict[str, Any]
-    option_names: list[str] = field(default_factory=list)
-
-
 def open_model(location: Location, settings: Settings) -> PreTrainedModel:
     with contextlib.ExitStack() as on_failure, torch.inference_mode(False), torch.no_grad():
-        loop = StoreLoop(location)
-        on_failure.callback(loop.close)
-        side_files = SideFiles(loop)
-        on_failure.callback(side_files.remove)
-
-        model = _open_skeleton(loop, side_files, settings)
+        source, side_files = open_source(location, on_failure)
+        model = open_skeleton(source, side_files, settings)
         weights = find_weights(model)
-        partition, allocation = fit(
-            Tree(model, weights), settings.host_memory, settings.device_memory, exact=settings.exact
-        )
+        partition, allocation = place(model, weights, source, settings)
+        if source.cache:
+            source.cache.claim()
         pipeline = Pipeline(
-            loop,
+            source,
             partition.units,
             allocation,
             open_device(settings.device),
@@ -86,12 +59,19 @@ def open_model(location: Location, settings: Settings) -> PreTrainedModel:
         )
         facade.attach(model, feed)
         on_failure.pop_all()
-    _warn_of_remote_reads(pipeline, settings)
+    if size := traffic(source, pipeline.streamed, allocation).network_bytes:
+        log.warning(
+            "%s of %s will be read over the network again for every token, and a bucket may "
+            "charge for each byte. To read less, raise host_memory or disk_cache.",
+            format_size(size),
+            source.loop.label,
+        )
     return model
 
 
-def _open_skeleton(loop: StoreLoop, side_files: SideFiles, settings: Settings) -> PreTrainedModel:
-    stored = loop.run(read_config(loop.store, loop.label))
+def open_skeleton(source: Source, side_files: SideFiles, settings: Settings) -> PreTrainedModel:
+    loop = source.loop
+    stored = loop.run(read_config(source.files, loop.label))
     architecture = find_architecture(
         stored,
         side_files,
@@ -99,11 +79,9 @@ def _open_skeleton(loop: StoreLoop, side_files: SideFiles, settings: Settings) -
         trust_remote_code=settings.trust_remote_code,
         option_names=settings.option_names,
     )
-    names = weight_file_names(settings.variant, settings.use_safetensors)
-    if explicit := stored.get("transformers_weights"):
-        names = [check_relative(explicit, "config.json")]
-    checkpoint = loop.run(read_checkpoint(loop.store, loop.label, names))
-    reader = Reader(loop)
+    names = weight_file_names(stored, settings.variant, settings.use_safetensors)
+    checkpoint = loop.run(read_checkpoint(source.files, loop.label, names))
+    reader = Reader(source)
 
     def read_one(recipe: Recipe) -> torch.Tensor:
         return read_now(reader, [recipe])[0]
@@ -113,6 +91,19 @@ def _open_skeleton(loop: StoreLoop, side_files: SideFiles, settings: Settings) -
     )
     model.name_or_path = model.config.name_or_path = loop.label
     return model
+
+
+def place(
+    model: PreTrainedModel, weights: dict[int, Found], source: Source, settings: Settings
+) -> tuple[Partition, Allocation]:
+    """Decide what the device, the host and the disk will keep. Nothing is taken yet."""
+    tree = Tree(model, weights)
+    partition, allocation = fit(
+        tree, settings.host_memory, settings.device_memory, exact=settings.exact
+    )
+    if settings.disk_cache:
+        choose_cached(source, partition.units, allocation, settings.disk_cache, settings.cache_dir)
+    return partition, allocation
 
 
 def _install(
@@ -139,14 +130,3 @@ def _install(
                 known = installed.get(id(value))
                 real = known[1] if known else value.cell.read_now(value.recipe).to(supply.device)
                 vars(module)[name] = real
-
-
-def _warn_of_remote_reads(pipeline: Pipeline, settings: Settings) -> None:
-    spans = (span.extent for unit in pipeline.streamed for span in unit.spans)
-    if size := sum(extent.size for extent in spans if not isinstance(extent.file, LocalFile)):
-        log.warning(
-            "%s of %s will be read over the network again for every token, and a bucket may "
-            "charge for each byte. To read less, raise host_memory.",
-            format_size(size),
-            pipeline.loop.label,
-        )

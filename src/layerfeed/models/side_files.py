@@ -5,6 +5,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from layerfeed.storage._checkpoint import (
 )
 from layerfeed.storage._impostors import refuse_impostor
 from layerfeed.storage._loop import StoreLoop
+from layerfeed.storage._registry import Location
+from layerfeed.storage._source import Source
 from layerfeed.storage._tensors import read_bytes
 
 # Tried by name where a store cannot list.
@@ -36,6 +39,16 @@ _LISTED_FILES = re.compile(
     r"|[^/]*\.(model(\.v\w+)?|tiktoken|spm|bpe|codes|tokenizer)"
 )
 _RELATIVE_IMPORT = re.compile(r"^\s*(?:from|import)\s+\.(\w+(?:\.\w+)*)", re.MULTILINE)
+
+
+def open_source(location: Location, cleanup: ExitStack) -> tuple[Source, "SideFiles"]:
+    loop = StoreLoop(location)
+    cleanup.callback(loop.close)
+    side_files = SideFiles(loop)
+    cleanup.callback(side_files.remove)
+    source = Source(loop)
+    loop.run(source.detect_packing())
+    return source, side_files
 
 
 class SideFiles:
@@ -85,9 +98,18 @@ class SideFiles:
                     f"{name.replace('.', '/')}.py" for name in _RELATIVE_IMPORT.findall(text)
                 }
 
+    def fetch_tokenizer_code(self) -> None:
+        for name in ("tokenizer", "processor", "preprocessor"):
+            auto_map = self.read_json(f"{name}_config.json").get("auto_map") or {}
+            self.fetch_code(auto_map if isinstance(auto_map, dict) else {name: auto_map})
+
     def remove(self) -> None:
         if not self._loop.forked:
             shutil.rmtree(self._temporary, ignore_errors=True)
+
+    def names(self) -> list[str]:
+        files = (path for path in self.folder.rglob("*") if path.is_file())
+        return [path.relative_to(self.folder).as_posix() for path in files]
 
     async def _fetch(self, name: str) -> None:
         store = self._loop.store

@@ -5,7 +5,7 @@ module or outside it, can keep a pointer into the ring or see a stale value.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from layerfeed._errors import LayerfeedError
 from layerfeed._sizes import format_size
+from layerfeed.models import sliced
 from layerfeed.models.recipes import Constant, Recipe, leaves, map_leaves, shares_memory
 from layerfeed.models.supply import Weight
 from layerfeed.models.symbolic import Symbolic
@@ -35,7 +36,6 @@ _MAY_ALIAS = frozenset(
 # torch refuses these for a tensor without storage.
 _NEED_STORAGE = frozenset((Tensor.tolist, Tensor.numpy, Tensor.__array__))
 _COMMON = frozenset((functional.linear, Tensor.mul, Tensor.__mul__, torch.addmm))
-_PRODUCTS = frozenset((torch.matmul, Tensor.matmul, Tensor.__matmul__))
 
 
 class Streamed(Symbolic):
@@ -187,41 +187,25 @@ class Streamed(Symbolic):
     def _multiply_in_slices(
         self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Tensor | None:
-        """`linear(x, W, bias)`, `x @ W.T` or `W @ x`, for a weight W that comes in slices."""
-        if len(self.cell.pieces) == 1 or self.cell.supply.exact or len(args) < 2:
+        """A product with a weight that comes in slices, if the operation is one."""
+        if len(self.cell.pieces) == 1 or self.cell.supply.exact:
             return None
         whole = self.cell.recipe.meta
-        layout = (self.meta.shape, self.meta.stride())
-        left, right = args[:2]
-        on_left, on_right = left is self, right is self
-        if on_right and not isinstance(left, Streamed):
-            transposed = layout == (whole.T.shape, whole.T.stride())
-            if (op is functional.linear and not self.views) or (op in _PRODUCTS and transposed):
-                bias = args[2] if len(args) > 2 else kwargs.get("bias")
-                bias = bias._own() if isinstance(bias, Streamed) else bias
-                return self._join_slices(
-                    lambda rows, value: functional.linear(
-                        left, value, None if bias is None else bias[..., rows]
-                    ),
-                    dim=-1,
-                )
-        elif on_left and op in _PRODUCTS and not (self.views or isinstance(right, Streamed)):
-            return self._join_slices(lambda _, value: value @ right, dim=-min(2, right.ndim))
-        return None
+        transposed = (self.meta.shape, self.meta.stride()) == (whole.T.shape, whole.T.stride())
+        if self.views and not transposed:
+            return None
+        product = sliced.find_product(op, args, kwargs, self, transposed=bool(self.views))
+        if product is None or isinstance(product.other, Streamed):
+            return None
+        bias = product.bias._own() if isinstance(product.bias, Streamed) else product.bias
+        return product.multiply(product.other, self._slices(), len(whole), bias)
 
-    def _join_slices(self, multiply: Callable[[slice, Tensor], Tensor], dim: int) -> Tensor | None:
-        result: Tensor | None = None
+    def _slices(self) -> Iterator[tuple[slice, Tensor]]:
         for piece in self.cell.pieces:
             assert piece.rows is not None
             with torch.inference_mode(False), torch.no_grad():
                 value = self._as_parameter(self.cell.supply.borrow(piece))
-            part = multiply(slice(piece.rows.start, piece.rows.stop), value)
-            if result is None:
-                shape = list(part.shape)
-                shape[dim] = len(self.cell.recipe.meta)
-                result = part.new_empty(shape)
-            result.narrow(dim, piece.rows.start, len(piece.rows)).copy_(part)
-        return result
+            yield slice(piece.rows.start, piece.rows.stop), value
 
 
 def _with_kept_values(args: tuple[Any, ...]) -> list[Any] | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from layerfeed.models.recipes import Recipe, extents_of
 from layerfeed.models.recording import Placeholder
@@ -30,7 +31,7 @@ class Found:
     @cached_property
     def has_rows(self) -> bool:
         """Whether it is a matrix that is used in a way that works on some rows at a time."""
-        kinds = (torch.nn.Linear, torch.nn.Embedding)
+        kinds = (torch.nn.Linear, torch.nn.Embedding, Conv1D)
         return (
             all(isinstance(module, kinds) and name == "weight" for module, name in self.holders)
             and self.recipe.meta.ndim == 2

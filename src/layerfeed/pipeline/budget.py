@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from layerfeed.pipeline.units import Unit, Use
+from layerfeed.storage._spread import spread
 
 UNITS_IN_A_RING = 4
 _USUAL_RING, _LARGEST_RING = 256 << 20, 2 << 30
@@ -43,6 +44,11 @@ class Allocation:
     def resident(self) -> list[Unit]:
         """Units that need no more reading or copying after their first use."""
         return [*(self.device or self.host).kept, *self.converted]
+
+    def streamed(self, units: Sequence[Unit]) -> list[Unit]:
+        """Those of the units that are read again in every pass."""
+        kept = {*self.resident, *self.host.kept}
+        return [unit for unit in units if unit.recurs and unit not in kept]
 
     @property
     def total(self) -> Budget:
@@ -133,23 +139,3 @@ def _divide(
     ring = min(budget, max(ring_size(budget, sum(map(size_of, every))), 2 * largest))
     kept = spread(usual, budget - ring, size_of)
     return Tier(budget - sum(map(size_of, kept)), kept)
-
-
-def spread(units: Sequence[Unit], room: int, size_of: Callable[[Unit], int]) -> list[Unit]:
-    """An evenly spaced subset that fits, so that reading goes on while kept units compute.
-
-    It is fixed because recency is no guide on a cyclic scan: LRU would never hit.
-    """
-    share = room / max(1, sum(map(size_of, units)))
-    chosen: set[Unit] = set()
-    credit = 0.0
-    for unit in units:
-        credit += share * (size := size_of(unit))
-        if size <= room and credit >= size / 2:
-            chosen.add(unit)
-            credit, room = credit - size, room - size
-    for unit in units:
-        if unit not in chosen and size_of(unit) <= room:
-            chosen.add(unit)
-            room -= size_of(unit)
-    return [unit for unit in units if unit in chosen]

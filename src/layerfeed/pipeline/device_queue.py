@@ -1,12 +1,15 @@
 """The queue of units in device memory, fed from the host queue by the copy stream."""
 
-from collections.abc import Collection, Iterable
+import time
+from collections.abc import Iterable
 from itertools import chain, islice
 
+from layerfeed.pipeline.budget import Tier
 from layerfeed.pipeline.device import Device, Event
 from layerfeed.pipeline.host_queue import READ_AHEAD_OF_KEPT, HostQueue
 from layerfeed.pipeline.ring import Ring
 from layerfeed.pipeline.units import DEVICE_ALIGNMENT, Loaded, Unit
+from layerfeed.storage._timeline import Timeline
 
 _HORIZON = 1024  # Units. It keeps the cost of a step apart from the size of the model.
 
@@ -18,15 +21,13 @@ class DeviceQueue:
     waits for the copy of its unit. Host memory is refilled only once its copy has ended.
     """
 
-    def __init__(
-        self, host: HostQueue, device: Device, ring_size: int, kept: Collection[Unit]
-    ) -> None:
-        self._host, self._device = host, device
-        ring_size -= ring_size % DEVICE_ALIGNMENT  # The homes follow it.
+    def __init__(self, host: HostQueue, device: Device, tier: Tier, timeline: Timeline) -> None:
+        self._host, self._device, self._timeline = host, device, timeline
+        ring_size = tier.ring - tier.ring % DEVICE_ALIGNMENT  # The homes follow it.
         self._ring = Ring(ring_size, lambda unit: unit.device, self._vacate)
         self._homes: dict[Unit, range] = {}
         end = ring_size
-        for unit in kept:
+        for unit in tier.kept:
             self._homes[unit] = range(end, end := end + unit.device.size)
         self._memory = device.empty(end)
         # The allocator may have handed over memory that queued kernels still use.
@@ -35,6 +36,7 @@ class DeviceQueue:
         self._arrivals: dict[Unit, Event] = {}
         self._leaving_host: dict[Unit, Event] = {}
         self._left_host: list[Unit] = []
+        self._sent_at: dict[Unit, float] = {}
         device.pin(host.ring_memory.tensor)
         device.pin(host.home_memory.tensor)
 
@@ -101,6 +103,7 @@ class DeviceQueue:
         ]
         target = Loaded(self._memory[span.start : span.stop], unit.device)
         copies = [(target.bytes_of(extent), source.bytes_of(extent)) for extent in unit.extents]
+        self._sent_at[unit] = time.perf_counter()
         self._arrivals[unit] = self._leaving_host[unit] = self._device.copy(copies)
 
     def _collect_copies(self, *, wait: bool) -> None:
@@ -111,6 +114,7 @@ class DeviceQueue:
                 continue
             del self._leaving_host[unit]
             self._left_host.append(unit)
+            self._timeline.add("transfer", unit.name, self._sent_at[unit], unit.stored_size)
 
     def _take_left(self) -> list[Unit]:
         left, self._left_host = self._left_host, []

@@ -1,7 +1,8 @@
 """The bounded queue of units in host memory."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
+from layerfeed.pipeline.budget import Tier
 from layerfeed.pipeline.memory import HostMemory
 from layerfeed.pipeline.reader import Read, Reader
 from layerfeed.pipeline.ring import Ring
@@ -16,14 +17,14 @@ class HostQueue:
     It is driven by the compute thread, so nothing is read unless the model has moved on.
     """
 
-    def __init__(self, reader: Reader, ring_size: int, kept: Collection[Unit]) -> None:
+    def __init__(self, reader: Reader, tier: Tier) -> None:
         self._reader = reader
-        self._ring = Ring(ring_size, lambda unit: unit.host, self._vacate)
+        self._ring = Ring(tier.ring, lambda unit: unit.host, self._vacate)
         self._homes: dict[Unit, range] = {}
         end = 0
-        for unit in sorted(kept, key=lambda unit: -unit.host.alignment):
+        for unit in sorted(tier.kept, key=lambda unit: -unit.host.alignment):
             self._homes[unit] = range(end, end := end + unit.host.size)
-        self.ring_memory, self.home_memory = HostMemory(ring_size), HostMemory(end)
+        self.ring_memory, self.home_memory = HostMemory(tier.ring), HostMemory(end)
         self._reads: dict[Unit, Read] = {}
 
     def get(self, unit: Unit, upcoming: Iterable[Unit], used: Iterable[Unit]) -> Loaded:

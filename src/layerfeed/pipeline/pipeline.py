@@ -17,13 +17,12 @@ from layerfeed.pipeline.host_queue import HostQueue
 from layerfeed.pipeline.memory import HostMemory
 from layerfeed.pipeline.order import Order
 from layerfeed.pipeline.progress import ProgressBar
-from layerfeed.pipeline.reader import LARGEST_CHUNK, Reader
+from layerfeed.pipeline.reader import Reader, chunk_size_for
 from layerfeed.pipeline.stats import Stats
 from layerfeed.pipeline.units import Loaded, Unit, Use
-from layerfeed.storage._loop import StoreLoop
+from layerfeed.storage._source import Source
 from layerfeed.storage._tensors import Extent
 
-_CHUNKS_IN_A_RING, _SMALLEST_CHUNK = 32, 1 << 20
 _MOST_HELD = 32
 
 
@@ -45,7 +44,7 @@ class Pipeline:
 
     def __init__(
         self,
-        loop: StoreLoop,
+        source: Source,
         units: Sequence[Unit],
         allocation: Allocation,
         device: Device | None,
@@ -53,24 +52,22 @@ class Pipeline:
         read_ahead: bool = True,
         progress: bool = False,
     ) -> None:
-        self.loop = loop
+        self.source, self.loop = source, source.loop
         self.allocation = allocation
         self.resident = frozenset(allocation.resident)
         self.progress = ProgressBar(progress)
         self.current: Unit | None = None
         self.passes = 0
-        chunk = allocation.host.ring // _CHUNKS_IN_A_RING or LARGEST_CHUNK
-        self.reader = Reader(loop, min(max(chunk, _SMALLEST_CHUNK), LARGEST_CHUNK))
-        kept = self.resident.union(allocation.host.kept)
-        self.streamed = [unit for unit in units if unit.recurs and unit not in kept]
+        self.reader = Reader(source, chunk_size_for(allocation.host.ring))
+        self.streamed = allocation.streamed(units)
         self.recurring = [unit for unit in units if unit.recurs]
         self._order = Order([unit for unit in units if unit.use is not Use.LOOKUP])
         self._read_ahead = read_ahead
         self._device = device
-        host = HostQueue(self.reader, allocation.host.ring, allocation.host.kept)
+        host = HostQueue(self.reader, allocation.host)
         self._queue: HostQueue | DeviceQueue = host
         if device and allocation.device:
-            self._queue = DeviceQueue(host, device, allocation.device.ring, allocation.device.kept)
+            self._queue = DeviceQueue(host, device, allocation.device, source.timeline)
         self.scratch = self._empty(allocation.scratch)
         self._companion_memory = self._empty(allocation.companion)
         self._companion: tuple[Unit, Loaded] | None = None
@@ -84,6 +81,7 @@ class Pipeline:
         self._torn = False
         self._held: deque[torch.Tensor] = deque(maxlen=_MOST_HELD)
         self._compute_seconds = 0.0
+        self._computing: tuple[str, float] | None = None
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -116,12 +114,13 @@ class Pipeline:
     @contextlib.contextmanager
     def one_pass(self, entry: object, *, whole: bool) -> Iterator[None]:
         """A trip through the weights by `entry`, which is the `whole` model or a part."""
-        began, stalled = time.perf_counter(), self.reader.stall_seconds
+        number, began, stalled = self.passes + 1, time.perf_counter(), self.reader.stall_seconds
         try:
             self._pass_thread = threading.get_ident()
             if self.progress.enabled:
                 left = (unit for unit in self.recurring if unit not in self._settled)
-                self.progress.begin_pass(self.passes + 1, sum(unit.stored_size for unit in left))
+                self.progress.begin_pass(number, sum(unit.stored_size for unit in left))
+            self._computing_on("kept weights" if self._settled else None)
             if whole:
                 self._queue.read_ahead(self._upcoming(), [])
             yield
@@ -134,6 +133,8 @@ class Pipeline:
         finally:
             self._pass_thread = None
             self._held.clear()
+            self._computing_on(None)
+            self.source.timeline.add("pass", f"pass {number}", began)
             stalled = self.reader.stall_seconds - stalled
             self._compute_seconds += time.perf_counter() - began - stalled
 
@@ -156,7 +157,9 @@ class Pipeline:
         if detour is None and self.is_my_pass():
             self._order.advance(unit)
         used, self.current = [self.current] if self.current else [], None
+        self._computing_on(None)
         loaded = self._queue.get(unit, self._upcoming(detour or ()), used)
+        self._computing_on(unit.name)
         self.progress.advance(unit.stored_size)
         self.current, self._loaded = unit, loaded
         if unit in self.resident:
@@ -178,6 +181,7 @@ class Pipeline:
         if self.current:
             used, self.current = [self.current], None
             self._queue.read_ahead(self._upcoming(), used)
+            self._computing_on("kept weights")
 
     def hold(self, tensor: torch.Tensor) -> None:
         """Keep a tensor alive while a foreign kernel may have its address."""
@@ -193,8 +197,9 @@ class Pipeline:
         total = self.allocation.total
         return Stats(
             passes=self.passes,
-            bytes_read=self.reader.bytes_read,
-            requests=self.reader.requests,
+            bytes_read=self.source.bytes_read,
+            bytes_from_cache=self.source.cache.bytes_hit if self.source.cache else 0,
+            requests=self.source.requests,
             retries=self.loop.store.retries,
             read_seconds=self.reader.read_seconds,
             stall_seconds=self.reader.stall_seconds,
@@ -223,6 +228,11 @@ class Pipeline:
             return iter(())
         units = chain(detour, self._order.upcoming() if self.is_my_pass() or self.passes else ())
         return (unit for unit in units if unit not in self._settled)
+
+    def _computing_on(self, name: str | None) -> None:
+        if self._computing:
+            self.source.timeline.add("compute", *self._computing)
+        self._computing = (name, time.perf_counter()) if name and self.is_my_pass() else None
 
     def _reset(self) -> None:
         self.current = self._companion = self._loaded = None

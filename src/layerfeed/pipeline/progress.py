@@ -6,7 +6,10 @@ from typing import Any
 from tqdm.auto import tqdm
 
 
-def is_interactive() -> bool:
+def wants_progress(choice: bool | None) -> bool:
+    """Unless the user has chosen: in a terminal or a notebook."""
+    if choice is not None:
+        return choice
     if "ipykernel" in sys.modules or "google.colab" in sys.modules:
         return True
     return sys.stderr is not None and sys.stderr.isatty()
@@ -14,6 +17,12 @@ def is_interactive() -> bool:
 
 class _Bar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # Its thread would outlive the model.
+
+
+def byte_bar(label: str, total: int, *, enabled: bool = True) -> Any:
+    return _Bar(
+        desc=label, total=total, unit="B", unit_scale=True, leave=False, disable=not enabled
+    )
 
 
 class ProgressBar:
@@ -33,9 +42,7 @@ class ProgressBar:
         if self._next:
             (number, total), self._next = self._next, None
             if self._bar is None:
-                self._bar = _Bar(
-                    desc=f"pass {number}", total=total, unit="B", unit_scale=True, leave=False
-                )
+                self._bar = byte_bar(f"pass {number}", total)
             else:
                 self._bar.set_description_str(f"pass {number}", refresh=False)
                 self._bar.reset(total)

@@ -9,12 +9,12 @@ from functools import partial
 from typing import NamedTuple
 
 from layerfeed._errors import StoreError
-from layerfeed.pipeline.units import Unit, round_up
-from layerfeed.storage._loop import StoreLoop
-from layerfeed.storage._protocol import PAGE, LocalFile
+from layerfeed.pipeline.units import Unit
+from layerfeed.storage._source import Source
 from layerfeed.storage._tensors import Extent
 
 LARGEST_CHUNK = 8 << 20
+_CHUNKS_IN_A_RING, _SMALLEST_CHUNK = 32, 1 << 20
 _DISK_REQUESTS = 4
 
 
@@ -34,17 +34,27 @@ class _Chunk(NamedTuple):
     buffer: memoryview
 
 
+class _Lane(NamedTuple):
+    """Urgent chunks never wait behind read-ahead, nor the disk behind the network."""
+
+    urgent: bool
+    on_disk: bool
+
+
+def chunk_size_for(ring_size: int) -> int:
+    """A small ring needs small chunks, to have many in flight."""
+    return min(max(ring_size // _CHUNKS_IN_A_RING or LARGEST_CHUNK, _SMALLEST_CHUNK), LARGEST_CHUNK)
+
+
 class Reader:
     """Its public methods are for the compute thread; the rest runs on the store's loop."""
 
-    def __init__(self, loop: StoreLoop, chunk_size: int = LARGEST_CHUNK) -> None:
-        self.bytes_read = 0
-        self.requests = 0
+    def __init__(self, source: Source, chunk_size: int = LARGEST_CHUNK) -> None:
         self.stall_seconds = 0.0
-        self._loop, self._chunk_size = loop, chunk_size
-        # Urgent chunks have connections of their own, so they never wait behind read-ahead.
-        self._waiting: dict[bool, deque[_Chunk]] = {True: deque(), False: deque()}
-        self._in_flight = {True: 0, False: 0}
+        self._source, self._loop, self._chunk_size = source, source.loop, chunk_size
+        lanes = [_Lane(urgent, on_disk) for urgent in (True, False) for on_disk in (True, False)]
+        self._waiting: dict[_Lane, deque[_Chunk]] = {lane: deque() for lane in lanes}
+        self._in_flight = dict.fromkeys(lanes, 0)
         self._reads: set[Read] = set()
         self._busy: tuple[float, float | None] = (0.0, None)
 
@@ -83,7 +93,7 @@ class Reader:
 
     def forget(self) -> None:
         """Let go of the buffers of chunks that were never begun. The loop must have ended."""
-        self._waiting = {True: deque(), False: deque()}
+        self._waiting = {lane: deque() for lane in self._waiting}
         self._reads = set()
 
     def _wait_until(self, done: threading.Event) -> None:
@@ -94,55 +104,42 @@ class Reader:
                     self._loop.check_usable()
             finally:
                 self.stall_seconds += time.perf_counter() - began
+                self._source.timeline.add("wait", "waiting for a read", began)
         self._loop.check_usable()
 
     def _cut(self, unit: Unit, buffer: memoryview) -> Iterator[tuple[Extent, memoryview]]:
-        """Chunks of about equal size that meet on page boundaries."""
-        for (file, offset, size), start in unit.spans:
-            end = offset + size
-            step = round_up(size // -(-size // self._chunk_size) + PAGE, PAGE) if size else 0
-            while offset < end:
-                length = min(end, (offset + step) // PAGE * PAGE) - offset
-                yield Extent(file, offset, length), buffer[start : start + length]
-                offset, start = offset + length, start + length
+        for extent, start in unit.spans:
+            for chunk in self._source.cut(extent, self._chunk_size):
+                yield chunk, buffer[start + chunk.offset - extent.offset :][: chunk.size]
 
     def _enqueue(self, read: Read, parts: list[tuple[Extent, memoryview]], urgent: bool) -> None:
         self._reads.add(read)
-        self._waiting[urgent].extend(_Chunk(read, *part) for part in parts)
+        for extent, buffer in parts:
+            lane = _Lane(urgent, self._source.is_on_disk(extent))
+            self._waiting[lane].append(_Chunk(read, extent, buffer))
         self._count_off(read, 0)
         self._launch()
 
     def _launch(self) -> None:
-        for urgent, waiting in self._waiting.items():
-            while waiting and self._in_flight[urgent] < self._limit(waiting[0]):
+        for lane, waiting in self._waiting.items():
+            limit = _DISK_REQUESTS if lane.on_disk else self._loop.store.concurrency.limit
+            while waiting and self._in_flight[lane] < limit and not self._loop.closed:
                 chunk = waiting.popleft()
-                task = asyncio.create_task(
-                    self._loop.store.read_into(chunk.extent.file, chunk.extent.offset, chunk.buffer)
-                )
-                task.add_done_callback(partial(self._finish, chunk, urgent))
+                task = asyncio.create_task(self._source.read_into(chunk.extent, chunk.buffer))
+                task.add_done_callback(partial(self._finish, chunk, lane))
                 chunk.read.tasks.add(task)
-                self._in_flight[urgent] += 1
+                self._in_flight[lane] += 1
         busy = any(self._in_flight.values())
         self._busy = self.read_seconds, time.perf_counter() if busy else None
 
-    def _limit(self, chunk: _Chunk) -> int:
-        if self._loop.closed:
-            return 0
-        if isinstance(chunk.extent.file, LocalFile):
-            return _DISK_REQUESTS
-        return self._loop.store.concurrency.limit
-
-    def _finish(self, chunk: _Chunk, urgent: bool, task: asyncio.Task[None]) -> None:
-        self._in_flight[urgent] -= 1
+    def _finish(self, chunk: _Chunk, lane: _Lane, task: asyncio.Task[None]) -> None:
+        self._in_flight[lane] -= 1
         chunk.read.tasks.discard(task)
         if error := StoreError("The read was cancelled.") if task.cancelled() else task.exception():
             self._fail(chunk.read, error)
-        else:
-            self.bytes_read += chunk.extent.size
-            self.requests += 1
-            if not isinstance(chunk.extent.file, LocalFile):
-                backlog = any(self._waiting.values())
-                self._loop.store.concurrency.finished(chunk.extent.size, backlog=backlog)
+        elif not (lane.on_disk or lane.urgent):
+            backlog = bool(self._waiting[lane])
+            self._loop.store.concurrency.finished(chunk.extent.size, backlog=backlog)
         self._launch()
         self._count_off(chunk.read, 1)
 
@@ -152,9 +149,9 @@ class Reader:
         read.error = error
         for task in read.tasks:
             task.cancel()
-        for urgent, waiting in self._waiting.items():
-            self._waiting[urgent] = deque(chunk for chunk in waiting if chunk.read is not read)
-            self._count_off(read, len(waiting) - len(self._waiting[urgent]))
+        for lane, waiting in self._waiting.items():
+            self._waiting[lane] = deque(chunk for chunk in waiting if chunk.read is not read)
+            self._count_off(read, len(waiting) - len(self._waiting[lane]))
 
     def _count_off(self, read: Read, chunks: int) -> None:
         read.chunks_left -= chunks

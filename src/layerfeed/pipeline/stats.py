@@ -11,6 +11,7 @@ class Stats:
 
     passes: int
     bytes_read: int
+    bytes_from_cache: int
     requests: int
     retries: int
     read_seconds: float

@@ -14,6 +14,7 @@ from layerfeed.storage._tensors import TensorEntry, read_bytes
 from layerfeed.storage._torch_pickle import read_torch_pickle
 
 T = TypeVar("T")
+JOURNAL = "layerfeed-unfinished.json"
 MAX_JSON_BYTES = 200_000_000
 MAX_TENSORS = 2_000_000
 _FILES_AT_ONCE = 16
@@ -25,6 +26,7 @@ class Checkpoint:
 
     tensors: dict[str, TensorEntry]
     absent_shards: list[str]
+    files: list[FileInfo]
 
 
 async def for_each(names: Iterable[str], call: Callable[[str], Awaitable[T]]) -> list[T]:
@@ -93,8 +95,12 @@ async def read_config(store: Store, label: str) -> dict[str, Any]:
         raise await _explain_absence(store, label, "config.json", str(error)) from None
 
 
-def weight_file_names(variant: str | None, use_safetensors: bool | None) -> list[str]:
+def weight_file_names(
+    config: dict[str, Any], variant: str | None, use_safetensors: bool | None
+) -> list[str]:
     """In the order in which transformers looks for them."""
+    if explicit := config.get("transformers_weights"):
+        return [check_relative(explicit, "config.json")]
     mark = f".{variant}" if variant else ""
     safe = [f"model{mark}.safetensors", f"model.safetensors.index{mark}.json"]
     pickled = [f"pytorch_model{mark}.bin", f"pytorch_model.bin.index{mark}.json"]
@@ -118,15 +124,16 @@ async def read_checkpoint(store: Store, label: str, candidates: list[str]) -> Ch
     if not name.endswith(".json"):
         tensors = await _read_table(store, file)
         _check_count(len(tensors), name)
-        return Checkpoint(tensors, [])
+        return Checkpoint(tensors, [], [file])
 
-    tensors_in_all = 0
+    tensors_in_all, files = 0, [file]
 
     async def read_shard(shard: str) -> dict[str, TensorEntry] | None:
         nonlocal tensors_in_all
         if not (info := await stat_if_present(store, shard)):
             return None
         table = await _read_table(store, info)
+        files.append(info)
         _check_count(tensors_in_all := tensors_in_all + len(table), name)
         return table
 
@@ -135,6 +142,7 @@ async def read_checkpoint(store: Store, label: str, candidates: list[str]) -> Ch
     return Checkpoint(
         {key: entry for table in tables for key, entry in (table or {}).items()},
         [shard for shard, table in zip(shards, tables, strict=True) if table is None],
+        sorted(files, key=lambda info: info.name),
     )
 
 
@@ -162,6 +170,10 @@ async def _read_table(store: Store, file: FileInfo) -> dict[str, TensorEntry]:
 
 async def _explain_absence(store: Store, label: str, what: str, detail: str) -> CheckpointError:
     names = await list_if_possible(store) or []
+    if await stat_if_present(store, JOURNAL):
+        return CheckpointError(
+            f"{label} is an unfinished copy. Run the same `layerfeed pack` command to complete it."
+        )
     if await stat_if_present(store, "adapter_config.json"):
         return CheckpointError(
             f"{label} holds only a PEFT adapter. Merge it into its base model with "

@@ -47,6 +47,7 @@ class HubStore:
         self._snapshot: LocalStore | None = None
         self._client = HttpClient()
         self._urls: dict[str, str] = {}
+        self.sha256: dict[str, str] = {}
         self._pinning = asyncio.Lock()
         self._renewing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -110,6 +111,8 @@ class HubStore:
         """Learn where a file's bytes are served, and return its size."""
         reply = await self._head(name, str(self.commit))
         size = reply.headers["X-Linked-Size"]
+        if digest := re.fullmatch(r'"?([0-9a-f]{64})"?', reply.headers.get("X-Linked-Etag", "")):
+            self.sha256[name] = digest[1]
         if reply.location and not size:
             reply = await self._client.request("HEAD", reply.location, {})
         if not (reply.ok or reply.location):

@@ -1,108 +1,31 @@
-"""Files on this machine, read around the page cache where the system allows it."""
+"""Files on this machine."""
 
 import builtins
 import contextlib
-import ctypes
 import errno
-import mmap
 import os
 import stat
-import sys
 import threading
 from pathlib import Path
 
 from layerfeed._errors import ChangedError, DeniedError, MissingFileError, StoreError
-from layerfeed.storage._protocol import PAGE, FileInfo, LocalFile, check_range
+from layerfeed.storage._direct import DirectFile
+from layerfeed.storage._protocol import FileInfo, LocalFile, check_range
 from layerfeed.storage._workers import Workers
 
-_BOUNCE_BYTES = 1 << 20
+_MOST_HELD_OPEN = 128  # macOS allows a process 256 descriptors.
 
 
 def _version(status: os.stat_result) -> str:
     return f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
 
 
-class _OpenFile:
-    """Held open, so that it stays readable if its name is given to another file."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.raw = path.open("rb", buffering=0)
-        self.direct = self._set_direct(True)
-        self._position = threading.Lock()
-
-    def _set_direct(self, wanted: bool) -> bool:
-        """Switch the page cache off or on. Return whether reads must now be aligned."""
-        if sys.platform == "win32":
-            return False
-        import fcntl
-
-        with contextlib.suppress(OSError):  # Some file systems refuse, and are read buffered.
-            if sys.platform == "darwin":
-                fcntl.fcntl(self.raw, fcntl.F_NOCACHE, int(wanted))
-            elif hasattr(os, "O_DIRECT"):
-                flags = fcntl.fcntl(self.raw, fcntl.F_GETFL) & ~os.O_DIRECT
-                fcntl.fcntl(self.raw, fcntl.F_SETFL, flags | (os.O_DIRECT if wanted else 0))
-                return wanted
-        return False
-
-    def fill(self, offset: int, buffer: memoryview, bounce: memoryview) -> None:
-        while buffer:
-            direct = self.direct
-            try:
-                count = (
-                    self._read_direct(offset, buffer, bounce)
-                    if direct
-                    else self._read_buffered(offset, buffer)
-                )
-            except OSError as error:
-                if not direct or error.errno not in (errno.EINVAL, errno.EFAULT):
-                    raise
-                count = 0
-            if count <= 0:
-                if not direct:
-                    raise ChangedError.of(str(self.path))
-                self.direct = self._set_direct(False)
-                continue
-            offset, buffer = offset + count, buffer[count:]
-
-    def _read_buffered(self, offset: int, buffer: memoryview) -> int:
-        if hasattr(os, "preadv"):
-            return os.preadv(self.raw.fileno(), [buffer], offset)
-        with self._position:
-            self.raw.seek(offset)
-            return self.raw.readinto(buffer) or 0
-
-    def _read_direct(self, offset: int, buffer: memoryview, bounce: memoryview) -> int:
-        """Read whole pages, as O_DIRECT demands. Return the bytes that reached the buffer."""
-        lead = offset % PAGE
-        address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-        if address % PAGE != lead or len(buffer) < 2 * PAGE:
-            pages = bounce[: -(-(lead + len(buffer)) // PAGE) * PAGE]
-            count = min(os.preadv(self.raw.fileno(), [pages], offset - lead) - lead, len(buffer))
-            if count > 0:
-                buffer[:count] = pages[lead : lead + count]
-            return count
-
-        # One call: the partial pages at both ends go to the bounce buffer, the rest in place.
-        head = -offset % PAGE
-        tail = (len(buffer) - head) % PAGE
-        end = len(buffer) - tail
-        first, last = bounce[: PAGE if head else 0], bounce[PAGE : 2 * PAGE if tail else 0]
-        parts = [part for part in (first, buffer[head:end], last) if part]
-        count = min(os.preadv(self.raw.fileno(), parts, offset - lead) - lead, len(buffer))
-        buffer[:head] = first[lead:]
-        buffer[end:] = last[:tail]
-        return count
-
-
 class LocalStore:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).absolute()
-        self._open: dict[FileInfo, _OpenFile] = {}
+        self._open: dict[FileInfo, DirectFile] = {}
         self._opening = threading.Lock()
         self._workers = Workers("layerfeed-disk")
-        self._per_thread = threading.local()
 
     async def list(self) -> builtins.list[str]:
         return await self._workers.run(self._list)
@@ -137,17 +60,20 @@ class LocalStore:
         return LocalFile(name, status.st_size, _version(status))
 
     def _read(self, file: FileInfo, offset: int, buffer: memoryview) -> None:
-        if not hasattr(self._per_thread, "bounce"):
-            self._per_thread.bounce = memoryview(mmap.mmap(-1, _BOUNCE_BYTES))
         path = self.folder / file.name
         try:
-            with self._opening:
-                if (opened := self._open.get(file)) is None:
-                    opened = self._open[file] = _OpenFile(path)
-            opened.fill(offset, buffer, self._per_thread.bounce)
-            # After the read, so that a write in the middle of it is seen too.
-            if _version(os.fstat(opened.raw.fileno())) != file.version:
-                raise ChangedError.of(str(path))
+            with contextlib.ExitStack() as afterwards:
+                with self._opening:
+                    opened = self._open.get(file) or DirectFile(path)
+                    # Held open, it stays readable if its name is given to another file.
+                    if file in self._open or len(self._open) < _MOST_HELD_OPEN:
+                        self._open[file] = opened
+                    else:
+                        afterwards.callback(opened.raw.close)
+                opened.fill(offset, buffer)
+                # After the read, so that a write in the middle of it is seen too.
+                if _version(os.fstat(opened.raw.fileno())) != file.version:
+                    raise ChangedError.of(str(path))
         except OSError as error:
             raise _explain(error, path) from None
 

@@ -4,13 +4,16 @@ import asyncio
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Coroutine
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from layerfeed._errors import LayerfeedError, StoreError
 from layerfeed.storage._registry import Location, open_store
 from layerfeed.storage._retry import RetryingStore
 from layerfeed.storage._urls import redact
+from layerfeed.storage._workers import Workers
 
 T = TypeVar("T")
 _CLOSE_SECONDS = 10.0
@@ -23,6 +26,7 @@ class StoreLoop:
         self.label = str(location)
         self._process = os.getpid()
         self.closed = False
+        self.workers = Workers("layerfeed-worker")
         self._closing = threading.Lock()
         self._loop = asyncio.new_event_loop()
         self._stop = asyncio.Event()
@@ -47,14 +51,27 @@ class StoreLoop:
         if self.closed:
             raise LayerfeedError("This model's feed is closed. Open the model again.")
 
-    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> "Future[T]":
         try:
             with self._closing if not self.forked else contextlib.nullcontext():
                 self.check_usable()
-                future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+                return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         except LayerfeedError:
             coroutine.close()
             raise
+
+    def in_order(self, coroutines: Iterable[Coroutine[Any, Any, T]], ahead: int) -> Iterator[T]:
+        """Their results, with a bounded number running or waiting to be taken."""
+        running: deque[Future[T]] = deque()
+        for coroutine in coroutines:
+            running.append(self.submit(coroutine))
+            if len(running) >= ahead:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        future = self.submit(coroutine)
         try:
             return future.result()
         except BaseException:
@@ -105,3 +122,4 @@ class StoreLoop:
             await asyncio.wait(tasks)
         if hasattr(self, "store"):
             await self.store.aclose()
+        self.workers.close()

@@ -44,6 +44,23 @@ class Location:
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     offline: bool = False
 
+    @classmethod
+    def take_from(cls, source: object, options: dict[str, Any]) -> "Location":
+        """Remove from `options` those that concern the source."""
+        if not isinstance(source, str | os.PathLike):
+            raise OptionError(f"The source is a {type(source).__name__}. Give a path or a URL.")
+        if not isinstance(storage_options := options.pop("storage_options", None), Mapping | None):
+            raise OptionError("storage_options must be a dict.")
+        token, airllm_token = options.pop("token", None), options.pop("hf_token", None)
+        return cls(
+            source,
+            revision=options.pop("revision", None),
+            subfolder=os.fspath(options.pop("subfolder", None) or ""),
+            token=airllm_token if token is None else token,
+            storage_options=dict(storage_options or {}),
+            offline=options.pop("local_files_only", False),
+        )
+
     def __str__(self) -> str:
         return redact(join(os.fspath(self.source), self.subfolder))
 

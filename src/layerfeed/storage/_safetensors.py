@@ -116,4 +116,5 @@ def _parse_entry(name: str, about: Any, file: FileInfo, data_start: int) -> Tens
         if shape[-1] % 2:
             raise ValueError(f"{name} has an odd number of 4-bit columns")
         shape[-1] //= 2
-    return TensorEntry(Extent(file, data_start + offsets[0], bits // 8), dtype, tuple(shape))
+    extent = Extent(file, data_start + offsets[0], bits // 8)
+    return TensorEntry(extent, dtype, max(1, _DTYPES[kind][1] // 8), tuple(shape))

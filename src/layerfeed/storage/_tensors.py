@@ -11,6 +11,10 @@ class Extent(NamedTuple):
     offset: int
     size: int
 
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
+
 
 @dataclass(frozen=True, slots=True)
 class TensorEntry:
@@ -18,6 +22,7 @@ class TensorEntry:
 
     extent: Extent
     dtype: str
+    item_size: int
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None = None
 

@@ -217,4 +217,4 @@ def _locate(tensor: _Tensor, file: FileInfo, starts: dict[str, int]) -> TensorEn
     offset = starts[tensor.storage.key] + start
     if size and (start + size > tensor.storage.size or offset + size > file.size):
         raise ValueError("a tensor reaches outside its storage")
-    return TensorEntry(Extent(file, offset, size), tensor.dtype.name, shape, strides)
+    return TensorEntry(Extent(file, offset, size), *tensor.dtype, shape, strides)

@@ -1,0 +1,127 @@
+"""From the arguments that users give to checked settings."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+
+from layerfeed._errors import OptionError
+from layerfeed._sizes import parse_size
+from layerfeed.models.fitting import Limit
+from layerfeed.models.settings import Settings
+from layerfeed.pipeline.device import choose_device
+from layerfeed.pipeline.free_memory import auto_device_budget, auto_host_budget
+from layerfeed.pipeline.progress import wants_progress
+from layerfeed.storage._registry import Location
+
+_FOR_TRANSFORMERS = ("attn_implementation", "experts_implementation", "key_mapping")
+_OWN_NAMES = """device dtype host_memory device_memory disk_cache cache_dir exact revision subfolder
+    token storage_options trust_remote_code progress attn_implementation"""
+_NEEDLESS = {
+    "layer_shards_saving_path": "no copy of the model is made",
+    "max_seq_len": "sequences have no limit",
+    "delete_original": "nothing is ever deleted",
+}
+_QUANTIZE_ELSEWHERE = (
+    "layerfeed reads a checkpoint as it is, and quantizing would need a copy of it. Remove the "
+    "argument: host_memory= and device_memory= bound the memory without it. To read fewer bytes, "
+    "use a checkpoint that was published quantized"
+)
+_DTYPES = {
+    "bfloat16": torch.bfloat16,
+    "bf16": torch.bfloat16,
+    "float16": torch.float16,
+    "fp16": torch.float16,
+    "half": torch.float16,
+    "float32": torch.float32,
+    "fp32": torch.float32,
+    "float": torch.float32,
+    "float64": torch.float64,
+}
+
+
+def parse_options(source: object, options: Mapping[str, Any]) -> tuple[Location, Settings]:
+    """The arguments of `from_pretrained`. What is left over must be for the config."""
+    options = dict(options)
+    location = Location.take_from(source, options)
+    _drop_needless(options)
+    device = _merge_device_map(options.pop("device", "auto"), options.pop("device_map", None))
+    device = choose_device(device)
+    dtype, old_dtype = options.pop("dtype", None), options.pop("torch_dtype", None)
+    host_limit = _limit(options.pop("host_memory", None), "host_memory")
+    device_limit = _limit(options.pop("device_memory", None), "device_memory")
+    if device.type == "cpu":
+        device_limit = None
+    elif device_limit is None:
+        device_limit = Limit(auto_device_budget(device), chosen=False)
+    return location, Settings(
+        device=device,
+        dtype=_parse_dtype(old_dtype if dtype in ("auto", None) else dtype),
+        host_memory=host_limit or Limit(auto_host_budget(), chosen=False),
+        device_memory=device_limit,
+        disk_cache=_disk_budget(options.pop("disk_cache", 0)),
+        cache_dir=options.pop("cache_dir", None),
+        exact=_flag(options, "exact"),
+        progress=wants_progress(options.pop("progress", None)),
+        trust_remote_code=_flag(options, "trust_remote_code"),
+        read_ahead=options.pop("prefetching", True),
+        profile=_flag(options, "profiling_mode"),
+        variant=options.pop("variant", None),
+        use_safetensors=options.pop("use_safetensors", None),
+        load_options={name: options.pop(name) for name in _FOR_TRANSFORMERS if name in options},
+        overrides=options,
+        option_names=_OWN_NAMES.split(),
+    )
+
+
+def _flag(options: dict[str, Any], name: str) -> bool:
+    if (flag := options.pop(name, None)) not in (True, False, None):  # "false" would be true.
+        raise OptionError(f"{name}={flag!r} must be True or False.")
+    return bool(flag)
+
+
+def _disk_budget(value: object) -> int | Literal["auto"]:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    return parse_size(value or 0, "disk_cache")
+
+
+def _drop_needless(options: dict[str, Any]) -> None:
+    for name in ("compression", "quantization_config", "load_in_4bit", "load_in_8bit"):
+        if value := options.pop(name, None):
+            shown = repr(value) if isinstance(value, str | bool) else "…"
+            raise OptionError(f"{name}={shown} is not supported: {_QUANTIZE_ELSEWHERE}.")
+    for always_so in ("low_cpu_mem_usage", "weights_only"):
+        options.pop(always_so, None)
+    given = {name: options.pop(name, None) for name in _NEEDLESS}
+    if reasons := [f"{name} ({_NEEDLESS[name]})" for name, value in given.items() if value]:
+        warnings.warn(f"layerfeed does not need, and ignores, {', '.join(reasons)}.", stacklevel=4)
+
+
+def _merge_device_map(device: Any, device_map: Any) -> Any:
+    if isinstance(device_map, dict) and list(device_map) == [""]:
+        device_map = device_map[""]
+    if device_map in (None, "auto"):
+        return device
+    if isinstance(device_map, dict) or device not in ("auto", device_map):
+        raise OptionError("device_map is not supported: one device computes. Pass device= alone.")
+    return device_map
+
+
+def _parse_dtype(dtype: object) -> torch.dtype | str:
+    if dtype in ("auto", None):
+        return "auto"
+    if found := _DTYPES.get(str(dtype).lower().removeprefix("torch.")):
+        return found
+    raise OptionError(
+        f'dtype={dtype!r} cannot be computed in. Try "auto", "bfloat16" or "float32".'
+    )
+
+
+def _limit(value: object, option: str) -> Limit | None:
+    """None for "auto"."""
+    word = value.strip().lower() if isinstance(value, str) else None
+    if word == "auto" or value is None:
+        return None
+    return Limit("min" if word == "min" else parse_size(value, option))

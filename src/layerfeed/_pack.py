@@ -1,0 +1,159 @@
+"""`layerfeed pack` and `layerfeed.pack`."""
+
+import contextlib
+import logging
+import os
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from layerfeed._errors import CheckpointError, OptionError
+from layerfeed._sizes import format_size
+from layerfeed.models.side_files import SideFiles, open_source
+from layerfeed.pipeline.progress import byte_bar, wants_progress
+from layerfeed.storage import _packing
+from layerfeed.storage._checkpoint import (
+    MAX_JSON_BYTES,
+    Checkpoint,
+    for_each,
+    list_if_possible,
+    read_checkpoint,
+    read_config,
+    stat_if_present,
+    weight_file_names,
+)
+from layerfeed.storage._destination import Destination
+from layerfeed.storage._local import LocalStore
+from layerfeed.storage._protocol import FileInfo
+from layerfeed.storage._registry import Location
+from layerfeed.storage._source import Source
+
+log = logging.getLogger("layerfeed")
+_OTHER_WEIGHTS = re.compile(
+    r"\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|onnx_data|h5|msgpack|ot|tflite|npz|lfz)$"
+    r"|\.(safetensors|bin)\.index\.|^layerfeed-"
+)
+
+
+def pack(
+    source: str | os.PathLike[str],
+    dest: str | os.PathLike[str],
+    *,
+    unpack: bool = False,
+    dest_options: Mapping[str, Any] | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> None:
+    """Write a lossless compressed copy of a checkpoint, which opens as the original does.
+
+    It streams, with no local copy. If it is interrupted, the same call completes it.
+
+    Args:
+        source: Anything that `AutoModel.from_pretrained` takes.
+        dest: A new or empty folder, or such a place in a bucket.
+        unpack: Restore the original files from a packed `source` instead.
+        dest_options: fsspec's options for `dest`. The default is `storage_options`, unless the
+            source is a URL of another scheme.
+        progress: Show a bar on stderr. The default is on in a terminal or a notebook.
+        **options: `revision`, `subfolder`, `token`, `storage_options`, `variant` and
+            `use_safetensors`, as in `from_pretrained`.
+    """
+    _copy(source, dest, unpack=unpack, dest_options=dest_options, progress=progress, **options)
+
+
+def pack_and_report(source: str, dest: str, **options: Any) -> None:
+    size, written = _copy(source, dest, **options)
+    written.look()
+    stored = sum(written.sizes.values())
+    summary = f"{format_size(stored)}, {stored / size:.1%} of the {format_size(size)} checkpoint"
+    print(f"{written.label}: {summary}", file=sys.stderr)
+
+
+def _copy(
+    origin: str | os.PathLike[str],
+    dest: str | os.PathLike[str],
+    *,
+    unpack: bool = False,
+    dest_options: Mapping[str, Any] | None = None,
+    progress: bool | None = None,
+    variant: str | None = None,
+    use_safetensors: bool | None = None,
+    **options: Any,
+) -> tuple[int, Destination]:
+    location = Location.take_from(origin, options)
+    if options:
+        raise OptionError(f"pack does not take {', '.join(options)}. Remove it.")
+    if dest_options is None:
+        schemes = {os.fspath(url).rpartition("://")[0] for url in (origin, dest)}
+        dest_options = location.storage_options if len(schemes - {""}) == 1 else {}
+    destination = Destination(dest, dest_options)
+    with contextlib.ExitStack() as cleanup:
+        source, side_files = open_source(location, cleanup)
+        _refuse_inside(source, destination)
+        destination.look()
+        if unpack:
+            files = _packed_files(source)
+        else:
+            checkpoint, plain = checkpoint_files(source, side_files, variant, use_safetensors)
+            files = [*checkpoint.files, *plain]
+        size = sum(file.size for file in files)
+        label = "unpacking" if unpack else "packing"
+        with byte_bar(label, size, enabled=wants_progress(progress)) as bar:
+            if unpack:
+                _packing.unpack(source, files, destination, bar.update)
+            else:
+                _packing.pack(source, checkpoint, plain, destination, bar.update)
+    return size, destination
+
+
+def checkpoint_files(
+    source: Source,
+    side_files: SideFiles,
+    variant: str | None = None,
+    use_safetensors: bool | None = None,
+    *,
+    warn: bool = True,
+) -> tuple[Checkpoint, list[FileInfo]]:
+    """The weights, and the small files that belong with them."""
+    loop, store = source.loop, source.files
+    config = loop.run(read_config(store, loop.label))
+    weight_names = weight_file_names(config, variant, use_safetensors)
+    checkpoint = loop.run(read_checkpoint(store, loop.label, weight_names))
+    if checkpoint.absent_shards:
+        raise CheckpointError(
+            f"{loop.label} lacks {checkpoint.absent_shards[0]}, which its index names. "
+            "Restore it, or take its tensors out of the index."
+        )
+    if (names := loop.run(list_if_possible(store))) is None:
+        side_files.fetch(["config.json", "generation_config.json"])
+        side_files.fetch_for_tokenizer()
+        side_files.fetch_code(config.get("auto_map") or {})
+        side_files.fetch_tokenizer_code()
+        names = side_files.names()
+    weights = {file.name for file in checkpoint.files}
+    others = sorted(name for name in set(names) - weights if not re.search(r"(^|/)\..*/", name))
+    small = [name for name in others if not _OTHER_WEIGHTS.search(name)]
+    found = loop.run(for_each(small, lambda name: stat_if_present(store, name)))
+    plain = [file for file in found if file and file.size <= MAX_JSON_BYTES]
+    if warn and (left_out := sorted(set(others) - {file.name for file in plain})):
+        log.warning("Left out, as no part of the checkpoint: %s.", ", ".join(left_out[:8]))
+    return checkpoint, plain
+
+
+def _packed_files(source: Source) -> list[FileInfo]:
+    if not source.packed:
+        raise OptionError(f"{source.loop.label} is not a packed model, or not a finished one.")
+    return source.loop.run(for_each(source.loop.run(source.packed.list()), source.packed.stat))
+
+
+def _refuse_inside(source: Source, destination: Destination) -> None:
+    store = source.loop.store.inner
+    if isinstance(store, LocalStore) and destination.local:
+        inside = destination.local.resolve().is_relative_to(store.folder.resolve())
+    else:
+        inside = f"{destination.label.rstrip('/')}/".startswith(f"{source.loop.label.rstrip('/')}/")
+    if inside:
+        raise OptionError(
+            f"{destination.label} is inside the source, which is never changed. Give another place."
+        )

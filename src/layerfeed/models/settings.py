@@ -1,0 +1,31 @@
+"""How a model is to be opened."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from layerfeed.models.fitting import Limit
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """`load_options` go to transformers' `from_pretrained`, and `overrides` to its configs."""
+
+    device: torch.device
+    dtype: torch.dtype | str
+    host_memory: Limit
+    device_memory: Limit | None
+    disk_cache: int | Literal["auto"]
+    cache_dir: str | os.PathLike[str] | None
+    exact: bool
+    progress: bool
+    trust_remote_code: bool
+    read_ahead: bool
+    profile: bool
+    variant: str | None
+    use_safetensors: bool | None
+    load_options: dict[str, Any]
+    overrides: dict[str, Any]
+    option_names: list[str]

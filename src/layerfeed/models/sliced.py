@@ -1,0 +1,72 @@
+"""Products with a matrix W that arrives in slices of rows."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Slices = Iterable[tuple[slice, Tensor]]
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+
+
+class Product(NamedTuple):
+    multiply: Callable[[Tensor, Slices, int, Tensor | None], Tensor]
+    other: Tensor
+    bias: Tensor | None = None
+
+
+def find_product(
+    op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], matrix: Tensor, *, transposed: bool
+) -> Product | None:
+    """`matrix` is W, or its transpose."""
+    position = next((number for number, arg in enumerate(args) if arg is matrix), None)
+    if op is functional.linear and position == 1:
+        bias = args[2] if len(args) > 2 else kwargs.get("bias")
+        return Product(_times_w if transposed else _times_w_transposed, args[0], bias)
+    on_right = _times_w_transposed if transposed else _times_w
+    if op is torch.addmm and position == 2 and not kwargs and args[0].ndim == 1:
+        return Product(on_right, args[1], args[0])
+    if op in _MATMULS and len(args) == 2 and not kwargs:
+        if position == 1:
+            return Product(on_right, args[0])
+        if not transposed:
+            return Product(_w_times, args[1])
+    return None
+
+
+def _times_w_transposed(x: Tensor, slices: Slices, rows: int, bias: Tensor | None) -> Tensor:
+    parts = (
+        (some, functional.linear(x, value, None if bias is None else bias[..., some]))
+        for some, value in slices
+    )
+    return _join(parts, rows, dim=-1)
+
+
+def _w_times(x: Tensor, slices: Slices, rows: int, _: Tensor | None) -> Tensor:
+    return _join(((some, value @ x) for some, value in slices), rows, dim=-min(2, x.ndim))
+
+
+def _times_w(x: Tensor, slices: Slices, rows: int, bias: Tensor | None) -> Tensor:
+    """Each slice adds to all of the result, so the sum is kept in float32 or better."""
+    if x.shape[-1] != rows:
+        raise RuntimeError(f"a tensor of shape {tuple(x.shape)} cannot multiply {rows} rows")
+    total: Any = 0 if bias is None else bias
+    for some, value in slices:
+        part = x[..., some] @ value
+        total = part.to(torch.promote_types(part.dtype, torch.float32)).add_(total)
+    result: Tensor = total.to(part.dtype)
+    return result
+
+
+def _join(parts: Slices, rows: int, dim: int) -> Tensor:
+    result = None
+    for some, part in parts:
+        if result is None:
+            shape = list(part.shape)
+            shape[dim] = rows
+            result = part.new_empty(shape)
+        result.narrow(dim, some.start, some.stop - some.start).copy_(part)
+    assert result is not None
+    return result

@@ -1,0 +1,67 @@
+"""What a pass reads, and which part of that the disk keeps."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from layerfeed.pipeline.budget import Allocation
+from layerfeed.pipeline.reader import chunk_size_for
+from layerfeed.pipeline.units import Unit, Use
+from layerfeed.storage._protocol import LocalFile
+from layerfeed.storage._source import Source
+from layerfeed.storage._tensors import Extent
+
+
+class Traffic(NamedTuple):
+    """Bytes as they are stored, once the cache has filled."""
+
+    network_bytes: int
+    network_requests: int
+    local_bytes: int
+    local_requests: int
+    cached_bytes: int
+
+
+def stored_chunks(source: Source, units: Iterable[Unit], allocation: Allocation) -> list[Extent]:
+    """The ranges that the reader asks for, in order."""
+    size = chunk_size_for(allocation.host.ring)
+    chunks = (
+        chunk for unit in units for span in unit.spans for chunk in source.cut(span.extent, size)
+    )
+    return [stored for chunk in chunks for stored in source.stored(chunk)]
+
+
+def traffic(source: Source, units: Iterable[Unit], allocation: Allocation) -> Traffic:
+    network, local, cached = [], [], 0
+    for chunk in stored_chunks(source, units, allocation):
+        if isinstance(chunk.file, LocalFile):
+            local.append(chunk.size)
+            continue
+        cached += (kept := source.cache.bytes_chosen(chunk) if source.cache else 0)
+        network += [chunk.size - kept] if kept < chunk.size else []
+    return Traffic(sum(network), len(network), sum(local), len(local), cached)
+
+
+def choose_cached(
+    source: Source,
+    units: Sequence[Unit],
+    allocation: Allocation,
+    budget: int | Literal["auto"],
+    cache_dir: str | os.PathLike[str] | None,
+) -> None:
+    """First what every token reads, then what a later run would read once, then lookup tables."""
+    if all(isinstance(span.extent.file, LocalFile) for unit in units for span in unit.spans):
+        return
+    from layerfeed.storage._cache import DiskCache
+    from layerfeed.storage._cache_folder import CacheFolder
+
+    streamed = dict.fromkeys(allocation.streamed(units))
+    once = [unit for unit in units if unit not in streamed and unit.use is not Use.LOOKUP]
+    tables = [unit for unit in units if unit.use is Use.LOOKUP]
+    loop = source.loop
+    source.cache = DiskCache(
+        CacheFolder(cache_dir), budget, loop.label, loop.workers, source.timeline
+    )
+    source.cache.choose(
+        [stored_chunks(source, tier, allocation) for tier in (streamed, once, tables)]
+    )

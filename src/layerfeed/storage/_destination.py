@@ -1,0 +1,119 @@
+"""A folder or bucket that a job writes to, so that it can resume and harms nothing else."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from layerfeed._errors import LayerfeedError, OptionError, StoreError
+from layerfeed.storage._checkpoint import JOURNAL
+from layerfeed.storage._urls import redact
+
+_UPLOAD_BLOCK = 16 << 20
+_UNFINISHED = ".unfinished"
+
+
+class Destination:
+    def __init__(self, dest: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
+        url = os.fspath(dest)
+        self.label = redact(url)
+        if not url or url.lower().startswith(("http://", "https://", "hf://")):
+            raise OptionError(f"Cannot write to {self.label!r}. Give a folder or a bucket.")
+        with self._explained():
+            if "://" in url:
+                self._fs, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)
+            else:
+                self._fs, root = LocalFileSystem(), Path(url).expanduser().absolute().as_posix()
+        self._root = root.rstrip("/")
+        self.local = Path(root) if isinstance(self._fs, LocalFileSystem) else None
+        self.sizes: dict[str, int] = {}
+
+    def look(self) -> None:
+        """Note what is there."""
+        with self._explained(), contextlib.suppress(FileNotFoundError):
+            if self._fs.isfile(self._root):
+                raise OptionError(f"{self.label} is a file. Give a new or empty folder.")
+            found = self._fs.find(self._root + "/", detail=True)
+            names = {path.removeprefix(self._root + "/"): about for path, about in found.items()}
+            self.sizes = {
+                name: about["size"] for name, about in names.items() if name and name[-1] != "/"
+            }
+
+    def begin(self, job: str) -> None:
+        """Start `job`, or take it up again. Anything else that is there is left alone."""
+        journal = json.dumps({"format": "layerfeed-unfinished", "version": 1, "job": job}).encode()
+        if JOURNAL in self.sizes:
+            if self.read(JOURNAL) != journal:
+                raise OptionError(
+                    f"{self.label} holds an unfinished copy of another model, or of an earlier "
+                    "version of this one. Delete it, or give another destination."
+                )
+        elif self.sizes.keys() - {JOURNAL + _UNFINISHED}:
+            raise OptionError(f"{self.label} is not empty. Give a new or empty destination.")
+        else:
+            self.write(JOURNAL, [journal])
+
+    def finish(self) -> None:
+        with self._explained():
+            self._fs.rm_file(self._path(JOURNAL))
+
+    def read(self, name: str, start: int = 0) -> bytes:
+        with self._explained():
+            return bytes(self._fs.cat_file(self._path(name), start=start, end=self.sizes[name]))
+
+    def write(self, name: str, pieces: Iterable[bytes | bytearray]) -> None:
+        """The file appears whole or not at all, wherever the file system can promise that."""
+        with self._explained():
+            if self.local:
+                _write_local(self.local / name, pieces)
+                return
+            if "/" in name or name == JOURNAL:
+                self._make_folder(self._path(name).rpartition("/")[0])
+            file = self._fs.open(self._path(name), "wb", block_size=_UPLOAD_BLOCK)
+            try:
+                for piece in pieces:
+                    file.write(piece)
+            except BaseException:
+                with contextlib.suppress(Exception):  # Closing would publish a cut file.
+                    file.discard()
+                    file.closed = True
+                raise
+            file.close()
+
+    def _make_folder(self, path: str) -> None:
+        if not self._fs.async_impl:  # Object stores have no folders, and would make a bucket.
+            self._fs.makedirs(path, exist_ok=True)
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except LayerfeedError:
+            raise
+        except Exception as error:
+            raise StoreError(
+                f"Cannot write to {self.label}: {redact(str(error)) or type(error).__name__}. "
+                "Check that it exists, the space and the credentials, then run the same command: "
+                "finished parts are kept."
+            ) from None
+
+
+def _write_local(path: Path, pieces: Iterable[bytes | bytearray]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(path.name + _UNFINISHED)
+    try:
+        with unfinished.open("wb") as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
