@@ -16,7 +16,7 @@ from typing import Any
 
 ROOT = Path(__file__).parent.parent
 WORK = Path(os.environ.get("LAYERFEED_BENCH_DIR", "~/.cache/layerfeed-benchmarks")).expanduser()
-PEERS = "airllm==4.0.0 accelerate runai-model-streamer runai-model-streamer-s3 s3fs psutil"
+PEERS = "airllm==4.0.0 accelerate runai-model-streamer runai-model-streamer-s3 s3fs psutil zipnn"
 PROMPT_IDS = [504, 3575, 282, 4649, 314]
 
 
@@ -55,6 +55,11 @@ def run_apart(contender: Callable[..., Any], *arguments: Any, peer: bool = False
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def peak_rss() -> int:
+    """Not from getrusage, which would count the parent's peak too."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+
+
 def empty_page_cache(*folders: str | Path) -> None:
     for path in (path for folder in folders for path in Path(folder).rglob("*")):
         if path.is_file():
@@ -63,7 +68,10 @@ def empty_page_cache(*folders: str | Path) -> None:
 
 
 def decode(
-    model: Any, count: int, after_token: Callable[[], None] = lambda: None
+    model: Any,
+    count: int,
+    after_token: Callable[[], None] = lambda: None,
+    prompt: list[int] = PROMPT_IDS,
 ) -> dict[str, Any]:
     """Greedy tokens, with when each was done and when `after_token` had returned."""
     import torch
@@ -77,7 +85,7 @@ def decode(
         resumed.append(time.time())
         return scores
 
-    ids = torch.tensor([PROMPT_IDS], device=model.device)
+    ids = torch.tensor([prompt], device=model.device)
     options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
     tokens = model.generate(ids, logits_processor=[note], use_cache=True, **options)
     return {"tokens": tokens[0].tolist(), "done": done, "resumed": resumed}

@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import resource
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -57,7 +56,7 @@ def ours(folder: str) -> dict[str, Any]:
     empty_page_cache(folder)
     model = AutoModel.from_pretrained(folder, device="cpu", host_memory=BUDGET)
     run = decode(model, 50, after_token)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+    peak = harness.peak_rss() - before
     return run | {"resident": resident, "peak": peak, "streamed": model.feed.stats().streamed_bytes}
 
 

@@ -41,14 +41,29 @@ def test_sizes(text, size):
         ({"num_key_value_head": 2}, "Did you mean 'num_key_value_heads'"),
         ({"trust_remote_code": "false"}, "True or False"),
         ({"attn_implementation": "nonsense"}, "nonsense"),
+        ({"use_safetensors": "yes"}, "True or False"),
+        ({"use_kernels": True}, "not supported"),
+        ({"disk_cache": "plenty"}, "disk_cache"),
         ({"compression": "4bit"}, "host_memory"),
-        ({"load_in_8bit": True}, "published quantized"),
+        ({"load_in_8bit": True}, "layerfeed pack"),
     ],
     ids=str,
 )
 def test_bad_arguments(stream, tiny, options, message):
     with pytest.raises(LayerfeedError, match=message):
         stream(tiny, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"device": -1, "low_cpu_mem_usage": True, "use_kernels": False, "use_auth_token": None},
+        {"device": torch.device("cpu"), "device_map": {"": "cpu"}, "torch_dtype": torch.float32},
+        {"device_map": "balanced", "offload_folder": "unused"},
+    ],
+)
+def test_arguments_that_transformers_users_pass(stream, tiny, options):
+    assert_right(stream(None, pretrained_model_name_or_path=tiny, **options), tiny)
 
 
 def test_revision_of_a_url_is_not_ignored(stream):
@@ -90,7 +105,7 @@ def test_a_folder_wins_over_a_hub_name(stream, copy, monkeypatch):
 
 
 def test_subfolder_and_file_url(stream, copy):
-    assert_right(stream(copy.parent, subfolder="copy"), copy)
+    assert_right(stream(copy.parent, subfolder="./copy/"), copy)
     assert_right(stream(copy.as_uri()), copy)
     with pytest.raises(LayerfeedError, match="subfolder='copy'"):
         stream(copy.parent)

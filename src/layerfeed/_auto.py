@@ -15,7 +15,7 @@ class AutoModel:
 
     @staticmethod
     def from_pretrained(
-        source: str | os.PathLike[str],
+        source: str | os.PathLike[str] | None = None,
         *,
         device: str | int | torch.device = "auto",
         dtype: str | torch.dtype | None = "auto",
@@ -59,6 +59,8 @@ class AutoModel:
         Raises:
             LayerfeedError: With the cause and the cure.
         """
+        if source is None:  # transformers' name for it.
+            source = options.pop("pretrained_model_name_or_path", None)
         options |= {
             "device": device,
             "dtype": dtype,

@@ -29,6 +29,14 @@ class DeniedError(StoreError):
     """The store refused the credentials, or their absence."""
 
 
+class DeniedOrMissingError(DeniedError):
+    """To a client that may not list, S3 and the servers in front of it deny a missing file."""
+
+
+class UnreachableError(StoreError):
+    """A passing fault outlasted every retry."""
+
+
 class ChangedError(StoreError):
     """A file is no longer the version that was opened."""
 

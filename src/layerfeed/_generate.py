@@ -15,6 +15,17 @@ from layerfeed._errors import OptionError
 _CONTEXT_TOKENS = 4
 
 
+class _LineBelow:
+    """Lets the bar write under the text on a terminal, and puts the cursor back."""
+
+    def write(self, text: str) -> None:
+        # Down and up scrolls if need be. Then: save, down, the text without wrapping, restore.
+        sys.stderr.write(f"\x1bD\x1bM\x1b7\x1bD\x1b[?7l{text}\x1b[?7h\x1b8")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+
 class _TokenPrinter:
     """transformers' streamer waits for a word to end, and a token here may take minutes."""
 
@@ -83,11 +94,10 @@ def generate(
         chat = bool(model.tokenizer.chat_template) and not raw
         inputs = _encode(model.tokenizer, prompt, system, chat=chat).to(model.device)
 
-        def make_way() -> None:
-            if sys.stdout.isatty():  # The bar and the text would share a line.
-                feed._pipeline.progress.enabled = False
-                feed._pipeline.progress.close()
-
+        bar = feed._pipeline.progress
+        shared_screen = sys.stdout.isatty() and sys.stderr.isatty()
+        bar.file = _LineBelow() if shared_screen else None
+        make_way = bar.close if shared_screen else lambda: None
         printer = _TokenPrinter(model.tokenizer, continues_prompt=not chat, on_token=make_way)
         if seed is not None:
             torch.manual_seed(seed)

@@ -24,10 +24,13 @@ _NEEDLESS = {
     "delete_original": "nothing is ever deleted",
 }
 _QUANTIZE_ELSEWHERE = (
-    "layerfeed reads a checkpoint as it is, and quantizing would need a copy of it. Remove the "
-    "argument: host_memory= and device_memory= bound the memory without it. To read fewer bytes, "
-    "use a checkpoint that was published quantized"
+    "quantizing would need a copy of the model. Remove the argument. Use host_memory= and "
+    "device_memory= to bound the memory, and `layerfeed pack` for a smaller, lossless copy"
 )
+# transformers takes these, and here they mean nothing, or work at their default alone.
+_NO_EFFECT = "low_cpu_mem_usage weights_only offload_folder offload_state_dict offload_buffers"
+_DEFAULT_ONLY = """ignore_mismatched_sizes use_kernels output_loading_info force_download max_memory
+    gguf_file tp_plan proxies state_dict"""
 _DTYPES = {
     "bfloat16": torch.bfloat16,
     "bf16": torch.bfloat16,
@@ -46,8 +49,7 @@ def parse_options(source: object, options: Mapping[str, Any]) -> tuple[Location,
     options = dict(options)
     location = Location.take_from(source, options)
     _drop_needless(options)
-    device = _merge_device_map(options.pop("device", "auto"), options.pop("device_map", None))
-    device = choose_device(device)
+    device = _one_device(options.pop("device", None), options.pop("device_map", None))
     dtype, old_dtype = options.pop("dtype", None), options.pop("torch_dtype", None)
     host_limit = _limit(options.pop("host_memory", None), "host_memory")
     device_limit = _limit(options.pop("device_memory", None), "device_memory")
@@ -68,17 +70,17 @@ def parse_options(source: object, options: Mapping[str, Any]) -> tuple[Location,
         read_ahead=options.pop("prefetching", True),
         profile=_flag(options, "profiling_mode"),
         variant=options.pop("variant", None),
-        use_safetensors=options.pop("use_safetensors", None),
+        use_safetensors=_flag(options, "use_safetensors", None),
         load_options={name: options.pop(name) for name in _FOR_TRANSFORMERS if name in options},
         overrides=options,
         option_names=_OWN_NAMES.split(),
     )
 
 
-def _flag(options: dict[str, Any], name: str) -> bool:
+def _flag(options: dict[str, Any], name: str, default: Any = False) -> Any:
     if (flag := options.pop(name, None)) not in (True, False, None):  # "false" would be true.
         raise OptionError(f"{name}={flag!r} must be True or False.")
-    return bool(flag)
+    return default if flag is None else bool(flag)
 
 
 def _disk_budget(value: object) -> int | Literal["auto"]:
@@ -92,21 +94,26 @@ def _drop_needless(options: dict[str, Any]) -> None:
         if value := options.pop(name, None):
             shown = repr(value) if isinstance(value, str | bool) else "…"
             raise OptionError(f"{name}={shown} is not supported: {_QUANTIZE_ELSEWHERE}.")
-    for always_so in ("low_cpu_mem_usage", "weights_only"):
-        options.pop(always_so, None)
+    for name in _NO_EFFECT.split():
+        options.pop(name, None)
+    for name in _DEFAULT_ONLY.split():
+        if options.pop(name, None):
+            raise OptionError(f"transformers' {name}= is not supported when streaming. Remove it.")
     given = {name: options.pop(name, None) for name in _NEEDLESS}
     if reasons := [f"{name} ({_NEEDLESS[name]})" for name, value in given.items() if value]:
         warnings.warn(f"layerfeed does not need, and ignores, {', '.join(reasons)}.", stacklevel=4)
 
 
-def _merge_device_map(device: Any, device_map: Any) -> Any:
+def _one_device(device: Any, device_map: Any) -> torch.device:
     if isinstance(device_map, dict) and list(device_map) == [""]:
         device_map = device_map[""]
-    if device_map in (None, "auto"):
-        return device
-    if isinstance(device_map, dict) or device not in ("auto", device_map):
-        raise OptionError("device_map is not supported: one device computes. Pass device= alone.")
-    return device_map
+    if device_map in (None, "auto", "balanced", "balanced_low_0", "sequential"):
+        return choose_device(device)
+    if not isinstance(device_map, dict):
+        mapped = choose_device(device_map)
+        if device in ("auto", None) or choose_device(device) == mapped:
+            return mapped
+    raise OptionError("This device_map is not supported: one device computes. Pass device= alone.")
 
 
 def _parse_dtype(dtype: object) -> torch.dtype | str:

@@ -120,9 +120,9 @@ def checkpoint_files(
     config = loop.run(read_config(store, loop.label))
     weight_names = weight_file_names(config, variant, use_safetensors)
     checkpoint = loop.run(read_checkpoint(store, loop.label, weight_names))
-    if checkpoint.absent_shards:
+    if checkpoint.absent:
         raise CheckpointError(
-            f"{loop.label} lacks {checkpoint.absent_shards[0]}, which its index names. "
+            f"{loop.label} lacks {min(checkpoint.absent.values())}, which its index names. "
             "Restore it, or take its tensors out of the index."
         )
     if (names := loop.run(list_if_possible(store))) is None:

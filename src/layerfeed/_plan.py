@@ -42,12 +42,12 @@ class Plan:
         least = f"{size(self.least_host_memory)} on the host"
         least += f", {size(self.least_device_memory)} on the device" if on_device else ""
         per_token = f"{size(self.bytes_per_token)} in {self.requests_per_token:,} requests"
+        device = f"keeps {size(self.kept_on_device)}, takes {size(self.device_bytes)}"
         rows = {
             "Source": self.source,
             "Model": f"{self.model_class}, {size(self.model_bytes)}, {self.dtype} on {self.device}",
             "Least memory": least,
-            "Device": on_device
-            and f"keeps {size(self.kept_on_device)}, takes {size(self.device_bytes)}",
+            "Device": on_device and device,
             "Host": f"keeps {size(self.kept_on_host)}, takes {size(self.host_bytes)}",
             "Disk cache": f"keeps {size(self.kept_on_disk)}",
             "Read per token": f"{per_token}, at {size(self.link_bytes_per_second)}/s",

@@ -32,6 +32,20 @@ def test_a_model_that_fits_is_read_once(stream, tmp_path, kind, dtype):
     assert model.feed.stats().bytes_read == weight_bytes(folder)
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "bart", "gemma4_text", "opt"])
+def test_a_cast_model_is_read_once_in_whatever_order_it_runs(stream, tmp_path, kind):
+    folder = write_shrunken(kind, tmp_path)
+    model = stream(folder, host_memory="auto", dtype=torch.bfloat16)
+    greedy(model)
+    assert model.feed.stats().bytes_read <= weight_bytes(folder)
+
+
+def test_units_that_never_leave_the_ring_do_not_count_as_streamed(stream, tiny):
+    for budget in range(740_000, 860_000, 20_000):
+        model = stream(tiny, host_memory=budget)
+        assert (model.feed.stats().streamed_bytes == 0) == (bytes_per_pass(model) <= 256)
+
+
 @pytest.mark.parametrize("share", [0.1, 0.3, 0.5, 0.8, 0.97, 1.03])
 @pytest.mark.parametrize("exact", [False, True])
 def test_spare_memory_saves_reads(stream, deep, share, exact):

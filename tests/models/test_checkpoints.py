@@ -20,6 +20,7 @@ from tests.support.checkpoints import (
     weight_bytes,
     weight_files,
     write_llama,
+    write_tokenizer,
 )
 from tests.support.file_server import FileServer
 
@@ -189,11 +190,12 @@ def test_repository_code_needs_consent(stream, server, tiny, tmp_path, monkeypat
         "        return super().forward(input_ids).logits * FACTOR\n"
     )
     auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
-    edit_json(folder / "config.json", auto_map=auto_map, architectures=["OwnModel"])
-    assert_right(stream(server.url), tiny)  # A type that transformers knows needs no code.
-    edit_json(folder / "config.json", model_type="own")
-    with pytest.raises(LayerfeedError, match="trust_remote_code=True"):
-        stream(server.url)
+    edit_json(folder / "config.json", auto_map=auto_map)
+    assert_right(stream(server.url), tiny)  # A class that transformers has needs no code.
+    for change in ({"architectures": ["OwnModel"]}, {"model_type": "own"}):
+        edit_json(folder / "config.json", **change)
+        with pytest.raises(LayerfeedError, match="trust_remote_code=True"):
+            stream(server.url)
     assert not marker.exists()
     model = stream(server.url, trust_remote_code=True)
     torch.testing.assert_close(model(IDS), reference_logits(tiny) * 2)
@@ -222,6 +224,15 @@ def test_missing_shard(stream, copy):
     (shard := weight_files(copy)[2]).unlink()
     with pytest.raises(LayerfeedError, match=shard.name):
         stream(copy)
+
+
+@pytest.mark.parametrize("name", ["lm_head.weight", "model.embed_tokens.weight"])
+def test_missing_shard_is_not_hidden_by_tying(stream, tmp_path, name):
+    folder = write_llama(tmp_path, shard_size="30KB")
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    (folder / read_index(folder)[name]).unlink()
+    with pytest.raises(LayerfeedError, match=read_index(folder)[name]):
+        stream(folder)
 
 
 def test_missing_shard_that_is_not_needed(stream, copy, tiny):
@@ -278,6 +289,8 @@ def test_damaged_json(stream, copy, name, text):
         ({"config.json": "{}"}, "model_type"),
         ({"config.json": '{"model_type": "llama"}'}, "no weights"),
         ({"config.json": '{"model_type": "llama", "hidden_size": "wide"}'}, "hidden_size"),
+        ({"config.json": '{"model_type": "llama", "architectures": [null]}'}, "architectures"),
+        ({"config.json": '{"model_type": "llama", "auto_map": ["x"]}'}, "auto_map"),
         ({}, "no config.json"),
     ],
 )
@@ -286,6 +299,21 @@ def test_other_formats(stream, tmp_path, files, message):
         (tmp_path / name).write_text(text)
     with pytest.raises(LayerfeedError, match=message):
         stream(tmp_path)
+
+
+def test_lfs_pointer_among_the_tokenizer_files(stream, copy):
+    (copy / "tokenizer.model").write_bytes(LFS)
+    assert stream(copy).tokenizer("a")["input_ids"]
+    (copy / "tokenizer.json").unlink()
+    with pytest.raises(LayerfeedError, match=r"tokenizer\.model is a Git LFS pointer"):
+        _ = stream(copy).tokenizer
+
+
+def test_the_tokenizer_of_a_later_model_is_not_used(stream, tmp_path):
+    model = stream(write_llama(tmp_path))
+    write_tokenizer(write_llama(tmp_path, seed=1))
+    with pytest.raises(LayerfeedError, match="changed"):
+        _ = model.tokenizer
 
 
 def test_a_gguf_file_as_the_source(stream, tmp_path):
@@ -306,11 +334,12 @@ def test_index_that_points_outside(stream, copy, name):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_json_saved_on_windows(stream, copy, tiny, encoding):
-    for path in copy.glob("*.json"):
+    for path in [*copy.glob("*.json"), copy / "chat_template.jinja"]:
         path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
     model = stream(copy)
     assert_right(model, tiny)
     assert model.tokenizer.decode(model.tokenizer("é")["input_ids"]) == "é"
+    assert model.tokenizer.chat_template.startswith("{% for")
 
 
 @pytest.mark.parametrize("name", ["with space", "a[1]*?#%20", "模型 é", "a::b", "@v1"])

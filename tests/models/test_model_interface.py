@@ -5,6 +5,7 @@ import dataclasses
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -13,6 +14,7 @@ from tests.support.checkpoints import (
     IDS,
     assert_right,
     edit_json,
+    edit_tensors,
     greedy,
     reference,
     reference_logits,
@@ -136,6 +138,8 @@ def test_calls_that_change_nothing_are_allowed(stream, tiny):
         lambda model: model.to("meta"),
         lambda model: model.cuda(),
         lambda model: model.model.double(),
+        lambda model: model.model.layers[0].half(),
+        lambda model: safetensors.torch.save(model.state_dict()),
         lambda model: model.save_pretrained("never-written"),
         lambda model: model.resize_token_embeddings(400),
         lambda model: pickle.dumps(model.state_dict()),
@@ -155,6 +159,17 @@ def test_changes_are_refused(stream, tiny, change):
 def test_dtype(stream, tiny, dtype, host_memory):
     model = stream(tiny, dtype=dtype, exact=True, host_memory=host_memory)
     assert torch.equal(model(input_ids=IDS).logits, reference_logits(tiny, dtype=dtype))
+
+
+def test_float16_overflow_is_an_error(stream, tmp_path):
+    name = "model.layers.1.mlp.down_proj.weight"
+    folder = write_llama(tmp_path, dtype=torch.bfloat16)
+    edit_tensors(
+        folder / "model.safetensors", lambda tensors: tensors | {name: tensors[name] * 1e7}
+    )
+    assert stream(folder)(IDS).logits.isfinite().all()
+    with pytest.raises(LayerfeedError, match=r"overflowed float16.*bfloat16"):
+        stream(folder, dtype="float16")(IDS)
 
 
 def test_auto_dtype_follows_the_tensors_when_the_config_is_silent(stream, tmp_path):

@@ -132,6 +132,12 @@ def test_a_class_name_that_is_absent_or_outdated(stream, copy, architectures):
     assert isinstance(stream(copy), transformers.LlamaForCausalLM)
 
 
+def test_an_encoder_that_names_no_class(stream, tmp_path):
+    loaded = write(transformers.BertModel, transformers.BertConfig(**ENCODER), tmp_path)
+    edit_json(tmp_path / "config.json", architectures=None)
+    torch.testing.assert_close(stream(tmp_path)(IDS)[0], loaded(IDS)[0])
+
+
 OWN_CONFIGS = {
     "mamba2": {"vocab_size": 320, "hidden_size": 64, "num_hidden_layers": 3, "num_heads": 8}
     | {"head_dim": 16, "n_groups": 2, "state_size": 8, "chunk_size": 8},

@@ -55,10 +55,14 @@ def test_budgets(on_device, tmp_path, host, device, kind, dtype, exact):
 
 
 @pytest.mark.parametrize(("host", "device"), [("min", "1GB"), ("1GB", "min"), ("1GB", "1GB")])
-def test_a_model_that_fits_either_tier_is_read_once(on_device, tiny, host, device):
-    model = on_device(tiny, host_memory=host, device_memory=device)
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_model_that_fits_either_tier_is_read_once(on_device, tmp_path, host, device, tied):
+    folder = write_llama(tmp_path, num_hidden_layers=12, tie_word_embeddings=tied)
+    model = on_device(folder, host_memory=host, device_memory=device)
     greedy(model, count=5)
-    assert model.feed.stats().bytes_read <= weight_bytes(tiny)
+    assert (
+        model.feed.stats().bytes_read <= weight_bytes(folder) + 5 * IDS.numel() * 256
+    )  # And rows.
 
 
 def test_too_little_device_memory(on_device, tiny):

@@ -5,7 +5,6 @@ import ctypes
 import pytest
 import torch
 
-from layerfeed import LayerfeedError
 from tests.support.checkpoints import IDS, reference
 
 USES = {
@@ -31,8 +30,10 @@ USES = {
     "cat": lambda w: torch.cat([w, w * 2]),
     "zeros_like": lambda w: torch.zeros_like(w) + w.new_ones(1),
     "item": lambda w: torch.tensor(w[1, 2].item()),
+    "dlpack": torch.from_dlpack,
+    "inner rows": lambda w: w[7:9, 3:].T,
     "tolist": lambda w: torch.tensor(w.tolist()),
-    "numpy": lambda w: torch.from_numpy(w.detach().numpy()),
+    "numpy": lambda w: torch.tensor(w.detach().numpy()),
 }
 EDITS = {
     "scale": lambda w: w.div_(4),
@@ -43,6 +44,7 @@ EDITS = {
     "by itself": lambda w: w.mul_(w),
     "copy": lambda w: w.copy_(torch.full((160, 64), 0.01)),
     "assign data": lambda w: setattr(w, "data", w.data * 3),
+    "random": lambda w: w.normal_(std=0.1, generator=torch.Generator().manual_seed(0)),
     "many times": lambda w: [w.mul_(1.01) for _ in range(40)],
 }
 
@@ -84,10 +86,15 @@ def test_a_view_sees_a_later_change(stream, tiny):
     assert torch.equal(view, before * 2)
 
 
-def test_a_weight_made_random_is_never_used(stream, tiny):
+def test_one_row_reads_one_row(stream, tiny):
     model = stream(tiny)
-    with pytest.raises(LayerfeedError, match="random"):
-        torch.nn.init.normal_(model.lm_head.weight)
+    assert f"{model.lm_head.weight[5, 2]:.3f}" == f"{reference(tiny).lm_head.weight[5, 2]:.3f}"
+    assert model.feed.stats().bytes_read == 64 * 4
+
+
+def test_a_write_through_numpy_is_not_lost_in_silence(stream, tiny):
+    with pytest.raises(ValueError, match="read-only"):
+        stream(tiny).model.norm.weight.numpy()[0] = 1
 
 
 def test_a_parent_may_read_its_childs_weight(stream, tiny):

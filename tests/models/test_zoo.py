@@ -3,8 +3,10 @@
 import pytest
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.pytorch_utils import Conv1D
 
-from tests.support.checkpoints import IDS, greedy, reference
+from layerfeed.models import fitting
+from tests.support.checkpoints import IDS, greedy, reference, reference_logits
 from tests.support.zoo import UnsuitableError, write_shrunken
 
 # If one of these is skipped, the shrinking has broken and not the architecture.
@@ -28,15 +30,26 @@ def check_against_transformers(stream, folder, dtype):
         model.feed.close()
 
 
+def check_every_matrix_sliced(stream, folder):
+    model, logits = stream(folder), reference_logits(folder)
+    linear = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear | Conv1D)]
+    assert any(len(weight.cell.pieces) > 2 for weight in linear)
+    rounding = 1e-4 * logits.abs().max().item()
+    torch.testing.assert_close(model(input_ids=IDS).logits, logits, rtol=0, atol=rounding)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("model_type", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-def test_architecture(model_type, stream, tmp_path):
+def test_architecture(model_type, stream, tmp_path, monkeypatch):
     try:
         folder = write_shrunken(model_type, tmp_path)
     except UnsuitableError as error:
         assert model_type not in NEVER_SKIPPED
         pytest.skip(str(error))
     check_against_transformers(stream, folder, torch.float32)
+    with monkeypatch.context() as forcing:
+        forcing.setattr(fitting, "least_cap", lambda *_, **__: 6000)
+        check_every_matrix_sliced(stream, folder)
     # Saved in bf16 for half of them, and cast while streaming for the rest.
     if len(model_type) % 2:
         folder = tmp_path / "bf16"

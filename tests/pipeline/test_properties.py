@@ -61,6 +61,7 @@ def test_no_deadlock_no_overrun_and_the_right_bytes(seed, monkeypatch):
     allocation = budgets.keep_all(units, budget) or budgets.keep_some(units, budget)
     assert budget.covers(allocation.total)
 
+    monkeypatch.setattr("layerfeed.storage._retry._MOST_SECOND_REQUESTS", 0)  # Outside the budget.
     monkeypatch.setitem(_registry._factories, "shuffle", ShufflingStore)
     loop = StoreLoop(_registry.Location("shuffle://", storage_options={"seed": seed}))
     device = LateDevice(seed, synchronous_compute=True) if on_device else None

@@ -8,7 +8,9 @@ import socket
 import ssl
 import threading
 import time
+import traceback
 from email.utils import formatdate
+from unittest.mock import patch
 
 import fsspec
 import pytest
@@ -16,7 +18,7 @@ import pytest
 from layerfeed import LayerfeedError
 from layerfeed.storage import _concurrency
 from layerfeed.storage._client import retry_after
-from tests.support.checkpoints import IDS, assert_right, weight_files, write_llama
+from tests.support.checkpoints import IDS, assert_right, weight_files, write_llama, write_tokenizer
 from tests.support.fault_proxy import FaultProxy
 from tests.support.file_server import FileServer, Response, file_response, silence
 from tests.support.s3_server import SECRET, free_port
@@ -171,6 +173,73 @@ def test_two_versions_are_never_mixed(stream, server, tiny, s3, tmp_path, where)
             model(input_ids=IDS)
 
 
+def test_a_replaced_archive(stream, tiny, tmp_path):
+    archive = shutil.make_archive(tmp_path / "model", "tar", tiny.parent, tiny.name)
+    model = stream(f"tar://{tiny.name}::{archive}")
+    assert_right(model, tiny)
+    write_tokenizer(write_llama(tmp_path / tiny.name, shard_size="200KB", seed=1))
+    shutil.make_archive(tmp_path / "model", "tar", tmp_path, tiny.name)
+    with pytest.raises(LayerfeedError, match="changed"):
+        model(input_ids=IDS)
+
+
+def test_fsspec_backends_are_retried_and_show_no_secret(stream, server, tiny, impatient):
+    shutil.make_archive(server.folder / "model", "zip", tiny.parent, tiny.name)
+    source = f"zip://{tiny.name}::{server.url}/model.zip?sig=hush"
+    options = {"storage_options": {"http": {"cache_type": "none"}}}
+    server.fault = lambda request, _: len(server.requests) in (9, 40) and Response(503)
+    model = stream(source, **options)
+    assert_right(model, tiny)
+    assert model.feed.stats().retries > 0
+    server.fault = lambda *_: Response(418)
+    with pytest.raises(LayerfeedError) as error:
+        model(input_ids=IDS)
+    assert "sig=" + "hush" not in "".join(traceback.format_exception(error.value))
+
+
+@pytest.mark.parametrize("url", ["s3://me:hush/hush@bucket/m", "http://me:hush#1@127.0.0.1:9/m"])
+def test_a_password_that_breaks_the_url_is_not_echoed(stream, url):
+    with pytest.raises(LayerfeedError, match="password") as error:
+        stream(url)
+    assert "hush" not in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer_config.json", "-of-"])
+def test_a_denial_is_not_taken_for_absence(stream, server, name):
+    server.fault = lambda request, _: name in request.path and Response(401)
+    with pytest.raises(LayerfeedError, match="denied"):
+        _ = stream(server.url).tokenizer
+
+
+def test_a_server_that_denies_what_it_lacks(stream, server):
+    server.fault = lambda _, response: response.status == 404 and Response(403)
+    model = stream(server.url)
+    assert_right(model, server.folder)
+    server.fault = lambda *_: Response(403)
+    with pytest.raises(LayerfeedError, match="denied"):
+        _ = model.tokenizer
+
+
+def test_short_waits_do_not_cut_the_patience(stream, server):
+    model = stream(server.url, prefetching=False)
+    server.fail(20, lambda *_: Response(503, {"Retry-After": "0.01"}))
+    with patch("layerfeed.storage._retry._LONGEST_BACKOFF", 0.01):
+        model(input_ids=IDS[:1, :1])
+    assert_right(model, server.folder)
+
+
+def test_s3_credentials_that_are_replaced_mid_run(stream, tiny, s3, monkeypatch):
+    if not s3.is_minio:
+        pytest.skip("moto checks no signatures")
+    monkeypatch.setattr("layerfeed.storage._s3._RECONNECT_SECONDS", 0)
+    model = stream(s3.upload(tiny))
+    store = model.feed._pipeline.loop.store.inner
+    store._s3._request_signer._credentials.secret_key = "lapsed"
+    store._urls.clear()
+    assert_right(model, tiny)
+    assert len(store._clients) > 1
+
+
 def test_a_local_file_that_shrinks(stream, copy):
     model = stream(copy)
     os.truncate(weight_files(copy)[2], 5000)
@@ -215,7 +284,7 @@ def test_lasting_http_errors_are_not_retried_and_show_no_secret(stream, server, 
     server.fault = lambda request, _: Response(status, body=request.query.encode())
     with pytest.raises(LayerfeedError, match=message) as error:
         stream(server.url.replace("://", "://me:hush@") + "?sig=hush")
-    assert len(server.requests) == 1
+    assert len({request.path for request in server.requests}) == len(server.requests) <= 2
     assert "hush" not in str(error.value)
 
 

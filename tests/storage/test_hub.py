@@ -5,6 +5,7 @@ import pytest
 
 from layerfeed import LayerfeedError
 from tests.support.checkpoints import assert_right, weight_files, write_llama
+from tests.support.file_server import Response
 from tests.support.hub_server import COMMIT, HubServer
 
 
@@ -81,6 +82,20 @@ def test_offline(stream, hub, hub_cache, monkeypatch):
     assert_right(model, hub.folder)
     assert model.tokenizer.chat_template
     assert hub.requests == []
+
+
+@pytest.mark.parametrize("failures", [1, 10**6])
+def test_the_cached_branch_is_a_last_resort(
+    stream, hub, hub_cache, tmp_path, caplog, impatient, failures
+):
+    put_in_cache(hub_cache, hub.folder.iterdir())
+    later = hub.commits["2" * 40] = write_llama(tmp_path / "later", seed=1)
+    hub.refs["main"] = "2" * 40
+    hub.fault = lambda *_: Response(502) if len(hub.requests) <= failures else None
+    model = stream("org/model", **hub.options)
+    assert_right(model, later if failures == 1 else hub.folder)
+    assert (COMMIT in caplog.text) == (failures > 1)
+    assert failures == 1 or model.tokenizer.chat_template
 
 
 def test_hf_endpoint(stream, hub, monkeypatch):

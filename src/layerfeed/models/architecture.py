@@ -52,7 +52,7 @@ def find_architecture(
     given_generation = overrides.pop("generation_config", None)
     if not isinstance(given_config, PreTrainedConfig | None):
         raise OptionError("config= takes a config object, as AutoConfig.from_pretrained returns.")
-    auto_map = stored.get("auto_map") or {}
+    auto_map = _check_fields(stored)
     if trust_remote_code:
         side_files.fetch_code(auto_map)
     elif given_config is None:
@@ -88,14 +88,27 @@ def find_architecture(
     return Architecture(model_class, config, generation)
 
 
+def _check_fields(stored: dict[str, Any]) -> dict[str, Any]:
+    """The fields that are used before transformers has checked them. Returns `auto_map`."""
+    names, auto_map = stored.get("architectures") or [], stored.get("auto_map") or {}
+    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+        raise CheckpointError('"architectures" in config.json must be a list of names. Correct it.')
+    if not (isinstance(auto_map, dict) and {*map(type, auto_map.values())} <= {str, list}):
+        raise CheckpointError('"auto_map" in config.json must map names to classes. Correct it.')
+    return auto_map
+
+
 def _check_known(stored: dict[str, Any]) -> None:
-    model_type = stored.get("model_type")
-    if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
+    model_type, auto_map = stored.get("model_type"), str(stored.get("auto_map") or "")
+    known = isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
+    names = stored.get("architectures") or []
+    own = [name for name in names if f".{name}'" in auto_map and not hasattr(transformers, name)]
+    if known and not own:
         return
-    if stored.get("auto_map"):
+    if auto_map:
         raise UnsupportedError(
-            f"The model type {model_type!r} needs code from its repository. Read that code, and "
-            "if you trust it pass trust_remote_code=True (--trust-remote-code)."
+            f"The model {(own or [model_type])[0]!r} needs code from its repository. Read it, "
+            "and if you trust it pass trust_remote_code=True (--trust-remote-code)."
         )
     if model_type is None:
         raise CheckpointError(
@@ -139,7 +152,7 @@ def _load_generation_config(side_files: SideFiles, stored: dict[str, Any]) -> Ge
         if (side_files.folder / "generation_config.json").exists():
             return GenerationConfig.from_pretrained(side_files.folder)
         return GenerationConfig.from_model_config(copy.deepcopy(stored))
-    except (ValueError, TypeError, OSError) as error:
+    except Exception as error:
         raise CheckpointError(
             f"transformers refuses the generation settings: {error} "
             "Correct generation_config.json, or pass generation_config=."
@@ -170,6 +183,9 @@ def _class_from_transformers(config: Any) -> Any:
         if is_model and getattr(named, "config_class", None) in filter(None, fitting):
             return named
     tables = [table for endings, table in _KINDS if any(name.endswith(endings) for name in names)]
+    decodes = getattr(config, "is_decoder", False) or config.is_encoder_decoder
+    if not decodes and type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        tables.append("MODEL_MAPPING")  # An encoder, although it could be given a causal head.
     for table in (*tables, *_GENERATORS):
         if found := getattr(transformers, table).get(type(config), None):
             return found[0] if isinstance(found, tuple | list) else found

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from layerfeed._errors import LayerfeedError
 from layerfeed.models.feed import Feed
 from layerfeed.models.recipes import leaves
+from layerfeed.pipeline.pipeline import Pipeline
 
 _FEED, _IS_WHOLE = "_layerfeed_feed", "_layerfeed_is_whole"
 
@@ -19,6 +20,7 @@ _FEED, _IS_WHOLE = "_layerfeed_feed", "_layerfeed_is_whole"
 def attach(model: PreTrainedModel, feed: Feed) -> None:
     """Inner models too, since `generate` and users call an encoder or a base model directly."""
     for module in model.modules():
+        module.__dict__["_apply"] = functools.partial(_refuse_changes, module, feed._pipeline)
         if isinstance(module, PreTrainedModel):
             module.__dict__.update({_FEED: feed, _IS_WHOLE: module is model})
             module.__class__ = _streaming_class(type(module))  # type: ignore[arg-type]
@@ -35,7 +37,6 @@ def _streaming_class(base: Any) -> Any:
         "feed": property(_feed_of),
         "tokenizer": _preprocessor("tokenizer"),
         "processor": _preprocessor("processor"),
-        "_apply": _refuse_changes,
         "tie_weights": lambda self, *args, **kwargs: None,
         "_valid_auto_compile_criteria": lambda self, *args, **kwargs: False,
         "save_pretrained": _refusal("saved", "Its checkpoint is unchanged: copy that instead."),
@@ -125,9 +126,17 @@ def _refusal(action: str, cure: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def _refuse_changes(model: Any, convert: Callable[[torch.Tensor], torch.Tensor], **_: Any) -> Any:
+def _refuse_changes(
+    module: torch.nn.Module,
+    pipeline: Pipeline,
+    convert: Callable[[torch.Tensor], torch.Tensor],
+    recurse: bool = True,
+) -> torch.nn.Module:
     """`to`, `cuda`, `half` and the like all come here."""
-    probe = torch.empty(0, dtype=model.dtype, device=model.device)
+    weight = next((weight for weight in module.parameters() if weight.is_floating_point()), None)
+    if weight is None or pipeline.is_my_pass():  # Some models cast their router as they run.
+        return torch.nn.Module._apply(module, convert, recurse)  # type: ignore[no-any-return]
+    probe = torch.empty(0, dtype=weight.dtype, device=weight.device)
     try:
         converted = convert(probe)
         same = (converted.dtype, converted.device) == (probe.dtype, probe.device)
@@ -135,7 +144,7 @@ def _refuse_changes(model: Any, convert: Callable[[torch.Tensor], torch.Tensor],
         same = False
     if not same:
         raise LayerfeedError(
-            f"A streamed model cannot be moved or cast: it computes in {model.dtype} on "
-            f"{model.device}. Open it again with AutoModel.from_pretrained(..., device=, dtype=)."
+            f"A streamed model cannot be moved or cast: it computes in {probe.dtype} on "
+            f"{probe.device}. Open it again with AutoModel.from_pretrained(..., device=, dtype=)."
         )
-    return model
+    return module

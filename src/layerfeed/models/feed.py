@@ -1,6 +1,7 @@
 """`model.feed`."""
 
 import os
+import re
 import weakref
 from pathlib import Path
 from typing import Any, Self
@@ -67,10 +68,15 @@ class Feed:
         files.fetch_for_tokenizer()
         present = {path.name for path in files.folder.iterdir() if path.suffix != ".py"}
         # Given a config alone, transformers makes a tokenizer with an empty vocabulary.
+        has_vocabulary = any(
+            re.search(r"tokenizer\.json|vocab|\.(model|spm)|tekken", n) for n in present
+        )
+        if files.impostors and not has_vocabulary:
+            raise CheckpointError(files.impostors[0])
         if not present - {"config.json", "generation_config.json"}:
             raise CheckpointError(
-                f"{label} has no {kind} files. Load the {kind} from elsewhere, and assign it to "
-                f"model.{kind}."
+                f"{label} has no {kind} files. Put them beside the weights, or in Python assign "
+                f"one to model.{kind}."
             )
         if self._trust_remote_code:
             files.fetch_tokenizer_code()
@@ -82,6 +88,7 @@ class Feed:
         except Exception as error:
             raise CheckpointError(
                 f"transformers cannot load the {kind} of {label}: {error} "
+                f"{' '.join(files.impostors)}"
                 f"Load one from elsewhere, and assign it to model.{kind}."
             ) from error
         if kind == "tokenizer":

@@ -81,6 +81,8 @@ def open_skeleton(source: Source, side_files: SideFiles, settings: Settings) -> 
     )
     names = weight_file_names(stored, settings.variant, settings.use_safetensors)
     checkpoint = loop.run(read_checkpoint(source.files, loop.label, names))
+    if not source.packed:
+        side_files.witness = checkpoint.files[0]
     reader = Reader(source)
 
     def read_one(recipe: Recipe) -> torch.Tensor:

@@ -147,7 +147,7 @@ class Partition:
         use = Use.LOOKUP if weight.only_looked_up else self._use_of(weight)
         must_stay_whole = self._whole_matrices and use is not Use.LOOKUP
         if self._fits([weight]) or not weight.has_rows or must_stay_whole:
-            self._add(weight.name, [weight], use)
+            self._add(weight.name, [weight], use, is_table=weight.is_table)
             return
         count = len(weight.recipe.meta)
         most = max(1, count * self._cap // weight.stored_size)
@@ -160,23 +160,21 @@ class Partition:
             if (recipe := rows_of(weight.recipe, rows.start, rows.stop)) is None:
                 raise AssertionError(f"the rows of {weight.name} are not all alike")
             self.pieces[weight].append(piece := Piece(recipe, rows=rows))
-            self._add_unit(f"{weight.name}[{rows.start}:{rows.stop}]", [piece], use)
+            self._add_unit(
+                f"{weight.name}[{rows.start}:{rows.stop}]", [piece], use, is_table=weight.is_table
+            )
 
     def _use_of(self, weight: Found) -> Use:
         once = all(module in self._prelude for module, _ in weight.holders)
         return Use.PRELUDE if once else Use.EVERY_PASS
 
-    def _add(
-        self, name: str, weights: list[Found], use: Use | None = None, *, is_companion: bool = False
-    ) -> None:
+    def _add(self, name: str, weights: list[Found], use: Use | None = None, **traits: bool) -> None:
         if weights:
             pieces = [Piece(weight.recipe) for weight in weights]
             self.pieces.update({w: [piece] for w, piece in zip(weights, pieces, strict=True)})
-            self._add_unit(name, pieces, use or self._use_of(weights[0]), is_companion=is_companion)
+            self._add_unit(name, pieces, use or self._use_of(weights[0]), **traits)
 
-    def _add_unit(
-        self, name: str, pieces: list[Piece], use: Use, *, is_companion: bool = False
-    ) -> None:
+    def _add_unit(self, name: str, pieces: list[Piece], use: Use, **traits: bool) -> None:
         scratch = sum(scratch_needed(n) for piece in pieces for n in allocations_of(piece.recipe))
         unit = Unit(
             name,
@@ -184,7 +182,7 @@ class Partition:
             scratch=scratch,
             converted_size=scratch and sum(piece.recipe.meta.nbytes for piece in pieces),
             companion=self._companion,
-            is_companion=is_companion,
+            **traits,
             use=use,
         )
         for piece in pieces:

@@ -142,6 +142,10 @@ def extents_of(recipe: Recipe) -> list[Extent]:
     return [node.extent for node in walk(recipe) if isinstance(node, Stored)]
 
 
+def is_random(recipe: Recipe) -> bool:
+    return isinstance(recipe, Edit) and torch.Tag.nondeterministic_seeded in recipe.step.op.tags
+
+
 def is_misaligned(stored: Stored) -> bool:
     return stored.extent.offset % stored.meta.itemsize != 0
 

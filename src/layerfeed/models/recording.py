@@ -17,6 +17,7 @@ from layerfeed.models.recipes import (
     Unset,
     aten,
     extents_of,
+    is_random,
     leaves,
     map_leaves,
     meta_like,
@@ -32,6 +33,9 @@ class _RecordingCell(Cell):
     def __init__(self, recipe: Recipe, read_now: ReadNow) -> None:
         super().__init__(recipe)
         self.read_now = read_now
+
+    def change(self, recipe: Recipe) -> None:
+        self.recipe = Unset(recipe.meta) if is_random(recipe) else recipe
 
 
 class Placeholder(Symbolic):

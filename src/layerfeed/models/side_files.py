@@ -1,5 +1,6 @@
 """The small files beside the weights, put where transformers can open them."""
 
+import codecs
 import json
 import re
 import shutil
@@ -9,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from layerfeed._errors import CheckpointError
+from layerfeed._errors import ChangedError, CheckpointError
 from layerfeed.storage._checkpoint import (
     MAX_JSON_BYTES,
     check_relative,
@@ -20,6 +21,7 @@ from layerfeed.storage._checkpoint import (
 )
 from layerfeed.storage._impostors import refuse_impostor
 from layerfeed.storage._loop import StoreLoop
+from layerfeed.storage._protocol import FileInfo
 from layerfeed.storage._registry import Location
 from layerfeed.storage._source import Source
 from layerfeed.storage._tensors import read_bytes
@@ -47,8 +49,14 @@ def open_source(location: Location, cleanup: ExitStack) -> tuple[Source, "SideFi
     side_files = SideFiles(loop)
     cleanup.callback(side_files.remove)
     source = Source(loop)
-    loop.run(source.detect_packing())
+    loop.run(source.connect())
     return source, side_files
+
+
+def _as_utf8(text: bytearray) -> bytearray:
+    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return bytearray(text.decode("utf-16", "replace"), "utf-8")
+    return text.removeprefix(codecs.BOM_UTF8)
 
 
 class SideFiles:
@@ -59,6 +67,8 @@ class SideFiles:
         self._temporary = Path(tempfile.mkdtemp(prefix="layerfeed-"))
         self.folder = self._temporary / "checkpoint"
         self.folder.mkdir()
+        self.impostors: list[str] = []
+        self.witness: FileInfo | None = None
 
     def write_json(self, name: str, table: dict[str, Any]) -> None:
         self._write(name, json.dumps(table).encode())
@@ -73,7 +83,11 @@ class SideFiles:
         self._loop.run(for_each(sorted(wanted), self._fetch))
 
     def fetch_for_tokenizer(self) -> None:
-        names = self._loop.run(list_if_possible(self._loop.store))
+        store = self._loop.store
+        # These files are fetched late, and must still belong to the weights that were opened.
+        if self.witness and self._loop.run(store.stat(self.witness.name)) != self.witness:
+            raise ChangedError.of(f"{self._loop.label}/{self.witness.name}")
+        names = self._loop.run(list_if_possible(store))
         if names is None:
             self.fetch(_USUAL_FILES)
         else:
@@ -121,10 +135,14 @@ class SideFiles:
         if file.size > MAX_JSON_BYTES:
             raise CheckpointError(f"{name} is over the limit of 200 MB. Remove it from the folder.")
         data = await read_bytes(store, file, 0, file.size)
-        if data and not name.endswith(".jinja"):
-            refuse_impostor(name, data[:256])
+        try:
+            if data and not name.endswith(".jinja"):
+                refuse_impostor(name, data[:256])
+        except CheckpointError as error:  # Often the tokenizer has no need of this file.
+            self.impostors.append(str(error))
+            return
         if name.endswith((".txt", ".jinja")):
-            data = data.removeprefix(b"\xef\xbb\xbf")
+            data = _as_utf8(data)
         self._write(name, data)
 
     def _write(self, name: str, data: bytes | bytearray) -> None:

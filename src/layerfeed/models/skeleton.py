@@ -56,7 +56,11 @@ def build_skeleton(
         report = loaded[1]
         if report["mismatched_keys"]:
             raise explain_mismatch(model, sorted(report["mismatched_keys"]))
-    if missing := sorted(report["missing_keys"]):
+    # transformers would quietly tie a weight whose shard is missing to its twin.
+    tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
+    prefix = f"{model.base_model_prefix}."
+    lost = {name for name in tied if checkpoint.absent.keys() & {name, name.removeprefix(prefix)}}
+    if missing := sorted(lost.union(report["missing_keys"])):
         raise CheckpointError(
             f"{type(model).__name__} needs {_some_of(missing)}, which the checkpoint lacks. "
             + (_absent_shards(checkpoint) or "Check that config.json belongs to these weights.")
@@ -71,7 +75,7 @@ def _some_of(names: list[str]) -> str:
 
 
 def _absent_shards(checkpoint: Checkpoint) -> str:
-    absent = checkpoint.absent_shards
+    absent = sorted(set(checkpoint.absent.values()))
     return f"Restore the missing or unreadable {_some_of(absent)}." if absent else ""
 
 

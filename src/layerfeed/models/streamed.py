@@ -18,6 +18,7 @@ from layerfeed.models.recipes import Constant, Recipe, leaves, map_leaves, share
 from layerfeed.models.supply import Weight
 from layerfeed.models.symbolic import Symbolic
 from layerfeed.models.weights import Found, Piece
+from layerfeed.storage._tensors import elements_spanned
 
 log = logging.getLogger("layerfeed")
 Tensor = torch.Tensor
@@ -34,7 +35,7 @@ _MAY_ALIAS = frozenset(
     ("__getitem__", "__setitem__", "to", "type_as", "view_as", "expand_as", "reshape_as", "narrow")
 ) | {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "xor")}
 # torch refuses these for a tensor without storage.
-_NEED_STORAGE = frozenset((Tensor.tolist, Tensor.numpy, Tensor.__array__))
+_NEED_STORAGE = frozenset((Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__))
 _COMMON = frozenset((functional.linear, Tensor.mul, Tensor.__mul__, torch.addmm))
 
 
@@ -48,11 +49,16 @@ class Streamed(Symbolic):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Streamed({self.cell.name}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 else format(repr(self), spec)
+
+    def _refuse_saving(self, *_: Any) -> Any:
         raise LayerfeedError(
             f"{self.cell.name} is streamed, so it cannot be pickled or saved. "
             "Its `.clone()` is an ordinary tensor."
         )
+
+    __reduce_ex__ = storage = untyped_storage = _refuse_saving
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
@@ -74,7 +80,10 @@ class Streamed(Symbolic):
             if func in _DESCRIPTIONS:
                 return func(*args, **kwargs)
             if func in _NEED_STORAGE:
-                return func(args[0].clone(), *args[1:], **kwargs)
+                copy = func(args[0].clone(), *args[1:], **kwargs)
+                if hasattr(copy, "setflags"):
+                    copy.setflags(write=False)  # A write would be lost.
+                return copy
             if func is Tensor.__getitem__ and _is_row_lookup(*args):
                 table, ids = args
                 ids = ids.where(ids >= 0, ids + len(table)).to(table.device)
@@ -133,20 +142,30 @@ class Streamed(Symbolic):
             return self._as_loaded(supply.borrow(piece))
 
     def _own(self) -> Tensor:
-        supply = self.cell.supply
-        if (
-            len(self.cell.pieces) > 1
-            and supply.pipeline.is_my_pass()
-            and not supply.warned_of_whole
-        ):
-            supply.warned_of_whole = True
-            log.warning(
-                "The model needs %s whole, so it takes %s beyond the memory budget for a moment.",
-                self.cell.name,
-                format_size(self.cell.recipe.meta.nbytes),
-            )
+        weight, supply = self.cell, self.cell.supply
         with torch.inference_mode(False), torch.no_grad():
-            return self._as_loaded(supply.own(self.cell))
+            if len(weight.pieces) > 1:
+                if (part := self._from_some_rows()) is not None:
+                    return part
+                if not supply.warned_of_whole:
+                    supply.warned_of_whole = True
+                    size = format_size(weight.recipe.meta.nbytes)
+                    log.warning(
+                        "%s is needed whole, so it takes %s beyond the budget.", weight.name, size
+                    )
+            return self._as_loaded(supply.own(weight))
+
+    def _from_some_rows(self) -> Tensor | None:
+        """A view that lies within a few rows of a sliced matrix needs only those."""
+        whole, view = self.cell.recipe.meta, self.meta
+        if not whole.is_contiguous() or view.dtype != whole.dtype or not view.numel():
+            return None
+        first, offset = divmod(int(view.storage_offset() - whole.storage_offset()), whole.shape[1])
+        count = -(-(offset + elements_spanned(tuple(view.shape), view.stride())) // whole.shape[1])
+        if count == len(whole):
+            return None
+        rows = self.cell.supply.look_up(self.cell, torch.arange(first, first + count))
+        return rows.as_strided(view.shape, view.stride(), offset)
 
     def _as_loaded(self, value: Tensor) -> Tensor:
         value = self._as_parameter(value)
@@ -179,9 +198,10 @@ class Streamed(Symbolic):
             input = input.clone()  # noqa: A001
         if input.dtype not in (torch.int32, torch.int64):
             raise RuntimeError(f"Expected indices of type Long or Int, but got {input.dtype}")
-        if len(table.pieces) == 1 and supply.is_resident(table):
-            return None
         with torch.inference_mode(False), torch.no_grad():
+            if len(table.pieces) == 1 and supply.is_resident(table):
+                supply.borrow(table.pieces[0], detour=())  # A tied table is forecast as the head.
+                return None
             return supply.look_up(table, input)
 
     def _multiply_in_slices(

@@ -1,6 +1,6 @@
 """Turning pieces of weights into real tensors, as the model asks for them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -11,6 +11,7 @@ from layerfeed.models.recipes import (
     Recipe,
     allocations_of,
     extents_of,
+    is_random,
     shares_memory,
     walk,
 )
@@ -78,11 +79,9 @@ class Supply:
         if (unit := piece.unit) is None:
             piece.value = Evaluator(self._no_bytes, self.device)(piece.recipe)
             return piece.value
-        if unit.companion in self._converted:  # The pipeline cannot keep that one by itself.
-            self.borrow(self._pieces_of_unit[unit.companion][0])
-        loaded = self.pipeline.acquire(unit, detour)
-        if unit in self._converted:
-            self._keep_converted(unit, loaded)
+        for earlier in self.pipeline.due_before(unit):
+            self._acquire(earlier)
+        if (loaded := self._acquire(unit, detour)) is None:
             return self.borrow(piece)
         if unit in self.pipeline.resident and not allocations_of(piece.recipe):
             piece.value = Evaluator(loaded.bytes_of, self.device)(piece.recipe)
@@ -103,13 +102,9 @@ class Supply:
             return private_copy(self.borrow(weight.pieces[0]))
         meta = weight.recipe.meta
         whole = torch.empty(meta.shape, dtype=meta.dtype, device=self.device)
-        for rows, value in self.slices(weight):
-            whole[rows.start : rows.stop] = value
-        return whole
-
-    def slices(self, weight: Weight) -> Iterator[tuple[range, torch.Tensor]]:
         for piece in weight.pieces:
-            yield _rows(piece), self.borrow(piece)
+            whole[_rows(piece).start : _rows(piece).stop] = self.borrow(piece)
+        return whole
 
     def is_resident(self, weight: Weight) -> bool:
         return all(p.unit is None or p.unit in self.pipeline.resident for p in weight.pieces)
@@ -145,7 +140,8 @@ class Supply:
         ]
         edits = sum(isinstance(node, Edit) for node in walk(recipe))
         streamed = all(piece.unit and piece.unit not in self._converted for piece in weight.pieces)
-        if streamed and all(recipes) and extents_of(recipe) and edits <= _MOST_EDITS:
+        repeatable = edits <= _MOST_EDITS and not is_random(recipe)
+        if streamed and repeatable and all(recipes) and extents_of(recipe):
             for piece, changed in zip(weight.pieces, recipes, strict=True):
                 piece.recipe, piece.value = changed or piece.recipe, None
             weight.recipe = recipe
@@ -184,13 +180,20 @@ class Supply:
             rows[start:stop] = self.borrow(piece, units[number:])[within]
         return rows
 
-    def _keep_converted(self, unit: Unit, loaded: Loaded) -> None:
+    def _acquire(self, unit: Unit, detour: Sequence[Unit] | None = None) -> Loaded | None:
+        """None for a converted unit, whose pieces have their values from now on."""
+        if unit.companion in self._converted:  # The pipeline cannot keep that one by itself.
+            self.borrow(self._pieces_of_unit[unit.companion][0])
+        loaded = self.pipeline.acquire(unit, detour)
+        if unit not in self._converted:
+            return loaded
         evaluate = Evaluator(loaded.bytes_of, self.device)
         for piece in self._pieces_of_unit[unit]:
             value = evaluate(piece.recipe)
             borrowed = shares_memory(value, loaded.memory)
             piece.value = private_copy(value) if borrowed else value
         self.pipeline.retire(unit)
+        return None
 
     @staticmethod
     def _no_bytes(extent: object) -> torch.Tensor:

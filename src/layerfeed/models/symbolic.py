@@ -154,9 +154,6 @@ class Symbolic(torch.Tensor):
             )
         before: Recipe = self.cell.recipe
         whole = self.meta.numel() == before.meta.numel()
-        if torch.Tag.nondeterministic_seeded in op.tags:
-            self.cell.change(Unset(before.meta))
-            return self
         if whole and op.overloadpacket in _OVERWRITES:
             # The old value no longer matters, and one element can stand for all of it.
             before = Constant(torch.zeros((), dtype=self.dtype).expand(before.meta.shape))

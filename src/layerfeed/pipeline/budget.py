@@ -48,7 +48,9 @@ class Allocation:
     def streamed(self, units: Sequence[Unit]) -> list[Unit]:
         """Those of the units that are read again in every pass."""
         kept = {*self.resident, *self.host.kept}
-        return [unit for unit in units if unit.recurs and unit not in kept]
+        streamed = [unit for unit in units if unit.recurs and unit not in kept]
+        # If the ring holds them all at once, they never leave it.
+        return streamed if sum(map(_host_size, streamed)) > self.host.ring else []
 
     @property
     def total(self) -> Budget:

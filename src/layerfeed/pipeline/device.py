@@ -122,11 +122,13 @@ def open_device(device: torch.device) -> Device | None:
     return CudaDevice(device) if device.type == "cuda" else BlockingDevice(device)
 
 
-def choose_device(wanted: str | int | torch.device) -> torch.device:
-    if wanted == "auto":
+def choose_device(wanted: str | int | torch.device | None) -> torch.device:
+    if str(wanted).removeprefix("-").isdecimal():  # As in transformers' pipelines, -1 is the CPU.
+        wanted = "cpu" if str(wanted) == "-1" else f"cuda:{wanted}"
+    if wanted is None or wanted == "auto":
         wanted = next((kind for kind in ("cuda", "xpu", "mps") if _count(kind)), "cpu")
     try:
-        device = torch.device("cuda", wanted) if type(wanted) is int else torch.device(wanted)
+        device = torch.device(wanted)
     except (RuntimeError, TypeError):
         raise OptionError(f'device={wanted!r} is no device. Try "auto", "cpu" or "cuda".') from None
     if device.type == "cpu":

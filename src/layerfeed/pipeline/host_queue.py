@@ -51,6 +51,10 @@ class HostQueue:
         read = self._reads.get(unit)
         return self._loaded(unit) if read and read.done.is_set() and not read.error else None
 
+    def give_back_idle_pages(self) -> None:
+        if not self._ring.placed:
+            self.ring_memory.give_back_pages()
+
     def reset(self) -> None:
         """Forget all but the kept units that have arrived."""
         self._reader.cancel_all()

@@ -26,11 +26,14 @@ class HostMemory:
         self.tensor = torch.frombuffer(pages, dtype=torch.uint8)[:size]
         self._pages = pages
 
-    def discard(self) -> None:
-        """Give the pages back now, even if a traceback somewhere still holds a view of them."""
+    def give_back_pages(self) -> None:
+        """The content is lost, and the memory can still be used."""
         if hasattr(mmap, "MADV_DONTNEED"):
             with contextlib.suppress(OSError):
                 self._pages.madvise(mmap.MADV_DONTNEED)
+
+    def discard(self) -> None:
+        self.give_back_pages()  # Now, even if a traceback somewhere still holds a view of them.
         del self.buffer, self.tensor, self._pages
 
 

@@ -62,6 +62,11 @@ class Pipeline:
         self.streamed = allocation.streamed(units)
         self.recurring = [unit for unit in units if unit.recurs]
         self._order = Order([unit for unit in units if unit.use is not Use.LOOKUP])
+        # If all is kept, it is loaded in one fixed order, so that no forecast can waste a read.
+        self._load_order: list[Unit] = []
+        if len(self.resident) == len(units):
+            self._load_order = sorted(units, key=lambda u: (u.use is Use.PRELUDE, not u.is_table))
+        self._wants_prelude = False
         self._read_ahead = read_ahead
         self._device = device
         host = HostQueue(self.reader, allocation.host)
@@ -121,8 +126,6 @@ class Pipeline:
                 left = (unit for unit in self.recurring if unit not in self._settled)
                 self.progress.begin_pass(number, sum(unit.stored_size for unit in left))
             self._computing_on("kept weights" if self._settled else None)
-            if whole:
-                self._queue.read_ahead(self._upcoming(), [])
             yield
             if whole or entry == self._last_entry:
                 self._order.finish_pass()
@@ -130,6 +133,9 @@ class Pipeline:
                 self._order.finish_prelude()
             self._last_entry = entry
             self.passes += 1
+            if self._load_order and isinstance(self._queue, HostQueue):
+                self.release()
+                self._queue.give_back_idle_pages()
         finally:
             self._pass_thread = None
             self._held.clear()
@@ -170,6 +176,14 @@ class Pipeline:
             self._loaded = Loaded(memory, loaded.layout)
             self._companion = unit, self._loaded
         return self._loaded
+
+    def due_before(self, unit: Unit) -> list[Unit]:
+        """Resident units that the caller is to acquire first."""
+        if not (self._load_order and self.is_my_pass()) or unit in self._settled:
+            return []
+        self._wants_prelude |= unit.use is Use.PRELUDE
+        earlier = self._load_order[: self._load_order.index(unit)]
+        return [other for other in earlier if other not in self._settled]
 
     def moved_on_to(self, unit: Unit | None) -> None:
         """A resident unit is in use."""
@@ -226,7 +240,11 @@ class Pipeline:
     def _upcoming(self, detour: Sequence[Unit] = ()) -> Iterator[Unit]:
         if not self._read_ahead:
             return iter(())
-        units = chain(detour, self._order.upcoming() if self.is_my_pass() or self.passes else ())
+        units: Iterable[Unit] = detour
+        if self._load_order and self.is_my_pass():
+            units = (u for u in self._load_order if self._wants_prelude or u.use is not Use.PRELUDE)
+        elif not self._load_order and (self.is_my_pass() or self.passes):
+            units = chain(detour, self._order.upcoming())
         return (unit for unit in units if unit not in self._settled)
 
     def _computing_on(self, name: str | None) -> None:

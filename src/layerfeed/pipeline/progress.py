@@ -19,9 +19,15 @@ class _Bar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # Its thread would outlive the model.
 
 
-def byte_bar(label: str, total: int, *, enabled: bool = True) -> Any:
+def byte_bar(label: str, total: int, *, enabled: bool = True, file: Any = None) -> Any:
     return _Bar(
-        desc=label, total=total, unit="B", unit_scale=True, leave=False, disable=not enabled
+        desc=label,
+        total=total,
+        unit="B",
+        unit_scale=True,
+        leave=False,
+        disable=not enabled,
+        file=file,
     )
 
 
@@ -30,6 +36,7 @@ class ProgressBar:
 
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
+        self.file: Any = None
         self._bar: Any = None
         self._next: tuple[int, int] | None = None
 
@@ -42,7 +49,7 @@ class ProgressBar:
         if self._next:
             (number, total), self._next = self._next, None
             if self._bar is None:
-                self._bar = byte_bar(f"pass {number}", total)
+                self._bar = byte_bar(f"pass {number}", total, file=self.file)
             else:
                 self._bar.set_description_str(f"pass {number}", refresh=False)
                 self._bar.reset(total)

@@ -56,8 +56,9 @@ class Unit:
         is_companion: bool = False,
         companion: "Unit | None" = None,
         use: Use = Use.EVERY_PASS,
+        is_table: bool = False,
     ) -> None:
-        self.name = name
+        self.name, self.is_table = name, is_table
         self.scratch, self.converted_size = scratch, converted_size
         self.is_companion, self.companion = is_companion, companion
         self.use, self.recurs = use, use is Use.EVERY_PASS

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from layerfeed._errors import CheckpointError, DeniedError, MissingFileError, StoreError
+from layerfeed._errors import CheckpointError, DeniedOrMissingError, MissingFileError, StoreError
 from layerfeed.storage._impostors import refuse_impostor
 from layerfeed.storage._protocol import FileInfo, Store
 from layerfeed.storage._safetensors import read_safetensors
@@ -22,10 +22,10 @@ _FILES_AT_ONCE = 16
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A shard that is absent matters only if the model needs one of its tensors."""
+    """`absent` maps tensors to the shards that are missing. They matter only if they are needed."""
 
     tensors: dict[str, TensorEntry]
-    absent_shards: list[str]
+    absent: dict[str, str]
     files: list[FileInfo]
 
 
@@ -47,7 +47,10 @@ async def for_each(names: Iterable[str], call: Callable[[str], Awaitable[T]]) ->
 async def stat_if_present(store: Store, name: str) -> FileInfo | None:
     try:
         return await store.stat(name)
-    except (MissingFileError, DeniedError):  # Without the right to list, S3 denies missing keys.
+    except MissingFileError:
+        return None
+    except DeniedOrMissingError:
+        await store.stat("config.json")  # If the credentials are at fault, this fails too.
         return None
 
 
@@ -115,7 +118,7 @@ async def read_checkpoint(store: Store, label: str, candidates: list[str]) -> Ch
             break
         except MissingFileError:
             pass
-        except DeniedError as error:
+        except DeniedOrMissingError as error:
             denied = denied or error
     else:
         raise denied or await _explain_absence(
@@ -124,7 +127,7 @@ async def read_checkpoint(store: Store, label: str, candidates: list[str]) -> Ch
     if not name.endswith(".json"):
         tensors = await _read_table(store, file)
         _check_count(len(tensors), name)
-        return Checkpoint(tensors, [], [file])
+        return Checkpoint(tensors, {}, [file])
 
     tensors_in_all, files = 0, [file]
 
@@ -137,21 +140,23 @@ async def read_checkpoint(store: Store, label: str, candidates: list[str]) -> Ch
         _check_count(tensors_in_all := tensors_in_all + len(table), name)
         return table
 
-    shards = _shard_names(await read_json(store, file), name)
-    tables = await for_each(shards, read_shard)
+    shard_of = _read_weight_map(await read_json(store, file), name)
+    shards = sorted(set(shard_of.values()))
+    tables = dict(zip(shards, await for_each(shards, read_shard), strict=True))
     return Checkpoint(
-        {key: entry for table in tables for key, entry in (table or {}).items()},
-        [shard for shard, table in zip(shards, tables, strict=True) if table is None],
+        {key: entry for table in tables.values() for key, entry in (table or {}).items()},
+        {key: shard for key, shard in shard_of.items() if tables[shard] is None},
         sorted(files, key=lambda info: info.name),
     )
 
 
-def _shard_names(index: dict[str, Any], index_name: str) -> list[str]:
+def _read_weight_map(index: dict[str, Any], index_name: str) -> dict[str, str]:
     shard_of = index.get("weight_map")
     if not (isinstance(shard_of, dict) and shard_of) or {*map(type, shard_of.values())} != {str}:
         raise CheckpointError(f'{index_name} has no valid "weight_map". Download it again.')
     _check_count(len(shard_of), index_name)
-    return sorted({check_relative(shard, index_name) for shard in set(shard_of.values())})
+    checked = {shard: check_relative(shard, index_name) for shard in set(shard_of.values())}
+    return {key: checked[shard] for key, shard in shard_of.items()}
 
 
 def _check_count(count: int, name: str) -> None:
@@ -168,13 +173,20 @@ async def _read_table(store: Store, file: FileInfo) -> dict[str, TensorEntry]:
     return await read_torch_pickle(store, file)
 
 
+async def _exists(store: Store, name: str) -> bool:
+    try:
+        return bool(await store.stat(name))
+    except StoreError:
+        return False
+
+
 async def _explain_absence(store: Store, label: str, what: str, detail: str) -> CheckpointError:
     names = await list_if_possible(store) or []
-    if await stat_if_present(store, JOURNAL):
+    if await _exists(store, JOURNAL):
         return CheckpointError(
             f"{label} is an unfinished copy. Run the same `layerfeed pack` command to complete it."
         )
-    if await stat_if_present(store, "adapter_config.json"):
+    if await _exists(store, "adapter_config.json"):
         return CheckpointError(
             f"{label} holds only a PEFT adapter. Merge it into its base model with "
             "`merge_and_unload`, save that, and open the result."

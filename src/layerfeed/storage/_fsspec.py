@@ -1,7 +1,7 @@
 """Any other file system that fsspec knows."""
 
 import builtins
-import contextlib
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ from layerfeed._errors import (
     DeniedError,
     MissingFileError,
     OptionError,
+    ThrottledError,
     TransientError,
 )
 from layerfeed.storage._protocol import FileInfo, check_range
@@ -20,6 +21,7 @@ from layerfeed.storage._urls import redact
 from layerfeed.storage._workers import Workers
 
 T = TypeVar("T")
+_STUCK_SECONDS = 10.0
 # Each backend has its own name for what changes along with the content.
 _VERSION_KEYS = (
     *("generation", "etag", "ETag", "xet_hash", "sha", "md5Hash", "CRC"),
@@ -27,39 +29,69 @@ _VERSION_KEYS = (
 )
 
 
-class FsspecStore:
-    def __init__(self, url: str, **options: Any) -> None:
-        self._url = redact(url).removesuffix("/")
+def _describe(files: Any, path: str) -> tuple[dict[str, Any], str]:
+    files.invalidate_cache()
+    info = files.info(path)
+    return info, next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+
+
+class _Session:
+    """A file system, opened. Its calls block."""
+
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
         try:
-            self._fs, root = fsspec.core.url_to_fs(url, **options)
+            self.files, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)
+            self._archive = None
+            if "::" in url and getattr(self.files, "fo", None) is not None:
+                outer = url.rpartition("::")[2]
+                scheme = fsspec.utils.get_protocol(outer)
+                self._archive = fsspec.core.url_to_fs(outer, **options.get(scheme, {}))
         except (ImportError, ValueError, TypeError) as error:
             raise OptionError(
-                f"Cannot open {self._url}: {redact(str(error))}. Check the URL and the options, "
+                f"Cannot open {redact(url)}: {redact(str(error))}. Check the URL and the options, "
                 "install the scheme's fsspec package, or call layerfeed.storage.register_store."
             ) from None
-        self._prefix = root and f"{root.removesuffix('/')}/"
+        self.prefix = root and f"{root.removesuffix('/')}/"
         # A synchronous file system often shares one handle or connection among its calls.
-        self._turn = contextlib.nullcontext() if self._fs.async_impl else threading.Lock()
+        self.turn = threading.Semaphore(sys.maxsize if self.files.async_impl else 1)
+
+    def stat(self, name: str) -> FileInfo:
+        info, version = _describe(self.files, self.prefix + name)
+        if info["type"] == "directory":
+            raise FileNotFoundError(name)
+        if self._archive:  # Its table of members was read once, and says nothing of changes.
+            version += _describe(*self._archive)[1]
+        return FileInfo(name, int(info["size"]), version)
+
+
+class FsspecStore:
+    def __init__(self, url: str, **options: Any) -> None:
+        self._url, self._options = url, options
+        self._label = redact(url).removesuffix("/")
+        self._session: _Session | None = None
         self._workers = Workers("layerfeed-fsspec")
 
     async def list(self) -> builtins.list[str]:
-        paths = await self._run("", lambda: self._fs.find(self._prefix))
-        return sorted(path.removeprefix(self._prefix) for path in paths)
+        def find(session: _Session) -> builtins.list[str]:
+            return sorted(
+                p.removeprefix(session.prefix) for p in session.files.find(session.prefix)
+            )
+
+        return await self._run("", find)
 
     async def stat(self, name: str) -> FileInfo:
-        return await self._run(name, lambda: self._stat(name))
+        return await self._run(name, lambda session: session.stat(name))
 
     async def read_into(self, file: FileInfo, offset: int, buffer: memoryview) -> None:
         check_range(file, offset, buffer)
-        if not buffer:
+        if not (size := len(buffer)):
             return
-        size = len(buffer)
 
-        def read() -> bytes:
-            data: bytes = self._fs.cat_file(self._prefix + file.name, offset, offset + size)
+        def read(session: _Session) -> bytes:
+            data: bytes = session.files.cat_file(session.prefix + file.name, offset, offset + size)
             # fsspec has no conditional read, so the version is checked afterwards.
-            if self._stat(file.name) != file:
-                raise ChangedError.of(f"{self._url}/{file.name}")
+            if session.stat(file.name) != file:
+                raise ChangedError.of(f"{self._label}/{file.name}")
             return data
 
         data = await self._run(file.name, read)
@@ -70,24 +102,39 @@ class FsspecStore:
     async def aclose(self) -> None:
         self._workers.close()
 
-    def _stat(self, name: str) -> FileInfo:
-        self._fs.invalidate_cache()
-        info = self._fs.info(self._prefix + name)
-        if info["type"] == "directory":
-            raise FileNotFoundError(name)
-        version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-        return FileInfo(name, int(info["size"]), version)
-
-    async def _run(self, name: str, call: Callable[[], T]) -> T:
+    async def _run(self, name: str, call: Callable[[_Session], T]) -> T:
         def in_turn() -> T:
-            with self._turn:
-                return call()
+            session = self._session
+            # A call that never returns must not hold up all the later ones.
+            while session is None or not session.turn.acquire(timeout=_STUCK_SECONDS):
+                if self._session is session:
+                    self._session = _Session(self._url, self._options)
+                session = self._session
+            try:
+                return call(session)
+            finally:
+                session.turn.release()
 
         try:
             return await self._workers.run(in_turn, must_wait=lambda: False)
-        except FileNotFoundError:
-            raise MissingFileError(f"{self._url}/{name} does not exist.") from None
-        except PermissionError:
-            raise DeniedError(
-                f"Access to {self._url}/{name} is denied. Pass credentials in storage_options."
-            ) from None
+        except Exception as error:
+            raise _classify(error, f"{self._label}/{name}") from None
+
+
+def _classify(error: BaseException, where: str) -> BaseException:
+    """Most backends pass on aiohttp's errors, or an HTTP status, and some wrap them."""
+    for cause in filter(None, (error, error.__cause__)):
+        codes = (getattr(cause, name, None) for name in ("status", "status_code", "code"))
+        status = next((code for code in codes if isinstance(code, int)), 0)
+        kinds = {kind.__name__ for kind in type(cause).__mro__}
+        if status in (429, 503):
+            return ThrottledError(f"{where}: HTTP {status}")
+        if status == 408 or 500 <= status < 600:
+            return TransientError(f"{where}: HTTP {status}")
+        if kinds & {"ClientConnectionError", "ClientPayloadError", "ServiceRequestError"}:
+            return TransientError(f"{where}: {type(cause).__name__}")
+    if isinstance(error, FileNotFoundError):
+        return MissingFileError(f"{where} does not exist.")
+    if isinstance(error, PermissionError):
+        return DeniedError(f"Access to {where} is denied. Pass credentials in storage_options.")
+    return error

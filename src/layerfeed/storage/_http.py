@@ -4,7 +4,7 @@ import builtins
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from layerfeed._errors import OptionError, StoreError
+from layerfeed._errors import DeniedOrMissingError, OptionError, StoreError
 from layerfeed.storage._client import HttpClient, Range, version_of
 from layerfeed.storage._connections import basic_auth
 from layerfeed.storage._protocol import FileInfo, check_range
@@ -38,6 +38,8 @@ class HttpStore:
         reply = await self._client.request("GET", url, self._headers | {"Range": "bytes=0-0"})
         if reply.status == 416:
             return FileInfo(name, 0, version_of(reply.headers))
+        if reply.status == 403:
+            raise DeniedOrMissingError(reply.error(redact(url)))
         if not reply.ok:
             raise reply.error(redact(url))
         size = reply.headers.get("Content-Range" if reply.status == 206 else "Content-Length", "")

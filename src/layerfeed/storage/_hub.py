@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from layerfeed._errors import DeniedError, MissingFileError, StoreError, TransientError
+from layerfeed._errors import DeniedError, MissingFileError, StoreError
 from layerfeed.storage._client import HttpClient, Range, Reply
 from layerfeed.storage._local import LocalStore
 from layerfeed.storage._protocol import FileInfo, LocalFile, check_range
@@ -96,6 +96,14 @@ class HubStore:
         if self._snapshot:
             await self._snapshot.aclose()
 
+    def go_offline(self) -> str | None:
+        """If the Hub cache has this revision, use that alone, and return its commit."""
+        commit = self._revision if _COMMIT.fullmatch(self._revision) else self._cached_commit()
+        if self.commit in (None, commit) and (self._cache / "snapshots" / str(commit)).is_dir():
+            self._offline = True
+            return commit
+        return None
+
     async def _get(self, url: str, wanted: Range) -> Reply:
         headers = self._headers if origin(url) == origin(self._endpoint) else {}
         return await self._client.request("GET", url, headers, wanted=wanted)
@@ -141,12 +149,7 @@ class HubStore:
                 f"{self.repo} is not in the Hub cache, and HF_HUB_OFFLINE or local_files_only "
                 "forbids the network. Unset it, or give a folder."
             )
-        try:
-            reply = await self._head("config.json", self._revision)
-        except TransientError:
-            if not (commit := self._cached_commit()):
-                raise
-            return commit
+        reply = await self._head("config.json", self._revision)
         if _COMMIT.fullmatch(commit := reply.headers.get("X-Repo-Commit", "")):
             return commit
         if reply.ok or reply.location or reply.status == 404:

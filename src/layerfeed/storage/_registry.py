@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from layerfeed._errors import OptionError, StoreError
 from layerfeed.storage._local import LocalStore
 from layerfeed.storage._protocol import Store
-from layerfeed.storage._urls import join, redact
+from layerfeed.storage._urls import join, password_in, redact
 
 ENTRY_POINT_GROUP = "layerfeed.stores"
 _SCHEME = r"[a-zA-Z][a-zA-Z0-9+._-]*"
@@ -51,12 +51,12 @@ class Location:
             raise OptionError(f"The source is a {type(source).__name__}. Give a path or a URL.")
         if not isinstance(storage_options := options.pop("storage_options", None), Mapping | None):
             raise OptionError("storage_options must be a dict.")
-        token, airllm_token = options.pop("token", None), options.pop("hf_token", None)
+        tokens = [options.pop(name, None) for name in ("token", "hf_token", "use_auth_token")]
         return cls(
             source,
             revision=options.pop("revision", None),
             subfolder=os.fspath(options.pop("subfolder", None) or ""),
-            token=airllm_token if token is None else token,
+            token=next((token for token in tokens if token is not None), None),
             storage_options=dict(storage_options or {}),
             offline=options.pop("local_files_only", False),
         )
@@ -68,7 +68,8 @@ class Location:
 def open_store(location: Location) -> Store:
     """Call it on the event loop that will use the store."""
     source = os.fspath(location.source)
-    subfolder = location.subfolder.replace("\\", "/").strip("/")
+    steps = location.subfolder.replace("\\", "/").split("/")
+    subfolder = "/".join(step for step in steps if step not in ("", "."))
     if not (match := re.match(rf"({_SCHEME})(://|::.*://)", source)):
         folder = Path(source).expanduser()
         could_be_repo = isinstance(location.source, str) and re.fullmatch(_REPO, source, re.ASCII)
@@ -78,6 +79,11 @@ def open_store(location: Location) -> Store:
 
     scheme = match[1].lower()
     source = scheme + source[len(scheme) :]
+    if (password := password_in(source)) and (scheme == "s3" or re.search("[/?#]", password)):
+        raise OptionError(
+            "The URL holds a password that cannot be read from it. Percent-encode it, or for S3 "
+            "pass the keys in storage_options."
+        )
     chained = "::" in source.partition("?")[0] and source.count("://") + (match[2] != "://") > 1
     factory = None if chained else _factories.get(scheme) or _find_entry_point(scheme)
     if factory is None and not chained:

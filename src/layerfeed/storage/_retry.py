@@ -19,6 +19,7 @@ from layerfeed._errors import (
     StoreError,
     ThrottledError,
     TransientError,
+    UnreachableError,
 )
 from layerfeed.storage._concurrency import Concurrency
 from layerfeed.storage._progress import Progress, current_progress
@@ -94,7 +95,7 @@ class RetryingStore:
         self._answered = False
         self._paused_until = 0.0
         self._silences: deque[float] = deque(maxlen=64)
-        self._last_success = 0.0
+        self._last_success = self._awake_since = 0.0
         self._second_requests = 0
         self._jitter = random.Random()  # The global generator belongs to the user's seeds.
 
@@ -148,7 +149,10 @@ class RetryingStore:
                 if await self._race(first, file, offset, buffer):
                     return
             else:
+                asleep_at = time.monotonic()
                 await asyncio.wait([first.task], timeout=_WHEN_OVERTAKEN / 2)
+                if time.monotonic() - asleep_at > 1.5 * _WHEN_OVERTAKEN:
+                    self._awake_since = time.monotonic()  # This process stood still, not the read.
         first.task.result()
         self._last_success = time.monotonic()
         if not raced:
@@ -190,7 +194,7 @@ class RetryingStore:
         return self._second_requests < _MOST_SECOND_REQUESTS and not paused
 
     def _is_straggling(self, attempt: _Attempt[None]) -> bool:
-        silence = attempt.silence
+        silence = min(attempt.silence, time.monotonic() - self._awake_since)
         return silence > _WHEN_OVERTAKEN and silence > self._straggler_seconds(attempt)
 
     def _straggler_seconds(self, attempt: _Attempt[None]) -> float:
@@ -205,7 +209,8 @@ class RetryingStore:
     async def _persist(
         self, what: str, call: Callable[[], Awaitable[T]], progress: Callable[[], int] = lambda: 0
     ) -> T:
-        failing_since, failures, pauses, reached = time.monotonic(), 0, 0, 0
+        began = failing_since = time.monotonic()
+        failures = pauses = reached = 0
         while True:
             while (pause := self._paused_until - time.monotonic()) > 0:
                 await asyncio.sleep(pause)
@@ -220,7 +225,7 @@ class RetryingStore:
                 self._answered = True
                 if isinstance(error, LayerfeedError):
                     raise
-                raise self._translate(error, what) from error
+                raise self._translate(error, what) from None  # Its text may hold a signed URL.
             else:
                 self._answered = True
                 return result
@@ -234,8 +239,9 @@ class RetryingStore:
                 patience = min(patience, _FIRST_CONTACT_SECONDS)
             left = patience - (time.monotonic() - failing_since)
             reason = redact(str(fault)) or type(fault).__name__
-            if (left <= 0 and failures > 1) or pauses > _MOST_PAUSES:
-                raise StoreError(
+            waited_enough = pauses > _MOST_PAUSES and time.monotonic() - began > patience
+            if (left <= 0 and failures > 1) or waited_enough:
+                raise UnreachableError(
                     f"Gave up on {what} of {self._label} after {failures} tries: {reason}. Check "
                     f"the address and the network. {PATIENCE_VARIABLE} sets how long to try."
                 ) from None

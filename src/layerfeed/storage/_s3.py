@@ -2,7 +2,6 @@
 
 import asyncio
 import builtins
-import contextlib
 import os
 import time
 from typing import Any
@@ -13,6 +12,7 @@ import s3fs
 from layerfeed._errors import (
     ChangedError,
     DeniedError,
+    DeniedOrMissingError,
     LayerfeedError,
     MissingFileError,
     OptionError,
@@ -27,6 +27,7 @@ from layerfeed.storage._urls import redact
 _URL_SECONDS = 3600
 # Temporary credentials are refreshed ten minutes before they lapse, and a URL lapses with them.
 _RESIGN_SECONDS = 300
+_RECONNECT_SECONDS = 1.0
 _PIECE_BYTES = 1 << 20
 _REFUSALS = (301, 400, 401, 403)
 _BAD_KEYS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
@@ -39,6 +40,8 @@ class S3Store:
         self._options = options
         self._fs: Any = None
         self._s3: Any = None
+        self._clients: builtins.list[Any] = []
+        self._connected_at = 0.0
         self._connecting = asyncio.Lock()
         self._urls: dict[str, tuple[str, float]] = {}
         # Such requests need headers that a presigned URL does not carry.
@@ -63,10 +66,13 @@ class S3Store:
     async def stat(self, name: str) -> FileInfo:
         try:
             head = await self._call("head_object", name, Key=self._prefix + name)
-        except MissingFileError:
+        except (MissingFileError, DeniedError) as error:
             # A reply to HEAD has no body to tell a missing bucket from a missing key.
-            with contextlib.suppress(DeniedError):
+            try:
                 await self._call("list_objects_v2", "", Prefix=self._prefix, MaxKeys=1)
+            except DeniedError:
+                if isinstance(error, DeniedError):
+                    raise DeniedOrMissingError(error) from None
             raise
         version = version_of(head["ResponseMetadata"]["HTTPHeaders"])
         return FileInfo(name, head["ContentLength"], version)
@@ -77,8 +83,10 @@ class S3Store:
             return
         wanted = Range(self._where(file.name), offset, buffer, file.size, file.version)
         if self._presign:
-            for renew in (False, True):
-                url = await self._signed_url(file.name, renew=renew)
+            for attempt in range(3):
+                if attempt == 2:
+                    await self._find_credentials_again()
+                url = await self._signed_url(file.name, renew=attempt > 0)
                 reply = await self._client.request("GET", url, {}, wanted=wanted)
                 if reply.ok:
                     return
@@ -91,7 +99,8 @@ class S3Store:
 
     async def aclose(self) -> None:
         self._client.close()
-        await self._disconnect()
+        while self._clients:
+            await self._clients.pop().close()
 
     async def _read_through_botocore(self, file: FileInfo, wanted: Range) -> None:
         key = self._prefix + file.name
@@ -143,8 +152,13 @@ class S3Store:
                     await self._move_to_bucket_region()
             return self._s3
 
+    async def _find_credentials_again(self) -> None:
+        """botocore reads the environment and the credentials file once, and they may change."""
+        async with self._connecting:
+            if time.monotonic() - self._connected_at > _RECONNECT_SECONDS:
+                await self._open_client(self._options)
+
     async def _open_client(self, options: dict[str, Any]) -> Any:
-        await self._disconnect()
         config = {"max_pool_connections": 64, "retries": {"total_max_attempts": 1}}
         if not options.get("anon"):
             config["signature_version"] = "s3v4"
@@ -162,7 +176,8 @@ class S3Store:
                 f"s3fs refuses the S3 settings: {redact(str(error))}. "
                 "Check storage_options and the AWS_* variables."
             ) from None
-        self._options = options
+        self._options, self._connected_at = options, time.monotonic()
+        self._clients.append(self._s3)  # Calls may still be running on an earlier one.
         return self._s3
 
     async def _move_to_bucket_region(self) -> None:
@@ -176,11 +191,6 @@ class S3Store:
             client = self._options.get("client_kwargs", {}) | {"region_name": region}
             await self._open_client(self._options | {"client_kwargs": client})
 
-    async def _disconnect(self) -> None:
-        s3, self._s3 = self._s3, None
-        if s3 is not None:
-            await s3.close()
-
     def _where(self, name: str) -> str:
         return f"s3://{self._bucket}/{self._prefix}{name}"
 
@@ -193,6 +203,8 @@ class S3Store:
             )
         if isinstance(error, boto.ConnectionError | boto.HTTPClientError):
             return TransientError(f"cannot reach the S3 endpoint: {redact(str(error))}")
+        if isinstance(error, boto.CredentialRetrievalError | boto.MetadataRetrievalError):
+            return TransientError(f"cannot get credentials: {redact(str(error))}")
         if not isinstance(error, boto.ClientError):
             return StoreError(f"Cannot open {where}: {redact(str(error))}. Check the S3 settings.")
         about = error.response.get("ResponseMetadata", {})
@@ -219,4 +231,7 @@ class S3Store:
                 'pass storage_options={"anon": True}.'
             )
             return DeniedError(f"Access to {where} is denied ({code}). {cure}")
-        return StoreError(f"{where}: HTTP {status} {code}. Check the endpoint and the region.")
+        return StoreError(
+            f"{where}: HTTP {status} ({code}). Check the endpoint and the region, and that the "
+            "credentials have not expired."
+        )

@@ -1,8 +1,10 @@
 """The way from a range of a checkpoint to its bytes: unpacking, then the cache, then the store."""
 
+import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from layerfeed._errors import UnreachableError
 from layerfeed.storage._checkpoint import read_json, stat_if_present
 from layerfeed.storage._loop import StoreLoop
 from layerfeed.storage._manifest import MANIFEST, Manifest
@@ -13,6 +15,9 @@ from layerfeed.storage._timeline import Timeline
 if TYPE_CHECKING:
     from layerfeed.storage._cache import DiskCache
     from layerfeed.storage._packed import PackedStore
+
+
+log = logging.getLogger("layerfeed")
 
 
 class Source:
@@ -30,9 +35,16 @@ class Source:
     def files(self) -> Store:
         return self.packed or self.loop.store
 
-    async def detect_packing(self) -> None:
+    async def connect(self) -> None:
         store = self.loop.store
-        if file := await stat_if_present(store, MANIFEST):
+        try:
+            file = await stat_if_present(store, MANIFEST)
+        except UnreachableError:
+            if not (commit := getattr(store.inner, "go_offline", lambda: None)()):
+                raise
+            log.warning("The Hub cannot be reached. Using commit %s from the Hub cache.", commit)
+            file = await stat_if_present(store, MANIFEST)
+        if file:
             manifest = Manifest.parse(await read_json(store, file), self.loop.label)
             from layerfeed.storage._packed import PackedStore
 

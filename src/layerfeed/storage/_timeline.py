@@ -53,8 +53,12 @@ class Timeline:
             heapq.heappush(busy, (span.ended, lane))
             events.append(
                 {
-                    "ph": "X", "cat": span.stage, "name": span.name,
-                    "pid": pid, "tid": pid * 1000 + lane, "args": {"bytes": span.size},
+                    "ph": "X",
+                    "cat": span.stage,
+                    "name": span.name,
+                    "pid": pid,
+                    "tid": pid * 1000 + lane,
+                    "args": {"bytes": span.size},
                     "ts": (span.began - self._origin) * 1e6,
                     "dur": (span.ended - span.began) * 1e6,
                 }

@@ -3,13 +3,20 @@
 import re
 from urllib.parse import urlsplit
 
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@|(?<=http://)[^/\s]*@|(?<=https://)[^/\s]*@")
+# A password may hold any character. A port is not one, and `hf://name@revision` has no user.
+_PASSWORD = r"[^/\s:\[]*:(?!:|\d+(?:[/?]|$))\S*@"
+_CREDENTIALS = re.compile(rf"(?<=://){_PASSWORD}|(?<=http://)[^/\s]*@|(?<=https://)[^/\s]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
 
 
 def redact(text: str) -> str:
     """Drop the password and the query string, where signatures live, from each URL in `text`."""
     return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text))
+
+
+def password_in(url: str) -> str | None:
+    found = re.match(rf"\w+://({_PASSWORD})", url)
+    return found and found[1]
 
 
 def origin(url: str) -> tuple[str, str, int]:
