@@ -13,7 +13,7 @@ def plan_and_run(source: str, options: dict[str, Any]) -> tuple[float, float]:
     from layerfeed import AutoModel, plan
 
     planned = plan(source, device="cpu", **options)
-    run = decode(AutoModel.from_pretrained(source, device="cpu", **options), 8)
+    run = decode(AutoModel.from_pretrained(source, device="cpu", **options), 16)
     return planned.seconds_per_token, seconds_per_token(run)
 
 

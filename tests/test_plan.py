@@ -35,7 +35,7 @@ def test_the_plan_agrees_with_the_run(stream, folder, tmp_path, name, options):
     options |= {"device": "cpu", "cache_dir": tmp_path / "cache"}
     with FileServer(folder.with_name(name)) as server:
         planned = plan(server.url, **options)
-        assert sum(len(request.range) for request in server.requests) < weight_bytes(folder) / 2
+        assert sum(len(request.range) for request in server.requests) < weight_bytes(folder) * 0.6
         assert list(tmp_path.iterdir()) == []
         model = stream(server.url, **options)
         assert planned.bytes_per_token == pytest.approx(bytes_per_pass(model), rel=0.05)

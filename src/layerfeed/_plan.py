@@ -43,6 +43,7 @@ class Plan:
         least += f", {size(self.least_device_memory)} on the device" if on_device else ""
         per_token = f"{size(self.bytes_per_token)} in {self.requests_per_token:,} requests"
         device = f"keeps {size(self.kept_on_device)}, takes {size(self.device_bytes)}"
+        each = _duration(self.seconds_per_token)
         rows = {
             "Source": self.source,
             "Model": f"{self.model_class}, {size(self.model_bytes)}, {self.dtype} on {self.device}",
@@ -52,7 +53,7 @@ class Plan:
             "Disk cache": f"keeps {size(self.kept_on_disk)}",
             "Read per token": f"{per_token}, at {size(self.link_bytes_per_second)}/s",
             "First token": _duration(self.first_token_seconds),
-            "Later tokens": f"{_duration(self.seconds_per_token)} each, limited by {self.bottleneck}",
+            "Later tokens": f"{each} each, limited by {self.bottleneck}",
             "100 tokens": _duration(self.first_token_seconds + 99 * self.seconds_per_token),
             "Cost": self.network_bytes_per_token
             and f"{size(100 * self.network_bytes_per_token)} over the network for 100 tokens. "
@@ -78,7 +79,6 @@ def plan(source: str | os.PathLike[str], **options: Any) -> Plan:
     on_host = sum(unit.stored_size for unit in allocation.host.kept)
     on_device = sum(unit.stored_size for unit in allocation.device.kept) if allocation.device else 0
     first = found.first_pass
-    first_bytes = first.network_bytes + first.local_bytes + first.cached_bytes
     bottleneck = max(found.stages, key=found.stages.__getitem__)
     return Plan(
         source=str(location),
@@ -96,9 +96,9 @@ def plan(source: str | os.PathLike[str], **options: Any) -> Plan:
         bytes_per_token=per_token.network_bytes + per_token.local_bytes,
         network_bytes_per_token=per_token.network_bytes,
         requests_per_token=per_token.network_requests + per_token.local_requests,
-        link_bytes_per_second=found.link.bytes_per_second,
+        link_bytes_per_second=found.link_bytes_per_second,
         seconds_per_token=found.seconds_per_token,
-        first_token_seconds=max(found.seconds_per_token, first_bytes / found.link.bytes_per_second),
+        first_token_seconds=max(found.seconds_per_token, first.total / found.link_bytes_per_second),
         bottleneck=bottleneck,
         advice=_advise(found, bottleneck),
     )
@@ -112,7 +112,8 @@ def print_plan(source: str, *, as_json: bool = False, **options: Any) -> None:
 def _advise(found: Estimate, bottleneck: str) -> str:
     per_token = found.per_token
     batch = "A batch of prompts costs no more reading than one."
-    if found.seconds_per_token > 1.3 * found.stages[bottleneck]:
+    ring = found.allocation.host.ring
+    if per_token.total and ring < 4 * found.least.host and ring < per_token.total // 8:
         return "More host_memory: there is too little room to read ahead of the computing."
     if bottleneck == "network":
         more = format_size(per_token.network_bytes)
@@ -120,13 +121,13 @@ def _advise(found: Estimate, bottleneck: str) -> str:
         if not found.packed and found.dtype.itemsize == 2:
             advice += f" `layerfeed pack` cuts bfloat16 weights to about {_PACKED_SHARE:.0%}."
         return advice
+    if bottleneck == "disk" and found.packed and per_token.local_bytes:
+        return "An unpacked copy, if the disk is fast: decoding can cost more than it saves."
     if bottleneck == "disk":
         more = format_size(per_token.local_bytes + per_token.cached_bytes)
         return f"A faster disk, or more host_memory: {more} comes from the disk each token. {batch}"
     if bottleneck == "transfer":
         return f"More device_memory: copying weights to the device is the limit. {batch}"
-    if found.packed and per_token.local_bytes:
-        return "An unpacked copy: on a disk this fast, decoding costs more than it saves."
     return "A faster device: reading already keeps up."
 
 

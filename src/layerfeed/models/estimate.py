@@ -1,8 +1,7 @@
 """What a run will take, from the headers and a few seconds of probing."""
 
 import contextlib
-import math
-import os
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,19 +10,18 @@ import torch
 from layerfeed._errors import OptionError
 from layerfeed.models.fitting import least_budget
 from layerfeed.models.opening import open_skeleton, place
-from layerfeed.models.partition import Tree
+from layerfeed.models.partition import Partition, Tree
 from layerfeed.models.settings import Settings
 from layerfeed.models.side_files import open_source
 from layerfeed.models.weights import find_weights
-from layerfeed.pipeline import probes
-from layerfeed.pipeline.budget import Allocation, Budget
-from layerfeed.pipeline.traffic import Traffic, traffic
+from layerfeed.pipeline.budget import Allocation, Budget, Tier
+from layerfeed.pipeline.probes import Rehearsal, Timing, Workload
+from layerfeed.pipeline.traffic import Traffic, choose_cached, traffic
 from layerfeed.pipeline.units import Unit
 from layerfeed.storage._registry import Location
 from layerfeed.storage._source import Source
 
-# transformers runs about this many small operations for each weight of a decoder.
-_OPERATIONS_PER_WEIGHT = 25
+_CACHED_SAMPLE = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class Estimate:
     allocation: Allocation
     per_token: Traffic
     first_pass: Traffic
-    link: probes.Link
+    link_bytes_per_second: float
     stages: dict[str, float]
     seconds_per_token: float
 
@@ -47,53 +45,41 @@ def estimate(location: Location, settings: Settings) -> Estimate:
     with contextlib.ExitStack() as cleanup, torch.inference_mode(False), torch.no_grad():
         source, side_files = open_source(location, cleanup)
         model = open_skeleton(source, side_files, settings)
-        weights = find_weights(model)
-        tree = Tree(model, weights)
-        partition, allocation = place(model, weights, source, settings)
-        recurring = [unit for unit in partition.units if unit.recurs]
+        tree = Tree(model, find_weights(model))
+        partition, allocation = place(tree, source, settings)
+        recurring = [unit for unit in partition.units if unit.recurs] or partition.units
         streamed = allocation.streamed(recurring)
         per_token = traffic(source, streamed, allocation)
         first_pass = traffic(source, recurring, allocation)
 
-        cache, source.cache = (
-            source.cache,
-            None,
-        )  # The probe measures the source, and keeps nothing.
-        ring = allocation.host.ring if streamed else 1 << 30
-        link = probes.probe_link(source, _remote_first(source, streamed or recurring), ring)
-        stages = {
-            "network": per_token.network_bytes / link.bytes_per_second,
-            "disk": per_token.local_bytes / link.bytes_per_second,
-        }
+        workload, stages = _probe_device(partition, recurring, allocation, settings.device)
+        computed = stages["compute"] * workload.bytes_per_second()
+        size = sum(unit.stored_size for unit in streamed)
+        # Some of a Hub model's files may be local, and the network is what needs measuring.
+        units = streamed or recurring
+        source.cache, cache = None, source.cache
+        remote = [unit for unit in units if not source.is_on_disk(unit.spans[0].extent)]
+        rehearsal = Rehearsal(
+            source,
+            remote or units,
+            allocation.host.ring if streamed else 1 << 30,
+            lambda part: workload.run(computed * part / size if size else 0, streamed=True),
+            read_ahead=settings.read_ahead,
+        )
+        direct = from_disk = rehearsal.grow()
+        stored_share = traffic(source, rehearsal.sample, allocation).total / sum(
+            unit.stored_size for unit in rehearsal.sample
+        )
         if cache and per_token.cached_bytes:
-            stages["disk"] += per_token.cached_bytes / _probe_cache(cache.folder.nearest_existing())
+            from_disk = _rehearse_cached(
+                rehearsal, source, allocation, cache.folder.nearest_existing()
+            )
 
-    pieces = partition.pieces
-    used = [w.recipe.meta for w in tree.weights if (unit := pieces[w][0].unit) and unit.recurs]
-    used = used or [weight.recipe.meta for weight in tree.weights]
-    typical = sorted(used, key=torch.Tensor.numel)[len(used) * 3 // 4]
-    shape = (typical.numel() // typical.shape[-1], typical.shape[-1])
-    size = sum(meta.nbytes for meta in used)
-    speeds = probes.probe_device(settings.device, model.dtype, shape, size)
-    converted = set(allocation.converted)
-    stages["compute"] = (
-        size / speeds.multiply_bytes_per_second
-        + sum(u.scratch for u in recurring if u not in converted) / speeds.copy_bytes_per_second
-        + len(used) * _OPERATIONS_PER_WEIGHT * speeds.seconds_per_operation
-    )
-    if speeds.transfer_bytes_per_second:
-        resident = set(allocation.resident)
-        sent = sum(unit.stored_size for unit in recurring if unit not in resident)
-        stages["transfer"] = sent / speeds.transfer_bytes_per_second
-    # Receiving and unpacking take the same cores as computing.
-    fetched = (
-        per_token.network_bytes
-        + per_token.local_bytes
-        + per_token.cached_bytes * bool(source.packed)
-    )
-    reading_cpu = fetched * link.cpu_seconds_per_byte / (os.cpu_count() or 1)
-    stages["compute"] += reading_cpu if settings.device.type == "cpu" else 0
-
+    remote_share = per_token.network_bytes / max(1, per_token.total)
+    stages["network"] = size * remote_share * direct.reading
+    stages["disk"] = size * (1 - remote_share) * from_disk.reading
+    # The disk and the network work at once, but each must wait for the same computing.
+    overall = max(remote_share * direct.elapsed, min(direct.elapsed, from_disk.elapsed))
     return Estimate(
         model_class=type(model).__name__,
         dtype=model.dtype,
@@ -103,35 +89,47 @@ def estimate(location: Location, settings: Settings) -> Estimate:
         allocation=allocation,
         per_token=per_token,
         first_pass=first_pass,
-        link=link,
+        link_bytes_per_second=stored_share / direct.reading,
         stages=stages,
-        seconds_per_token=_overlapped(stages, _depth(streamed, allocation, settings)),
+        seconds_per_token=max(size * overall, stages["compute"], stages.get("transfer", 0)),
     )
 
 
-def _remote_first(source: Source, units: list[Unit]) -> list[Unit]:
-    """Some of a Hub model's files may be local, and the network is what needs measuring."""
-    return [unit for unit in units if not source.is_on_disk(unit.spans[0].extent)] or units
+def _probe_device(
+    partition: Partition, recurring: list[Unit], allocation: Allocation, device: torch.device
+) -> tuple[Workload, dict[str, float]]:
+    """The seconds that a token takes to compute, and to copy to the device."""
+    wanted = set(recurring)
+    used = [w.recipe.meta for w, pieces in partition.pieces.items() if pieces[0].unit in wanted]
+    size = sum(meta.nbytes for meta in used)
+    matrices = [meta for meta in used if meta.ndim > 1 and meta.is_floating_point()]
+    matrices.sort(key=torch.Tensor.numel)
+    typical = matrices[len(matrices) * 2 // 3] if matrices else torch.empty(64, 64)
+    workload = Workload(device, typical, size)
+    stages = {"compute": size / workload.bytes_per_second()}
+    if scratch := sum(unit.scratch for unit in wanted - set(allocation.converted)):
+        stages["compute"] += scratch / workload.copy_bytes_per_second()
+    if device.type != "cpu":
+        sent = sum(unit.stored_size for unit in wanted - set(allocation.resident))
+        stages["transfer"] = sent / workload.transfer_bytes_per_second()
+    return workload, stages
 
 
-def _probe_cache(folder: Path) -> float:
+def _rehearse_cached(
+    rehearsal: Rehearsal, source: Source, allocation: Allocation, folder: Path
+) -> Timing:
+    """Through a cache of its own, on the same disk, which goes afterwards."""
     try:
-        return probes.probe_disk(folder)
+        with tempfile.TemporaryDirectory(dir=folder, prefix="layerfeed-probe-") as temporary:
+            nothing_kept = Allocation(Tier(allocation.host.ring), None)
+            rehearsal.shorten(_CACHED_SAMPLE)
+            choose_cached(source, rehearsal.sample, nothing_kept, 2 * _CACHED_SAMPLE, temporary)
+            assert source.cache
+            source.cache.claim()
+            rehearsal.repeat()
+            rehearsal.repeat()  # The first direct read of a new file flushes it.
+            return sorted(rehearsal.repeat() for _ in range(9))[4]
     except OSError as error:
         raise OptionError(
             f"Cannot write in {folder}: {error.strerror}. Pass another cache_dir."
         ) from None
-
-
-def _depth(streamed: list[Unit], allocation: Allocation, settings: Settings) -> float:
-    """How many units the ring holds."""
-    if not streamed:
-        return math.inf
-    largest = max(unit.host.size for unit in streamed)
-    return allocation.host.ring // largest if settings.read_ahead else 1
-
-
-def _overlapped(stages: dict[str, float], depth: float) -> float:
-    """With room for one unit the stages take turns. With more, the slowest hides the rest."""
-    slowest = max(stages.values())
-    return slowest + (sum(stages.values()) - slowest) / depth**2

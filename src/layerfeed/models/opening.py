@@ -37,7 +37,7 @@ def open_model(location: Location, settings: Settings) -> PreTrainedModel:
         source, side_files = open_source(location, on_failure)
         model = open_skeleton(source, side_files, settings)
         weights = find_weights(model)
-        partition, allocation = place(model, weights, source, settings)
+        partition, allocation = place(Tree(model, weights), source, settings)
         if source.cache:
             source.cache.claim()
         pipeline = Pipeline(
@@ -95,11 +95,8 @@ def open_skeleton(source: Source, side_files: SideFiles, settings: Settings) -> 
     return model
 
 
-def place(
-    model: PreTrainedModel, weights: dict[int, Found], source: Source, settings: Settings
-) -> tuple[Partition, Allocation]:
+def place(tree: Tree, source: Source, settings: Settings) -> tuple[Partition, Allocation]:
     """Decide what the device, the host and the disk will keep. Nothing is taken yet."""
-    tree = Tree(model, weights)
     partition, allocation = fit(
         tree, settings.host_memory, settings.device_memory, exact=settings.exact
     )

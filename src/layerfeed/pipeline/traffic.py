@@ -21,6 +21,10 @@ class Traffic(NamedTuple):
     local_requests: int
     cached_bytes: int
 
+    @property
+    def total(self) -> int:
+        return self.network_bytes + self.local_bytes + self.cached_bytes
+
 
 def stored_chunks(source: Source, units: Iterable[Unit], allocation: Allocation) -> list[Extent]:
     """The ranges that the reader asks for, in order."""

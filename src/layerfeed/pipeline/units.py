@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from layerfeed.storage._protocol import PAGE, LocalFile
+from layerfeed.storage._protocol import PAGE, PAGE_ALIGNED_FROM
 from layerfeed.storage._tensors import Extent
 
 CACHE_LINE = 64
 DEVICE_ALIGNMENT = 256
-_PAGE_ALIGNED_FROM = 1 << 18
 
 
 def round_up(size: int, step: int) -> int:
@@ -97,8 +96,7 @@ def _lay_out_on_host(extents: list[Extent]) -> tuple[list[Span], Layout]:
     spans, starts, position, alignment = [], {}, 0, CACHE_LINE
     for run, end in zip(runs, ends, strict=True):
         file, offset, _ = run[0]
-        paged = isinstance(file, LocalFile) and end - offset >= _PAGE_ALIGNED_FROM
-        step = PAGE if paged else CACHE_LINE
+        step = PAGE if end - offset >= PAGE_ALIGNED_FROM else CACHE_LINE
         alignment = max(alignment, step)
         position += (offset - position) % step
         spans.append(Span(Extent(file, offset, end - offset), position))

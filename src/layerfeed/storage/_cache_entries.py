@@ -9,10 +9,9 @@ import xxhash
 
 from layerfeed._errors import ChangedError
 from layerfeed.storage._direct import DirectFile
-from layerfeed.storage._protocol import PAGE
+from layerfeed.storage._protocol import PAGE, PAGE_ALIGNED_FROM
 
 _BLOCK = 1 << 16
-_PAGED_FROM = 1 << 18
 
 
 class Entry(NamedTuple):
@@ -39,7 +38,9 @@ class Entry(NamedTuple):
     def _data_start(self) -> int:
         """A large range has the same place in a page as in the remote file, for O_DIRECT."""
         checksums = 8 * -(-self.size // _BLOCK)
-        return checksums + ((self.offset - checksums) % PAGE if self.size >= _PAGED_FROM else 0)
+        return checksums + (
+            (self.offset - checksums) % PAGE if self.size >= PAGE_ALIGNED_FROM else 0
+        )
 
     def write(self, file: BinaryIO, data: memoryview) -> None:
         file.write(b"".join(self._checksums(0, data)).ljust(self._data_start, b"\0"))

@@ -8,6 +8,8 @@ from layerfeed._errors import StoreError
 
 PAGE = 4096
 """A read is fastest when its buffer's address and its file offset are equal modulo this."""
+PAGE_ALIGNED_FROM = 1 << 18
+"""A smaller read is not worth the padding."""
 
 
 @dataclass(frozen=True)
