@@ -27,13 +27,13 @@ def write_llama(folder: Path, name: str) -> int:
     return write_hollow(folder, config, {key: tuple(t.shape) for key, t in tensors.items()})
 
 
-def one_token(folder: str) -> tuple[float, int]:
+def generate(folder: str, tokens: int) -> tuple[float, int]:
+    """The last token's seconds. The first also pays for touching the memory."""
     from layerfeed import AutoModel
 
     model = AutoModel.from_pretrained(folder, device="cpu", host_memory="1GB")
-    began = time.perf_counter()
-    decode(model, 1, prompt=[1])
-    return time.perf_counter() - began, harness.peak_rss()
+    times = [time.time(), *decode(model, tokens, prompt=[1])["done"]]
+    return times[-1] - times[-2], harness.peak_rss()
 
 
 def main() -> None:
@@ -43,7 +43,7 @@ def main() -> None:
     for name in SHAPES:
         with tempfile.TemporaryDirectory(dir=harness.WORK) as folder:
             size = write_llama(Path(folder), name)
-            seconds, peak = run_apart(one_token, folder)
+            seconds, peak = run_apart(generate, folder, 1 if name == "405B" else 2)
         rates.append(seconds / size)
         peaks.append(peak)
         figure = f"{seconds:.1f} s, peak RSS {peak / 1e9:.2f} GB"

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from layerfeed._errors import StoreError
 from layerfeed.pipeline.units import Unit
+from layerfeed.storage._protocol import LocalFile
 from layerfeed.storage._source import Source
 from layerfeed.storage._tensors import Extent
 
 LARGEST_CHUNK = 8 << 20
 _CHUNKS_IN_A_RING, _SMALLEST_CHUNK = 32, 1 << 20
-_DISK_REQUESTS = 4
+_DISK_REQUESTS, _DISK_CHUNK_FACTOR = 4, 4
 
 
 class Read:
@@ -44,6 +45,12 @@ class _Lane(NamedTuple):
 def chunk_size_for(ring_size: int) -> int:
     """A small ring needs small chunks, to have many in flight."""
     return min(max(ring_size // _CHUNKS_IN_A_RING or LARGEST_CHUNK, _SMALLEST_CHUNK), LARGEST_CHUNK)
+
+
+def chunks_of(source: Source, extent: Extent, chunk_size: int) -> Iterator[Extent]:
+    """A disk needs few requests, and each costs a wake-up on cores that are busy computing."""
+    direct = isinstance(extent.file, LocalFile) and not source.is_packed(extent.file)
+    return source.cut(extent, chunk_size * (_DISK_CHUNK_FACTOR if direct else 1))
 
 
 class Reader:
@@ -109,7 +116,7 @@ class Reader:
 
     def _cut(self, unit: Unit, buffer: memoryview) -> Iterator[tuple[Extent, memoryview]]:
         for extent, start in unit.spans:
-            for chunk in self._source.cut(extent, self._chunk_size):
+            for chunk in chunks_of(self._source, extent, self._chunk_size):
                 yield chunk, buffer[start + chunk.offset - extent.offset :][: chunk.size]
 
     def _enqueue(self, read: Read, parts: list[tuple[Extent, memoryview]], urgent: bool) -> None:

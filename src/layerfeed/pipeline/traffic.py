@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from layerfeed.pipeline.budget import Allocation
-from layerfeed.pipeline.reader import chunk_size_for
+from layerfeed.pipeline.reader import chunk_size_for, chunks_of
 from layerfeed.pipeline.units import Unit, Use
 from layerfeed.storage._protocol import LocalFile
 from layerfeed.storage._source import Source
@@ -30,7 +30,10 @@ def stored_chunks(source: Source, units: Iterable[Unit], allocation: Allocation)
     """The ranges that the reader asks for, in order."""
     size = chunk_size_for(allocation.host.ring)
     chunks = (
-        chunk for unit in units for span in unit.spans for chunk in source.cut(span.extent, size)
+        chunk
+        for unit in units
+        for span in unit.spans
+        for chunk in chunks_of(source, span.extent, size)
     )
     return [stored for chunk in chunks for stored in source.stored(chunk)]
 

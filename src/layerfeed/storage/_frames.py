@@ -1,4 +1,4 @@
-"""One frame of a packed file. docs/packed-format.md specifies it.
+"""One frame of a packed file. docs/formats.md specifies it.
 
 The high byte of a float holds its sign and most of its exponent, and takes few values; the low
 bytes are noise. So each byte plane is compressed on its own, and noise is left as it is.

@@ -1,4 +1,4 @@
-"""The table of contents of a packed checkpoint. docs/packed-format.md specifies it."""
+"""The table of contents of a packed checkpoint. docs/formats.md specifies it."""
 
 import hashlib
 import json
