@@ -32,6 +32,13 @@ torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` must work on a machine that lacks what the other tests import."""
+    if config.option.markexpr == "gpu" and collection_path.name.startswith("test_"):
+        return "mark.gpu" not in collection_path.read_text("utf-8") or None
+    return None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")

@@ -1,6 +1,8 @@
 """The disk cache."""
 
 import errno
+import hashlib
+import io
 import subprocess
 import sys
 import threading
@@ -9,7 +11,9 @@ import pytest
 
 from layerfeed import LayerfeedError, pack
 from layerfeed._cli import main
+from layerfeed.storage import FileInfo
 from layerfeed.storage._cache_entries import Entry
+from layerfeed.storage._cache_folder import CacheFolder, key_of
 from tests.support.checkpoints import (
     IDS,
     assert_right,
@@ -251,6 +255,15 @@ def test_the_command_lists_and_clears_only_what_it_wrote(cached, server, folder,
     assert main(["cache", "clear", server.url, *arguments]) == 0
     assert entries(cache_dir) == sorted(foreign[:2])
     assert [path.read_text() for path in foreign] == ["mine"] * 3
+
+
+def test_the_first_format_version_is_unchanged(tmp_path):
+    key = key_of("s3://bucket/model", FileInfo("model.safetensors", 10**6, "etag"))
+    entry, file = Entry(CacheFolder(tmp_path).path, key, 1000, 300_000), io.BytesIO()
+    entry.write(file, memoryview(bytes(range(250)) * 1200))
+    path = "layerfeed-cache-v1/ae0c2847fb803ae269635dba2b0a7079/1000-300000.range"
+    assert entry.path == tmp_path / path
+    assert hashlib.sha256(file.getvalue()).hexdigest()[:16] == "1286c86aa00417a0"
 
 
 def test_a_cache_dir_that_cannot_be_made(cached, tmp_path):
