@@ -110,6 +110,7 @@ def _add_source(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("source").add_argument
     add("--revision", help="a branch, tag or commit on the Hub")
     add("--subfolder", help="the folder inside SOURCE that holds config.json")
+    add("--variant", help="as in transformers: fp16 for model.fp16.safetensors")
     add("--token", help="a Hub token; HF_TOKEN keeps it out of the process list")
     add("--storage-options", type=_json_object, metavar="JSON", help="for the store, as in fsspec")
 
