@@ -14,6 +14,7 @@ from layerfeed.storage._protocol import FileInfo, LocalFile, check_range
 from layerfeed.storage._workers import Workers
 
 _MOST_HELD_OPEN = 128  # macOS allows a process 256 descriptors.
+_TEMPLATES = "additional_chat_templates"
 
 
 def _version(status: os.stat_result) -> str:
@@ -43,11 +44,23 @@ class LocalStore:
             self._open.popitem()[1].raw.close()
 
     def _list(self) -> builtins.list[str]:
-        names = []
-        for parent, folders, files in os.walk(self.folder):
-            folders[:] = [name for name in folders if not name.startswith(".")]
-            names += [Path(parent, name).relative_to(self.folder).as_posix() for name in files]
-        return sorted(names)
+        """A folder that is not entered is named as if it were a file, so that `pack` reports it."""
+        paths = []
+
+        def on_error(error: OSError) -> None:
+            path = Path(error.filename)
+            if isinstance(error, PermissionError) and path != self.folder:
+                paths.append(path)
+            elif not isinstance(error, FileNotFoundError):
+                raise _explain(error, path)
+
+        for parent, folders, files in os.walk(self.folder, onerror=on_error, followlinks=True):
+            visible = [Path(parent, name) for name in folders if not name.startswith(".")]
+            # Other links may lead anywhere, or in a circle.
+            links = [p for p in visible if p.is_symlink() and p != self.folder / _TEMPLATES]
+            folders[:] = [path.name for path in visible if path not in links]
+            paths += [*links, *(Path(parent, name) for name in files)]
+        return sorted(path.relative_to(self.folder).as_posix() for path in paths)
 
     def _stat(self, name: str) -> FileInfo:
         path = self.folder / name
