@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from layerfeed import LayerfeedError, pack
 from layerfeed._cli import main
-from layerfeed.storage import _packing
+from layerfeed.storage import _part_plans
 from layerfeed.storage._loop import StoreLoop
 from layerfeed.storage._registry import Location
 from layerfeed.storage._source import Source
@@ -61,7 +61,7 @@ def plain(tmp_path_factory):
 
 @pytest.fixture
 def packed(plain, tmp_path, monkeypatch):
-    monkeypatch.setattr(_packing, "_SMALLEST_PART", 1_500_000)
+    monkeypatch.setattr(_part_plans, "_SMALLEST_PART", 1_500_000)
     pack(plain, tmp_path / "packed")
     return tmp_path / "packed"
 
@@ -236,7 +236,7 @@ def flip(at):
         flip(lambda _: 1),
         flip(lambda size: size // 3),
         flip(lambda size: size - 100),
-        flip(lambda size: size - 40),
+        flip(lambda size: size - 48),
         flip(lambda size: size - 9),
         lambda data: data[:-1],
         lambda data: data[:1000] + data[2000:],

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from layerfeed._errors import CheckpointError, OptionError
+from layerfeed._errors import CheckpointError, DeniedError, OptionError
 from layerfeed._sizes import format_size
 from layerfeed.models.side_files import SideFiles, open_source
 from layerfeed.pipeline.progress import byte_bar, wants_progress
@@ -16,8 +16,8 @@ from layerfeed.storage import _packing
 from layerfeed.storage._checkpoint import (
     MAX_JSON_BYTES,
     Checkpoint,
+    check_relative,
     for_each,
-    list_if_possible,
     read_checkpoint,
     read_config,
     stat_if_present,
@@ -47,7 +47,8 @@ def pack(
 ) -> None:
     """Write a lossless compressed copy of a checkpoint, which opens as the original does.
 
-    It streams, with no local copy. If it is interrupted, the same call completes it.
+    It streams, with no local copy. If it is interrupted, the same call completes it. On a
+    finished copy, the same call checks and repairs it.
 
     Args:
         source: Anything that `AutoModel.from_pretrained` takes.
@@ -64,7 +65,6 @@ def pack(
 
 def pack_and_report(source: str, dest: str, **options: Any) -> None:
     size, written = _copy(source, dest, **options)
-    written.look()
     stored = sum(written.sizes.values())
     summary = f"{format_size(stored)}, {stored / size:.1%} of the {format_size(size)} checkpoint"
     print(f"{written.label}: {summary}", file=sys.stderr)
@@ -84,11 +84,19 @@ def _copy(
     location = Location.take_from(origin, options)
     if options:
         raise OptionError(f"pack does not take {', '.join(options)}. Remove it.")
+    if not isinstance(dest, str | os.PathLike):
+        raise OptionError(f"dest is a {type(dest).__name__}. Give a path or a URL.")
+    if not isinstance(dest_options, Mapping | None):
+        raise OptionError("dest_options must be a dict.")
+    for name, flag in {"unpack": unpack, "use_safetensors": use_safetensors}.items():
+        if flag not in (True, False, None):
+            raise OptionError(f"{name}={flag!r} must be True or False.")
     if dest_options is None:
-        schemes = {os.fspath(url).rpartition("://")[0] for url in (origin, dest)}
+        schemes = {_scheme(url) for url in (origin, dest)}
         dest_options = location.storage_options if len(schemes - {""}) == 1 else {}
-    destination = Destination(dest, dest_options)
     with contextlib.ExitStack() as cleanup:
+        destination = Destination(dest, dest_options)
+        cleanup.callback(destination.close)
         source, side_files = open_source(location, cleanup)
         _refuse_inside(source, destination)
         destination.look()
@@ -104,7 +112,13 @@ def _copy(
                 _packing.unpack(source, files, destination, bar.update)
             else:
                 _packing.pack(source, checkpoint, plain, destination, bar.update)
+        destination.look()
     return size, destination
+
+
+def _scheme(url: str | os.PathLike[str]) -> str:
+    scheme = os.fspath(url).rpartition("://")[0].lower()
+    return "s3" if scheme == "s3a" else scheme
 
 
 def checkpoint_files(
@@ -125,20 +139,45 @@ def checkpoint_files(
             f"{loop.label} lacks {min(checkpoint.absent.values())}, which its index names. "
             "Restore it, or take its tensors out of the index."
         )
-    if (names := loop.run(list_if_possible(store))) is None:
+    if (names := _listing(source)) is None:
+        if warn:
+            log.warning("%s cannot be listed, so only the usual small files are found.", loop.label)
         side_files.fetch(["config.json", "generation_config.json"])
         side_files.fetch_for_tokenizer()
         side_files.fetch_code(config.get("auto_map") or {})
         side_files.fetch_tokenizer_code()
         names = side_files.names()
+        for impostor in side_files.impostors if warn else ():
+            log.warning("Left out: %s", impostor)
     weights = {file.name for file in checkpoint.files}
     others = sorted(name for name in set(names) - weights if not re.search(r"(^|/)\..*/", name))
-    small = [name for name in others if not _OTHER_WEIGHTS.search(name)]
+    small = [name for name in others if _travels(name)]
     found = loop.run(for_each(small, lambda name: stat_if_present(store, name)))
     plain = [file for file in found if file and file.size <= MAX_JSON_BYTES]
     if warn and (left_out := sorted(set(others) - {file.name for file in plain})):
-        log.warning("Left out, as no part of the checkpoint: %s.", ", ".join(left_out[:8]))
+        shown = [name if name.isprintable() else repr(name) for name in left_out[:8]]
+        more = f" and {len(left_out) - 8} more" if len(left_out) > 8 else ""
+        log.warning("Left out, as no part of the checkpoint: %s%s.", ", ".join(shown), more)
     return checkpoint, plain
+
+
+def _listing(source: Source) -> list[str] | None:
+    """None if the store cannot or may not list. Any other failure must not cost files."""
+    try:
+        names = source.loop.run(source.files.list())
+    except (NotImplementedError, DeniedError):
+        return None
+    return names if "config.json" in names else None  # fsspec turns some failures into no files.
+
+
+def _travels(name: str) -> bool:
+    """Hidden files may hold secrets, and the manifest's reader refuses some names."""
+    if re.search(r"(^|/)\.", name) or _OTHER_WEIGHTS.search(name):
+        return False
+    try:
+        return check_relative(name, "The source") == name
+    except CheckpointError:
+        return False
 
 
 def _packed_files(source: Source) -> list[FileInfo]:
@@ -150,9 +189,9 @@ def _packed_files(source: Source) -> list[FileInfo]:
 def _refuse_inside(source: Source, destination: Destination) -> None:
     store = source.loop.store.inner
     if isinstance(store, LocalStore) and destination.local:
-        inside = destination.local.resolve().is_relative_to(store.folder.resolve())
+        inside = destination.local.is_relative_to(store.folder.resolve())
     else:
-        inside = f"{destination.label.rstrip('/')}/".startswith(f"{source.loop.label.rstrip('/')}/")
+        inside = destination.lies_in(source.loop.label)
     if inside:
         raise OptionError(
             f"{destination.label} is inside the source, which is never changed. Give another place."

@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from layerfeed import LayerfeedError, pack
+from layerfeed import LayerfeedError, pack, plan
 from layerfeed._cli import main
 from layerfeed.storage import FileInfo
 from layerfeed.storage._cache_entries import Entry
@@ -93,6 +93,18 @@ def test_auto(cached, folder, monkeypatch, cache_dir):
     )
     run_once(cached("auto"), folder)
     assert 4_000_000 < disk_use(cache_dir) <= 5_000_000
+
+
+def test_a_budget_beyond_the_free_disk_is_capped(
+    cached, server, folder, monkeypatch, cache_dir, caplog
+):
+    run_once(cached("3MB"), folder)
+    monkeypatch.setattr("layerfeed.storage._cache.CacheFolder.free_bytes", lambda _: 2_000_000)
+    options = {"device": "cpu", "host_memory": "2MB", "cache_dir": cache_dir}
+    found = plan(server.url, disk_cache="500TB", **options)
+    assert 4_000_000 < found.kept_on_disk <= 5_000_000
+    assert found.network_bytes_per_token > weight_bytes(folder) / 2
+    assert caplog.text.count("disk_cache is capped") == 1
 
 
 def test_no_notice_when_the_cache_holds_it_all(cached, caplog):
@@ -237,6 +249,29 @@ def test_packed_bytes_are_cached_packed(cached, folder, tmp_path, cache_dir):
         run_once(cached(source=server.url), folder)
         assert run_once(cached(source=server.url), folder).bytes_read == 0
     assert disk_use(cache_dir) < 0.95 * weight_bytes(folder)
+
+
+@pytest.mark.parametrize("hit", ["a table", "a frame", "every frame"])
+def test_a_bad_response_does_not_poison_the_cache(cached, folder, tmp_path, hit):
+    pack(folder, tmp_path / "packed")
+    spoiled = []
+
+    def spoil(request, response):
+        is_table = response.body.endswith(b"LFZP")
+        wanted = is_table if hit == "a table" else len(response.body) > 100_000
+        if request.path.endswith(".lfz") and wanted and (hit == "every frame" or not spoiled):
+            spoiled.append(request)
+            response.body = bytes([response.body[0] ^ 1]) + response.body[1:]
+
+    with FileServer(tmp_path / "packed") as server:
+        server.fault = spoil
+        if hit == "every frame":
+            with pytest.raises(LayerfeedError, match="damaged"):
+                run_once(cached(source=server.url), folder)
+            server.fault = lambda *_: None
+        run_once(cached(source=server.url), folder)
+        assert spoiled
+        assert run_once(cached(source=server.url), folder).bytes_read == 0
 
 
 def test_the_command_lists_and_clears_only_what_it_wrote(cached, server, folder, cache_dir, capsys):

@@ -40,15 +40,16 @@ _LISTED_FILES = re.compile(
     r"|[^/]*(tokenizer|vocab|merges|processor|emoji)[^/]*\.(json|txt)"
     r"|[^/]*\.(model(\.v\w+)?|tiktoken|spm|bpe|codes|tokenizer)"
 )
+_VOCABULARY = re.compile(r"tokenizer\.json|vocab|\.(model|spm)|tekken")
 _RELATIVE_IMPORT = re.compile(r"^\s*(?:from|import)\s+\.(\w+(?:\.\w+)*)", re.MULTILINE)
 
 
 def open_source(location: Location, cleanup: ExitStack) -> tuple[Source, "SideFiles"]:
     loop = StoreLoop(location)
     cleanup.callback(loop.close)
-    side_files = SideFiles(loop)
-    cleanup.callback(side_files.remove)
     source = Source(loop)
+    side_files = SideFiles(source)
+    cleanup.callback(side_files.remove)
     loop.run(source.connect())
     return source, side_files
 
@@ -62,8 +63,8 @@ def _as_utf8(text: bytearray) -> bytearray:
 class SideFiles:
     """A temporary folder. Weights never go into it."""
 
-    def __init__(self, loop: StoreLoop) -> None:
-        self._loop = loop
+    def __init__(self, source: Source) -> None:
+        self._source, self._loop = source, source.loop
         self._temporary = Path(tempfile.mkdtemp(prefix="layerfeed-"))
         self.folder = self._temporary / "checkpoint"
         self.folder.mkdir()
@@ -78,7 +79,7 @@ class SideFiles:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
     def fetch(self, names: Iterable[str]) -> None:
-        """Those that the store lacks are left out."""
+        """Those that the store lacks are left out, unless a packed copy lists them."""
         wanted = {name for name in names if not (self.folder / name).exists()}
         self._loop.run(for_each(sorted(wanted), self._fetch))
 
@@ -88,10 +89,15 @@ class SideFiles:
         if self.witness and self._loop.run(store.stat(self.witness.name)) != self.witness:
             raise ChangedError.of(f"{self._loop.label}/{self.witness.name}")
         names = self._loop.run(list_if_possible(store))
-        if names is None:
-            self.fetch(_USUAL_FILES)
-        else:
-            self.fetch(n for n in names if n in _USUAL_FILES or _LISTED_FILES.fullmatch(n))
+        listed = self._source.packed.manifest.plain if self._source.packed else ()
+        names = [*(_USUAL_FILES if names is None else names), *listed]
+        self.fetch(n for n in names if n in _USUAL_FILES or _LISTED_FILES.fullmatch(n))
+
+    def refuse_impostors(self) -> None:
+        """Raise if they leave the tokenizer without a vocabulary."""
+        present = (path.name for path in self.folder.iterdir() if path.suffix != ".py")
+        if self.impostors and not any(map(_VOCABULARY.search, present)):
+            raise CheckpointError(self.impostors[0])
 
     def fetch_code(self, auto_map: dict[str, Any]) -> None:
         """The modules that an `auto_map` names, and those that they import."""
@@ -126,7 +132,7 @@ class SideFiles:
         return [path.relative_to(self.folder).as_posix() for path in files]
 
     async def _fetch(self, name: str) -> None:
-        store = self._loop.store
+        store = self._source.files
         if not (file := await stat_if_present(store, check_relative(name, "The checkpoint"))):
             return
         if name.endswith(".json"):  # Written again, because transformers refuses a BOM.

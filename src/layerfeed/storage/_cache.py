@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import Literal
 
 from layerfeed._errors import OptionError
+from layerfeed._sizes import format_size
 from layerfeed.storage._cache_entries import Entry
 from layerfeed.storage._cache_folder import (
     BYTES_PER_FILE,
@@ -26,6 +27,7 @@ from layerfeed.storage._workers import Workers
 
 log = logging.getLogger("layerfeed")
 _LEAST_MARGIN, _MARGIN_SHARE = 2 << 30, 0.1
+_told_of_cap: set[str] = set()  # Sources. `plan` alone makes two caches for one.
 
 
 class _Ranges:
@@ -82,10 +84,18 @@ class DiskCache:
         self._source, self._workers, self._timeline = source, workers, timeline
         self._key_of = cache(partial(key_of, source))
         self._found = folder.scan()
+        usable = folder.free_bytes() + sum(file.disk_use for file in self._found)
         if budget == "auto":
-            usable = folder.free_bytes() + sum(file.disk_use for file in self._found)
             budget = max(0, usable - max(_LEAST_MARGIN, int(usable * _MARGIN_SHARE)))
-        self.budget = budget
+        elif budget > usable and source not in _told_of_cap:
+            _told_of_cap.add(source)
+            log.warning(
+                "disk_cache is capped at %s, which is all the room in %s. For more, free some "
+                "space or pass another cache_dir.",
+                format_size(usable),
+                folder.path,
+            )
+        self.budget = min(budget, usable)
         self._chosen, self._present = _Ranges(), _Ranges()
         self._files: dict[str, FileInfo] = {}
         self._writable = True
@@ -156,15 +166,24 @@ class DiskCache:
                 await fetch(Extent(extent.file, piece.offset, piece.size), part)
                 await self._keep(piece, part)
 
+    async def forget(self, extent: Extent) -> None:
+        """Drop the entries that hold any of it. Their checksums cannot tell that it came wrong."""
+        for _, entry in self._present.split(self._range(extent)):
+            if entry:
+                await self._discard(entry)
+
+    async def _discard(self, entry: Entry) -> None:
+        self._present.discard(entry)
+        with contextlib.suppress(OSError):
+            await self._workers.run(lambda: self.folder.discard(entry))
+
     async def _read_entry(self, entry: Entry, offset: int, buffer: memoryview, name: str) -> bool:
         with self._timeline.span("cache", name, len(buffer)):
             sound = await self._workers.run(lambda: entry.read_into(offset, buffer))
         if sound:
             self.bytes_hit += len(buffer)
         else:
-            self._present.discard(entry)
-            with contextlib.suppress(OSError):
-                await self._workers.run(lambda: self.folder.discard(entry))
+            await self._discard(entry)
         return sound
 
     async def _keep(self, fetched: Entry, buffer: memoryview) -> None:

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import posixpath
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from layerfeed._errors import LayerfeedError, OptionError, StoreError
 from layerfeed.storage._checkpoint import JOURNAL
+from layerfeed.storage._fsspec import close_file_system
 from layerfeed.storage._urls import redact
 
 _UPLOAD_BLOCK = 16 << 20
@@ -22,16 +25,44 @@ class Destination:
     def __init__(self, dest: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
         url = os.fspath(dest)
         self.label = redact(url)
-        if not url or url.lower().startswith(("http://", "https://", "hf://")):
+        scheme, is_url, path = url.partition("://")
+        scheme = scheme.lower() if is_url else ""
+        chained = is_url and ("::" in scheme or re.search(r"::\w+://", path))
+        if not url or chained or scheme in ("http", "https", "hf") or (is_url and not path):
             raise OptionError(f"Cannot write to {self.label!r}. Give a folder or a bucket.")
+        mistyped = not is_url and re.match(r"([a-zA-Z][\w+.-]+):([/\\]?)", url)
+        if mistyped and (mistyped[2] or mistyped[1].lower() in fsspec.available_protocols()):
+            raise OptionError(
+                f'The destination starts like a URL, but lacks "://". Write {mistyped[1]}://… as '
+                f"a string, or ./{mistyped[1]}:… for a folder."
+            )
         with self._explained():
-            if "://" in url:
+            if is_url:
+                url = f"{scheme}://{path}"
                 self._fs, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)
             else:
-                self._fs, root = LocalFileSystem(), Path(url).expanduser().absolute().as_posix()
-        self._root = root.rstrip("/")
-        self.local = Path(root) if isinstance(self._fs, LocalFileSystem) else None
+                self._fs, root = LocalFileSystem(), url
+            # Resolved once, so that the place that is checked is the place that is written.
+            is_local = isinstance(self._fs, LocalFileSystem)
+            self.local = Path(root).expanduser().resolve() if is_local else None
+        self._root = (self.local.as_posix() if self.local else root).rstrip("/")
         self.sizes: dict[str, int] = {}
+
+    def close(self) -> None:
+        close_file_system(self._fs)
+
+    def lies_in(self, url: str) -> bool:
+        """Whether it is that place or inside it, under any of the file system's schemes."""
+        scheme, _, path = url.partition("://")
+        schemes = self._fs.protocol
+        if scheme.lower() not in ([schemes] if isinstance(schemes, str) else schemes):
+            return False
+        if self.local:
+            return self.local.is_relative_to(Path(path).expanduser().resolve())
+        inner, outer = (
+            posixpath.normpath(each.strip("/")) for each in (self.label.partition("://")[2], path)
+        )
+        return f"{inner}/".startswith(f"{outer}/")
 
     def look(self) -> None:
         """Note what is there."""
@@ -44,7 +75,7 @@ class Destination:
                 name: about["size"] for name, about in names.items() if name and name[-1] != "/"
             }
 
-    def begin(self, job: str) -> None:
+    def begin(self, job: str, *, repair: bool = False) -> None:
         """Start `job`, or take it up again. Anything else that is there is left alone."""
         journal = json.dumps({"format": "layerfeed-unfinished", "version": 1, "job": job}).encode()
         if JOURNAL in self.sizes:
@@ -53,18 +84,23 @@ class Destination:
                     f"{self.label} holds an unfinished copy of another model, or of an earlier "
                     "version of this one. Delete it, or give another destination."
                 )
-        elif self.sizes.keys() - {JOURNAL + _UNFINISHED}:
+        elif not repair and self.sizes.keys() - {JOURNAL + _UNFINISHED}:
             raise OptionError(f"{self.label} is not empty. Give a new or empty destination.")
         else:
             self.write(JOURNAL, [journal])
 
     def finish(self) -> None:
-        with self._explained():
-            self._fs.rm_file(self._path(JOURNAL))
+        self.remove(JOURNAL)
 
-    def read(self, name: str, start: int = 0) -> bytes:
+    def remove(self, name: str) -> None:
         with self._explained():
-            return bytes(self._fs.cat_file(self._path(name), start=start, end=self.sizes[name]))
+            self._fs.rm_file(self._path(name))
+
+    def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
+        if start == (end := self.sizes[name] if end is None else end):
+            return b""  # S3 refuses an empty range.
+        with self._explained():
+            return bytes(self._fs.cat_file(self._path(name), start=start, end=end))
 
     def write(self, name: str, pieces: Iterable[bytes | bytearray]) -> None:
         """The file appears whole or not at all, wherever the file system can promise that."""

@@ -1,12 +1,16 @@
 """Any other file system that fsspec knows."""
 
+import asyncio
 import builtins
+import contextlib
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import fsspec
+import fsspec.asyn
 
 from layerfeed._errors import (
     ChangedError,
@@ -21,7 +25,7 @@ from layerfeed.storage._urls import redact
 from layerfeed.storage._workers import Workers
 
 T = TypeVar("T")
-_STUCK_SECONDS = 10.0
+_STUCK_SECONDS, _CLOSE_SECONDS = 10.0, 2.0
 # Each backend has its own name for what changes along with the content.
 _VERSION_KEYS = (
     *("generation", "etag", "ETag", "xet_hash", "sha", "md5Hash", "CRC"),
@@ -33,6 +37,27 @@ def _describe(files: Any, path: str) -> tuple[dict[str, Any], str]:
     files.invalidate_cache()
     info = files.info(path)
     return info, next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+
+
+def close_file_system(files: Any) -> None:
+    """Close the connections of s3fs and its like, on their own loop.
+
+    They have no `close`, only a finalizer. Left to the garbage collector, that uses whichever loop
+    runs in the collecting thread, and fails on ours.
+    """
+
+    async def finalize() -> None:
+        others = asyncio.all_tasks()
+        for reference in weakref.getweakrefs(files):
+            call = reference.__callback__
+            about = call.peek() if isinstance(call, weakref.finalize) else None
+            if about and about[1] == files.close_session:
+                call(reference)
+        await asyncio.gather(*asyncio.all_tasks() - others, return_exceptions=True)
+
+    if hasattr(files, "close_session"):
+        with contextlib.suppress(Exception):  # The work is done, whatever becomes of this.
+            fsspec.asyn.sync(files.loop, finalize, timeout=_CLOSE_SECONDS)
 
 
 class _Session:
@@ -101,6 +126,8 @@ class FsspecStore:
 
     async def aclose(self) -> None:
         self._workers.close()
+        if self._session:
+            close_file_system(self._session.files)
 
     async def _run(self, name: str, call: Callable[[_Session], T]) -> T:
         def in_turn() -> T:

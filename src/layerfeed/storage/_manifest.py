@@ -2,14 +2,17 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, fields
+from typing import Any, TypeVar
+
+import xxhash
 
 from layerfeed._errors import CheckpointError
-from layerfeed.storage._checkpoint import check_relative
+from layerfeed.storage._checkpoint import check_relative, weight_file_names
 
 MANIFEST = "layerfeed-pack.json"
 FORMAT, VERSION = "layerfeed-pack", 1
+REPAIR = "Copy it again, or run the `layerfeed pack` command that made this copy, which repairs it."
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,12 @@ class PartEntry:
     raw_size: int
     frames: int
     table_checksum: str
+    raw_checksum: str
+
+
+@dataclass(frozen=True)
+class PackedEntry:
+    parts: list[PartEntry]
 
 
 @dataclass(frozen=True)
@@ -26,12 +35,32 @@ class PlainEntry:
     size: int
     checksum: str
 
+    @classmethod
+    def of(cls, data: bytes) -> "PlainEntry":
+        return cls(len(data), xxhash.xxh3_64_hexdigest(data))
+
+
+Entry = TypeVar("Entry", PartEntry, PlainEntry)
+
 
 @dataclass(frozen=True)
 class Manifest:
     source: str
-    packed: dict[str, list[PartEntry]]
+    packed: dict[str, PackedEntry]
     plain: dict[str, PlainEntry]
+
+    @property
+    def parts(self) -> list[PartEntry]:
+        return [part for entry in self.packed.values() for part in entry.parts]
+
+    def digest(self) -> str:
+        """It changes with the content, which `source` does only if the files had versions."""
+        return _checksum_of(asdict(self))
+
+    def rival_names(self) -> list[str]:
+        """Where transformers would find weights that were saved into the copy."""
+        indexes = [name for name in self.packed if name.endswith(".json")]
+        return sorted({*weight_file_names({}, None, None), *(indexes or self.packed)})
 
     def to_bytes(self) -> bytes:
         body = asdict(self)
@@ -41,7 +70,7 @@ class Manifest:
     @classmethod
     def parse(cls, table: dict[str, Any], label: str) -> "Manifest":
         version = table.get("version")
-        if table.get("format") == FORMAT and version not in (None, VERSION):
+        if table.get("format") == FORMAT and isinstance(version, int) and version > VERSION:
             raise CheckpointError(
                 f"{label} is packed in format version {version}, and this layerfeed reads version "
                 f"{VERSION}. Upgrade layerfeed."
@@ -52,19 +81,31 @@ class Manifest:
                 raise ValueError
             if table["checksum"] != _checksum_of(body):
                 raise ValueError
-            manifest = cls(
-                body["source"],
-                {name: [PartEntry(**p) for p in parts] for name, parts in body["packed"].items()},
-                {name: PlainEntry(**about) for name, about in body["plain"].items()},
-            )
+            packed = {
+                name: PackedEntry([_known(PartEntry, part) for part in about["parts"]])
+                for name, about in body["packed"].items()
+            }
+            plain = {name: _known(PlainEntry, about) for name, about in body["plain"].items()}
         except (KeyError, TypeError, ValueError, AttributeError):
             raise CheckpointError(
-                f"{MANIFEST} of {label} is damaged. Copy it again, or pack the model again."
+                f"{MANIFEST} of {label} is damaged. Copy it again, or pack to a new place."
             ) from None
-        part_names = [part.name for parts in manifest.packed.values() for part in parts]
-        for name in (*manifest.packed, *manifest.plain, *part_names):
+        manifest = cls(body["source"], packed, plain)
+        for name in (*packed, *plain, *(part.name for part in manifest.parts)):
             check_relative(name, MANIFEST)
         return manifest
+
+
+def holds_both(label: str, rival: str) -> CheckpointError:
+    return CheckpointError(
+        f"{label} holds both a packed model and {rival}. Move {rival} away to use the packed "
+        f"model, or {MANIFEST} to use the other. Check that config.json belongs to that one."
+    )
+
+
+def _known(kind: type[Entry], table: dict[str, Any]) -> Entry:
+    """Later releases may add keys."""
+    return kind(**{field.name: table[field.name] for field in fields(kind)})
 
 
 def _checksum_of(body: dict[str, Any]) -> str:

@@ -7,11 +7,11 @@ from bisect import bisect_right
 from collections.abc import Awaitable, Callable, Iterator
 from itertools import accumulate
 
-from layerfeed._errors import CheckpointError, MissingFileError
+from layerfeed._errors import CheckpointError, DeniedOrMissingError, MissingFileError
 from layerfeed.storage._checkpoint import for_each
 from layerfeed.storage._direct import address_of
 from layerfeed.storage._frames import DamagedFrameError, Decoder
-from layerfeed.storage._manifest import Manifest
+from layerfeed.storage._manifest import REPAIR, Manifest
 from layerfeed.storage._parts import Part, damaged
 from layerfeed.storage._protocol import PAGE, FileInfo, LocalFile, Store, check_range
 from layerfeed.storage._tensors import Extent
@@ -19,11 +19,13 @@ from layerfeed.storage._timeline import Timeline
 from layerfeed.storage._workers import Workers
 
 ReadStored = Callable[[Extent, memoryview], Awaitable[None]]
+Forget = Callable[[Extent], Awaitable[None]]
 
 
 class PackedStore:
     def __init__(self, inner: Store, manifest: Manifest, workers: Workers, timeline: Timeline):
         self.manifest = manifest
+        self.version = manifest.digest()
         self._inner, self._workers, self._timeline = inner, workers, timeline
         self._parts: dict[str, builtins.list[Part]] = {}
         self._decoders: asyncio.LifoQueue[Decoder] = asyncio.LifoQueue()
@@ -34,18 +36,25 @@ class PackedStore:
         return sorted([*self.manifest.packed, *self.manifest.plain])
 
     async def stat(self, name: str) -> FileInfo:
-        if (entries := self.manifest.packed.get(name)) is None:
+        try:
+            if name in self.manifest.packed:
+                return await self._stat_packed(name)
             return await self._inner.stat(name)
+        except (MissingFileError, DeniedOrMissingError) as error:
+            if name not in self.manifest.packed and name not in self.manifest.plain:
+                raise
+            # Not a MissingFileError, which callers take to mean that the model has no such file.
+            raise CheckpointError(f"The packed copy is incomplete. {error} {REPAIR}") from None
+
+    async def _stat_packed(self, name: str) -> FileInfo:
+        entries = self.manifest.packed[name].parts
         starts = [0, *accumulate(entry.raw_size for entry in entries)]
         if name not in self._parts:
             about = {entry.name: (entry, at) for entry, at in zip(entries, starts, strict=False)}
-            try:
-                parts = await for_each(about, lambda part: Part.open(self._inner, *about[part]))
-            except MissingFileError as error:
-                raise CheckpointError(f"{error} Copy it again, or pack the model again.") from None
+            parts = await for_each(about, lambda part: Part.open(self._inner, *about[part]))
             self._parts[name] = parts
         local = all(isinstance(part.file, LocalFile) for part in self._parts[name])
-        return (LocalFile if local else FileInfo)(name, starts[-1], self.manifest.source)
+        return (LocalFile if local else FileInfo)(name, starts[-1], self.version)
 
     async def read_into(self, file: FileInfo, offset: int, buffer: memoryview) -> None:
         if file.name not in self._parts:
@@ -62,19 +71,30 @@ class PackedStore:
 
     def stored(self, extent: Extent) -> builtins.list[Extent]:
         """The ranges of parts that hold these bytes."""
-        return [_stored_extent(part, frames) for part, frames in self._frames(extent)]
+        return [part.stored_extent(frames) for part, frames in self._frames(extent)]
 
     def frame_start(self, file: FileInfo, offset: int) -> int:
         """Where the frame that holds this byte begins."""
         part, frames = next(self._frames(Extent(file, offset, 1)))
         return int(part.raw_starts[frames.start])
 
-    async def decode_into(self, extent: Extent, buffer: memoryview, read: ReadStored) -> None:
+    async def decode_into(
+        self, extent: Extent, buffer: memoryview, read: ReadStored, forget: Forget | None = None
+    ) -> None:
+        """`forget` drops the copies that `read` keeps of a range."""
         for part, frames in self._frames(extent):
             start = max(extent.offset, int(part.raw_starts[frames.start]))
             stop = min(extent.end, int(part.raw_starts[frames.stop]))
             out = buffer[start - extent.offset : stop - extent.offset]
-            await self._decode_run(part, frames, start, out, read)
+            for is_last_try in (False, True):  # A frame may have been damaged on the way.
+                try:
+                    await self._decode_run(part, frames, start, out, read)
+                    break
+                except CheckpointError:
+                    if forget:
+                        await forget(part.stored_extent(frames))
+                    if is_last_try:
+                        raise
 
     def _frames(self, extent: Extent) -> Iterator[tuple[Part, range]]:
         parts = self._parts[extent.file.name]
@@ -88,7 +108,7 @@ class PackedStore:
         self, part: Part, frames: range, start: int, out: memoryview, read: ReadStored
     ) -> None:
         """The frames are read into the end of `out` itself, so they need no memory of their own."""
-        source = _stored_extent(part, frames)
+        source = part.stored_extent(frames)
         at: int | None = None
         if (room := len(out) - source.size) >= PAGE:
             at = room - (address_of(out) + room - source.offset) % PAGE  # As O_DIRECT likes it.
@@ -104,11 +124,6 @@ class PackedStore:
             await self._workers.run(decode)
         finally:
             self._decoders.put_nowait(decoder)
-
-
-def _stored_extent(part: Part, frames: range) -> Extent:
-    start, stop = (int(part.stored_starts[number]) for number in (frames.start, frames.stop))
-    return Extent(part.file, start, stop - start)
 
 
 def _decode_frames(

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from layerfeed._errors import UnreachableError
-from layerfeed.storage._checkpoint import read_json, stat_if_present
+from layerfeed.storage._checkpoint import for_each, read_json, stat_if_present
 from layerfeed.storage._loop import StoreLoop
-from layerfeed.storage._manifest import MANIFEST, Manifest
+from layerfeed.storage._manifest import MANIFEST, Manifest, holds_both
 from layerfeed.storage._protocol import PAGE, FileInfo, LocalFile, Store
 from layerfeed.storage._tensors import Extent
 from layerfeed.storage._timeline import Timeline
@@ -46,6 +47,9 @@ class Source:
             file = await stat_if_present(store, MANIFEST)
         if file:
             manifest = Manifest.parse(await read_json(store, file), self.loop.label)
+            rivals = await for_each(manifest.rival_names(), partial(stat_if_present, store))
+            if rival := next(filter(None, rivals), None):
+                raise holds_both(self.loop.label, rival.name)
             from layerfeed.storage._packed import PackedStore
 
             self.packed = PackedStore(store, manifest, self.loop.workers, self.timeline)
@@ -78,7 +82,8 @@ class Source:
 
     async def read_into(self, extent: Extent, buffer: memoryview) -> None:
         if self.packed and self.is_packed(extent.file):
-            await self.packed.decode_into(extent, buffer, self._read_stored)
+            forget = self.cache.forget if self.cache else None
+            await self.packed.decode_into(extent, buffer, self._read_stored, forget)
         else:
             await self._read_stored(extent, buffer)
 
