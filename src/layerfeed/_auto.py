@@ -29,6 +29,7 @@ class AutoModel:
         token: str | bool | None = None,
         storage_options: Mapping[str, Any] | None = None,
         trust_remote_code: bool | None = False,
+        adapter: str | os.PathLike[str] | None = None,
         progress: bool | None = None,
         **options: Any,
     ) -> Any:
@@ -52,6 +53,7 @@ class AutoModel:
             token: A Hub token.
             storage_options: Passed to the store, as in fsspec.
             trust_remote_code: Consent to run the repository's own Python code.
+            adapter: The source of a PEFT LoRA adapter. It stays in memory, outside the budgets.
             progress: Show a bar on stderr. The default is on in a terminal or a notebook.
             **options: What transformers takes, such as `attn_implementation` and config
                 overrides, and AirLLM's arguments. An unknown name is an error.
@@ -74,6 +76,7 @@ class AutoModel:
             "token": token,
             "storage_options": storage_options,
             "trust_remote_code": trust_remote_code,
+            "adapter": adapter,
             "progress": progress,
         }
         return open_model(*parse_options(source, options))

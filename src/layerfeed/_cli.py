@@ -128,6 +128,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     )
     add("--cache-dir", metavar="DIR", help=_CACHE_DIR_HELP)
     add("--exact", action="store_true", help="logits bit-identical to a fully loaded model's")
+    add("--adapter", metavar="SOURCE", help="a PEFT LoRA adapter")
     add("--attn-implementation", metavar="NAME", help="as in transformers")
 
 

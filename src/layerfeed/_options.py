@@ -1,5 +1,6 @@
 """From the arguments that users give to checked settings."""
 
+import os
 import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -8,8 +9,7 @@ import torch
 
 from layerfeed._errors import OptionError
 from layerfeed._sizes import parse_size
-from layerfeed.models.fitting import Limit
-from layerfeed.models.settings import Settings
+from layerfeed.models.settings import Limit, Settings
 from layerfeed.pipeline.device import choose_device
 from layerfeed.pipeline.free_memory import auto_device_budget, auto_host_budget
 from layerfeed.pipeline.progress import wants_progress
@@ -17,15 +17,16 @@ from layerfeed.storage._registry import Location
 
 _FOR_TRANSFORMERS = ("attn_implementation", "experts_implementation", "key_mapping")
 _OWN_NAMES = """device dtype host_memory device_memory disk_cache cache_dir exact revision subfolder
-    token storage_options trust_remote_code progress attn_implementation"""
+    token storage_options trust_remote_code progress adapter attn_implementation"""
 _NEEDLESS = {
     "layer_shards_saving_path": "no copy of the model is made",
     "max_seq_len": "sequences have no limit",
     "delete_original": "nothing is ever deleted",
 }
 _QUANTIZE_ELSEWHERE = (
-    "quantizing would need a copy of the model. Remove the argument. Use host_memory= and "
-    "device_memory= to bound the memory, and `layerfeed pack` for a smaller, lossless copy"
+    "quantizing would need a copy of the model. Remove the argument, and open a pre-quantized "
+    "checkpoint (bitsandbytes, AWQ, GPTQ, FP8). host_memory= and device_memory= bound the memory, "
+    "and `layerfeed pack` makes a smaller, lossless copy"
 )
 # transformers takes these, and here they mean nothing, or work at their default alone.
 _NO_EFFECT = "low_cpu_mem_usage weights_only offload_folder offload_state_dict offload_buffers"
@@ -65,6 +66,7 @@ def parse_options(source: object, options: Mapping[str, Any]) -> tuple[Location,
         disk_cache=_disk_budget(options.pop("disk_cache", 0)),
         cache_dir=options.pop("cache_dir", None),
         exact=_flag(options, "exact"),
+        adapter=_other_source(options, "adapter", location),
         progress=wants_progress(options.pop("progress", None)),
         trust_remote_code=_flag(options, "trust_remote_code"),
         read_ahead=options.pop("prefetching", True),
@@ -75,6 +77,14 @@ def parse_options(source: object, options: Mapping[str, Any]) -> tuple[Location,
         overrides=options,
         option_names=_OWN_NAMES.split(),
     )
+
+
+def _other_source(options: dict[str, Any], name: str, main: Location) -> Location | None:
+    if not isinstance(source := options.pop(name, None), str | os.PathLike | None):
+        raise OptionError(
+            f"{name}= is a {type(source).__name__}. Give a path, a Hub name or a URL."
+        )
+    return None if source is None else main.beside(source)
 
 
 def _flag(options: dict[str, Any], name: str, default: Any = False) -> Any:

@@ -30,6 +30,7 @@ class Plan:
     kept_on_disk: int
     bytes_per_token: int
     network_bytes_per_token: int
+    first_token_network_bytes: int
     requests_per_token: int
     link_bytes_per_second: float
     seconds_per_token: float
@@ -55,8 +56,9 @@ class Plan:
             "First token": _duration(self.first_token_seconds),
             "Later tokens": f"{each} each, limited by {self.bottleneck}",
             "100 tokens": _duration(self.first_token_seconds + 99 * self.seconds_per_token),
-            "Cost": self.network_bytes_per_token
-            and f"{size(100 * self.network_bytes_per_token)} over the network for 100 tokens. "
+            "Cost": self.first_token_network_bytes
+            and f"{size(self.first_token_network_bytes + 99 * self.network_bytes_per_token)} over "
+            "the network for 100 tokens. "
             "A bucket may charge for every byte and request.",
             "Would help most": self.advice,
         }
@@ -78,6 +80,8 @@ def plan(source: str | os.PathLike[str], **options: Any) -> Plan:
     converted = sum(unit.stored_size for unit in allocation.converted)
     on_host = sum(unit.stored_size for unit in allocation.host.kept)
     on_device = sum(unit.stored_size for unit in allocation.device.kept) if allocation.device else 0
+    on_host += allocation.host_experts.slots * allocation.host_experts.slot_size
+    on_device += allocation.device_experts.slots * allocation.device_experts.slot_size
     first = found.first_pass
     bottleneck = max(found.stages, key=found.stages.__getitem__)
     return Plan(
@@ -95,6 +99,7 @@ def plan(source: str | os.PathLike[str], **options: Any) -> Plan:
         kept_on_disk=first.cached_bytes,
         bytes_per_token=per_token.network_bytes + per_token.local_bytes,
         network_bytes_per_token=per_token.network_bytes,
+        first_token_network_bytes=first.network_bytes + first.cached_bytes,
         requests_per_token=per_token.network_requests + per_token.local_requests,
         link_bytes_per_second=found.link_bytes_per_second,
         seconds_per_token=found.seconds_per_token,

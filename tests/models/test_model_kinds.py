@@ -162,7 +162,7 @@ OWN_CONFIGS = {
     | {
         "head_dim": 16,
         "hc_lowrank": 8,
-        "layer_types": ["linear_attention", "indexed_attention"] * 2,
+        "layer_types": ["linear_attention", "full_attention"] * 2,
     }
     | {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
     | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}

@@ -17,7 +17,7 @@ _NAMES_BY_VALUE = {
     32: """moe_intermediate_size moe_shared_expert_intermediate_size expert_ffn_hidden_size
         shared_expert_intermediate_size kv_lora_rank q_lora_rank""",
     16: """head_dim global_head_dim v_head_dim linear_key_head_dim linear_value_head_dim
-        hidden_size_per_layer_input""",
+        hidden_size_per_layer_input mamba_chunk_size mamba_d_state chunk_size""",
     8: """num_experts num_local_experts n_routed_experts moe_num_experts qk_rope_head_dim
         qk_nope_head_dim rotary_dim""",
     DEPTH: "num_hidden_layers num_layers n_layer n_layers decoder_layers encoder_layers",

@@ -10,6 +10,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from layerfeed._errors import CheckpointError, OptionError, UnsupportedError
+from layerfeed.models.quantized import take_scheme
 from layerfeed.models.side_files import SideFiles
 
 # Where the named class is unknown: the endings of its name, and the table to look in instead.
@@ -37,6 +38,7 @@ class Architecture:
     model_class: type[PreTrainedModel]
     config: PreTrainedConfig
     generation_config: GenerationConfig | None
+    quantization: dict[str, Any] | None
 
 
 def find_architecture(
@@ -57,13 +59,16 @@ def find_architecture(
         side_files.fetch_code(auto_map)
     elif given_config is None:
         _check_known(stored)
-    _refuse_quantized(stored)
+    stored = copy.deepcopy(stored)
+    quantization = take_scheme(stored)
 
     side_files.write_json("config.json", stored)
     if given_config is None:
         config, unused = _load_config(side_files, overrides, trust_remote_code)
     else:
         config = copy.deepcopy(given_config)
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
         unused = {name: value for name, value in overrides.items() if not hasattr(config, name)}
         config.update({name: overrides[name] for name in overrides.keys() - unused.keys()})
 
@@ -85,7 +90,7 @@ def find_architecture(
     model_class = model_class or _class_from_transformers(config)
     if model_class.config_class is config.sub_configs.get("text_config"):
         config = config.get_text_config()
-    return Architecture(model_class, config, generation)
+    return Architecture(model_class, config, generation, quantization)
 
 
 def _check_fields(stored: dict[str, Any]) -> dict[str, Any]:
@@ -118,16 +123,6 @@ def _check_known(stored: dict[str, Any]) -> None:
         f"transformers {transformers.__version__} does not know the model_type {model_type!r}. "
         "Upgrade it: pip install -U transformers."
     )
-
-
-def _refuse_quantized(stored: dict[str, Any]) -> None:
-    for table in (stored, stored.get("text_config")):
-        if isinstance(table, dict) and (about := table.get("quantization_config")):
-            method = about.get("quant_method", "unknown") if isinstance(about, dict) else "unknown"
-            raise UnsupportedError(
-                f"The checkpoint is quantized ({method}), which layerfeed cannot stream. "
-                "Use the model's unquantized checkpoint."
-            )
 
 
 def _load_config(

@@ -2,26 +2,37 @@
 
 import contextlib
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from layerfeed._errors import OptionError
+from layerfeed.models.adapter import open_with_adapter
+from layerfeed.models.evaluation import Evaluator, scratch_needed
 from layerfeed.models.fitting import least_budget
 from layerfeed.models.opening import open_skeleton, place
 from layerfeed.models.partition import Partition, Tree
+from layerfeed.models.recipes import Recipe, allocations_of, extents_of
+from layerfeed.models.rows import rows_of
 from layerfeed.models.settings import Settings
-from layerfeed.models.side_files import open_source
 from layerfeed.models.weights import find_weights
 from layerfeed.pipeline.budget import Allocation, Budget, Tier
 from layerfeed.pipeline.probes import Rehearsal, Timing, Workload
-from layerfeed.pipeline.traffic import Traffic, choose_cached, traffic
-from layerfeed.pipeline.units import Unit
+from layerfeed.pipeline.traffic import (
+    Traffic,
+    choose_cached,
+    picked_share,
+    traffic,
+    traffic_per_token,
+)
+from layerfeed.pipeline.units import Unit, split_experts
 from layerfeed.storage._registry import Location
 from layerfeed.storage._source import Source
+from layerfeed.storage._spread import spread
 
-_CACHED_SAMPLE = 128 << 20
+_CACHED_SAMPLE, _LARGEST_MADE = 128 << 20, 32 << 20
 
 
 @dataclass(frozen=True)
@@ -43,16 +54,19 @@ class Estimate:
 
 def estimate(location: Location, settings: Settings) -> Estimate:
     with contextlib.ExitStack() as cleanup, torch.inference_mode(False), torch.no_grad():
-        source, side_files = open_source(location, cleanup)
+        source, side_files, _ = open_with_adapter(location, settings.adapter, cleanup)
         model = open_skeleton(source, side_files, settings)
-        tree = Tree(model, find_weights(model))
+        tree = Tree(model, find_weights(model), settings)
         partition, allocation = place(tree, source, settings)
         recurring = [unit for unit in partition.units if unit.recurs] or partition.units
         streamed = allocation.streamed(recurring)
-        per_token = traffic(source, streamed, allocation)
-        first_pass = traffic(source, recurring, allocation)
+        per_token = traffic_per_token(source, partition.units, allocation)
+        experts = split_experts(partition.units)[1]
+        first_pass = traffic(source, recurring + experts, allocation)  # A prompt picks most.
+        picked = _some_of(experts, picked_share(experts))
+        streamed += _some_of(picked, allocation.expert_misses(experts))
 
-        workload, stages = _probe_device(partition, recurring, allocation, settings.device)
+        workload, stages = _probe_device(partition, recurring + picked, allocation, settings.device)
         computed = stages["compute"] * workload.bytes_per_second()
         size = sum(unit.stored_size for unit in streamed)
         # Some of a Hub model's files may be local, and the network is what needs measuring.
@@ -95,24 +109,49 @@ def estimate(location: Location, settings: Settings) -> Estimate:
     )
 
 
+def _some_of(units: list[Unit], share: float) -> list[Unit]:
+    return spread(units, round(share * len(units)), lambda _: 1)
+
+
 def _probe_device(
     partition: Partition, recurring: list[Unit], allocation: Allocation, device: torch.device
 ) -> tuple[Workload, dict[str, float]]:
     """The seconds that a token takes to compute, and to copy to the device."""
     wanted = set(recurring)
-    used = [w.recipe.meta for w, pieces in partition.pieces.items() if pieces[0].unit in wanted]
+    dense, experts = map(set, split_experts(recurring))
+    used = [w.recipe.meta for w, pieces in partition.pieces.items() if pieces[0].unit in dense]
+    used += [p.recipe.meta[0] for unit in experts for p in partition.pieces_of_unit[unit]]
     size = sum(meta.nbytes for meta in used)
     matrices = [meta for meta in used if meta.ndim > 1 and meta.is_floating_point()]
     matrices.sort(key=torch.Tensor.numel)
     typical = matrices[len(matrices) * 2 // 3] if matrices else torch.empty(64, 64)
     workload = Workload(device, typical, size)
     stages = {"compute": size / workload.bytes_per_second()}
-    if scratch := sum(unit.scratch for unit in wanted - set(allocation.converted)):
-        stages["compute"] += scratch / workload.copy_bytes_per_second()
+    made = [p for u in wanted - set(allocation.converted) for p in partition.pieces_of_unit[u]]
+    stages["compute"] += _seconds_to_make([piece.recipe for piece in made], device)
     if device.type != "cpu":
         sent = sum(unit.stored_size for unit in wanted - set(allocation.resident))
         stages["transfer"] = sent / workload.transfer_bytes_per_second()
     return workload, stages
+
+
+def _seconds_to_make(recipes: list[Recipe], device: torch.device) -> float:
+    """Casting, stacking and expanding, timed on the first rows of a large weight, all zeros."""
+    if not (recipes := [recipe for recipe in recipes if allocations_of(recipe)]):
+        return 0
+    sample = sorted(recipes, key=lambda recipe: recipe.meta.nbytes)[len(recipes) * 3 // 4]
+    if sample.meta.nbytes > _LARGEST_MADE:
+        rows = max(1, len(sample.meta) * _LARGEST_MADE // sample.meta.nbytes)
+        sample = rows_of(sample, 0, rows) or sample
+    zeros = {e: torch.zeros(e.size, dtype=torch.uint8, device=device) for e in extents_of(sample)}
+    size = sum(map(scratch_needed, allocations_of(sample)))
+    scratch, times = torch.empty(size, dtype=torch.uint8, device=device), []
+    for _ in range(5):
+        began = time.perf_counter()
+        Evaluator(zeros.__getitem__, device, scratch)(sample)
+        scratch[:1].cpu()  # Waits for the device.
+        times.append(time.perf_counter() - began)
+    return min(times) * sum(sum(allocations_of(recipe)) for recipe in recipes) / size
 
 
 def _rehearse_cached(

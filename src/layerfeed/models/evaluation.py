@@ -11,6 +11,8 @@ from layerfeed.models.recipes import (
     Call,
     Constant,
     Edit,
+    Expanded,
+    Parts,
     Recipe,
     Step,
     Stored,
@@ -22,6 +24,8 @@ from layerfeed.pipeline.units import CACHE_LINE, DEVICE_ALIGNMENT, round_up
 from layerfeed.storage._tensors import Extent, elements_spanned
 
 _JOINS = (aten.cat, aten.stack)
+# Expanding makes temporaries, so it is done in tiles. On a CPU they stay in the cache.
+_TILE_ON_CPU, _TILE_ON_DEVICE = 1 << 19, 1 << 22
 
 
 def scratch_needed(size: int) -> int:
@@ -68,6 +72,8 @@ class Evaluator:
             return recipe.value.to(self._device)
         if isinstance(recipe, Call):
             return self._call(recipe)
+        if isinstance(recipe, Expanded):
+            return self._expand(recipe)
         if isinstance(recipe, Edit):
             return self.edit(private_copy(self(recipe.first)), recipe)
         raise CheckpointError(
@@ -81,6 +87,22 @@ class Evaluator:
             part = view(part)
         self._resolve(edit.step)(part)
         return value
+
+    def parts_of(self, recipe: Expanded) -> Parts:
+        return {name: self(part) for name, part in recipe.parts.items()}
+
+    def _expand(self, recipe: Expanded) -> torch.Tensor:
+        parts, out = self.parts_of(recipe), self._empty(recipe.meta)
+        elements = _TILE_ON_CPU if out.is_cpu else _TILE_ON_DEVICE
+        step = round_up(max(1, elements * len(out) // max(1, out.numel())), recipe.granule)
+        for start in range(0, len(out), step):
+            tile = out[start : start + step]
+            some = {
+                name: parts[name][recipe.rows_of_part(name, start, start + len(tile))]
+                for name in recipe.shares
+            }
+            tile.copy_(recipe.codec.expand(parts | some, tile.shape))
+        return out
 
     def _call(self, call: Call) -> torch.Tensor:
         first, step = map_leaves(call.first, Recipe, self), self._resolve(call.step)

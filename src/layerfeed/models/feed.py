@@ -1,7 +1,6 @@
 """`model.feed`."""
 
 import os
-import re
 import weakref
 from pathlib import Path
 from typing import Any, Self
@@ -67,12 +66,7 @@ class Feed:
         files, label = self._side_files, self._pipeline.loop.label
         files.fetch_for_tokenizer()
         present = {path.name for path in files.folder.iterdir() if path.suffix != ".py"}
-        # Given a config alone, transformers makes a tokenizer with an empty vocabulary.
-        has_vocabulary = any(
-            re.search(r"tokenizer\.json|vocab|\.(model|spm)|tekken", n) for n in present
-        )
-        if files.impostors and not has_vocabulary:
-            raise CheckpointError(files.impostors[0])
+        files.refuse_impostors()
         if not present - {"config.json", "generation_config.json"}:
             raise CheckpointError(
                 f"{label} has no {kind} files. Put them beside the weights, or in Python assign "

@@ -1,11 +1,9 @@
 """Choosing the units and their places, for a budget."""
 
-from dataclasses import dataclass
-from typing import Literal
-
 from layerfeed._errors import OptionError
 from layerfeed._sizes import format_size
 from layerfeed.models.partition import Partition, Tree
+from layerfeed.models.settings import Limit
 from layerfeed.pipeline import budget as budgets
 from layerfeed.pipeline.budget import Allocation, Budget
 
@@ -13,20 +11,12 @@ from layerfeed.pipeline.budget import Allocation, Budget
 _SLICES_OF_LARGEST, _SMALLEST_CAP, _LARGEST_LEAST_CAP = 8, 16 << 10, 8 << 20
 
 
-@dataclass(frozen=True)
-class Limit:
-    """What the user allows. One that was not `chosen` by them gives way to the least that works."""
-
-    size: int | Literal["min"]
-    chosen: bool = True
-
-
 def least_cap(tree: Tree, *, exact: bool) -> int:
     """There is no use in units smaller than the largest weight that cannot be sliced."""
-    largest = max(weight.stored_size for weight in tree.weights)
+    largest = max(weight.size for weight in tree.dense)
     whole = [
-        weight.stored_size
-        for weight in tree.weights
+        weight.size
+        for weight in tree.dense
         if not (weight.only_looked_up if exact else weight.has_rows)
     ]
     return max([min(max(largest // _SLICES_OF_LARGEST, _SMALLEST_CAP), _LARGEST_LEAST_CAP), *whole])
@@ -51,18 +41,23 @@ def fit(
         return finest, floor
 
     size = sum(weight.stored_size for weight in tree.weights)
-    if (budget.device or budget.host) >= size // 2:  # A cast may halve it.
-        whole = Partition(tree, max(floor_cap, size // 6), whole_matrices=True)
+    # A cast may halve the size. Quantized weights take room to expand, so they are cut up anyway.
+    is_plain = not any(weight.is_quantized for weight in tree.weights)
+    if is_plain and (budget.device or budget.host) >= size // 2:
+        whole = Partition(tree, max(floor_cap, size // 6), whole_matrices=True, routing=False)
         if allocation := budgets.keep_all(whole.units, budget):
             return whole, allocation
 
+    size = sum(weight.stored_size for weight in tree.dense)
     ring = budgets.ring_size(min(budget.host, budget.device or budget.host), size)
     cap = ring // budgets.UNITS_IN_A_RING
     while True:
         coarse = cap > floor_cap
         partition = Partition(tree, cap, whole_matrices=exact) if coarse else finest
         units = partition.units
-        if allocation := budgets.keep_all(units, budget) or budgets.keep_some(units, budget):
+        if allocation := (
+            is_plain and not tree.routed and budgets.keep_all(units, budget)
+        ) or budgets.keep_some(units, budget):
             return partition, allocation
         cap //= 2
 

@@ -2,20 +2,22 @@
 
 import contextlib
 import logging
+from functools import partial
 
 import torch
 from transformers import PreTrainedModel
 
 from layerfeed._sizes import format_size
 from layerfeed.models import facade
+from layerfeed.models.adapter import apply_adapter, open_with_adapter
 from layerfeed.models.architecture import find_architecture
+from layerfeed.models.experts import route_experts
 from layerfeed.models.feed import Feed
 from layerfeed.models.fitting import fit
 from layerfeed.models.partition import Partition, Tree
-from layerfeed.models.recipes import Recipe
 from layerfeed.models.recording import Placeholder
 from layerfeed.models.settings import Settings
-from layerfeed.models.side_files import SideFiles, open_source
+from layerfeed.models.side_files import SideFiles
 from layerfeed.models.skeleton import build_skeleton
 from layerfeed.models.streamed import Streamed
 from layerfeed.models.supply import Supply, Weight, read_now
@@ -24,7 +26,7 @@ from layerfeed.pipeline.budget import Allocation
 from layerfeed.pipeline.device import open_device
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.reader import Reader
-from layerfeed.pipeline.traffic import choose_cached, traffic
+from layerfeed.pipeline.traffic import choose_cached, traffic_per_token
 from layerfeed.storage._checkpoint import read_checkpoint, read_config, weight_file_names
 from layerfeed.storage._registry import Location
 from layerfeed.storage._source import Source
@@ -34,10 +36,11 @@ log = logging.getLogger("layerfeed")
 
 def open_model(location: Location, settings: Settings) -> PreTrainedModel:
     with contextlib.ExitStack() as on_failure, torch.inference_mode(False), torch.no_grad():
-        source, side_files = open_source(location, on_failure)
+        source, side_files, adapter = open_with_adapter(location, settings.adapter, on_failure)
         model = open_skeleton(source, side_files, settings)
         weights = find_weights(model)
-        partition, allocation = place(Tree(model, weights), source, settings)
+        tree = Tree(model, weights, settings)
+        partition, allocation = place(tree, source, settings)
         if source.cache:
             source.cache.claim()
         pipeline = Pipeline(
@@ -51,6 +54,9 @@ def open_model(location: Location, settings: Settings) -> PreTrainedModel:
         on_failure.callback(pipeline.close)
         supply = Supply(pipeline, partition.pieces_of_unit, settings.device, exact=settings.exact)
         _install(model, weights, partition, supply)
+        route_experts(tree.expert_layers, partition.experts, pipeline, exact=settings.exact)
+        if adapter:
+            apply_adapter(adapter, model)
         feed = Feed(
             supply,
             side_files,
@@ -59,7 +65,7 @@ def open_model(location: Location, settings: Settings) -> PreTrainedModel:
         )
         facade.attach(model, feed)
         on_failure.pop_all()
-    if size := traffic(source, pipeline.streamed, allocation).network_bytes:
+    if size := traffic_per_token(source, partition.units, allocation).network_bytes:
         log.warning(
             "%s of %s will be read over the network again for every token, and a bucket may "
             "charge for each byte. To read less, raise host_memory or disk_cache.",
@@ -83,14 +89,7 @@ def open_skeleton(source: Source, side_files: SideFiles, settings: Settings) -> 
     checkpoint = loop.run(read_checkpoint(source.files, loop.label, names))
     if not source.packed:
         side_files.witness = checkpoint.files[0]
-    reader = Reader(source)
-
-    def read_one(recipe: Recipe) -> torch.Tensor:
-        return read_now(reader, [recipe])[0]
-
-    model = build_skeleton(
-        architecture, checkpoint, read_one, settings.dtype, settings.load_options
-    )
+    model = build_skeleton(architecture, checkpoint, partial(read_now, Reader(source)), settings)
     model.name_or_path = model.config.name_or_path = loop.label
     return model
 
@@ -117,6 +116,7 @@ def _install(
                 if found := weights.get(id(old)):
                     pieces = partition.pieces.get(found) or [Piece(found.recipe)]
                     new = Streamed.of(Weight(supply, found, pieces))
+                    new = new.t() if found.is_transposed else new
                 elif not new.is_meta:
                     new = new.to(supply.device)
                 if isinstance(old, torch.nn.Parameter):
@@ -127,5 +127,7 @@ def _install(
         for name, value in vars(module).items():
             if isinstance(value, Placeholder):  # Derived from a weight while loading.
                 known = installed.get(id(value))
-                real = known[1] if known else value.cell.read_now(value.recipe).to(supply.device)
+                real = (
+                    known[1] if known else value.cell.read_now([value.recipe])[0].to(supply.device)
+                )
                 vars(module)[name] = real

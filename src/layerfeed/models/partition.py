@@ -1,6 +1,7 @@
 """Cutting a model into units no larger than a cap, from its module tree alone."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 import torch
 
 from layerfeed.models.evaluation import scratch_needed
-from layerfeed.models.recipes import allocations_of, extents_of
-from layerfeed.models.rows import rows_of
+from layerfeed.models.experts import ExpertLayer, find_expert_layers
+from layerfeed.models.recipes import allocations_of, extents_of, is_quantized
+from layerfeed.models.rows import row_granule, rows_of
+from layerfeed.models.settings import Settings
 from layerfeed.models.weights import Found, Piece, tensor_slots
 from layerfeed.pipeline.units import Unit, Use
 
@@ -73,27 +76,58 @@ def _prelude_modules(model: Any) -> set[torch.nn.Module]:
 
 
 class Tree:
-    def __init__(self, model: torch.nn.Module, weights: dict[int, Found]) -> None:
+    """`dense_root` and `dense` leave out the experts that can be read by routing."""
+
+    def __init__(
+        self, model: torch.nn.Module, weights: dict[int, Found], settings: Settings
+    ) -> None:
         self.prelude = _prelude_modules(model)
-        self.root = _grow("", model, weights, {})
         self.weights = [weight for weight in weights.values() if weight.stored_size]
+        self.expert_layers = find_expert_layers(model, weights, settings)
+        self.routed = {weight for layer in self.expert_layers for weight in layer.recipes}
+        self.dense = [weight for weight in self.weights if weight not in self.routed]
+        self.root = _grow("", model, weights, {})
+        others = {key: weight for key, weight in weights.items() if weight not in self.routed}
+        self.dense_root = _grow("", model, others, {}) if self.routed else self.root
 
 
 class Partition:
     """A block is one unit if it fits. Otherwise its modules are, or else slices of their rows.
 
     The small tensors of a block that is cut up form its companion unit, since they are used
-    between the large ones. With `whole_matrices`, only tables for lookup are sliced.
+    between the large ones. With `whole_matrices`, only tables for lookup are sliced. With
+    `routing`, each expert is a unit.
     """
 
-    def __init__(self, tree: Tree, cap: int, *, whole_matrices: bool) -> None:
+    def __init__(self, tree: Tree, cap: int, *, whole_matrices: bool, routing: bool = True) -> None:
         self.units: list[Unit] = []
         self.pieces: dict[Found, list[Piece]] = {}
         self.pieces_of_unit: dict[Unit, list[Piece]] = {}
         self._cap, self._whole_matrices = cap, whole_matrices
         self._prelude = tree.prelude
         self._companion: Unit | None = None
-        self._divide_outside_blocks(tree.root, is_root=True)
+        self.experts: dict[ExpertLayer, list[Unit]] = {}
+        self._divide_outside_blocks(tree.dense_root if routing else tree.root, is_root=True)
+        for layer in tree.expert_layers:
+            if routing and layer.recipes:
+                self._add_experts(layer)
+
+    def _add_experts(self, layer: ExpertLayer) -> None:
+        for weight, recipes in layer.recipes.items():
+            self.pieces[weight] = [
+                Piece(recipe, rows=range(number, number + 1))
+                for number, recipe in enumerate(recipes)
+            ]
+        for number in range(layer.count):
+            pieces = [self.pieces[weight][number] for weight in layer.recipes]
+            self._add_unit(
+                f"{layer.name}[{number}]",
+                pieces,
+                Use.ROUTED,
+                picks=layer.picks,
+                choices=layer.count,
+            )
+        self.experts[layer] = self.units[-layer.count :]
 
     def _divide_outside_blocks(self, node: _Node, *, is_root: bool = False) -> None:
         family = [node, *node.descendants()]
@@ -105,7 +139,7 @@ class Partition:
             self._add_alone(weight)
         self._add_group(node.name, [weight for weight in node.own if not weight.is_table])
         for child in node.children:
-            large_table = any(w.is_table and w.stored_size > self._cap for w in child.weights())
+            large_table = any(w.is_table and w.size > self._cap for w in child.weights())
             if node.is_list and not large_table and not any(w.is_table for w in child.own):
                 self._divide_block(child)
             else:
@@ -134,7 +168,7 @@ class Partition:
             self._divide_module(child)
 
     def _fits(self, weights: list[Found]) -> bool:
-        return sum(weight.stored_size for weight in weights) <= self._cap
+        return sum(weight.size for weight in weights) <= self._cap
 
     def _add_group(self, name: str, weights: list[Found]) -> None:
         if len(weights) > 1 and self._fits(weights):
@@ -150,8 +184,9 @@ class Partition:
             self._add(weight.name, [weight], use, is_table=weight.is_table)
             return
         count = len(weight.recipe.meta)
-        most = max(1, count * self._cap // weight.stored_size)
-        tile = next(tile for tile in _ROW_TILES if tile <= most)
+        granule = row_granule(weight.recipe)
+        most = max(granule, count * self._cap // weight.size)
+        tile = next(tile for tile in (math.lcm(n, granule) for n in _ROW_TILES) if tile <= most)
         slices = -(-count // (most // tile * tile))
         step = -(-count // (slices * tile)) * tile
         self.pieces[weight] = []
@@ -174,13 +209,14 @@ class Partition:
             self.pieces.update({w: [piece] for w, piece in zip(weights, pieces, strict=True)})
             self._add_unit(name, pieces, use or self._use_of(weights[0]), **traits)
 
-    def _add_unit(self, name: str, pieces: list[Piece], use: Use, **traits: bool) -> None:
+    def _add_unit(self, name: str, pieces: list[Piece], use: Use, **traits: Any) -> None:
         scratch = sum(scratch_needed(n) for piece in pieces for n in allocations_of(piece.recipe))
+        converts = scratch and not any(is_quantized(piece.recipe) for piece in pieces)
         unit = Unit(
             name,
             [extent for piece in pieces for extent in extents_of(piece.recipe)],
             scratch=scratch,
-            converted_size=scratch and sum(piece.recipe.meta.nbytes for piece in pieces),
+            converted_size=sum(piece.recipe.meta.nbytes for piece in pieces) if converts else 0,
             companion=self._companion,
             **traits,
             use=use,

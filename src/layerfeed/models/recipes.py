@@ -3,8 +3,10 @@
 Each node has a `meta` tensor with the shape, strides and dtype of its value.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -123,7 +125,43 @@ class Edit:
         return self.first.meta
 
 
-Recipe: TypeAlias = Stored | Constant | Unset | Call | Edit
+Parts: TypeAlias = dict[str, torch.Tensor]
+
+
+class Codec(NamedTuple):
+    """`expand(parts, shape)` gives the matrix.
+
+    A format whose product is not that of its expanded matrix has `linear(x, parts, shape, bias)`.
+    """
+
+    expand: Callable[[Parts, torch.Size], torch.Tensor]
+    linear: Callable[[torch.Tensor, Parts, torch.Size, Any], torch.Tensor] | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Expanded:
+    """A quantized matrix.
+
+    `shares` says how many rows of a part belong to one row of the matrix. Every row needs the whole
+    of the other parts.
+    """
+
+    codec: Codec
+    parts: dict[str, "Recipe"]
+    shares: Mapping[str, Fraction]
+    meta: torch.Tensor
+
+    @property
+    def granule(self) -> int:
+        """All parts can be cut at multiples of this many rows."""
+        return math.lcm(*(share.denominator for share in self.shares.values()))
+
+    def rows_of_part(self, name: str, start: int, stop: int) -> slice:
+        share = self.shares[name]
+        return slice(int(start * share), math.ceil(stop * share))
+
+
+Recipe: TypeAlias = Stored | Constant | Unset | Call | Edit | Expanded
 
 
 def view_of(recipe: Recipe, step: Step) -> Recipe:
@@ -136,6 +174,13 @@ def walk(recipe: Recipe) -> Iterator[Recipe]:
     if isinstance(recipe, Call | Edit):
         for source in leaves((recipe.first, recipe.step.args, recipe.step.kwargs), Recipe):
             yield from walk(source)
+    elif isinstance(recipe, Expanded):
+        for source in recipe.parts.values():
+            yield from walk(source)
+
+
+def is_quantized(recipe: Recipe) -> bool:
+    return any(isinstance(node, Expanded) for node in walk(recipe))
 
 
 def extents_of(recipe: Recipe) -> list[Extent]:
@@ -156,6 +201,8 @@ def allocations_of(recipe: Recipe) -> list[int]:
     for node in walk(recipe):
         if isinstance(node, Stored):
             sizes += [node.extent.size] if is_misaligned(node) else []
-        elif isinstance(node, Edit) or (isinstance(node, Call) and not node.step.op.is_view):
+        elif isinstance(node, Edit | Expanded) or (
+            isinstance(node, Call) and not node.step.op.is_view
+        ):
             sizes.append(node.meta.nbytes)
     return sizes

@@ -1,6 +1,6 @@
 """Placeholders that note what `from_pretrained` does to a checkpoint's tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -24,7 +24,7 @@ from layerfeed.models.recipes import (
 )
 from layerfeed.models.symbolic import Cell, Symbolic
 
-ReadNow = Callable[[Recipe], torch.Tensor]
+ReadNow = Callable[[Sequence[Recipe]], list[torch.Tensor]]
 _MOST_READ_AT_OPEN = 16 << 20
 _CPU = torch.device("cpu")
 
@@ -71,7 +71,7 @@ class Placeholder(Symbolic):
                     f"transformers needs the values of a {format_size(size)} tensor to load this "
                     f"model ({op}), so it cannot be streamed. Save it again with transformers."
                 )
-            return read_now(recipe)
+            return read_now([recipe])[0]
 
         return op(*map_leaves(args, cls, read), **map_leaves(kwargs, cls, read))
 

@@ -1,5 +1,6 @@
 """From the recipe of a tensor to the recipe of some of its rows, which reads only their bytes."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -9,12 +10,15 @@ from layerfeed.models.recipes import (
     Call,
     Constant,
     Edit,
+    Expanded,
     Recipe,
     Step,
     Stored,
     aten,
     leaves,
     map_leaves,
+    view_of,
+    walk,
 )
 
 
@@ -34,11 +38,13 @@ def rows_of(recipe: Recipe, start: int, stop: int) -> Recipe | None:
             return None
         first = rows_of(recipe.first, start, stop)
         return first and replace(recipe, first=first)
+    if isinstance(recipe, Expanded):
+        return _rows_of_expanded(recipe, start, stop)
     if not isinstance(recipe, Call):
         return None
-    if _is_elementwise(recipe):
+    if _is_elementwise(recipe) or _permutes_within_rows(recipe):
         first = rows_of(recipe.first, start, stop)
-        return first and _call(first, recipe.step)
+        return first and call(first, recipe.step)
     if recipe.step.op in (aten.cat.default, aten.stack.default):
         return _rows_of_joined(recipe, start, stop)
     if recipe.step.op.is_view:
@@ -46,7 +52,26 @@ def rows_of(recipe: Recipe, start: int, stop: int) -> Recipe | None:
     return None
 
 
-def _call(first: Recipe | list[Recipe], step: Step) -> Call:
+def row_granule(recipe: Recipe) -> int:
+    """Slices that meet at multiples of this many rows share no bytes."""
+    return math.lcm(*(node.granule for node in walk(recipe) if isinstance(node, Expanded)))
+
+
+def without_needless_copies(recipe: Recipe) -> Recipe:
+    """The same values, though perhaps with other strides and alignment."""
+    if not isinstance(recipe, Call):
+        return recipe
+    first, op = map_leaves(recipe.first, Recipe, without_needless_copies), recipe.step.op
+    if op is aten.clone.default:
+        return first  # type: ignore[no-any-return]
+    if op is aten.stack.default and len(first) == 1:
+        return view_of(first[0], Step(aten.unsqueeze.default, (_joined_dim(recipe),), {}))
+    # Other views depend on the strides of what they view.
+    keeps_meaning = not op.is_view or _permutes_within_rows(recipe)
+    return call(first, recipe.step) if keeps_meaning else recipe
+
+
+def call(first: Recipe | list[Recipe], step: Step) -> Call:
     return Call(first, step, step(map_leaves(first, Recipe, lambda recipe: recipe.meta)))
 
 
@@ -56,10 +81,36 @@ def _is_elementwise(recipe: Call | Edit) -> bool:
     return alone and (op in COPIES or torch.Tag.pointwise in op.tags)
 
 
+def _permutes_within_rows(recipe: Call) -> bool:
+    op, args, _, _ = recipe.step
+    if op is aten.transpose.int:
+        return all(dim % recipe.meta.ndim for dim in args)
+    return op is aten.permute.default and args[0][0] % recipe.meta.ndim == 0
+
+
+def _rows_of_expanded(recipe: Expanded, start: int, stop: int) -> Recipe | None:
+    granule, parts = recipe.granule, dict(recipe.parts)
+    first, last = start - start % granule, min(stop + -stop % granule, len(recipe.meta))
+    for name in recipe.shares:
+        some = recipe.rows_of_part(name, first, last)
+        if (part := rows_of(parts[name], some.start, some.stop)) is None:
+            return None
+        parts[name] = part
+    covering = replace(recipe, parts=parts, meta=recipe.meta[: last - first])
+    if (first, last) == (start, stop):
+        return covering
+    return view_of(covering, Step(aten.slice.Tensor, (0, start - first, stop - first), {}))
+
+
+def _joined_dim(recipe: Call) -> int:
+    _, args, kwargs, _ = recipe.step
+    return int(args[0] if args else kwargs.get("dim", 0)) % recipe.meta.ndim
+
+
 def _rows_of_joined(recipe: Call, start: int, stop: int) -> Recipe | None:
-    op, args, kwargs, _ = recipe.step
+    op = recipe.step.op
     parts: list[Recipe | None] = []
-    if (args[0] if args else kwargs.get("dim", 0)) % recipe.meta.ndim:
+    if _joined_dim(recipe):
         parts = [rows_of(part, start, stop) for part in recipe.first]
     elif op is aten.stack.default:
         parts = list(recipe.first[start:stop])
@@ -70,7 +121,7 @@ def _rows_of_joined(recipe: Call, start: int, stop: int) -> Recipe | None:
                 parts.append(rows_of(part, max(start, 0), min(stop, length)))
             start, stop = start - length, stop - length
     found = [part for part in parts if part]
-    return _call(found, recipe.step) if len(found) == len(parts) else None
+    return call(found, recipe.step) if len(found) == len(parts) else None
 
 
 def _rows_of_view(recipe: Call, start: int, stop: int) -> Recipe | None:

@@ -6,7 +6,15 @@ from typing import Any, Literal
 
 import torch
 
-from layerfeed.models.fitting import Limit
+from layerfeed.storage._registry import Location
+
+
+@dataclass(frozen=True)
+class Limit:
+    """What the user allows. One that was not `chosen` by them gives way to the least that works."""
+
+    size: int | Literal["min"]
+    chosen: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +28,7 @@ class Settings:
     disk_cache: int | Literal["auto"]
     cache_dir: str | os.PathLike[str] | None
     exact: bool
+    adapter: Location | None
     progress: bool
     trust_remote_code: bool
     read_ahead: bool

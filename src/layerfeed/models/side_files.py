@@ -70,6 +70,7 @@ class SideFiles:
         self.folder.mkdir()
         self.impostors: list[str] = []
         self.witness: FileInfo | None = None
+        self._has_tokenizer = False
 
     def write_json(self, name: str, table: dict[str, Any]) -> None:
         self._write(name, json.dumps(table).encode())
@@ -83,7 +84,17 @@ class SideFiles:
         wanted = {name for name in names if not (self.folder / name).exists()}
         self._loop.run(for_each(sorted(wanted), self._fetch))
 
+    def prefer_tokenizer_of(self, other: "SideFiles") -> None:
+        """An adapter may bring its own tokens and chat template."""
+        other.fetch_for_tokenizer()
+        self._has_tokenizer = any(_VOCABULARY.search(name) for name in other.names())
+        for name in other.names():
+            if self._has_tokenizer or "template" in name:
+                self._write(name, (other.folder / name).read_bytes())
+
     def fetch_for_tokenizer(self) -> None:
+        if self._has_tokenizer:
+            return
         store = self._loop.store
         # These files are fetched late, and must still belong to the weights that were opened.
         if self.witness and self._loop.run(store.stat(self.witness.name)) != self.witness:

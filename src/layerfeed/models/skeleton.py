@@ -12,10 +12,13 @@ from transformers import PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from layerfeed._errors import CheckpointError, LayerfeedError
+from layerfeed.models import quantized
 from layerfeed.models.architecture import Architecture
 from layerfeed.models.mismatch import explain_mismatch
-from layerfeed.models.recipes import Stored
+from layerfeed.models.quantized.table import Table
+from layerfeed.models.recipes import Recipe, Stored
 from layerfeed.models.recording import NoRandomWeights, Placeholder, ReadNow
+from layerfeed.models.settings import Settings
 from layerfeed.storage._checkpoint import Checkpoint
 
 log = logging.getLogger("layerfeed")
@@ -27,14 +30,22 @@ def build_skeleton(
     architecture: Architecture,
     checkpoint: Checkpoint,
     read_now: ReadNow,
-    dtype: torch.dtype | str,
-    load_options: dict[str, Any],
+    settings: Settings,
 ) -> PreTrainedModel:
-    placeholders = {
-        name: Placeholder.of(Stored.of(name, entry), read_now)
-        for name, entry in checkpoint.tensors.items()
-    }
     _check_some_weights(checkpoint)
+    recipes: dict[str, Recipe] = {
+        name: Stored.of(name, entry) for name, entry in checkpoint.tensors.items()
+    }
+    dtype, scheme = settings.dtype, architecture.quantization
+    if scheme:
+        if not isinstance(dtype, torch.dtype):
+            dtype = _own_dtype(architecture, recipes)
+        table = Table(recipes, scheme, dtype, settings.exact, checkpoint.absent, read_now)
+        quantized.expand(table, architecture.model_class, architecture.config)
+    # A repository's own code may unpack its weights itself.
+    if scheme or architecture.model_class.__module__.startswith("transformers."):
+        quantized.refuse_leftovers(recipes, scheme["quant_method"] if scheme else None)
+    placeholders = {name: Placeholder.of(recipe, read_now) for name, recipe in recipes.items()}
     with _one_at_a_time, _quietly() as said:
         try:
             with NoRandomWeights(read_now):
@@ -46,7 +57,7 @@ def build_skeleton(
                     generation_config=architecture.generation_config,
                     output_loading_info=True,
                     ignore_mismatched_sizes=True,
-                    **load_options,
+                    **settings.load_options,
                 )
         except LayerfeedError:
             raise
@@ -68,6 +79,13 @@ def build_skeleton(
     if unused := sorted(report["unexpected_keys"]):
         log.warning("%s does not use the checkpoint's %s.", type(model).__name__, _some_of(unused))
     return model
+
+
+def _own_dtype(architecture: Architecture, recipes: dict[str, Recipe]) -> torch.dtype:
+    named = [architecture.config.dtype, architecture.config.get_text_config().dtype]
+    stored = (recipe.meta.dtype for name, recipe in recipes.items() if name.endswith(".weight"))
+    plain = (torch.bfloat16, torch.float16, torch.float32)
+    return next((dtype for dtype in (*named, *stored) if dtype in plain), plain[0])
 
 
 def _some_of(names: list[str]) -> str:

@@ -41,11 +41,11 @@ def _times_w_transposed(x: Tensor, slices: Slices, rows: int, bias: Tensor | Non
         (some, functional.linear(x, value, None if bias is None else bias[..., some]))
         for some, value in slices
     )
-    return _join(parts, rows, dim=-1)
+    return join(parts, rows, dim=-1)
 
 
 def _w_times(x: Tensor, slices: Slices, rows: int, _: Tensor | None) -> Tensor:
-    return _join(((some, value @ x) for some, value in slices), rows, dim=-min(2, x.ndim))
+    return join(((some, value @ x) for some, value in slices), rows, dim=-min(2, x.ndim))
 
 
 def _times_w(x: Tensor, slices: Slices, rows: int, bias: Tensor | None) -> Tensor:
@@ -60,7 +60,7 @@ def _times_w(x: Tensor, slices: Slices, rows: int, bias: Tensor | None) -> Tenso
     return result
 
 
-def _join(parts: Slices, rows: int, dim: int) -> Tensor:
+def join(parts: Slices, rows: int, dim: int) -> Tensor:
     result = None
     for some, part in parts:
         if result is None:

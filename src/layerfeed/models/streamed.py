@@ -14,7 +14,17 @@ from torch.nn import functional
 from layerfeed._errors import LayerfeedError
 from layerfeed._sizes import format_size
 from layerfeed.models import sliced
-from layerfeed.models.recipes import Constant, Recipe, leaves, map_leaves, shares_memory
+from layerfeed.models.evaluation import private_copy
+from layerfeed.models.recipes import (
+    Constant,
+    Expanded,
+    Recipe,
+    Step,
+    aten,
+    leaves,
+    map_leaves,
+    shares_memory,
+)
 from layerfeed.models.supply import Weight
 from layerfeed.models.symbolic import Symbolic
 from layerfeed.models.weights import Found, Piece
@@ -112,13 +122,14 @@ class Streamed(Symbolic):
         with main.cell.supply.pipeline.turn(), torch.no_grad():
             if op is functional.embedding and (rows := main._embed(*args, **kwargs)) is not None:
                 return rows
-            if (product := main._multiply_in_slices(op, args, kwargs)) is not None:
-                return product
+            for multiply in (main._multiply_packed, main._multiply_in_slices):
+                if (product := multiply(op, args, kwargs)) is not None:
+                    return product
 
             if main.cell.pieces[0].value is not None and len(main.cell.pieces) == 1:
                 main.cell.supply.pipeline.moved_on_to(main.cell.pieces[0].unit)
             # Only one unit is in memory for sure, so weights from the others are copied first.
-            unit = main.cell.pieces[0].unit if len(main.cell.pieces) == 1 else None
+            unit = place[0].unit if (place := main._place()) else None
             values = {id(tensor): tensor._own() for tensor in weights if not tensor._lies_in(unit)}
             lent = {id(tensor): tensor._borrow() for tensor in weights if id(tensor) not in values}
             values |= lent
@@ -133,18 +144,32 @@ class Streamed(Symbolic):
             return map_leaves(result, Tensor, detached)
 
     def _lies_in(self, unit: object) -> bool:
-        first, *others = self.cell.pieces
-        return not others and (first.unit is unit or first.value is not None)
+        place = self._place()
+        return place is not None and (place[0].unit is unit or place[0].value is not None)
+
+    def _place(self) -> tuple[Piece, tuple[Step, ...]] | None:
+        """The one piece that holds this tensor, if there is one, and the views of it."""
+        pieces, views = self.cell.pieces, self.views
+        if len(pieces) == 1:
+            return pieces[0], views
+        if self.cell.is_routed and views and views[0].op is aten.select.int:
+            dim, expert = views[0].args
+            if dim == 0:
+                return pieces[expert], (Step(aten.select.int, (0, 0), {}), *views[1:])
+        return None
 
     def _borrow(self) -> Tensor:
-        supply, (piece,) = self.cell.supply, self.cell.pieces
+        place = self._place()
+        assert place
         with torch.inference_mode(False), torch.no_grad():
-            return self._as_loaded(supply.borrow(piece))
+            return self._as_loaded(self.cell.supply.borrow(place[0]), place[1])
 
     def _own(self) -> Tensor:
         weight, supply = self.cell, self.cell.supply
         with torch.inference_mode(False), torch.no_grad():
             if len(weight.pieces) > 1:
+                if self._place():
+                    return private_copy(self._borrow())
                 if (part := self._from_some_rows()) is not None:
                     return part
                 if not supply.warned_of_whole:
@@ -153,12 +178,17 @@ class Streamed(Symbolic):
                     log.warning(
                         "%s is needed whole, so it takes %s beyond the budget.", weight.name, size
                     )
-            return self._as_loaded(supply.own(weight))
+            return self._as_loaded(supply.own(weight), self.views)
 
     def _from_some_rows(self) -> Tensor | None:
         """A view that lies within a few rows of a sliced matrix needs only those."""
         whole, view = self.cell.recipe.meta, self.meta
-        if not whole.is_contiguous() or view.dtype != whole.dtype or not view.numel():
+        if (
+            self.cell.is_routed
+            or not whole.is_contiguous()
+            or view.dtype != whole.dtype
+            or not view.numel()
+        ):
             return None
         first, offset = divmod(int(view.storage_offset() - whole.storage_offset()), whole.shape[1])
         count = -(-(offset + elements_spanned(tuple(view.shape), view.stride())) // whole.shape[1])
@@ -167,9 +197,9 @@ class Streamed(Symbolic):
         rows = self.cell.supply.look_up(self.cell, torch.arange(first, first + count))
         return rows.as_strided(view.shape, view.stride(), offset)
 
-    def _as_loaded(self, value: Tensor) -> Tensor:
+    def _as_loaded(self, value: Tensor, views: tuple[Step, ...]) -> Tensor:
         value = self._as_parameter(value)
-        for view in self.views:
+        for view in views:
             value = view(value)
         return value
 
@@ -204,11 +234,32 @@ class Streamed(Symbolic):
                 return None
             return supply.look_up(table, input)
 
+    def _multiply_packed(
+        self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Tensor | None:
+        """A linear layer whose quantized format has a product of its own."""
+        weight = self.cell
+        linear = weight.recipe.codec.linear if isinstance(weight.recipe, Expanded) else None
+        if not linear or op is not functional.linear or self.views or args[1] is not self:
+            return None
+        operands = (args[0], args[2] if len(args) > 2 else kwargs.get("bias"))
+        x, bias = map_leaves(operands, Streamed, Streamed._own)
+
+        def products() -> Iterator[tuple[slice, Tensor]]:
+            for piece in weight.pieces:
+                some = (
+                    slice(piece.rows.start, piece.rows.stop) if piece.rows else slice(0, len(self))
+                )
+                parts, shape = weight.supply.borrow_packed(piece), piece.recipe.meta.shape
+                yield some, linear(x, parts, shape, None if bias is None else bias[some])
+
+        return sliced.join(products(), len(self), dim=-1)
+
     def _multiply_in_slices(
         self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Tensor | None:
         """A product with a weight that comes in slices, if the operation is one."""
-        if len(self.cell.pieces) == 1 or self.cell.supply.exact:
+        if len(self.cell.pieces) == 1 or self.cell.supply.exact or self.cell.is_routed:
             return None
         whole = self.cell.recipe.meta
         transposed = (self.meta.shape, self.meta.stride()) == (whole.T.shape, whole.T.stride())

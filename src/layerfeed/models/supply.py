@@ -8,6 +8,8 @@ from layerfeed.models.evaluation import Evaluator, private_copy
 from layerfeed.models.recipes import (
     Constant,
     Edit,
+    Expanded,
+    Parts,
     Recipe,
     allocations_of,
     extents_of,
@@ -46,6 +48,7 @@ class Weight(Cell):
             p.unit and p.unit.use is not Use.LOOKUP for p in pieces
         )
         self.is_table = found.is_table and not with_block
+        self.is_routed = any(piece.unit and piece.unit.use is Use.ROUTED for piece in pieces)
         self.needs_grad = found.is_parameter and found.recipe.meta.is_floating_point()
 
     def change(self, recipe: Recipe) -> None:
@@ -79,9 +82,7 @@ class Supply:
         if (unit := piece.unit) is None:
             piece.value = Evaluator(self._no_bytes, self.device)(piece.recipe)
             return piece.value
-        for earlier in self.pipeline.due_before(unit):
-            self._acquire(earlier)
-        if (loaded := self._acquire(unit, detour)) is None:
+        if (loaded := self._acquire_in_order(unit, detour)) is None:
             return self.borrow(piece)
         if unit in self.pipeline.resident and not allocations_of(piece.recipe):
             piece.value = Evaluator(loaded.bytes_of, self.device)(piece.recipe)
@@ -95,6 +96,14 @@ class Supply:
         if piece.recipe not in self._made:
             self._made[piece.recipe] = self._evaluate(piece.recipe)
         return self._made[piece.recipe]
+
+    def borrow_packed(self, piece: Piece) -> Parts:
+        """The parts of a quantized piece, on the same terms."""
+        assert piece.unit
+        assert isinstance(piece.recipe, Expanded)
+        loaded = self._acquire_in_order(piece.unit)
+        assert loaded
+        return Evaluator(loaded.bytes_of, self.device).parts_of(piece.recipe)
 
     def own(self, weight: Weight) -> torch.Tensor:
         """The whole weight, in memory that nothing overwrites."""
@@ -179,6 +188,11 @@ class Supply:
             within = (wanted[start:stop] - _rows(piece).start).to(self.device)
             rows[start:stop] = self.borrow(piece, units[number:])[within]
         return rows
+
+    def _acquire_in_order(self, unit: Unit, detour: Sequence[Unit] | None = None) -> Loaded | None:
+        for earlier in self.pipeline.due_before(unit):
+            self._acquire(earlier)
+        return self._acquire(unit, detour)
 
     def _acquire(self, unit: Unit, detour: Sequence[Unit] | None = None) -> Loaded | None:
         """None for a converted unit, whose pieces have their values from now on."""

@@ -7,7 +7,15 @@ from functools import cached_property
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from layerfeed.models.recipes import Recipe, extents_of
+from layerfeed.models.recipes import (
+    Call,
+    Expanded,
+    Recipe,
+    allocations_of,
+    aten,
+    extents_of,
+    is_quantized,
+)
 from layerfeed.models.recording import Placeholder
 from layerfeed.models.rows import rows_of
 from layerfeed.pipeline.units import Unit
@@ -17,21 +25,34 @@ Table = dict[str, torch.Tensor | None]
 
 @dataclass(eq=False)
 class Found:
-    """One tensor of the skeleton, and each module that holds it."""
+    """One tensor of the skeleton, and each module that holds it.
+
+    With `is_transposed`, the recipe gives its transpose, since that is what has rows in the file.
+    """
 
     name: str
     recipe: Recipe
     is_parameter: bool
     holders: list[tuple[torch.nn.Module, str]] = field(default_factory=list)
+    is_transposed: bool = False
 
     @cached_property
     def stored_size(self) -> int:
         return sum(extent.size for extent in set(extents_of(self.recipe)))
 
     @cached_property
+    def is_quantized(self) -> bool:
+        return is_quantized(self.recipe)
+
+    @cached_property
+    def size(self) -> int:
+        """What counts against the cap on a unit."""
+        return sum(allocations_of(self.recipe)) if self.is_quantized else self.stored_size
+
+    @cached_property
     def has_rows(self) -> bool:
         """Whether it is a matrix that is used in a way that works on some rows at a time."""
-        kinds = (torch.nn.Linear, torch.nn.Embedding, Conv1D)
+        kinds = (torch.nn.Linear, Conv1D, *([] if self.is_transposed else [torch.nn.Embedding]))
         return (
             all(isinstance(module, kinds) and name == "weight" for module, name in self.holders)
             and self.recipe.meta.ndim == 2
@@ -67,6 +88,12 @@ def tensor_slots(module: torch.nn.Module) -> Iterator[tuple[Table, str, torch.Te
                 yield table, name, tensor
 
 
+def _untransposed(recipe: Recipe) -> Recipe | None:
+    if isinstance(recipe, Call) and recipe.step.op is aten.t.default:
+        return recipe.first if isinstance(recipe.first, Expanded) else None
+    return None
+
+
 def find_weights(model: torch.nn.Module) -> dict[int, Found]:
     """By the id of their placeholder, in the order of the module tree."""
     found: dict[int, Found] = {}
@@ -76,6 +103,9 @@ def find_weights(model: torch.nn.Module) -> dict[int, Found]:
                 if id(tensor) not in found:
                     is_parameter = table is module._parameters
                     full_name = f"{path}.{name}" if path else name
-                    found[id(tensor)] = Found(full_name, tensor.recipe, is_parameter)
+                    recipe, stored = tensor.recipe, _untransposed(tensor.recipe)
+                    found[id(tensor)] = Found(
+                        full_name, stored or recipe, is_parameter, is_transposed=bool(stored)
+                    )
                 found[id(tensor)].holders.append((module, name))
     return found

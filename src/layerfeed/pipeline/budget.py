@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from layerfeed.pipeline.units import Unit, Use
+from layerfeed.pipeline.units import DEVICE_ALIGNMENT, Unit, Use, round_up, split_experts
 from layerfeed.storage._spread import spread
 
 UNITS_IN_A_RING = 4
 _USUAL_RING, _LARGEST_RING = 256 << 20, 2 << 30
+_USUAL_EXPERT_RING = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,15 @@ class Budget:
 
 @dataclass(frozen=True)
 class Tier:
+    """Experts are kept on a shelf, in `slots` of `slot_size` bytes, as their use decides."""
+
     ring: int = 0
     kept: list[Unit] = field(default_factory=list)
+    slots: int = 0
+    slot_size: int = 0
+
+    def size(self, size_of: Callable[[Unit], int]) -> int:
+        return self.ring + sum(map(size_of, self.kept)) + self.slots * self.slot_size
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,7 @@ class Allocation:
     """`scratch`, `companion` and the `converted` units lie where the computing is done.
 
     A converted unit is read once, and what is kept of it is the weights made from its bytes.
+    Experts have tiers of their own, so that reading them never waits for room or evicts a forecast.
     """
 
     host: Tier
@@ -39,6 +48,8 @@ class Allocation:
     scratch: int = 0
     companion: int = 0
     converted: list[Unit] = field(default_factory=list)
+    host_experts: Tier = Tier()
+    device_experts: Tier = Tier()
 
     @property
     def resident(self) -> list[Unit]:
@@ -52,14 +63,20 @@ class Allocation:
         # If the ring holds them all at once, they never leave it.
         return streamed if sum(map(_host_size, streamed)) > self.host.ring else []
 
+    def expert_misses(self, experts: Sequence[Unit]) -> float:
+        """The share of the picked experts that must be read, if all are equally likely."""
+        slots = self.host_experts.slots + self.device_experts.slots
+        return max(0, 1 - slots / len(experts)) if experts else 0
+
     @property
     def total(self) -> Budget:
         working = self.scratch + self.companion
         working += sum(unit.converted_size for unit in self.converted)
-        host = self.host.ring + sum(map(_host_size, self.host.kept))
+        host = self.host.size(_host_size) + self.host_experts.size(_host_size)
         if self.device is None:
             return Budget(host + working)
-        return Budget(host, self.device.ring + sum(map(_device_size, self.device.kept)) + working)
+        device = self.device.size(_device_size) + self.device_experts.size(_device_size)
+        return Budget(host, device + working)
 
 
 def _host_size(unit: Unit) -> int:
@@ -82,9 +99,12 @@ def ring_size(budget: int, model_size: int) -> int:
 def least(units: Sequence[Unit], *, on_device: bool) -> Allocation:
     """One unit at a time, and nothing kept."""
     size_of = _device_size if on_device else _host_size
+    dense, experts = split_experts(units)
     return Allocation(
-        Tier(_largest(units, _host_size)),
-        Tier(_largest(units, _device_size)) if on_device else None,
+        Tier(_largest(dense, _host_size)),
+        Tier(_largest(dense, _device_size)) if on_device else None,
+        host_experts=Tier(_largest(experts, _host_size)),
+        device_experts=Tier(_largest(experts, _device_size) if on_device else 0),
         scratch=max((unit.scratch for unit in units), default=0),
         companion=_largest([unit for unit in units if unit.is_companion], size_of),
     )
@@ -113,14 +133,41 @@ def keep_some(units: Sequence[Unit], budget: Budget) -> Allocation | None:
     if not budget.covers(floor.total):
         return None
     working = floor.scratch + floor.companion
-    if budget.device is None:
-        host, device = _divide(budget.host - working, units, [], _host_size), None
-    else:
-        device = _divide(budget.device - working, units, [], _device_size)
-        on_device = set(device.kept)
-        others = [unit for unit in units if unit not in on_device]
-        host = _divide(budget.host, others, device.kept, _host_size)
-    return Allocation(host, device, floor.scratch, floor.companion)
+    dense, experts = split_experts(units)
+    device, device_experts, host_room = None, Tier(), budget.host - working
+    if budget.device is not None:
+        room, host_room = budget.device - working, budget.host
+        device, device_experts = _share(room, dense, [], experts, len(experts), _device_size)
+    on_device = dict.fromkeys(device.kept if device else ())
+    others = [unit for unit in dense if unit not in on_device]
+    homeless = len(experts) - device_experts.slots
+    host, host_experts = _share(host_room, others, [*on_device], experts, homeless, _host_size)
+    return Allocation(
+        host, device, floor.scratch, floor.companion, [], host_experts, device_experts
+    )
+
+
+def _share(
+    budget: int,
+    dense: Sequence[Unit],
+    passing: Sequence[Unit],
+    experts: Sequence[Unit],
+    homeless: int,
+    size_of: Callable[[Unit], int],
+) -> tuple[Tier, Tier]:
+    """What every token uses is worth more than any expert, and an expert more than the rest."""
+    if not experts:
+        return _divide(budget, dense, passing, size_of), Tier()
+    largest, least_dense = _largest(experts, size_of), _largest([*dense, *passing], size_of)
+    slot = round_up(largest, max(DEVICE_ALIGNMENT, *(unit.host.alignment for unit in experts)))
+    picks = max(unit.picks for unit in experts)
+    wanted = max((picks + 1) * slot, min(_USUAL_EXPERT_RING, budget // 8))
+    ring = max(largest, min(wanted, budget // 2, budget - least_dense))
+    usual = sum(size_of(unit) for unit in dense if unit.recurs) + least_dense
+    room = min(budget - ring, max(usual, budget - ring - homeless * slot))
+    tier = _divide(room, dense, passing, size_of)
+    slots = min(homeless, (budget - ring - tier.size(size_of)) // slot)
+    return tier, Tier(ring, [], slots, slot)
 
 
 def _divide(

@@ -1,13 +1,14 @@
 """The queue of units in device memory, fed from the host queue by the copy stream."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 
 from layerfeed.pipeline.budget import Tier
 from layerfeed.pipeline.device import Device, Event
 from layerfeed.pipeline.host_queue import READ_AHEAD_OF_KEPT, HostQueue
 from layerfeed.pipeline.ring import Ring
+from layerfeed.pipeline.shelf import Shelf
 from layerfeed.pipeline.units import DEVICE_ALIGNMENT, Loaded, Unit
 from layerfeed.storage._timeline import Timeline
 
@@ -29,7 +30,8 @@ class DeviceQueue:
         end = ring_size
         for unit in tier.kept:
             self._homes[unit] = range(end, end := end + unit.device.size)
-        self._memory = device.empty(end)
+        self._shelf = Shelf(tier, self._homes, self._vacate, start=end)
+        self._memory = device.empty(self._shelf.end)
         # The allocator may have handed over memory that queued kernels still use.
         device.copy_waits_for(device.mark_compute())
         self._freed: list[tuple[range, Event]] = []
@@ -59,6 +61,13 @@ class DeviceQueue:
     def read_ahead(self, upcoming: Iterable[Unit], used: Iterable[Unit]) -> None:
         upcoming = list(islice(upcoming, _HORIZON))
         self._top_up(self._trim(upcoming, used), upcoming)
+
+    def expect(self, picked: Sequence[Unit], likely: Sequence[Unit]) -> None:
+        self._collect_copies(wait=True)  # The host may give their slots to others.
+        self._shelf.offer(picked, likely, self._ring.placed)
+        self._host.expect(
+            *([u for u in units if u not in self._homes] for units in (picked, likely))
+        )
 
     def reset(self) -> None:
         self._device.drain()
@@ -127,5 +136,5 @@ class DeviceQueue:
         return self._homes[unit] if unit in self._homes else self._ring.placed[unit]
 
     def _vacate(self, unit: Unit, span: range) -> None:
-        del self._arrivals[unit]
+        self._arrivals.pop(unit, None)
         self._freed.append((span, self._device.mark_compute()))

@@ -1,11 +1,12 @@
 """The bounded queue of units in host memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from layerfeed.pipeline.budget import Tier
 from layerfeed.pipeline.memory import HostMemory
 from layerfeed.pipeline.reader import Read, Reader
 from layerfeed.pipeline.ring import Ring
+from layerfeed.pipeline.shelf import Shelf
 from layerfeed.pipeline.units import Loaded, Unit
 
 READ_AHEAD_OF_KEPT = 512 << 20
@@ -24,7 +25,9 @@ class HostQueue:
         end = 0
         for unit in sorted(tier.kept, key=lambda unit: -unit.host.alignment):
             self._homes[unit] = range(end, end := end + unit.host.size)
-        self.ring_memory, self.home_memory = HostMemory(tier.ring), HostMemory(end)
+        self._shelf = Shelf(tier, self._homes, self._vacate, start=end)
+        self.ring_memory, self.home_memory = HostMemory(tier.ring), HostMemory(self._shelf.end)
+        self._urgent = False
         self._reads: dict[Unit, Read] = {}
 
     def get(self, unit: Unit, upcoming: Iterable[Unit], used: Iterable[Unit]) -> Loaded:
@@ -46,6 +49,11 @@ class HostQueue:
     ) -> None:
         """The `held` units stay where they are."""
         self._fill(self._trim([unit for unit in held if unit not in self._homes], upcoming, used))
+
+    def expect(self, picked: Sequence[Unit], likely: Sequence[Unit]) -> None:
+        """A router has picked. Without others that are `likely`, computing waits for these."""
+        self._urgent = not likely
+        self._shelf.offer(picked, likely, self._ring.placed)
 
     def get_if_ready(self, unit: Unit) -> Loaded | None:
         read = self._reads.get(unit)
@@ -96,7 +104,7 @@ class HostQueue:
     def _start(self, unit: Unit, *, urgent: bool = False) -> None:
         memory, span = self._find(unit)
         buffer = memory.buffer[span.start : span.stop]
-        self._reads[unit] = self._reader.start(unit, buffer, urgent=urgent)
+        self._reads[unit] = self._reader.start(unit, buffer, urgent=urgent or self._urgent)
 
     def _loaded(self, unit: Unit) -> Loaded:
         memory, span = self._find(unit)
@@ -108,4 +116,5 @@ class HostQueue:
         return self.ring_memory, self._ring.placed[unit]
 
     def _vacate(self, unit: Unit, _: range) -> None:
-        self._reader.cancel(self._reads.pop(unit))
+        if read := self._reads.pop(unit, None):
+            self._reader.cancel(read)

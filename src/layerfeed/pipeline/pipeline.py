@@ -10,16 +10,17 @@ from itertools import chain
 import torch
 
 from layerfeed._errors import LayerfeedError
-from layerfeed.pipeline.budget import Allocation
+from layerfeed.pipeline.budget import Allocation, Tier
 from layerfeed.pipeline.device import Device, Event
 from layerfeed.pipeline.device_queue import DeviceQueue
+from layerfeed.pipeline.expert_queue import ExpertQueue
 from layerfeed.pipeline.host_queue import HostQueue
 from layerfeed.pipeline.memory import HostMemory
 from layerfeed.pipeline.order import Order
 from layerfeed.pipeline.progress import ProgressBar
 from layerfeed.pipeline.reader import Reader, chunk_size_for
 from layerfeed.pipeline.stats import Stats
-from layerfeed.pipeline.units import Loaded, Unit, Use
+from layerfeed.pipeline.units import Loaded, Unit, Use, split_experts
 from layerfeed.storage._source import Source
 from layerfeed.storage._tensors import Extent
 
@@ -39,7 +40,8 @@ class Pipeline:
     """Lends one unit at a time, to one thread at a time. All methods need a `turn`.
 
     A unit's memory is valid until the next unit is acquired or the turn ends, except that
-    `resident` units stay for good, and a companion until the next companion.
+    `resident` units stay for good, and a companion until the next companion. Experts are lent
+    beside the other units, so a block stays at hand while its experts pass.
     """
 
     def __init__(
@@ -59,6 +61,7 @@ class Pipeline:
         self.current: Unit | None = None
         self.passes = 0
         self.reader = Reader(source, chunk_size_for(allocation.host.ring))
+        units, experts = split_experts(units)
         self.streamed = allocation.streamed(units)
         self.recurring = [unit for unit in units if unit.recurs]
         self._order = Order([unit for unit in units if unit.use is not Use.LOOKUP])
@@ -69,10 +72,11 @@ class Pipeline:
         self._wants_prelude = False
         self._read_ahead = read_ahead
         self._device = device
-        host = HostQueue(self.reader, allocation.host)
-        self._queue: HostQueue | DeviceQueue = host
-        if device and allocation.device:
-            self._queue = DeviceQueue(host, device, allocation.device, source.timeline)
+        self._queue = self._open_queue(allocation.host, allocation.device)
+        self.experts: ExpertQueue | None = None
+        if experts:
+            queue = self._open_queue(allocation.host_experts, allocation.device_experts)
+            self.experts = ExpertQueue(queue, read_ahead=read_ahead)
         self.scratch = self._empty(allocation.scratch)
         self._companion_memory = self._empty(allocation.companion)
         self._companion: tuple[Unit, Loaded] | None = None
@@ -107,6 +111,8 @@ class Pipeline:
                 yield
                 self._companion = None
                 self.release()
+                if self.experts:
+                    self.experts.release()
                 self._last_turn = self._device and self._device.mark_compute()
                 self._torn = False
             except Exception:
@@ -150,6 +156,11 @@ class Pipeline:
 
     def acquire(self, unit: Unit, detour: Sequence[Unit] | None = None) -> Loaded:
         """With a `detour`, this unit and those are wanted just this once, before all others."""
+        if self.experts and unit.use is Use.ROUTED:
+            self._computing_on(None)
+            expert = self.experts.acquire(unit)
+            self._computing_on(unit.name)
+            return expert
         if unit is self.current and self._loaded:
             return self._loaded
         if self._companion and self._companion[0] is unit:
@@ -179,7 +190,7 @@ class Pipeline:
 
     def due_before(self, unit: Unit) -> list[Unit]:
         """Resident units that the caller is to acquire first."""
-        if not (self._load_order and self.is_my_pass()) or unit in self._settled:
+        if not (self._load_order and self.is_my_pass()) or unit in self._settled or unit.picks:
             return []
         self._wants_prelude |= unit.use is Use.PRELUDE
         earlier = self._load_order[: self._load_order.index(unit)]
@@ -232,6 +243,8 @@ class Pipeline:
             self.progress.close()
             if hasattr(self, "_queue"):
                 self._queue.close()
+                if self.experts:
+                    self.experts.close()
                 del self._queue, self.scratch, self._companion_memory
             self.current = self._companion = self._loaded = None
             self._settled.clear()
@@ -257,7 +270,15 @@ class Pipeline:
         self._pass_thread = None
         self._order.restart_pass()
         self._queue.reset()
+        if self.experts:
+            self.experts.reset()
         self._torn = False
+
+    def _open_queue(self, host: Tier, on_device: Tier | None) -> HostQueue | DeviceQueue:
+        queue = HostQueue(self.reader, host)
+        if self._device and on_device:
+            return DeviceQueue(queue, self._device, on_device, self.source.timeline)
+        return queue
 
     def _empty(self, size: int) -> torch.Tensor:
         return self._device.empty(size) if self._device else HostMemory(size).tensor

@@ -50,10 +50,6 @@ class Workload:
     def bytes_per_second(self) -> float:
         return self._all.nbytes / self._seconds(lambda: self.run(self._all.nbytes))
 
-    def copy_bytes_per_second(self) -> float:
-        target = torch.empty_like(self._all[0])
-        return self._all.nbytes / self._seconds(lambda: [target.copy_(each) for each in self._all])
-
     def transfer_bytes_per_second(self) -> float:
         pinned = self._device.type == "cuda"
         host = torch.empty(_TRANSFER_BYTES, dtype=torch.uint8, pin_memory=pinned)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from layerfeed.pipeline.budget import Allocation
 from layerfeed.pipeline.reader import chunk_size_for, chunks_of
-from layerfeed.pipeline.units import Unit, Use
+from layerfeed.pipeline.units import Unit, Use, split_experts
 from layerfeed.storage._protocol import LocalFile
 from layerfeed.storage._source import Source
 from layerfeed.storage._tensors import Extent
@@ -49,6 +49,20 @@ def traffic(source: Source, units: Iterable[Unit], allocation: Allocation) -> Tr
     return Traffic(sum(network), len(network), sum(local), len(local), cached)
 
 
+def traffic_per_token(source: Source, units: Sequence[Unit], allocation: Allocation) -> Traffic:
+    """For one sequence, if all experts are equally likely."""
+    dense, experts = split_experts(units)
+    sure = traffic(source, allocation.streamed(dense), allocation)
+    if not (share := allocation.expert_misses(experts) * picked_share(experts)):
+        return sure
+    routed = traffic(source, experts, allocation)
+    return Traffic(*(one + round(share * other) for one, other in zip(sure, routed, strict=True)))
+
+
+def picked_share(experts: Sequence[Unit]) -> float:
+    return sum(unit.picks / unit.choices for unit in experts) / max(1, len(experts))
+
+
 def choose_cached(
     source: Source,
     units: Sequence[Unit],
@@ -56,19 +70,20 @@ def choose_cached(
     budget: int | Literal["auto"],
     cache_dir: str | os.PathLike[str] | None,
 ) -> None:
-    """First what every token reads, then what a later run would read once, then lookup tables."""
+    """In this order: what every token reads, experts, what a later run reads once, and tables."""
     if all(isinstance(span.extent.file, LocalFile) for unit in units for span in unit.spans):
         return
     from layerfeed.storage._cache import DiskCache
     from layerfeed.storage._cache_folder import CacheFolder
 
     streamed = dict.fromkeys(allocation.streamed(units))
-    once = [unit for unit in units if unit not in streamed and unit.use is not Use.LOOKUP]
+    dense, experts = split_experts(units)
+    once = [unit for unit in dense if unit not in streamed and unit.use is not Use.LOOKUP]
     tables = [unit for unit in units if unit.use is Use.LOOKUP]
     loop = source.loop
     source.cache = DiskCache(
         CacheFolder(cache_dir), budget, loop.label, loop.workers, source.timeline
     )
     source.cache.choose(
-        [stored_chunks(source, tier, allocation) for tier in (streamed, once, tables)]
+        [stored_chunks(source, tier, allocation) for tier in (streamed, experts, once, tables)]
     )

@@ -1,6 +1,6 @@
 """A unit is what must be in memory at once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
@@ -35,14 +35,16 @@ class Use(Enum):
     EVERY_PASS = auto()
     PRELUDE = auto()  # Once before a run of passes, as an encoder or a vision tower is.
     LOOKUP = auto()  # Rows are read from the source one by one, and the unit itself seldom.
+    ROUTED = auto()  # An expert, in the passes whose router picks it.
 
 
 class Unit:
     """Some extents, laid out for the host and for a device.
 
     `scratch` is the memory that it takes to turn the bytes into weights, and `converted_size`
-    that of the weights then; both are zero if the bytes are the weights. A unit's `companion` is
-    loaded before it, and stays at hand until another is wanted.
+    that of the weights then, if they are worth keeping instead of the bytes. A unit's `companion`
+    is loaded before it, and stays at hand until another is wanted. A routed unit is one of
+    `choices`, of which a token makes `picks`.
     """
 
     def __init__(
@@ -56,8 +58,11 @@ class Unit:
         companion: "Unit | None" = None,
         use: Use = Use.EVERY_PASS,
         is_table: bool = False,
+        picks: int = 0,
+        choices: int = 1,
     ) -> None:
         self.name, self.is_table = name, is_table
+        self.picks, self.choices = picks, choices
         self.scratch, self.converted_size = scratch, converted_size
         self.is_companion, self.companion = is_companion, companion
         self.use, self.recurs = use, use is Use.EVERY_PASS
@@ -75,6 +80,12 @@ class Unit:
 
     def __repr__(self) -> str:
         return f"Unit({self.name!r}, {self.stored_size} bytes)"
+
+
+def split_experts(units: Sequence[Unit]) -> tuple[list[Unit], list[Unit]]:
+    """The dense units, and the routed ones."""
+    dense = [unit for unit in units if unit.use is not Use.ROUTED]
+    return dense, [unit for unit in units if unit.use is Use.ROUTED]
 
 
 def _lay_out_on_host(extents: list[Extent]) -> tuple[list[Span], Layout]:

@@ -188,8 +188,7 @@ async def _explain_absence(store: Store, label: str, what: str, detail: str) -> 
         )
     if await _exists(store, "adapter_config.json"):
         return CheckpointError(
-            f"{label} holds only a PEFT adapter. Merge it into its base model with "
-            "`merge_and_unload`, save that, and open the result."
+            f"{label} has no {what} of a model, only a PEFT adapter. Give its base."
         )
     if any(name.lower().endswith(".gguf") for name in names):
         return CheckpointError(

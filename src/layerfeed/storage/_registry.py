@@ -61,8 +61,19 @@ class Location:
             offline=options.pop("local_files_only", False),
         )
 
+    def beside(self, source: str | os.PathLike[str]) -> "Location":
+        """Another source, with these credentials unless they were meant for another service."""
+        services = {_service(os.fspath(each)) for each in (self.source, source)} - {None}
+        options = self.storage_options if len(services) < 2 else {}
+        return Location(source, token=self.token, storage_options=options, offline=self.offline)
+
     def __str__(self) -> str:
         return redact(join(os.fspath(self.source), self.subfolder))
+
+
+def _service(source: str) -> str | None:
+    match = re.match(rf"https?://[^/?#]*|(?!hf:|file:){_SCHEME}://", source.lower())
+    return match[0].replace("s3a:", "s3:") if match else None
 
 
 def open_store(location: Location) -> Store:

@@ -1,0 +1,188 @@
+"""LoRA adapters, against PEFT."""
+
+import shutil
+import sys
+
+import peft
+import pytest
+import torch
+import transformers
+
+from layerfeed import LayerfeedError, plan
+from layerfeed._cli import main
+from layerfeed.storage._registry import Location
+from tests.support.checkpoints import (
+    IDS,
+    edit_json,
+    edit_tensors,
+    greedy,
+    reference,
+    reference_logits,
+    write_llama,
+    write_tokenizer,
+)
+from tests.support.file_server import FileServer
+from tests.support.quantized import MOE, bnb_reference, write_bnb
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@torch.no_grad()
+def write_adapter(base, folder, load=reference, safe=True, **fields):
+    torch.manual_seed(1)
+    fields = {"r": 4, "lora_alpha": 12, "target_modules": "all-linear", "lora_dropout": 0} | fields
+    model = peft.get_peft_model(load(base), peft.LoraConfig(task_type="CAUSAL_LM", **fields))
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.add_(torch.randn_like(weight) * 0.05)
+    model.save_pretrained(folder, safe_serialization=safe)
+    return folder
+
+
+@torch.no_grad()
+def check(model, base, adapter, load=reference, **tolerance):
+    loaded = peft.PeftModel.from_pretrained(load(base), adapter)
+    logits = loaded(input_ids=IDS).logits
+    assert not torch.allclose(logits, load(base)(input_ids=IDS).logits, atol=0.05)
+    for _ in range(2):
+        torch.testing.assert_close(model(input_ids=IDS).logits, logits, **tolerance)
+    assert torch.equal(greedy(model), greedy(loaded))
+
+
+@pytest.fixture(scope="module")
+def lora(tiny, tmp_path_factory):
+    return write_adapter(tiny, tmp_path_factory.mktemp("lora"))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"lora_dropout": 0.5},
+        {"use_rslora": True, "rank_pattern": {"q_proj": 8}, "alpha_pattern": {"up_proj": 3}},
+        {"use_dora": True},
+        {"target_modules": ["embed_tokens", "lm_head", "v_proj"]},
+        {
+            "modules_to_save": ["lm_head", "norm"],
+            "layers_to_transform": [1],
+            "target_modules": ["q_proj"],
+        },
+        {"safe": False},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_it_matches_peft(stream, tiny, tmp_path, fields):
+    adapter = write_adapter(tiny, tmp_path, **fields)
+    model = stream(tiny, adapter=adapter, exact=True)
+    assert isinstance(model, transformers.LlamaForCausalLM)
+    check(model, tiny, adapter, rtol=0, atol=0)
+    for budget in ("min", "auto"):
+        check(stream(tiny, adapter=adapter, host_memory=budget), tiny, adapter)
+
+
+def test_trained_biases(stream, tmp_path):
+    base = write_llama(tmp_path / "base", attention_bias=True)
+    adapter = write_adapter(base, tmp_path / "lora", bias="all")
+    check(stream(base, adapter=adapter), base, adapter)
+
+
+def test_transposed_layers(stream, tmp_path):
+    base = write_llama(tmp_path / "base", kind="gpt2")
+    adapter = write_adapter(base, tmp_path / "lora", target_modules=["c_attn", "c_proj"])
+    check(stream(base, adapter=adapter), base, adapter)
+
+
+@pytest.mark.parametrize("parameters", [None, ["experts.gate_up_proj", "experts.down_proj"]])
+def test_a_mixture_of_experts(stream, tmp_path, parameters):
+    base = write_llama(tmp_path / "base", **MOE)
+    fields = {"target_modules": ["q_proj", "v_proj"], "target_parameters": parameters}
+    adapter = write_adapter(base, tmp_path / "lora", **fields)
+    check(stream(base, adapter=adapter), base, adapter, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{"load_in_4bit": True}, {"load_in_8bit": True}], ids=str)
+def test_over_a_quantized_base(stream, tmp_path, options):
+    base = write_bnb(tmp_path, dtype=torch.float32, **options)
+    adapter = write_adapter(base, tmp_path / "lora", bnb_reference)
+    check(stream(base, adapter=adapter, exact=True), base, adapter, bnb_reference)
+
+
+def test_from_other_stores(stream, tiny, lora, s3):
+    with FileServer(lora) as server:
+        check(stream(s3.upload(tiny), adapter=server.url), tiny, lora)
+    model = stream(tiny, adapter=s3.upload(lora))
+    check(model, tiny, lora)
+
+
+def test_a_source_with_only_an_adapter(stream, tiny, lora, tmp_path, capsys):
+    check(stream(lora), tiny, lora)
+    assert "[bot]" in stream(lora).tokenizer.chat_template
+    assert plan(lora, device="cpu").model_class == "LlamaForCausalLM"
+    own = shutil.copytree(lora, tmp_path / "own")
+    write_tokenizer(own)
+    (own / "chat_template.jinja").write_text("{{ messages[0].content }}[tuned]")
+    assert "[tuned]" in stream(own).tokenizer.chat_template
+    assert main(["generate", str(lora), "hello", "-n", "4"]) == 0
+    text = capsys.readouterr().out
+    assert main(["generate", str(tiny), "hello", "-n", "4", "--adapter", str(lora)]) == 0
+    assert capsys.readouterr().out == text
+
+
+def test_an_adapter_saved_beside_its_base(stream, tiny, copy, lora):
+    shutil.copytree(lora, copy, dirs_exist_ok=True)
+    check(stream(copy), tiny, lora)
+    with pytest.raises(LayerfeedError, match="holds an adapter"):
+        stream(copy, adapter=lora)
+
+
+def test_the_base_and_the_seed_are_left_alone(stream, tiny, lora):
+    torch.manual_seed(3)
+    state = torch.get_rng_state()
+    stream(tiny, adapter=lora)(input_ids=IDS)
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.testing.assert_close(stream(tiny)(input_ids=IDS).logits, reference_logits(tiny))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"r": 8}, "does not fit the model.*size mismatch"),
+        ({"target_modules": ["nothing"]}, "does not fit the model"),
+        ({"target_modules": ["q_proj"]}, "has no place in the model for"),
+        ({"peft_type": "PREFIX_TUNING"}, "PREFIX_TUNING.*Merge it"),
+        ({"init_lora_weights": "pissa"}, "pissa.*Merge it"),
+        ({"base_model_name_or_path": None}, "names no base model"),
+        ({"base_model_name_or_path": "/no/such/base"}, "adapter for /no/such/base.*adapter="),
+    ],
+)
+def test_an_adapter_that_cannot_be_applied(stream, lora, tmp_path, fields, message):
+    adapter = shutil.copytree(lora, tmp_path / "lora")
+    edit_json(adapter / "adapter_config.json", **fields)
+    with pytest.raises(LayerfeedError, match=message):
+        stream(adapter)
+
+
+def test_what_is_missing_is_named(stream, tiny, lora, tmp_path, monkeypatch):
+    with pytest.raises(LayerfeedError, match="has no adapter_config.json"):
+        stream(tiny, adapter=tiny)
+    adapter = shutil.copytree(lora, tmp_path / "lora")
+    edit_tensors(adapter / "adapter_model.safetensors", lambda t: dict(list(t.items())[1:]))
+    with pytest.raises(LayerfeedError, match="lacks .*lora_A"):
+        stream(tiny, adapter=adapter)
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(LayerfeedError, match="pip install peft"):
+        stream(tiny, adapter=lora)
+
+
+@pytest.mark.parametrize(
+    ("main_source", "other", "shared"),
+    [
+        ("s3://a/b", "s3://c/d", True),
+        ("org/name", "s3://c/d", True),
+        ("https://one.invalid/a", "https://one.invalid/b", True),
+        ("https://one.invalid/a", "https://two.invalid/a", False),
+        ("s3://a/b", "https://one.invalid/a", False),
+    ],
+)
+def test_credentials_stay_with_their_service(main_source, other, shared):
+    location = Location(main_source, storage_options={"secret": "x"})
+    assert bool(location.beside(other).storage_options) is shared
