@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmarks.shaped_link import ShapedLink
+
 ROOT = Path(__file__).parent.parent
 WORK = Path(os.environ.get("LAYERFEED_BENCH_DIR", "~/.cache/layerfeed-benchmarks")).expanduser()
 PEERS = "airllm==4.0.0 accelerate runai-model-streamer runai-model-streamer-s3 s3fs psutil zipnn"
@@ -118,6 +120,15 @@ def minio() -> Iterator[Any]:
             AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         )
         yield server
+
+
+@contextlib.contextmanager
+def shaped(server: Any, rate: float, connection_rate: float = 50e6) -> Iterator[ShapedLink]:
+    """Put a link with 30 ms of latency between the contenders and the server."""
+    with ShapedLink(server.port, rate, connection_rate, 0.03) as link:
+        os.environ["AWS_ENDPOINT_URL"] = link.url
+        yield link
+    os.environ["AWS_ENDPOINT_URL"] = server.url
 
 
 def describe_machine() -> None:

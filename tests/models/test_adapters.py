@@ -162,11 +162,11 @@ def test_an_adapter_that_cannot_be_applied(stream, lora, tmp_path, fields, messa
 
 
 def test_what_is_missing_is_named(stream, tiny, lora, tmp_path, monkeypatch):
-    with pytest.raises(LayerfeedError, match="has no adapter_config.json"):
+    with pytest.raises(LayerfeedError, match="has no adapter_config"):
         stream(tiny, adapter=tiny)
     adapter = shutil.copytree(lora, tmp_path / "lora")
     edit_tensors(adapter / "adapter_model.safetensors", lambda t: dict(list(t.items())[1:]))
-    with pytest.raises(LayerfeedError, match="lacks .*lora_A"):
+    with pytest.raises(LayerfeedError, match=r"lacks .*lora_A"):
         stream(tiny, adapter=adapter)
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(LayerfeedError, match="pip install peft"):

@@ -256,7 +256,7 @@ def test_packed_values_are_never_cast(stream, tmp_path, write):
     folder = write(tmp_path)
     config = json.loads((folder / "config.json").read_text())
     edit_json(folder / "config.json", quantization_config=None)
-    with pytest.raises(LayerfeedError, match="holds quantized values.*no quantization_config"):
+    with pytest.raises(LayerfeedError, match=r"holds quantized values.*no quantization_config"):
         stream(folder)
     edit_json(folder / "config.json", **config)
 

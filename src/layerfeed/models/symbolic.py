@@ -109,6 +109,8 @@ class Symbolic(torch.Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         first = args[0] if args and isinstance(args[0], cls) else None
+        if op is aten.set_.source_Tensor and first is not None and first._is_same_as(args[1]):
+            return first  # As torch's parametrizations do.
         if op._schema.is_mutable:
             written = leaves(_written_arguments(op, args, kwargs), cls)
             if written:
@@ -122,6 +124,9 @@ class Symbolic(torch.Tensor):
             if op.is_view and (views := first._views(op, args[1:], kwargs)) is not None:
                 return views
         return cls._compute(op, args, kwargs)
+
+    def _is_same_as(self, other: Any) -> bool:
+        return getattr(other, "cell", None) is self.cell and other.views == self.views
 
     def _views(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """None if the result is a copy after all, as that of `to` or `reshape` may be."""
