@@ -13,6 +13,8 @@ os.environ |= {
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every system, it keeps Ray on loopback.
     "TOKENIZERS_PARALLELISM": "false",
     "no_proxy": ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"])),
 }

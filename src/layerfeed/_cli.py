@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -76,6 +77,20 @@ def _parser() -> argparse.ArgumentParser:
     _add_model(generate)
     generate.add_argument("--trace", metavar="FILE", help="write a timeline for ui.perfetto.dev")
 
+    batch = command(
+        "batch",
+        _lazily("batch._job", "run_batch"),
+        "run a file of OpenAI Batch requests, resumably",
+    )
+    _add_source(batch)
+    add = partial(batch.add_argument, required=True)
+    add("-i", "--input", dest="input_url", metavar="IN", help="a JSONL file or URL")
+    add("-o", "--output", dest="output_url", metavar="OUT", help="a file or URL to write or resume")
+    batch.add_argument(
+        "--max-active", type=_COUNT, metavar="N", help="rows in flight (default: 1024)"
+    )
+    _add_model(batch)
+
     plan = command("plan", _lazily("_plan", "print_plan"), "estimate memory, traffic and speed")
     _add_source(plan)
     plan.add_argument("--json", dest="as_json", action="store_true", help="print it as JSON")
@@ -89,11 +104,11 @@ def _parser() -> argparse.ArgumentParser:
 
     verify = command("verify", _lazily("_verify", "verify"), "read and check a whole checkpoint")
     _add_source(verify)
-    for sub in (generate, pack, verify):
+    for sub in (generate, batch, pack, verify):
         sub.add_argument(
             "--progress", action=argparse.BooleanOptionalAction, help="default: on in a terminal"
         )
-    for sub in (generate, plan, verify):
+    for sub in (generate, batch, plan, verify):
         sub.add_argument(
             "--trust-remote-code", action="store_true", help="run the repository's own Python code"
         )
@@ -134,14 +149,13 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
 
 def _add_generation(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("generation").add_argument
-    count = _number(int, lambda n: n > 0, "a whole number above 0")
-    add("-n", "--max-new-tokens", type=count, metavar="N", help="default: 64")
+    add("-n", "--max-new-tokens", type=_COUNT, metavar="N", help="default: 64")
     add("--raw", action="store_true", help="skip the chat template")
     add("--system", metavar="TEXT", help="a system message")
     add("--sample", action="store_true", help="sample; the three options below imply it")
     add("--temperature", type=_number(float, lambda t: t >= 0, "0 or more"), metavar="T")
     add("--top-p", type=_number(float, lambda p: 0 < p <= 1, "above 0, up to 1"), metavar="P")
-    add("--top-k", type=count, metavar="K")
+    add("--top-k", type=_COUNT, metavar="K")
     add("--seed", type=int, help="makes sampling repeatable")
 
 
@@ -155,6 +169,9 @@ def _number(kind: Any, is_valid: Callable[[float], bool], rule: str) -> Callable
         raise argparse.ArgumentTypeError(f"{text!r} must be {rule}")
 
     return parse
+
+
+_COUNT = _number(int, lambda n: n > 0, "a whole number above 0")
 
 
 def _json_object(text: str) -> dict[str, Any]:

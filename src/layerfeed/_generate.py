@@ -11,6 +11,7 @@ import torch
 
 from layerfeed._auto import AutoModel
 from layerfeed._errors import OptionError
+from layerfeed.batch._prompts import check_model
 
 _CONTEXT_TOKENS = 4
 
@@ -86,11 +87,7 @@ def generate(
         if trace:
             feed.save_trace(trace)  # A bad path should fail now, and not after the run.
             at_end.callback(feed.save_trace, trace)
-        if not model.can_generate() or model.main_input_name != "input_ids":
-            raise OptionError(
-                f"{type(model).__name__} does not generate text from text. "
-                "Use it from Python, through layerfeed.AutoModel."
-            )
+        check_model(model)
         chat = bool(model.tokenizer.chat_template) and not raw
         inputs = _encode(model.tokenizer, prompt, system, chat=chat).to(model.device)
 

@@ -35,7 +35,7 @@ def verify(source: str, **options: Any) -> None:
             file.name for file in plain if file.name.endswith(("config.json", "tokenizer.json"))
         )
         try:
-            shapes = f"fit {type(open_skeleton(opened, side_files, settings)).__name__}"
+            shapes = f"fit {type(open_skeleton(opened, side_files, settings)[0]).__name__}"
         except UnsupportedError as error:
             shapes = f"were not compared with the config. {error}".rstrip(".")
         size = sum(file.size for file in checkpoint.files)

@@ -1,12 +1,17 @@
 """Every causal architecture of the installed transformers, at the least memory."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
+from layerfeed import generate_batch, score
 from layerfeed.models import fitting
 from tests.support.checkpoints import IDS, greedy, reference, reference_logits
+from tests.support.threads import at_once
 from tests.support.zoo import UnsuitableError, write_shrunken
 
 # If one of these is skipped, the shrinking has broken and not the architecture.
@@ -30,6 +35,28 @@ def check_against_transformers(stream, folder, dtype):
         model.feed.close()
 
 
+def check_shared_passes(stream, folder):
+    """Prompts of unequal length, in threads and as micro-batches, against each one alone."""
+    model, prompts = stream(folder, exact=True), [IDS[:1, :5], IDS[1:], IDS[:1, 2:10]]
+    options = {"count": 3, "output_logits": True, "return_dict_in_generate": True}
+    loaded = reference(folder, experts_implementation="eager")
+    alone = [greedy(loaded, ids, **options) for ids in prompts]
+    futures = at_once(model, [partial(greedy, model, ids, **options) for ids in prompts])
+    for future, expected in zip(futures, alone, strict=True):
+        assert all(map(torch.equal, future.result().logits, expected.logits))
+    assert model.feed.stats().passes == 3
+
+    model, lists = stream(folder), [ids[0].tolist() for ids in prompts]
+    model.tokenizer = SimpleNamespace(decode=lambda ids, **_: "")
+    completions = generate_batch(model, lists, max_new_tokens=3, min_new_tokens=3)
+    assert [c.token_ids for c in completions] == [a.sequences[0, -3:].tolist() for a in alone]
+    for result, ids in zip(score(model, lists), prompts, strict=True):
+        with torch.no_grad():
+            expected = loaded(input_ids=ids, use_cache=False).logits[0, :-1].log_softmax(-1)
+        expected = expected.gather(1, ids[0, 1:, None])[:, 0]
+        torch.testing.assert_close(torch.tensor(result.logprobs), expected, rtol=1e-4, atol=1e-3)
+
+
 def check_every_matrix_sliced(stream, folder):
     model, logits = stream(folder), reference_logits(folder)
     linear = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear | Conv1D)]
@@ -47,6 +74,7 @@ def test_architecture(model_type, stream, tmp_path, monkeypatch):
         assert model_type not in NEVER_SKIPPED
         pytest.skip(str(error))
     check_against_transformers(stream, folder, torch.float32)
+    check_shared_passes(stream, folder)
     with monkeypatch.context() as forcing:
         forcing.setattr(fitting, "least_cap", lambda *_, **__: 6000)
         check_every_matrix_sliced(stream, folder)

@@ -55,7 +55,7 @@ class Estimate:
 def estimate(location: Location, settings: Settings) -> Estimate:
     with contextlib.ExitStack() as cleanup, torch.inference_mode(False), torch.no_grad():
         source, side_files, _ = open_with_adapter(location, settings.adapter, cleanup)
-        model = open_skeleton(source, side_files, settings)
+        model = open_skeleton(source, side_files, settings)[0]
         tree = Tree(model, find_weights(model), settings)
         partition, allocation = place(tree, source, settings)
         recurring = [unit for unit in partition.units if unit.recurs] or partition.units
@@ -99,7 +99,7 @@ def estimate(location: Location, settings: Settings) -> Estimate:
         dtype=model.dtype,
         packed=source.packed is not None,
         model_bytes=sum(weight.stored_size for weight in tree.weights),
-        least=least_budget(tree, on_device=settings.device.type != "cpu", exact=settings.exact),
+        least=least_budget(tree, settings),
         allocation=allocation,
         per_token=per_token,
         first_pass=first_pass,

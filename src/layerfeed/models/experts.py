@@ -93,7 +93,7 @@ def route_experts(
             vars(layer.module)["forward"] = eager
 
 
-@dataclass
+@dataclass(eq=False)
 class _RoutedForward:
     eager: Any
     pipeline: Pipeline
@@ -107,14 +107,21 @@ class _RoutedForward:
         choices = [value for value in tensors if not value.is_floating_point()]
         numbers = choices[0].unique().tolist() if choices else []
         with self.pipeline.turn():
-            queue = self.pipeline.experts
+            turns, queue = self.pipeline.turns, self.pipeline.experts
             assert queue
-            picked = [self.units[number] for number in numbers if 0 <= number < len(self.units)]
-            crowded = len(picked) >= _NEARLY_ALL * len(self.units)
-            # A prompt's crowded pass is followed by sparse ones, and a large batch's is not.
-            goes_on = crowded and (self.was_crowded or not self.is_last)
-            self.was_crowded = crowded
-            queue.expect(picked, self.following if goes_on else ())
+            turns.together(self, numbers, self._expect)
             output = self.eager(*args, **kwargs)
-            queue.release()
+            if not turns.others_may_need(queue.lent):
+                queue.release()
             return output
+
+    def _expect(self, choices_of_calls: list[list[int]]) -> list[None]:
+        numbers = sorted({number for choices in choices_of_calls for number in choices})
+        picked = [self.units[number] for number in numbers if 0 <= number < len(self.units)]
+        crowded = len(picked) >= _NEARLY_ALL * len(self.units)
+        # A prompt's crowded pass is followed by sparse ones, and a large batch's is not.
+        goes_on = crowded and (self.was_crowded or not self.is_last)
+        self.was_crowded = crowded
+        assert self.pipeline.experts
+        self.pipeline.experts.expect(picked, self.following if goes_on else ())
+        return [None] * len(choices_of_calls)

@@ -1,8 +1,6 @@
 """What a streamed model adds to its transformers class, and what it refuses."""
 
 import functools
-import math
-import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -11,10 +9,10 @@ from transformers import PreTrainedModel
 
 from layerfeed._errors import LayerfeedError
 from layerfeed.models.feed import Feed
-from layerfeed.models.recipes import leaves
+from layerfeed.models.passes import IS_WHOLE, as_one_call, as_one_pass, in_turn
 from layerfeed.pipeline.pipeline import Pipeline
 
-_FEED, _IS_WHOLE = "_layerfeed_feed", "_layerfeed_is_whole"
+_FEED = "_layerfeed_feed"
 
 
 def attach(model: PreTrainedModel, feed: Feed) -> None:
@@ -22,7 +20,7 @@ def attach(model: PreTrainedModel, feed: Feed) -> None:
     for module in model.modules():
         module.__dict__["_apply"] = functools.partial(_refuse_changes, module, feed._pipeline)
         if isinstance(module, PreTrainedModel):
-            module.__dict__.update({_FEED: feed, _IS_WHOLE: module is model})
+            module.__dict__.update({_FEED: feed, IS_WHOLE: module is model})
             module.__class__ = _streaming_class(type(module))  # type: ignore[arg-type]
 
 
@@ -33,7 +31,7 @@ def _streaming_class(base: Any) -> Any:
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
         "config_class": base.config_class,
-        "forward": _as_one_pass(base.forward),
+        "forward": as_one_pass(base.forward),
         "feed": property(_feed_of),
         "tokenizer": _preprocessor("tokenizer"),
         "processor": _preprocessor("processor"),
@@ -48,61 +46,14 @@ def _streaming_class(base: Any) -> Any:
         ),
     }
     if hasattr(base, "generate"):
-        members["generate"] = _with_one_bar(base.generate)
+        members["generate"] = as_one_call(base.generate)
+        members["prepare_inputs_for_generation"] = in_turn(base.prepare_inputs_for_generation)
     return type(base)(base.__name__, (base,), members)
 
 
 def _feed_of(model: Any) -> Feed:
     feed: Feed = model.__dict__[_FEED]
     return feed
-
-
-def _as_one_pass(forward: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(forward)
-    def one_pass(self: Any, *args: Any, **kwargs: Any) -> Any:
-        feed = _feed_of(self)
-        pipeline = feed._pipeline
-        with pipeline.turn(), torch.no_grad():
-            if pipeline.is_my_pass():
-                return forward(self, *args, **kwargs)
-            try:
-                with pipeline.one_pass(id(self), whole=self.__dict__[_IS_WHOLE]):
-                    output = forward(self, *args, **kwargs)
-            finally:
-                if not feed._generating:
-                    pipeline.progress.close()
-        _refuse_overflow(output)
-        if feed._profile:
-            print(f"layerfeed: {feed.stats()}", file=sys.stderr)
-        return output
-
-    return one_pass
-
-
-def _refuse_overflow(output: Any) -> None:
-    """float16 ends at 65,504, and models that were trained in bfloat16 often go beyond."""
-    values = output.values() if isinstance(output, dict) else leaves(output, torch.Tensor)
-    for value in values:
-        is_half = isinstance(value, torch.Tensor) and value.dtype == torch.float16
-        if is_half and value.numel() and not value.max() < math.inf:  # NaN fails it too.
-            raise LayerfeedError(
-                "The model overflowed float16, so its output is not numbers. "
-                'Open it with dtype="bfloat16" or dtype="float32".'
-            )
-
-
-def _with_one_bar(generate: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(generate)
-    def with_one_bar(self: Any, *args: Any, **kwargs: Any) -> Any:
-        feed = _feed_of(self)
-        feed._generating += 1
-        try:
-            return generate(self, *args, **kwargs)
-        finally:
-            feed._generating -= 1
-            feed._pipeline.progress.close()
-
-    return with_one_bar
 
 
 def _preprocessor(kind: str) -> property:

@@ -8,6 +8,8 @@ from typing import Any, Self
 from transformers import AutoProcessor, AutoTokenizer
 
 from layerfeed._errors import CheckpointError, LayerfeedError, OptionError
+from layerfeed.models.call_state import CallState
+from layerfeed.models.fingerprint import Fingerprint
 from layerfeed.models.side_files import SideFiles
 from layerfeed.models.supply import Supply
 from layerfeed.pipeline.stats import Stats
@@ -22,10 +24,17 @@ class Feed:
     """What streams a model's weights. Garbage collection and interpreter exit close it too."""
 
     def __init__(
-        self, supply: Supply, side_files: SideFiles, *, trust_remote_code: bool, profile: bool
+        self,
+        supply: Supply,
+        side_files: SideFiles,
+        call_state: CallState,
+        fingerprint: Fingerprint,
+        *,
+        trust_remote_code: bool,
+        profile: bool,
     ) -> None:
         self._pipeline = supply.pipeline
-        self._side_files = side_files
+        self._side_files, self._call_state, self._fingerprint = side_files, call_state, fingerprint
         self._trust_remote_code = trust_remote_code
         self._profile = profile
         self._generating = 0

@@ -1,9 +1,12 @@
 """Choosing the units and their places, for a budget."""
 
+from dataclasses import replace
+
 from layerfeed._errors import OptionError
 from layerfeed._sizes import format_size
 from layerfeed.models.partition import Partition, Tree
-from layerfeed.models.settings import Limit
+from layerfeed.models.settings import Limit, Settings
+from layerfeed.models.upcasting import HALF, LARGEST_TILE
 from layerfeed.pipeline import budget as budgets
 from layerfeed.pipeline.budget import Allocation, Budget
 
@@ -22,24 +25,37 @@ def least_cap(tree: Tree, *, exact: bool) -> int:
     return max([min(max(largest // _SLICES_OF_LARGEST, _SMALLEST_CAP), _LARGEST_LEAST_CAP), *whole])
 
 
-def least_budget(tree: Tree, *, on_device: bool, exact: bool) -> Budget:
-    finest = Partition(tree, least_cap(tree, exact=exact), whole_matrices=exact)
-    return budgets.least(finest.units, on_device=on_device).total
+def least_budget(tree: Tree, settings: Settings) -> Budget:
+    return _finest(tree, settings)[1].total
 
 
-def fit(
-    tree: Tree, host: Limit, device: Limit | None, *, exact: bool
-) -> tuple[Partition, Allocation]:
-    floor_cap = least_cap(tree, exact=exact)
-    finest = Partition(tree, floor_cap, whole_matrices=exact)
-    floor = budgets.least(finest.units, on_device=device is not None)
+def _finest(tree: Tree, settings: Settings) -> tuple[Partition, Allocation]:
+    cap = least_cap(tree, exact=settings.exact)
+    partition = Partition(tree, cap, whole_matrices=settings.exact)
+    allocation = budgets.least(partition.units, on_device=settings.device_memory is not None)
+    is_half = any(weight.recipe.meta.dtype in HALF for weight in tree.weights)
+    upcasts = is_half and settings.device_memory is None and not settings.exact
+    return partition, replace(allocation, tile=min(cap, LARGEST_TILE) if upcasts else 0)
+
+
+def fit(tree: Tree, settings: Settings) -> tuple[Partition, Allocation]:
+    finest, floor = _finest(tree, settings)
+    device, exact = settings.device_memory, settings.exact
     budget = Budget(
-        _resolve("host_memory", host, floor.total.host, exact),
+        _resolve("host_memory", settings.host_memory, floor.total.host, exact),
         _resolve("device_memory", device, floor.total.device or 0, exact) if device else None,
     )
     if budget == floor.total:
         return finest, floor
+    budget = replace(budget, host=budget.host - floor.tile)
+    partition, allocation = _spend(tree, finest, budget, exact=exact)
+    return partition, replace(allocation, tile=floor.tile)
 
+
+def _spend(
+    tree: Tree, finest: Partition, budget: Budget, *, exact: bool
+) -> tuple[Partition, Allocation]:
+    floor_cap = least_cap(tree, exact=exact)
     size = sum(weight.stored_size for weight in tree.weights)
     # A cast may halve the size. Quantized weights take room to expand, so they are cut up anyway.
     is_plain = not any(weight.is_quantized for weight in tree.weights)

@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import weakref
 from functools import partial
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -11,9 +13,12 @@ from layerfeed._sizes import format_size
 from layerfeed.models import facade
 from layerfeed.models.adapter import apply_adapter, open_with_adapter
 from layerfeed.models.architecture import find_architecture
+from layerfeed.models.call_state import CallState
 from layerfeed.models.experts import route_experts
 from layerfeed.models.feed import Feed
+from layerfeed.models.fingerprint import Fingerprint
 from layerfeed.models.fitting import fit
+from layerfeed.models.logits import make_head_deferrable
 from layerfeed.models.partition import Partition, Tree
 from layerfeed.models.recording import Placeholder
 from layerfeed.models.settings import Settings
@@ -27,7 +32,12 @@ from layerfeed.pipeline.device import open_device
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.reader import Reader
 from layerfeed.pipeline.traffic import choose_cached, traffic_per_token
-from layerfeed.storage._checkpoint import read_checkpoint, read_config, weight_file_names
+from layerfeed.storage._checkpoint import (
+    Checkpoint,
+    read_checkpoint,
+    read_config,
+    weight_file_names,
+)
 from layerfeed.storage._registry import Location
 from layerfeed.storage._source import Source
 
@@ -37,7 +47,7 @@ log = logging.getLogger("layerfeed")
 def open_model(location: Location, settings: Settings) -> PreTrainedModel:
     with contextlib.ExitStack() as on_failure, torch.inference_mode(False), torch.no_grad():
         source, side_files, adapter = open_with_adapter(location, settings.adapter, on_failure)
-        model = open_skeleton(source, side_files, settings)
+        model, stored, checkpoint = open_skeleton(source, side_files, settings)
         weights = find_weights(model)
         tree = Tree(model, weights, settings)
         partition, allocation = place(tree, source, settings)
@@ -55,11 +65,19 @@ def open_model(location: Location, settings: Settings) -> PreTrainedModel:
         supply = Supply(pipeline, partition.pieces_of_unit, settings.device, exact=settings.exact)
         _install(model, weights, partition, supply)
         route_experts(tree.expert_layers, partition.experts, pipeline, exact=settings.exact)
+        for name, piece in partition.entries.items():
+            if isinstance(model.get_submodule(name.rpartition(".")[0]), torch.nn.ModuleList):
+                model.get_submodule(name).register_forward_pre_hook(partial(supply.wait_at, piece))
         if adapter:
             apply_adapter(adapter, model)
+        make_head_deferrable(model)
+        call_state = CallState(model)
+        pipeline.call_state = weakref.ref(call_state)  # The finalizer must not hold the model.
         feed = Feed(
             supply,
             side_files,
+            call_state,
+            Fingerprint.of(stored, checkpoint, adapter),
             trust_remote_code=settings.trust_remote_code,
             profile=settings.profile,
         )
@@ -75,7 +93,10 @@ def open_model(location: Location, settings: Settings) -> PreTrainedModel:
     return model
 
 
-def open_skeleton(source: Source, side_files: SideFiles, settings: Settings) -> PreTrainedModel:
+def open_skeleton(
+    source: Source, side_files: SideFiles, settings: Settings
+) -> tuple[PreTrainedModel, dict[str, Any], Checkpoint]:
+    """The model, and the config and the headers that it was built from."""
     loop = source.loop
     stored = loop.run(read_config(source.files, loop.label))
     architecture = find_architecture(
@@ -91,14 +112,12 @@ def open_skeleton(source: Source, side_files: SideFiles, settings: Settings) -> 
         side_files.witness = checkpoint.files[0]
     model = build_skeleton(architecture, checkpoint, partial(read_now, Reader(source)), settings)
     model.name_or_path = model.config.name_or_path = loop.label
-    return model
+    return model, stored, checkpoint
 
 
 def place(tree: Tree, source: Source, settings: Settings) -> tuple[Partition, Allocation]:
     """Decide what the device, the host and the disk will keep. Nothing is taken yet."""
-    partition, allocation = fit(
-        tree, settings.host_memory, settings.device_memory, exact=settings.exact
-    )
+    partition, allocation = fit(tree, settings)
     if settings.disk_cache:
         choose_cached(source, partition.units, allocation, settings.disk_cache, settings.cache_dir)
     return partition, allocation

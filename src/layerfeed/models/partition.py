@@ -106,6 +106,7 @@ class Partition:
         self._cap, self._whole_matrices = cap, whole_matrices
         self._prelude = tree.prelude
         self._companion: Unit | None = None
+        self.entries: dict[str, Piece] = {}  # For a block, a piece of the unit that it uses first.
         self.experts: dict[ExpertLayer, list[Unit]] = {}
         self._divide_outside_blocks(tree.dense_root if routing else tree.root, is_root=True)
         for layer in tree.expert_layers:
@@ -146,12 +147,14 @@ class Partition:
                 self._divide_outside_blocks(child)
 
     def _divide_block(self, node: _Node) -> None:
-        weights = list(node.weights())
+        weights, first = list(node.weights()), len(self.units)
         small = [weight for weight in weights if weight.recipe.meta.ndim < 2]
         if not self._fits(weights) and self._fits(small):
             self._add(f"{node.name} (small tensors)", small, is_companion=True)
             self._companion = self.units[-1] if small else None
         self._divide_module(node)
+        if weights and (self._companion or self._fits(weights)):
+            self.entries[node.name] = self.pieces_of_unit[self.units[first]][0]
         self._companion = None
 
     def _divide_module(self, node: _Node) -> None:

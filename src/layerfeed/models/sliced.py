@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 
 Slices = Iterable[tuple[slice, Tensor]]
+Bias = Tensor | None
+Dtype = torch.dtype | None  # Of the result, if it is not that of the operands.
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
 class Product(NamedTuple):
-    multiply: Callable[[Tensor, Slices, int, Tensor | None], Tensor]
+    multiply: Callable[[Tensor, Slices, int, Bias, Dtype], Tensor]
     other: Tensor
     bias: Tensor | None = None
 
@@ -36,19 +38,19 @@ def find_product(
     return None
 
 
-def _times_w_transposed(x: Tensor, slices: Slices, rows: int, bias: Tensor | None) -> Tensor:
+def _times_w_transposed(x: Tensor, slices: Slices, rows: int, bias: Bias, dtype: Dtype) -> Tensor:
     parts = (
         (some, functional.linear(x, value, None if bias is None else bias[..., some]))
         for some, value in slices
     )
-    return join(parts, rows, dim=-1)
+    return join(parts, rows, dtype, dim=-1)
 
 
-def _w_times(x: Tensor, slices: Slices, rows: int, _: Tensor | None) -> Tensor:
-    return join(((some, value @ x) for some, value in slices), rows, dim=-min(2, x.ndim))
+def _w_times(x: Tensor, slices: Slices, rows: int, _: Bias, dtype: Dtype) -> Tensor:
+    return join(((some, value @ x) for some, value in slices), rows, dtype, dim=-min(2, x.ndim))
 
 
-def _times_w(x: Tensor, slices: Slices, rows: int, bias: Tensor | None) -> Tensor:
+def _times_w(x: Tensor, slices: Slices, rows: int, bias: Bias, dtype: Dtype) -> Tensor:
     """Each slice adds to all of the result, so the sum is kept in float32 or better."""
     if x.shape[-1] != rows:
         raise RuntimeError(f"a tensor of shape {tuple(x.shape)} cannot multiply {rows} rows")
@@ -56,17 +58,17 @@ def _times_w(x: Tensor, slices: Slices, rows: int, bias: Tensor | None) -> Tenso
     for some, value in slices:
         part = x[..., some] @ value
         total = part.to(torch.promote_types(part.dtype, torch.float32)).add_(total)
-    result: Tensor = total.to(part.dtype)
+    result: Tensor = total.to(dtype or part.dtype)
     return result
 
 
-def join(parts: Slices, rows: int, dim: int) -> Tensor:
+def join(parts: Slices, rows: int, dtype: Dtype, *, dim: int) -> Tensor:
     result = None
     for some, part in parts:
         if result is None:
             shape = list(part.shape)
             shape[dim] = rows
-            result = part.new_empty(shape)
+            result = part.new_empty(shape, dtype=dtype)
         result.narrow(dim, some.start, some.stop - some.start).copy_(part)
     assert result is not None
     return result

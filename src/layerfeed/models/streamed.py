@@ -112,7 +112,14 @@ class Streamed(Symbolic):
         return Constant(self.clone())
 
     def _edit(self, *arguments: Any) -> Self:
-        with self.cell.supply.pipeline.turn(), torch.inference_mode(False), torch.no_grad():
+        pipeline = self.cell.supply.pipeline
+        # Another call must not find the model half way through changing its weights.
+        with (
+            pipeline.turn(),
+            pipeline.turns.without_parking(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
             return super()._edit(*arguments)
 
     @classmethod
@@ -122,12 +129,12 @@ class Streamed(Symbolic):
         with main.cell.supply.pipeline.turn(), torch.no_grad():
             if op is functional.embedding and (rows := main._embed(*args, **kwargs)) is not None:
                 return rows
+            if main.cell.pieces[0].value is not None and len(main.cell.pieces) == 1:
+                main.cell.supply.pipeline.moved_on_to(main.cell.pieces[0].unit)
             for multiply in (main._multiply_packed, main._multiply_in_slices):
                 if (product := multiply(op, args, kwargs)) is not None:
                     return product
 
-            if main.cell.pieces[0].value is not None and len(main.cell.pieces) == 1:
-                main.cell.supply.pipeline.moved_on_to(main.cell.pieces[0].unit)
             # Only one unit is in memory for sure, so weights from the others are copied first.
             unit = place[0].unit if (place := main._place()) else None
             values = {id(tensor): tensor._own() for tensor in weights if not tensor._lies_in(unit)}
@@ -247,29 +254,51 @@ class Streamed(Symbolic):
 
         def products() -> Iterator[tuple[slice, Tensor]]:
             for piece in weight.pieces:
-                some = (
-                    slice(piece.rows.start, piece.rows.stop) if piece.rows else slice(0, len(self))
-                )
+                rows = piece.rows if len(weight.pieces) > 1 and piece.rows else range(len(self))
+                some = slice(rows.start, rows.stop)
                 parts, shape = weight.supply.borrow_packed(piece), piece.recipe.meta.shape
                 yield some, linear(x, parts, shape, None if bias is None else bias[some])
 
-        return sliced.join(products(), len(self), dim=-1)
+        return sliced.join(products(), len(self), None, dim=-1)
 
     def _multiply_in_slices(
         self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Tensor | None:
-        """A product with a weight that comes in slices, if the operation is one."""
-        if len(self.cell.pieces) == 1 or self.cell.supply.exact or self.cell.is_routed:
+        """A product with a weight that comes in slices or is upcast in tiles, if it is one."""
+        upcaster, place = self.cell.supply.upcaster, self._place()
+        if self.cell.supply.exact or self.meta.ndim != 2 or (place and not upcaster):
             return None
-        whole = self.cell.recipe.meta
-        transposed = (self.meta.shape, self.meta.stride()) == (whole.T.shape, whole.T.stride())
-        if self.views and not transposed:
-            return None
-        product = sliced.find_product(op, args, kwargs, self, transposed=bool(self.views))
+        whole = self.meta.T if self.meta.stride(0) < self.meta.stride(1) else self.meta
+        transposed = whole is not self.meta
+        if not place:
+            whole, transposed = self.cell.recipe.meta, bool(self.views)
+            turned = (whole.shape[::-1], whole.stride()[::-1])
+            if transposed and (self.meta.shape, self.meta.stride()) != turned:
+                return None
+        product = sliced.find_product(op, args, kwargs, self, transposed=transposed)
         if product is None or isinstance(product.other, Streamed):
             return None
+        x = product.other
+        if upcaster and not upcaster.pays(x, whole):
+            upcaster = None
+        if place and not upcaster:
+            return None
         bias = product.bias._own() if isinstance(product.bias, Streamed) else product.bias
-        return product.multiply(product.other, self._slices(), len(whole), bias)
+        slices: sliced.Slices = self._slices()
+        if place:
+            slices = [(slice(0, len(whole)), self._borrow().T if transposed else self._borrow())]
+        if upcaster is None:
+            return product.multiply(x, slices, len(whole), bias, None)
+        bias = None if bias is None else bias.float()
+        return product.multiply(x.float(), upcaster.tiles(slices), len(whole), bias, x.dtype)
+
+    def in_pieces(self) -> Iterator[tuple[slice, "Streamed"]]:
+        """Each slice of a sliced weight, as a weight of its own."""
+        for piece in self.cell.pieces:
+            assert piece.rows is not None
+            found = Found(self.cell.name, piece.recipe, self.cell.needs_grad)
+            part = self.of(Weight(self.cell.supply, found, [piece]))
+            yield slice(piece.rows.start, piece.rows.stop), part
 
     def _slices(self) -> Iterator[tuple[slice, Tensor]]:
         for piece in self.cell.pieces:
@@ -287,6 +316,9 @@ def _with_kept_values(args: tuple[Any, ...]) -> list[Any] | None:
             pieces, pipeline = tensor.cell.pieces, tensor.cell.supply.pipeline
             value = pieces[0].value
             if value is None or len(pieces) > 1 or tensor.views or not pipeline.is_my_pass():
+                return None
+            upcaster = tensor.cell.supply.upcaster
+            if upcaster and position and upcaster.pays(args[position - 1], value):
                 return None
             pipeline.moved_on_to(pieces[0].unit)
             real[position] = tensor._as_parameter(value)

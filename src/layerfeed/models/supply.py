@@ -1,6 +1,7 @@
 """Turning pieces of weights into real tensors, as the model asks for them."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -19,6 +20,7 @@ from layerfeed.models.recipes import (
 )
 from layerfeed.models.rows import rows_of
 from layerfeed.models.symbolic import Cell
+from layerfeed.models.upcasting import Upcaster
 from layerfeed.models.weights import Found, Piece
 from layerfeed.pipeline.pipeline import Pipeline, fetch
 from layerfeed.pipeline.reader import Reader
@@ -68,6 +70,7 @@ class Supply:
     ) -> None:
         self.pipeline, self.device, self.exact = pipeline, device, exact
         self.warned_of_whole = False
+        self.upcaster = Upcaster(pipeline.tile) if len(pipeline.tile) else None
         self._pieces_of_unit = pieces_of_unit
         self._converted = frozenset(pipeline.allocation.converted)
         # What has been made from the unit in hand.
@@ -77,6 +80,8 @@ class Supply:
 
     def borrow(self, piece: Piece, detour: Sequence[Unit] | None = None) -> torch.Tensor:
         """Its value, which may be overwritten once another piece is borrowed."""
+        if piece.value is None and piece.unit:
+            self.pipeline.wait_for(piece.unit, is_detour=detour is not None)
         if piece.value is not None:
             return piece.value
         if (unit := piece.unit) is None:
@@ -101,9 +106,15 @@ class Supply:
         """The parts of a quantized piece, on the same terms."""
         assert piece.unit
         assert isinstance(piece.recipe, Expanded)
+        self.pipeline.wait_for(piece.unit)
         loaded = self._acquire_in_order(piece.unit)
         assert loaded
         return Evaluator(loaded.bytes_of, self.device).parts_of(piece.recipe)
+
+    def wait_at(self, piece: Piece, *_: object) -> None:
+        """A hook for a block: calls that wait at its start hold less than those inside it."""
+        if self.pipeline.turns.is_shared and self.pipeline.is_my_pass():
+            self.borrow(piece)
 
     def own(self, weight: Weight) -> torch.Tensor:
         """The whole weight, in memory that nothing overwrites."""
@@ -127,18 +138,27 @@ class Supply:
                 f"index out of range in self: {table.name} has {len(meta)} rows, and the input "
                 f"asks for row {int(wanted[0] if wanted[0] < 0 else wanted[-1])}"
             )
-        runs = _runs(wanted.tolist())
-        scan = len(runs) > max(_FEW_ROWS, meta.nbytes // _BYTES_PER_REQUEST)
-        if scan or not runs or self.is_resident(table):
-            rows = self._gather(table, wanted)
-        else:
-            recipes = [rows_of(table.recipe, run.start, run.stop) for run in runs]
-            found = [recipe for recipe in recipes if recipe]
-            if len(found) == len(runs):
-                rows = torch.cat(read_now(self.pipeline.reader, found)).to(self.device)
-            else:
-                rows = self._gather(table, wanted)
+        rows: torch.Tensor = self.pipeline.turns.together(
+            table, wanted, partial(self._serve, table)
+        )
         return rows[positions.to(self.device)]
+
+    def _serve(self, table: Weight, requests: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The rows that each of several calls wants, from one read."""
+        if len(requests) == 1:
+            return [self._read_rows(table, requests[0])]
+        wanted, positions = torch.cat(requests).unique(return_inverse=True)
+        rows = self._read_rows(table, wanted)
+        return [rows[some.to(self.device)] for some in positions.split([*map(len, requests)])]
+
+    def _read_rows(self, table: Weight, wanted: torch.Tensor) -> torch.Tensor:
+        runs = _runs(wanted.tolist())
+        scan = len(runs) > max(_FEW_ROWS, table.recipe.meta.nbytes // _BYTES_PER_REQUEST)
+        if runs and not scan and not self.is_resident(table):
+            recipes = [rows_of(table.recipe, run.start, run.stop) for run in runs]
+            if len(found := [recipe for recipe in recipes if recipe]) == len(runs):
+                return torch.cat(read_now(self.pipeline.reader, found)).to(self.device)
+        return self._gather(table, wanted)
 
     def change(self, weight: Weight, recipe: Recipe) -> None:
         """Make an in-place change part of the recipe, so that no later read undoes it."""
@@ -168,7 +188,7 @@ class Supply:
 
     def close(self) -> None:
         self.pipeline.close()
-        self._made_from, self._made, self._evaluate = None, {}, None
+        self._made_from, self._made, self._evaluate, self.upcaster = None, {}, None, None
         for pieces in self._pieces_of_unit.values():
             for piece in pieces:
                 piece.value = None
@@ -197,7 +217,8 @@ class Supply:
     def _acquire(self, unit: Unit, detour: Sequence[Unit] | None = None) -> Loaded | None:
         """None for a converted unit, whose pieces have their values from now on."""
         if unit.companion in self._converted:  # The pipeline cannot keep that one by itself.
-            self.borrow(self._pieces_of_unit[unit.companion][0])
+            with self.pipeline.turns.without_parking():
+                self.borrow(self._pieces_of_unit[unit.companion][0])
         loaded = self.pipeline.acquire(unit, detour)
         if unit not in self._converted:
             return loaded

@@ -37,7 +37,7 @@ class Tier:
 
 @dataclass(frozen=True)
 class Allocation:
-    """`scratch`, `companion` and the `converted` units lie where the computing is done.
+    """`scratch`, `companion`, the upcasting `tile` and `converted` units lie where computing is.
 
     A converted unit is read once, and what is kept of it is the weights made from its bytes.
     Experts have tiers of their own, so that reading them never waits for room or evicts a forecast.
@@ -50,6 +50,7 @@ class Allocation:
     converted: list[Unit] = field(default_factory=list)
     host_experts: Tier = Tier()
     device_experts: Tier = Tier()
+    tile: int = 0
 
     @property
     def resident(self) -> list[Unit]:
@@ -70,7 +71,7 @@ class Allocation:
 
     @property
     def total(self) -> Budget:
-        working = self.scratch + self.companion
+        working = self.scratch + self.companion + self.tile
         working += sum(unit.converted_size for unit in self.converted)
         host = self.host.size(_host_size) + self.host_experts.size(_host_size)
         if self.device is None:

@@ -33,6 +33,10 @@ class ExpertQueue:
             self._lent = unit, self._queue.get(unit, self._upcoming(), used)
         return self._lent[1]
 
+    @property
+    def lent(self) -> Unit | None:
+        return self._lent[0] if self._lent else None
+
     def release(self) -> None:
         if used := self._take_back():
             self._queue.read_ahead(self._upcoming(), used)

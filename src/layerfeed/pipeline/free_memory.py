@@ -1,4 +1,4 @@
-"""What `"auto"` means for a budget."""
+"""How much memory is free, and what `"auto"` means for a budget."""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,18 +19,24 @@ _CGROUP_V1 = (
 
 
 def auto_host_budget() -> int:
-    return _leave_room(min([psutil.virtual_memory().available, *container_headroom()]))
+    return _leave_room(free_bytes(torch.device("cpu")))
 
 
 def auto_device_budget(device: torch.device) -> int:
+    can_tell = device.type == "mps" or hasattr(getattr(torch, device.type), "mem_get_info")
+    return _leave_room(free_bytes(device)) if can_tell else 0
+
+
+def free_bytes(device: torch.device) -> int:
+    """The host's, for a device that cannot tell."""
     backend = getattr(torch, device.type)
+    if hasattr(backend, "mem_get_info"):
+        unused = backend.memory_reserved(device) - backend.memory_allocated(device)
+        return int(backend.mem_get_info(device)[0] + unused)
+    limits = [psutil.virtual_memory().available, *container_headroom()]
     if device.type == "mps":  # It shares the host's memory.
-        free = backend.recommended_max_memory() - backend.driver_allocated_memory()
-        return min(_leave_room(free), auto_host_budget())
-    if not hasattr(backend, "mem_get_info"):
-        return 0
-    unused = backend.memory_reserved(device) - backend.memory_allocated(device)
-    return _leave_room(backend.mem_get_info(device)[0] + unused)
+        limits.append(backend.recommended_max_memory() - backend.driver_allocated_memory())
+    return min(limits)
 
 
 def _leave_room(free: int) -> int:

@@ -4,8 +4,9 @@ import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
+from typing import Protocol
 
 import torch
 
@@ -20,6 +21,7 @@ from layerfeed.pipeline.order import Order
 from layerfeed.pipeline.progress import ProgressBar
 from layerfeed.pipeline.reader import Reader, chunk_size_for
 from layerfeed.pipeline.stats import Stats
+from layerfeed.pipeline.turns import Call, Turns
 from layerfeed.pipeline.units import Loaded, Unit, Use, split_experts
 from layerfeed.storage._source import Source
 from layerfeed.storage._tensors import Extent
@@ -34,6 +36,14 @@ def fetch(reader: Reader, extents: Iterable[Extent]) -> Loaded:
     read = reader.start(unit, memory.buffer, urgent=True)
     reader.wait(read)
     return Loaded(memory.tensor, unit.host)
+
+
+class CallState(Protocol):
+    """What the model itself keeps for the call that is running."""
+
+    def switch_to(self, call: Call, *, alone: bool) -> None: ...
+
+    def save(self) -> None: ...
 
 
 class Pipeline:
@@ -61,7 +71,9 @@ class Pipeline:
         self.current: Unit | None = None
         self.passes = 0
         self.reader = Reader(source, chunk_size_for(allocation.host.ring))
+        self._positions = {unit: position for position, unit in enumerate(units)}
         units, experts = split_experts(units)
+        self.lends_whole_blocks = not (experts or allocation.companion)
         self.streamed = allocation.streamed(units)
         self.recurring = [unit for unit in units if unit.recurs]
         self._order = Order([unit for unit in units if unit.use is not Use.LOOKUP])
@@ -78,14 +90,16 @@ class Pipeline:
             queue = self._open_queue(allocation.host_experts, allocation.device_experts)
             self.experts = ExpertQueue(queue, read_ahead=read_ahead)
         self.scratch = self._empty(allocation.scratch)
+        self.tile = HostMemory(allocation.tile).tensor
         self._companion_memory = self._empty(allocation.companion)
         self._companion: tuple[Unit, Loaded] | None = None
         self._loaded: Loaded | None = None
         self._settled: dict[Unit, Loaded | None] = {}
-        self._lock = threading.RLock()
-        self._turns = 0
-        self._pass_thread: int | None = None
-        self._last_entry: object = None
+        self.turns = Turns(self)
+        self.call_state: Callable[[], CallState | None] = lambda: None
+        self._entries: dict[object, bool] = {}
+        self._last_entries: dict[object, bool] = {}
+        self._pass_began = (0.0, 0.0)
         self._last_turn: Event = None
         self._torn = False
         self._held: deque[torch.Tensor] = deque(maxlen=_MOST_HELD)
@@ -93,66 +107,72 @@ class Pipeline:
         self._computing: tuple[str, float] | None = None
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        self.loop.check_usable()  # Before the lock, which a fork may have copied while held.
-        with self._lock:
-            self.loop.check_usable()
-            if self._turns:
-                yield
-                return
-            try:
-                self._turns = 1
-                if self._torn:
-                    self._reset()
-                if self._device and self._last_turn:  # It may have run on another stream.
-                    self._device.compute_waits_for(self._last_turn)
-                # An exception, Ctrl-C above all, can land between any two lines of bookkeeping.
-                self._torn = True
-                yield
-                self._companion = None
-                self.release()
-                if self.experts:
-                    self.experts.release()
-                self._last_turn = self._device and self._device.mark_compute()
-                self._torn = False
-            except Exception:
-                with contextlib.suppress(LayerfeedError):
-                    self._reset()  # Stops the reads now. If it is cut short, the next turn does it.
-                raise
-            finally:
-                self._turns = 0
+    def turn(self) -> Iterator[Call]:
+        self.check_usable()  # Before any lock, which a fork may have copied while held.
+        if call := self.turns.running():
+            yield call
+            return
+        if call := self.turns.mine():
+            self.turns.arrive(call)
+            yield call
+            self.turns.step_away()
+            return
+        # An exception, Ctrl-C above all, can land between any two lines of bookkeeping.
+        call = Call()
+        try:
+            self.turns.arrive(call)
+            yield call
+            self._leave(call, None)
+        except BaseException as error:
+            self._leave(call, error)
+            raise
 
     @contextlib.contextmanager
     def one_pass(self, entry: object, *, whole: bool) -> Iterator[None]:
-        """A trip through the weights by `entry`, which is the `whole` model or a part."""
-        number, began, stalled = self.passes + 1, time.perf_counter(), self.reader.stall_seconds
+        """A trip through the weights by `entry`, the `whole` model or a part. Calls share it."""
+        call = self.turns.running()
+        assert call
         try:
-            self._pass_thread = threading.get_ident()
-            if self.progress.enabled:
-                left = (unit for unit in self.recurring if unit not in self._settled)
-                self.progress.begin_pass(number, sum(unit.stored_size for unit in left))
-            self._computing_on("kept weights" if self._settled else None)
+            if self.turns.join_pass(call):
+                self._begin_pass()
+            self.turns.let_others_join(call)
             yield
-            if whole or entry == self._last_entry:
-                self._order.finish_pass()
-            else:
-                self._order.finish_prelude()
-            self._last_entry = entry
-            self.passes += 1
-            if self._load_order and isinstance(self._queue, HostQueue):
-                self.release()
-                self._queue.give_back_idle_pages()
+            self._entries[entry] = whole
+        except BaseException as error:
+            self._torn |= self.turns.running() is call and not isinstance(error, Exception)
+            raise
         finally:
-            self._pass_thread = None
-            self._held.clear()
-            self._computing_on(None)
-            self.source.timeline.add("pass", f"pass {number}", began)
-            stalled = self.reader.stall_seconds - stalled
-            self._compute_seconds += time.perf_counter() - began - stalled
+            self.turns.close_gate()
+            if is_last := self.turns.is_last_in_pass(call):
+                self._end_pass()
+            call.in_pass = False
+        if is_last:
+            self._put_down()
+        self.turns.step_away()
 
     def is_my_pass(self) -> bool:
         """Whether the calling thread is inside a pass. Needs no turn."""
-        return self._pass_thread == threading.get_ident()
+        return bool((call := self.turns.running()) and call.in_pass)
+
+    def wait_for(self, unit: Unit, *, is_detour: bool = False) -> None:
+        """Let other calls finish with the unit in hand. Every loan of this call ends."""
+        if not (self._companion and self._companion[0] is unit):
+            in_order = unit.recurs and not is_detour and self.is_my_pass()
+            self.turns.wait_for(unit, (int(in_order), self._positions[unit]))
+
+    def check_usable(self) -> None:
+        self.loop.check_usable()
+
+    def resumes(self, call: Call) -> None:
+        if self._torn:
+            self._reset()
+        if self._device and self._last_turn:  # It may have run on another stream.
+            self._device.compute_waits_for(self._last_turn)
+        if call_state := self.call_state():
+            call_state.switch_to(call, alone=not self.turns.is_shared)
+
+    def pauses(self) -> None:
+        self._last_turn = self._device and self._device.mark_compute()
 
     def acquire(self, unit: Unit, detour: Sequence[Unit] | None = None) -> Loaded:
         """With a `detour`, this unit and those are wanted just this once, before all others."""
@@ -198,12 +218,14 @@ class Pipeline:
 
     def moved_on_to(self, unit: Unit | None) -> None:
         """A resident unit is in use."""
-        if unit and not unit.is_companion:
+        moved = self.current and unit and not unit.is_companion
+        if moved and not self.turns.others_may_need(self.current):
             self.release()
 
     def release(self) -> None:
         """The current unit is not needed for now, so reading can go on into its room."""
         if self.current:
+            self.turns.close_gate()
             used, self.current = [self.current], None
             self._queue.read_ahead(self._upcoming(), used)
             self._computing_on("kept weights")
@@ -239,16 +261,66 @@ class Pipeline:
         self.loop.close()
         if self.loop.forked or threading.current_thread().name.startswith("layerfeed-"):
             return
-        with self._lock:
-            self.progress.close()
-            if hasattr(self, "_queue"):
-                self._queue.close()
-                if self.experts:
-                    self.experts.close()
-                del self._queue, self.scratch, self._companion_memory
-            self.current = self._companion = self._loaded = None
-            self._settled.clear()
-            self.reader.forget()
+        self.turns.wait_until_idle()
+        self.progress.close()
+        if hasattr(self, "_queue"):
+            self._queue.close()
+            if self.experts:
+                self.experts.close()
+            del self._queue, self.scratch, self.tile, self._companion_memory
+        self.current = self._companion = self._loaded = None
+        self._settled.clear()
+        self.reader.forget()
+
+    def _begin_pass(self) -> None:
+        self._entries, self._pass_began = {}, (time.perf_counter(), self.reader.stall_seconds)
+        if self.progress.enabled:
+            left = (unit for unit in self.recurring if unit not in self._settled)
+            self.progress.begin_pass(self.passes + 1, sum(unit.stored_size for unit in left))
+        self._computing_on("kept weights" if self._settled else None)
+
+    def _end_pass(self) -> None:
+        began, stalled = self._pass_began
+        self._held.clear()
+        self._computing_on(None)
+        self.source.timeline.add("pass", f"pass {self.passes + 1}", began)
+        self._compute_seconds += time.perf_counter() - began - (self.reader.stall_seconds - stalled)
+        if not self._entries:  # Every call in it failed.
+            self._order.restart_pass()
+            return
+        if any(self._entries.values()) or self._entries.keys() & self._last_entries.keys():
+            self._order.finish_pass()
+        else:
+            self._order.finish_prelude()
+        self._last_entries = self._entries
+        self.passes += 1
+        if self._load_order and isinstance(self._queue, HostQueue) and not self._torn:
+            self.release()
+            self._queue.give_back_idle_pages()
+            self._computing_on(None)
+
+    def _put_down(self) -> None:
+        """Nothing is on loan, so reading goes on into the next pass."""
+        self._companion = None
+        self.release()
+        if self.experts:
+            self.experts.release()
+
+    def _leave(self, call: Call, error: BaseException | None) -> None:
+        try:
+            if self.turns.reclaim(call) and not self.loop.closed:
+                alone = not self.turns.is_shared
+                self._torn |= error is not None and (alone or not isinstance(error, Exception))
+                if call_state := self.call_state():
+                    call_state.save()
+                if alone and error is None:
+                    self._put_down()
+                elif alone and isinstance(error, Exception):
+                    with contextlib.suppress(LayerfeedError):
+                        self._reset()  # Stops the reads. If it is cut short, the next turn does it.
+                self.pauses()
+        finally:
+            self.turns.depart(call)
 
     def _upcoming(self, detour: Sequence[Unit] = ()) -> Iterator[Unit]:
         if not self._read_ahead:
@@ -267,7 +339,6 @@ class Pipeline:
 
     def _reset(self) -> None:
         self.current = self._companion = self._loaded = None
-        self._pass_thread = None
         self._order.restart_pass()
         self._queue.reset()
         if self.experts:

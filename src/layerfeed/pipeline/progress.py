@@ -15,12 +15,12 @@ def wants_progress(choice: bool | None) -> bool:
     return sys.stderr is not None and sys.stderr.isatty()
 
 
-class _Bar(tqdm):  # type: ignore[type-arg]
+class Bar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # Its thread would outlive the model.
 
 
 def byte_bar(label: str, total: int, *, enabled: bool = True, file: Any = None) -> Any:
-    return _Bar(
+    return Bar(
         desc=label,
         total=total,
         unit="B",

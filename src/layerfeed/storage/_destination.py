@@ -1,6 +1,7 @@
 """A folder or bucket that a job writes to, so that it can resume and harms nothing else."""
 
 import contextlib
+import io
 import json
 import os
 import posixpath
@@ -101,6 +102,20 @@ class Destination:
             return b""  # S3 refuses an empty range.
         with self._explained():
             return bytes(self._fs.cat_file(self._path(name), start=start, end=end))
+
+    def has_file(self, name: str) -> bool:
+        with self._explained():
+            try:
+                kind = self._fs.info(self._path(name))["type"]
+            except FileNotFoundError:
+                return False
+        if kind != "file":
+            raise OptionError(f"{self.label}/{name} is a folder. Give the name of a file.")
+        return True
+
+    def lines(self, name: str) -> Iterator[bytes]:
+        with self._explained(), self._fs.open(self._path(name), "rb", _UPLOAD_BLOCK) as file:
+            yield from io.BufferedReader(file, 1 << 20)
 
     def write(self, name: str, pieces: Iterable[bytes | bytearray]) -> None:
         """The file appears whole or not at all, wherever the file system can promise that."""

@@ -1,0 +1,1 @@
+"""Many prompts, one read of the model."""

@@ -1,0 +1,54 @@
+"""`layerfeed.score`."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from layerfeed._errors import LayerfeedError, OptionError
+from layerfeed.batch._prompts import check_model, encode_each
+from layerfeed.batch._runner import Row, in_order
+from layerfeed.models.logits import deferred_head, log_probabilities
+from layerfeed.models.passes import one_pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """`logprobs` has the natural logarithm of the probability of each token after the first."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+
+
+def score(model: Any, texts: Iterable[Any]) -> list[Score]:
+    """The log-probability of each token of each text, with shared passes over the weights.
+
+    `texts` are strings or lists of token ids. The results are in the same order.
+    """
+    check_model(model)
+    if model.config.is_encoder_decoder:
+        raise OptionError("score is for decoder-only models. Call this one with labels= instead.")
+    rows = [Row(*item) for item in enumerate(encode_each(model, texts, "texts"))]
+    return in_order(model, partial(_score_rows, model), rows)
+
+
+def _score_rows(
+    model: Any, rows: list[Row], finish: Callable[[Row, Any], None], *, offload: bool
+) -> None:
+    width = max(len(row.ids) for row in rows)
+    # No token attends to what follows it, so padding on the right needs no mask.
+    padded = [row.ids + row.ids[:1] * (width - len(row.ids)) for row in rows]
+    ids = torch.tensor(padded, device=model.device)
+    with one_pass(model):
+        with deferred_head():
+            logits = model(input_ids=ids, use_cache=False).logits
+        values = log_probabilities(logits, ids.roll(-1, 1)).cpu()
+    for row, logprobs in zip(rows, values, strict=True):
+        if (logprobs := logprobs[: len(row.ids) - 1]).isnan().any():
+            raise LayerfeedError(
+                f"The model's output in {model.dtype} is not numbers, as happens when float16 "
+                'overflows. Open it with dtype="bfloat16" or dtype="float32".'
+            )
+        finish(row, Score(token_ids=row.ids, logprobs=logprobs.tolist()))

@@ -1,0 +1,104 @@
+"""How much memory a model's activations take, estimated from its config and its layers."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from layerfeed.pipeline.free_memory import free_bytes
+
+_CPU = torch.device("cpu")
+_SHARE_OF_FREE = 0.6
+# Beyond this, a larger micro-batch computes no faster.
+_ENOUGH_ON_CPU, _ENOUGH_ON_DEVICE = 192 << 20, 2 << 30
+_MOST_ROWS = 256
+_STRETCHING = ("dynamic", "longrope")  # Their rotary tables follow the longest row.
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes. A token is `working` in the micro-batch that runs, and `waiting` in the others.
+
+    `room` is for all that waits, and `device_room` the part of it on an accelerator.
+    """
+
+    working: int
+    waiting: int
+    cached: int
+    per_row: int
+    room: int
+    device_room: int | None
+    tokens_at_once: int
+    rows_at_once: int
+
+
+def measure(model: Any) -> Footprint:
+    config, size = model.config.get_text_config(decoder=True), model.dtype.itemsize
+
+    def field(*names: str, default: int) -> int:
+        values = (getattr(config, name, None) for name in names)
+        return next((value for value in values if type(value) is int and value > 0), default)
+
+    width = model.get_input_embeddings().weight.shape[-1]
+    hidden = max(width, field("hidden_size", default=width))
+    inner = field("intermediate_size", "ffn_dim", "d_ff", "n_inner", default=4 * hidden)
+    layers = field("num_hidden_layers", "decoder_layers", default=32)
+    heads = field("num_attention_heads", default=1)
+    head_size = field("qk_head_dim", "head_dim", default=hidden // heads)
+    vocabulary = field("vocab_size", default=1 << 17)
+    state = field("state_size", "mamba_d_state", "linear_value_head_dim", default=0)
+
+    pipeline = model.feed._pipeline
+    working = 4 * (3 * inner + 8 * hidden)
+    waiting = 3 * hidden * size if pipeline.lends_whole_blocks else size * (3 * inner + 8 * hidden)
+    untouched = 0 if pipeline.passes else pipeline.allocation.total.host
+    host_room = int(max(0, free_bytes(_CPU) - untouched) * _SHARE_OF_FREE)
+    on_cpu = model.device.type == "cpu"
+    local = host_room if on_cpu else int(free_bytes(model.device) * _SHARE_OF_FREE)
+    busy = min(local // 4, _ENOUGH_ON_CPU if on_cpu else _ENOUGH_ON_DEVICE)
+    # Without `logits_to_keep`, a prompt has logits for every token.
+    working += 0 if takes(model, "logits_to_keep") else vocabulary * size
+    return Footprint(
+        working=working,
+        waiting=waiting,
+        cached=2 * layers * field("num_key_value_heads", default=heads) * head_size * size,
+        per_row=vocabulary * (8 + size) + layers * 2 * hidden * state * 4,
+        room=(local - busy) if model.device.type != "cuda" else max(host_room, local - busy),
+        device_room=local - busy if model.device.type == "cuda" else None,
+        tokens_at_once=max(1, busy // working),
+        rows_at_once=max(1, min(_MOST_ROWS, busy // (8 * vocabulary))),
+    )
+
+
+def takes(model: Any, argument: str) -> bool:
+    return argument in inspect.signature(model.forward).parameters
+
+
+def ignores_padding(model: Any) -> bool:
+    """Whether a row's numbers are the same beside longer rows. If unsure, it says no."""
+    if model.config.is_encoder_decoder:
+        return True
+    config = model.config.get_text_config()
+    stretches = any(kind in str(getattr(config, "rope_parameters", "")) for kind in _STRETCHING)
+    # Padding would pass through a recurrence or a convolution.
+    has_state = any(isinstance(module, torch.nn.Conv1d) for module in model.get_decoder().modules())
+    kinds = set(getattr(config, "layer_types", None) or ())
+    return (
+        takes(model, "position_ids")
+        and model._supports_attention_backend
+        and not (stretches or has_state or kinds - {"full_attention", "sliding_attention"})
+    )
+
+
+def context_length(model: Any) -> int | None:
+    config = model.config.get_text_config(decoder=True)
+    length, rope = (
+        getattr(config, key, None) for key in ("max_position_embeddings", "rope_parameters")
+    )
+    if type(length) is not int or length <= 0:
+        return None
+    if isinstance(rope, dict) and rope.get("factor"):
+        original = rope.get("original_max_position_embeddings") or length
+        return max(length, int(original * rope["factor"]))
+    return length

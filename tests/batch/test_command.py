@@ -1,0 +1,276 @@
+"""`layerfeed batch`."""
+
+import codecs
+import gzip
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from layerfeed import generate_batch, pack
+from layerfeed._cli import main
+from layerfeed.batch import _generating
+from tests.support.checkpoints import greedy, reference, write_llama, write_tokenizer
+from tests.support.file_server import FileServer
+
+
+def chat(number, **body):
+    messages = [{"role": "user", "content": f"question {number} " * (1 + number % 3)}]
+    body = {"model": "tiny", "messages": messages, "max_tokens": 3 + number % 4} | body
+    return {
+        "custom_id": f"r{number}",
+        "method": "POST",
+        "url": "/v1/chat/completions",
+        "body": body,
+    }
+
+
+def text(name, **body):
+    return {"custom_id": name, "url": "/v1/completions", "body": {"prompt": "Once"} | body}
+
+
+def jsonl(rows):
+    return b"".join((r if isinstance(r, bytes) else json.dumps(r).encode()) + b"\n" for r in rows)
+
+
+def parse(data):
+    return [json.loads(line) for line in data.splitlines()]
+
+
+def choices(rows):
+    return {row["custom_id"]: row["response"]["body"]["choices"][0] for row in rows}
+
+
+@pytest.fixture
+def batch(tiny, tmp_path):
+    def run(rows, *options, source=tiny, out=tmp_path / "out.jsonl", status=0):
+        (tmp_path / "in.jsonl").write_bytes(rows if isinstance(rows, bytes) else jsonl(rows))
+        arguments = ["batch", source, "-i", tmp_path / "in.jsonl", "-o", out, "--device", "cpu"]
+        assert main([*map(str, arguments), *options]) == status
+        return parse(out.read_bytes()) if not (status or isinstance(out, str)) else None
+
+    return run
+
+
+def test_both_routes(batch, stream, tiny, capsys):
+    rows = batch([*map(chat, range(96)), text("plain")], "--host-memory", "min", "--exact")
+    assert (
+        "97 of 97 rows are saved, 0 as errors. 97 were done now, in 16 passes"
+        in capsys.readouterr().err
+    )
+    by_id, tokenizer, loaded = (
+        {r["custom_id"]: r for r in rows},
+        stream(tiny).tokenizer,
+        reference(tiny),
+    )
+    assert len(by_id) == len(rows) == len({row["id"] for row in rows})
+    for number in range(0, 96, 7):
+        asked, row = chat(number)["body"], by_id[f"r{number}"]
+        ids = tokenizer.apply_chat_template(asked["messages"], add_generation_prompt=True)[
+            "input_ids"
+        ]
+        new = greedy(loaded, torch.tensor([ids]), asked["max_tokens"], min_new_tokens=0)[
+            0, len(ids) :
+        ]
+        body = row["response"]["body"]
+        assert (row["error"], row["response"]["status_code"]) == (None, 200)
+        assert (body["object"], body["model"]) == ("chat.completion", "tiny")
+        content = tokenizer.decode(new, skip_special_tokens=True)
+        assert body["choices"][0]["message"] == {"role": "assistant", "content": content}
+        counts = [len(ids), len(new), len(ids) + len(new)]
+        assert list(body["usage"].values()) == counts
+    plain = by_id["plain"]["response"]["body"]
+    assert (plain["object"], plain["usage"]["completion_tokens"]) == ("text_completion", 16)
+
+
+def test_each_row_has_its_own_settings(batch, stream, tiny):
+    model = stream(tiny)
+    (usual,) = generate_batch(model, ["Once"], max_new_tokens=16)
+    (drawn,) = generate_batch(model, ["Once"], max_new_tokens=16, temperature=2, top_p=0.8, seed=4)
+    stop = next(letter for letter in usual.text[3:] if letter.isascii())
+    found = choices(
+        batch(
+            [
+                text("greedy", temperature=0, n=1, stream=False, logprobs=None),
+                text("drawn", temperature=2, top_p=0.8, seed=4),
+                text("other seed", temperature=2, top_p=0.8, seed=5),
+                text("narrow", temperature=2, top_p=0),
+                text("stopped", stop=stop),
+            ]
+        )
+    )
+    assert found["greedy"]["text"] == found["narrow"]["text"] == usual.text
+    assert found["drawn"]["text"] == drawn.text != found["other seed"]["text"]
+    assert found["stopped"]["text"] == usual.text.partition(stop)[0]
+    assert found["stopped"]["finish_reason"] == "stop"
+
+
+BAD_ROWS = [
+    (b'{"custom_id": "cut", ', None, "not valid JSON"),
+    (b"[1]", None, "one JSON object"),
+    (b'{"custom_id": "\xff"}', None, "not UTF-8"),
+    (b"[" * 100_000, None, "not valid JSON"),
+    (chat(0), None, "earlier line has the custom_id 'r0'"),
+    (chat(2) | {"url": "/v1/embeddings"}, "r2", '"url" must be'),
+    (chat(3) | {"method": "GET"}, "r3", "POST"),
+    (chat(4) | {"body": None}, "r4", '"body" must be'),
+    (chat(5, n=2), "r5", "'n' is not supported"),
+    (chat(6, tools=[{}]), "r6", "'tools' is not supported"),
+    (chat(7, max_tokens=0), "r7", "max_tokens"),
+    (chat(8, max_tokens=10**9), "r8", "context of 2048"),
+    (chat(9, temperature="hot"), "r9", "temperature"),
+    (chat(10, messages=[]), "r10", '"messages" must be'),
+    (chat(11, messages=[{"role": "user", "content": [{"type": "image_url"}]}]), "r11", "Images"),
+    (text("many", prompt=["a", "b"]), "many", '"prompt" must be one'),
+    (text("half", prompt="\ud83d"), "half", "surrogate"),
+    (text("logprobs", logprobs=0), "logprobs", "'logprobs' is not supported"),
+    (text("stop", stop=[1]), "stop", "stop must be"),
+]
+
+
+def test_a_bad_row_is_an_error_row_and_the_rest_go_on(batch):
+    rows = batch([chat(0), b"", *(row for row, _, _ in BAD_ROWS), chat(1)])
+    assert choices(row for row in rows if not row["error"]).keys() == {"r0", "r1"}
+    errors = {row["error"]["line"]: row for row in rows if row["error"]}
+    assert len(errors) == len(BAD_ROWS)
+    for line, (_, name, message) in enumerate(BAD_ROWS, 3):
+        assert (errors[line]["custom_id"], errors[line]["response"]["status_code"]) == (name, 400)
+        assert errors[line]["error"]["message"].startswith(f"Input line {line}: ")
+        assert message in errors[line]["error"]["message"]
+
+
+def test_the_same_rows_saved_in_other_ways_are_the_same_job(batch, tmp_path, tiny, capsys):
+    data = jsonl(map(chat, range(4)))
+    first = batch(data)
+    windows = data.replace(b"\n", b"\r\n\r\n")
+    for other in (codecs.BOM_UTF8 + windows, windows.decode().encode("utf-16"), data.strip()):
+        assert batch(other) == first
+    (tmp_path / "in.jsonl.gz").write_bytes(gzip.compress(data))
+    pack(tiny, tmp_path / "packed")
+    with FileServer(tmp_path) as server:
+        places = ["-i", f"{server.url}/in.jsonl.gz", "-o", str(tmp_path / "out.jsonl")]
+        assert main(["batch", str(tmp_path / "packed"), *places, "--host-memory", "min"]) == 0
+    assert "0 were done now, in 0 passes" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_kill_can_cut_the_output_anywhere(batch, tmp_path):
+    rows, out = [*map(chat, range(3)), b"bad"], tmp_path / "out.jsonl"
+    expected = choices(row for row in batch(rows) if not row["error"])
+    whole = out.read_bytes()
+    line = whole.index(b"\n") + 1
+    for end in (0, 3, 40, line - 1, line, line + 25, len(whole) - 1):
+        out.write_bytes(whole[:end] + b"\0" * (end == 40))
+        again = batch(rows)
+        assert len(again) == 4
+        assert choices(row for row in again if not row["error"]) == expected
+        assert out.read_bytes().startswith(whole[: whole.rfind(b"\n", 0, end) + 1])
+
+
+@pytest.mark.parametrize("place", ["local", "s3"])
+def test_other_files_and_other_jobs_are_refused(batch, tmp_path, s3, place, capsys):
+    bucket, path = s3.new_bucket(), tmp_path / "out.jsonl"
+    out = path if place == "local" else f"s3://{bucket}/out.jsonl"
+
+    def content():
+        if place == "local":
+            return path.read_bytes()
+        return s3.client.get_object(Bucket=bucket, Key="out.jsonl")["Body"].read()
+
+    def refused(rows, *options, why, **more):
+        before = content()
+        batch(rows, *options, out=out, status=1, **more)
+        assert why in capsys.readouterr().err
+        assert content() == before
+
+    batch([chat(0)], out=out)
+    tuned = write_llama(tmp_path / "tuned", shard_size="200KB", seed=1)
+    write_tokenizer(tuned)
+    refused([chat(0), chat(1)], why="another input")
+    refused([chat(0)], source=tuned, why="another input, model")
+    refused([chat(0)], "--dtype", "bfloat16", why="or dtype")
+    newer = content().replace(b"_v1_", b"_v2_")
+    for data, why in [(b"notes", "other than"), (b'{"id": 1}\n', "other than"), (newer, "Upgrade")]:
+        path.write_bytes(data)
+        s3.put(bucket, "out.jsonl", data)
+        refused([chat(0)], why=why)
+
+
+def test_places_that_cannot_work(batch, tmp_path, tiny, s3, capsys):
+    for out, why in [
+        (tmp_path / "in.jsonl", "other than"),
+        (tmp_path, "not a file"),
+        ("s3://no-such-bucket/out.jsonl", "Cannot write"),
+        ("https://example.invalid/out.jsonl", "Cannot write"),
+    ]:
+        batch([chat(0)], out=out, status=1)
+        assert why in capsys.readouterr().err
+    assert (tmp_path / "in.jsonl").read_bytes() == jsonl([chat(0)])
+    assert main(["batch", str(tiny), "-i", str(tmp_path / "none"), "-o", str(tmp_path / "o")]) == 1
+    assert "does not exist" in capsys.readouterr().err
+    assert batch([]) == []
+
+
+def test_max_active_caps_the_rows_in_flight(batch, monkeypatch):
+    active, most, run = set(), [], _generating.Generating.__call__
+
+    def counting(self, rows, finish, **options):
+        active.update(rows)
+        most.append(len(active))
+        run(self, rows, lambda row, result: (active.remove(row), finish(row, result)), **options)
+
+    monkeypatch.setattr(_generating.Generating, "__call__", counting)
+    assert len(batch(map(chat, range(40)), "--max-active", "8")) == 40
+    assert max(most) == 8
+
+
+def test_the_first_format_version_resumes(tmp_path, request, capsys):
+    fixtures = request.path.parent.parent / "fixtures"
+    out = shutil.copy(fixtures / "batch-v1" / "out.jsonl", tmp_path)
+    model = shutil.copytree(fixtures / "quantized" / "gptq", tmp_path / "model")
+    write_tokenizer(model)
+    assert (
+        main(["batch", str(model), "-i", str(fixtures / "batch-v1" / "in.jsonl"), "-o", out]) == 0
+    )
+    assert "3 of 3 rows are saved, 0 as errors. 1 were done now" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("place", ["local", "s3"])
+def test_after_sigterm_and_kill_the_same_command_completes_the_job(
+    batch, tiny, tmp_path, s3, place
+):
+    bucket, data = s3.new_bucket(), jsonl(map(chat, range(150)))
+    s3.put(bucket, "in.jsonl", data)
+    out = str(tmp_path / "resumed.jsonl") if place == "local" else f"s3://{bucket}/out/rows.jsonl"
+    command = ["batch", str(tiny), "-i", f"s3://{bucket}/in.jsonl", "-o", out, "--max-active", "4"]
+
+    def files():
+        if place == "local":
+            return [path.read_bytes() for path in tmp_path.glob("resumed*")]
+        listed = s3.client.list_objects_v2(Bucket=bucket, Prefix="out/").get("Contents", [])
+        return [s3.client.get_object(Bucket=bucket, Key=o["Key"])["Body"].read() for o in listed]
+
+    def saved():
+        return {line for data in files() for line in data.splitlines(True) if line[-1:] == b"\n"}
+
+    before = set()
+    for number, status in ((signal.SIGTERM, 143), (signal.SIGKILL, -9)):
+        arguments = [sys.executable, "-m", "layerfeed", *command, "--host-memory", "min"]
+        with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as worker:
+            while len(saved()) < len(before) + 8 and worker.poll() is None:
+                time.sleep(0.02)
+            worker.send_signal(number)
+            errors = worker.communicate()[1]
+        assert worker.returncode == status, errors
+        assert before < saved()
+        before = saved()
+        assert number == signal.SIGKILL or f"{len(before)} of 150 rows are saved" in errors
+    assert main(command) == 0
+    (final,) = files()
+    assert before < saved()  # With their times of creation, so none was done again.
+    assert len(parse(final)) == 150
+    assert choices(parse(final)) == choices(batch(data))

@@ -1,0 +1,145 @@
+"""Ray Data and lm-evaluation-harness."""
+
+import json
+import os
+import signal
+import tempfile
+import uuid
+from pathlib import Path
+
+import pytest
+
+from layerfeed import LayerfeedError, generate_batch
+from layerfeed.ray import Predictor
+from tests.support.checkpoints import reference
+
+PATHS = [Path(__file__).parents[2], Path(__file__).parents[2] / "src"]
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def messages(number):
+    return [{"role": "user", "content": f"question {number} " * (1 + number % 3)}]
+
+
+@pytest.fixture
+def ray(s3, monkeypatch, tmp_path):
+    # Without this file Ray asks the clouds' metadata addresses, even with usage statistics off.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("http_proxy", "https_proxy"):
+        monkeypatch.setenv(name, "http://127.0.0.1:9")
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+    monkeypatch.setenv("RAY_DATA_DISABLE_PROGRESS_BARS", "1")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, PATHS)))
+    import ray
+
+    with tempfile.TemporaryDirectory() as folder:  # Socket paths must be short.
+        ray.init(
+            address="local",
+            num_cpus=4,
+            num_gpus=0,
+            object_store_memory=100 << 20,
+            include_dashboard=False,
+            _node_ip_address="127.0.0.1",
+            _temp_dir=folder,
+        )
+        yield ray
+        ray.shutdown()
+
+
+def test_ray_loses_no_row_when_an_actor_is_killed(ray, s3, stream, tiny, tmp_path):
+    class Preempted(Predictor):
+        def __init__(self, *args, **options):
+            super().__init__(*args, **options)
+            (tmp_path / f"actor-{uuid.uuid4()}").touch()
+            self.passes = 0
+            self._model.model.layers[1].register_forward_hook(self.die_once)
+
+        def die_once(self, *_):
+            self.passes += 1
+            if self.passes == 7 and not (tmp_path / "killed").exists():
+                (tmp_path / "killed").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    options = {
+        "source": s3.upload(tiny),
+        "host_memory": "min",
+        "device": "cpu",
+        "max_new_tokens": 4,
+    }
+    rows = [{"id": number, "messages": messages(number)} for number in range(64)]
+    results = (
+        ray.data.from_items(rows, override_num_blocks=8)
+        .map_batches(
+            Preempted,
+            fn_constructor_kwargs=options,
+            batch_size=8,
+            compute=ray.data.ActorPoolStrategy(size=2),
+        )
+        .take_all()
+    )
+    expected = generate_batch(stream(tiny), map(messages, range(64)), max_new_tokens=4)
+    found = sorted((row["id"], row["generated_text"]) for row in results)
+    assert found == [(number, completion.text) for number, completion in enumerate(expected)]
+    assert (tmp_path / "killed").exists()
+    assert len(list(tmp_path.glob("actor-*"))) >= 3
+
+
+@pytest.mark.parametrize("kind", ["dict", "pandas", "arrow"])
+def test_the_predictor_takes_each_kind_of_batch(stream, tiny, kind):
+    import pyarrow
+
+    settings = [{"max_tokens": 2}, {"temperature": 3.0, "seed": 1, "stop": ["#"]}, None]
+    table = pyarrow.table({"prompt": ["One", "Two", ""], "sampling_params": settings})
+    batch = {"dict": table.to_pydict(), "pandas": table.to_pandas(), "arrow": table}[kind]
+    options = {"max_new_tokens": 5, "device": "cpu"}
+    predictors = [Predictor(tiny, should_continue_on_error=go, **options) for go in (True, False)]
+    found, model = predictors[0](batch), stream(tiny)
+    (first,) = generate_batch(model, ["One"], max_new_tokens=2)
+    (second,) = generate_batch(model, ["Two"], max_new_tokens=5, **settings[1])
+    assert list(found["generated_text"]) == [first.text, second.text, ""]
+    assert list(found["__inference_error__"]) == ["", "", "It is empty. Give some text."]
+    with pytest.raises(LayerfeedError, match="should_continue_on_error"):
+        predictors[1](batch)
+    for predictor in predictors:
+        predictor._model.feed.close()
+
+
+def test_lm_eval_gives_the_scores_of_a_loaded_model(stream, tiny, tmp_path, monkeypatch):
+    import datasets
+    import lm_eval
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    rows = [{"q": f"What is {n} + {n}?", "a": [str(2 * n), "no"], "gold": 0} for n in range(6)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    files = {"data_files": {"test": str(tmp_path / "rows.jsonl")}, "cache_dir": str(tmp_path)}
+    common = {
+        "dataset_path": "json",
+        "dataset_kwargs": files,
+        "test_split": "test",
+        "doc_to_text": "q",
+    }
+    choose = {"output_type": "multiple_choice", "doc_to_choice": "a", "doc_to_target": "gold"}
+    write = {"output_type": "generate_until", "doc_to_target": "{{a[0]}}"}
+    write |= {"generation_kwargs": {"until": ["\n"], "max_gen_toks": 4}}
+    for name, task, metric in (("choose", choose, "acc"), ("write", write, "exact_match")):
+        metrics = [{"metric": metric, "aggregation": "mean", "higher_is_better": True}]
+        fields = common | task | {"task": name, "metric_list": metrics}
+        (tmp_path / f"{name}.yaml").write_text(json.dumps(fields))
+
+    def evaluate(**arguments):
+        result = lm_eval.simple_evaluate(
+            HFLM(batch_size=4, **arguments),
+            tasks=["choose", "write"],
+            task_manager=TaskManager(include_path=str(tmp_path), include_defaults=False),
+            bootstrap_iters=0,
+        )
+        return {name: [row["resps"] for row in rows] for name, rows in result["samples"].items()}
+
+    model = stream(tiny, exact=True)
+    expected = evaluate(pretrained=reference(tiny), tokenizer=model.tokenizer)
+    assert [len(rows) for rows in expected.values()] == [6, 6]
+    assert evaluate(pretrained=model, tokenizer=model.tokenizer) == expected
+    assert evaluate(pretrained=model) == expected

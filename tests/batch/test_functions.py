@@ -1,0 +1,259 @@
+"""`generate_batch` and `score`."""
+
+import dataclasses
+import random
+import threading
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+
+from layerfeed import LayerfeedError, generate_batch, score
+from layerfeed.batch import _spill
+from layerfeed.models import footprint, logits, upcasting
+from tests.support.checkpoints import (
+    TINY,
+    greedy,
+    reference,
+    weight_bytes,
+    write_llama,
+    write_model,
+    write_tokenizer,
+)
+
+CHANCE = random.Random(0)
+LISTS = [[CHANCE.randrange(3, 259) for _ in range(CHANCE.randrange(1, 60))] for _ in range(40)]
+
+
+def alone(loaded, ids, count, **options):
+    new = greedy(loaded, torch.tensor([ids]), count, min_new_tokens=0, **options)[0]
+    return new[-(len(new) - 1) if loaded.config.is_encoder_decoder else len(ids) :].tolist()
+
+
+@torch.no_grad()
+def assert_scores(model, loaded, lists=LISTS, tolerance=1e-4):
+    for result, ids in zip(score(model, lists), lists, strict=True):
+        expected = loaded(torch.tensor([ids])).logits[0, :-1].float().log_softmax(-1)
+        expected = expected.gather(1, torch.tensor(ids)[1:, None])[:, 0]
+        assert result.token_ids == ids
+        torch.testing.assert_close(torch.tensor(result.logprobs), expected, rtol=0, atol=tolerance)
+
+
+@pytest.fixture
+def resize(monkeypatch):
+    def change(**fields):
+        measure = footprint.measure
+        monkeypatch.setattr(
+            footprint, "measure", lambda m: dataclasses.replace(measure(m), **fields)
+        )
+
+    return change
+
+
+def test_ninety_six_chat_rows_take_eight_passes(stream, tiny, resize):
+    resize(tokens_at_once=300)
+    model, loaded = stream(tiny, exact=True), reference(tiny)
+    chats = [[{"role": "user", "content": f"row {n} " * (n % 7)}] for n in range(96)]
+    completions = generate_batch(model, chats, max_new_tokens=8)
+    assert model.feed.stats().passes == 8
+    assert model.feed.stats().bytes_read < 8.2 * weight_bytes(tiny)
+    for chat, completion in zip(chats[::5], completions[::5], strict=True):
+        ids = model.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        assert completion.token_ids == alone(loaded, ids, 8)
+        assert completion.text == model.tokenizer.decode(
+            completion.token_ids, skip_special_tokens=True
+        )
+        assert completion.finish_reason == ("stop" if completion.token_ids[-1] == 2 else "length")
+
+
+@pytest.mark.parametrize("options", [{}, {"repetition_penalty": 3.0, "eos_token_id": [*range(40)]}])
+def test_with_little_memory_new_rows_start_as_others_finish(stream, tiny, resize, options):
+    resize(room=700_000, tokens_at_once=100)
+    model, loaded = stream(tiny), reference(tiny)
+    completions = generate_batch(model, LISTS, max_new_tokens=6, **options)
+    assert [c.token_ids for c in completions] == [alone(loaded, ids, 6, **options) for ids in LISTS]
+    assert 12 < model.feed.stats().passes < 100
+
+
+def test_an_encoder_decoder_model(stream, tmp_path):
+    config = transformers.T5Config(vocab_size=320, d_model=32, d_ff=64, num_layers=2, d_kv=8)
+    config.decoder_start_token_id = 0
+    loaded = transformers.T5ForConditionalGeneration(config).eval()
+    write_tokenizer(write_model(loaded, tmp_path))
+    completions = generate_batch(model := stream(tmp_path), LISTS[:9], max_new_tokens=4)
+    assert [c.token_ids for c in completions] == [alone(loaded, ids, 4) for ids in LISTS[:9]]
+    with pytest.raises(LayerfeedError, match="decoder-only"):
+        score(model, ["text"])
+
+
+def test_a_stop_string_ends_its_row_and_is_cut(stream, tiny):
+    model, letters = stream(tiny), {"suppress_tokens": [*range(67), *range(93, 320)]}
+    (whole,) = generate_batch(model, ["Hello"], max_new_tokens=12, temperature=5, seed=1, **letters)
+    stop = whole.text[5:8]
+    (cut,) = generate_batch(
+        model, ["Hello"], max_new_tokens=12, temperature=5, seed=1, stop=["#", stop], **letters
+    )
+    assert (cut.text, cut.finish_reason) == (whole.text[: whole.text.index(stop)], "stop")
+    assert len(cut.token_ids) == len(cut.text) + 3
+
+
+def test_sampling_has_the_models_distribution(stream, tiny):
+    model, count = stream(tiny, host_memory="auto"), 3000
+    drawn = generate_batch(
+        model, [LISTS[0][:3]] * count, max_new_tokens=1, temperature=0.2, top_k=5, seed=0
+    )
+    with torch.no_grad():
+        best = reference(tiny)(torch.tensor([LISTS[0][:3]])).logits[0, -1].topk(5)
+    counts = Counter(completion.token_ids[0] for completion in drawn)
+    assert counts.keys() == set(best.indices.tolist())
+    expected = (best.values / 0.2).softmax(0) * count
+    seen = torch.tensor([counts[token] for token in best.indices.tolist()])
+    assert ((seen - expected) ** 2 / expected).sum() < 18.5  # Chi-squared, at p = 0.001.
+
+
+def test_a_seed_gives_the_same_row_in_any_company(stream, tiny):
+    model, options = stream(tiny), {"max_new_tokens": 6, "top_p": 0.9}
+    many = generate_batch(model, LISTS[:10], seed=5, **options)
+    assert generate_batch(model, LISTS[3:4], seed=8, **options) == many[3:4]
+    assert generate_batch(model, LISTS[3:4], seed=9, **options) != many[3:4]
+    repeats = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        repeats.append(generate_batch(model, LISTS[:3], **options))
+    assert repeats[0] == repeats[1]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        ("one prompt", {}, r"must be a list.*\[prompt\]"),
+        (["fine", ""], {}, r"prompts\[1\]: It is empty"),
+        ([[5, 999]], {}, "outside 0 to 319"),
+        ([[{"role": "user"}]], {}, '"content" must be text'),
+        ([None], {}, "Give a string"),
+        (["fine"], {"max_new_tokens": 0}, "max_new_tokens.*above 0"),
+        (["fine"], {"temperature": -1}, "temperature.*0 or more"),
+        (["fine"], {"num_beams": 2}, "does not take 'num_beams'"),
+    ],
+)
+def test_bad_arguments(stream, tiny, prompts, options, message):
+    model = stream(tiny)
+    with pytest.raises(LayerfeedError, match=message):
+        generate_batch(model, prompts, **{"max_new_tokens": 2} | options)
+    assert model.feed.stats().bytes_read == 0
+
+
+def test_nothing_gives_nothing(stream, tiny):
+    model = stream(tiny)
+    assert generate_batch(model, [], max_new_tokens=1) == score(model, []) == []
+    assert score(model, [[7]])[0].logprobs == []
+    assert score(model, ["Hi"])[0].token_ids == model.tokenizer("Hi")["input_ids"]
+
+
+def test_the_row_at_fault_is_named_and_nothing_runs_on(stream, tmp_path):
+    folder = write_llama(tmp_path, kind="gpt2", max_position_embeddings=32)
+    write_tokenizer(folder)
+    model = stream(folder)
+    with pytest.raises(LayerfeedError, match=r"item 1 \(33 tokens\): IndexError"):
+        generate_batch(model, [[5] * 30, [5] * 33, [5] * 2], max_new_tokens=2)
+    assert not [thread for thread in threading.enumerate() if thread.name == "layerfeed-batch"]
+    assert_scores(model, reference(folder), [[5, 6, 7]])
+
+
+def test_ctrl_c_ends_the_micro_batches(stream, tiny, resize):
+    import _thread
+
+    resize(tokens_at_once=100)
+    model, calls = stream(tiny), []
+    hook = model.model.norm.register_forward_hook(
+        lambda *_: calls.append(0) or (_thread.interrupt_main() if len(calls) == 30 else None)
+    )
+    with pytest.raises(KeyboardInterrupt):
+        generate_batch(model, LISTS, max_new_tokens=10_000, min_new_tokens=10_000)
+    hook.remove()
+    assert not [thread for thread in threading.enumerate() if thread.name == "layerfeed-batch"]
+    assert_scores(model, reference(tiny), LISTS[:3])
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"tie_word_embeddings": True},
+        {"kind": "gemma2", "final_logit_softcapping": 0.5, "head_dim": 16},
+        {"kind": "cohere", "logit_scale": 3.0},
+        {"kind": "granite", "logits_scaling": 0.2},
+        {"kind": "phi"},
+    ],
+    ids=lambda fields: fields.get("kind", str(fields)),
+)
+def test_scoring_takes_one_pass_and_no_whole_logits(
+    stream, tmp_path, resize, monkeypatch, fields, exact
+):
+    resize(tokens_at_once=200)
+    monkeypatch.setattr(logits, "_TILE_ON_CPU", 5000)
+    monkeypatch.setattr(logits._Pending, "whole", None)
+    folder = write_llama(tmp_path, **fields)
+    model = stream(folder, exact=exact)
+    assert_scores(model, reference(folder))
+    assert model.feed.stats().passes == 1
+    assert model.feed.stats().bytes_read < 1.3 * weight_bytes(folder)
+
+
+def test_a_step_after_the_head_that_needs_all_logits(stream, tiny):
+    def centre(module, inputs, output):
+        output[..., :5] = -3
+        return output / output.std(-1, keepdim=True)
+
+    model, loaded = stream(tiny), reference(tiny)
+    for each in (model, loaded):
+        each.lm_head.register_forward_hook(centre)
+    assert_scores(model, loaded)
+
+
+def test_waiting_activations_can_leave_the_device(stream, tiny, resize, monkeypatch):
+    """The CPU plays the device: a storage that was not restored would be empty."""
+    resize(tokens_at_once=200, device_room=0)
+    moved, find = [], _spill._storages_in_frames
+    monkeypatch.setattr(_spill, "_SMALLEST", 1000)
+    monkeypatch.setattr(
+        _spill, "_storages_in_frames", lambda *a: moved.append(find(*a)) or moved[-1]
+    )
+    assert_scores(stream(tiny), reference(tiny))
+    assert sum(map(len, moved)) > 100
+
+
+@pytest.mark.gpu
+def test_a_full_gpu_spills_activations_and_caches(stream, tiny, resize, monkeypatch):
+    resize(tokens_at_once=200, device_room=0)
+    monkeypatch.setattr(_spill, "_SMALLEST", 1000)
+    model, loaded = stream(tiny, device="cuda", device_memory="min"), reference(tiny)
+    assert_scores(model, loaded, tolerance=1e-3)
+    completions = generate_batch(model, LISTS, max_new_tokens=4)
+    assert [c.token_ids for c in completions] == [alone(loaded, ids, 4) for ids in LISTS]
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gpt2", "mixtral"])
+@pytest.mark.parametrize("budget", ["min", "3MB", "auto"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_upcasting_in_tiles(stream, tmp_path, monkeypatch, kind, budget, dtype):
+    fields = TINY | {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
+    folder = write_llama(tmp_path, kind=kind, dtype=dtype, **fields)
+    tiles, cut = [], upcasting.Upcaster.tiles
+    monkeypatch.setattr(upcasting, "_is_faster", lambda *_: True)
+    monkeypatch.setattr(upcasting.Upcaster, "tiles", lambda *a: tiles.append(0) or cut(*a))
+    ids = torch.tensor([LISTS[0]])
+    with torch.no_grad():
+        truth, native = (reference(folder, dtype=d)(ids).logits for d in (torch.float32, dtype))
+    model = stream(folder, host_memory=budget)
+    for _ in range(2):
+        found = model(ids).logits
+        assert found.dtype == dtype
+        assert (found - truth).abs().median() < 1.2 * (native - truth).abs().median()
+    assert len(tiles) >= 8
+    assert budget != "3MB" or model.feed.stats().host_bytes <= 3e6
+    tiles.clear()
+    stream(folder, exact=True)(ids)
+    assert not tiles

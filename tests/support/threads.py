@@ -1,0 +1,16 @@
+"""Calls that reach a model at the same time."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+
+def at_once(model, calls):
+    """The futures of the calls, all done. The model is held until each is waiting for it."""
+    pipeline = model.feed._pipeline
+    with ThreadPoolExecutor(len(calls)) as pool, pipeline.turn():
+        futures = []
+        for call in calls:
+            futures.append(pool.submit(call))
+            while len(pipeline.turns._calls) + sum(f.done() for f in futures) <= len(futures):
+                time.sleep(0.001)
+    return futures
