@@ -20,7 +20,7 @@ WAITS = [
     ("copy_waits_for", "__init__"),
     ("copy_waits_for", "_send"),
     ("compute_waits_for", "get"),
-    ("compute_waits_for", "turn"),
+    ("compute_waits_for", "resumes"),
     ("host_waits_for", "_collect_copies"),
     ("has_passed", "_collect_copies"),
     ("drain", "reset"),

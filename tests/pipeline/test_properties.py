@@ -43,11 +43,12 @@ class ShufflingStore:
 
 
 def random_units(chance):
-    units = []
+    units, has_experts = [], chance.random() < 0.5
     for number in range(chance.randint(1, 25)):
         sizes = [chance.choice([1, 500, 9000, 60_000]) for _ in range(chance.randint(1, 3))]
         extents = [Extent(FILE, chance.randrange(len(DATA) - size), size) for size in sizes]
-        units.append(Unit(str(number), extents, use=chance.choices(list(Use), [8, 1, 1])[0]))
+        use = chance.choices(list(Use), [8, 1, 1, 12 * has_experts * bool(number)])[0]
+        units.append(Unit(str(number), extents, use=use, picks=2 * (use is Use.ROUTED)))
     return units
 
 
@@ -58,7 +59,9 @@ def test_no_deadlock_no_overrun_and_the_right_bytes(seed, monkeypatch):
     floor, size = budgets.least(units, on_device=on_device).total, sum(u.host.size for u in units)
     spare = [int(size * chance.choice([0, 0.1, 0.5, 1.5]) * chance.random()) for _ in range(2)]
     budget = budgets.Budget(floor.host + spare[0], floor.device and floor.device + spare[1])
-    allocation = budgets.keep_all(units, budget) or budgets.keep_some(units, budget)
+    experts = [unit for unit in units if unit.picks]
+    allocation = None if experts else budgets.keep_all(units, budget)
+    allocation = allocation or budgets.keep_some(units, budget)
     assert budget.covers(allocation.total)
 
     monkeypatch.setattr("layerfeed.storage._retry._MOST_SECOND_REQUESTS", 0)  # Outside the budget.
@@ -73,9 +76,12 @@ def test_no_deadlock_no_overrun_and_the_right_bytes(seed, monkeypatch):
         assert loaded.bytes_of(extent).numpy().tobytes() == DATA[extent.offset :][: extent.size]
 
     try:
-        for _ in range(3):
+        for _ in range(6 if experts else 3):
             with pipeline.turn(), pipeline.one_pass(0, whole=chance.random() < 0.8):
                 for unit in units:
+                    if unit.picks and chance.random() < 0.6:
+                        likely = chance.sample(experts, chance.randrange(len(experts)))
+                        pipeline.experts.expect([unit, *likely[:1]], likely[1:])
                     unit = chance.choice(units) if chance.random() < disorder else unit
                     detour = chance.choices(units, k=2) if chance.random() < disorder / 2 else None
                     loaded = pipeline.acquire(unit, detour)

@@ -22,7 +22,7 @@ from layerfeed.pipeline.progress import ProgressBar
 from layerfeed.pipeline.reader import Reader, chunk_size_for
 from layerfeed.pipeline.stats import Stats
 from layerfeed.pipeline.turns import Call, Turns
-from layerfeed.pipeline.units import Loaded, Unit, Use, split_experts
+from layerfeed.pipeline.units import Loaded, Unit, Use, picked_share, split_experts
 from layerfeed.storage._source import Source
 from layerfeed.storage._tensors import Extent
 
@@ -74,7 +74,9 @@ class Pipeline:
         self._positions = {unit: position for position, unit in enumerate(units)}
         units, experts = split_experts(units)
         self.lends_whole_blocks = not (experts or allocation.companion)
-        self.streamed = allocation.streamed(units)
+        self.streamed_bytes = sum(unit.stored_size for unit in allocation.streamed(units))
+        missed = allocation.expert_misses(experts) * picked_share(experts)
+        self.streamed_bytes += round(missed * sum(unit.stored_size for unit in experts))
         self.recurring = [unit for unit in units if unit.recurs]
         self._order = Order([unit for unit in units if unit.use is not Use.LOOKUP])
         # If all is kept, it is loaded in one fixed order, so that no forecast can waste a read.
@@ -253,7 +255,7 @@ class Pipeline:
             compute_seconds=self._compute_seconds,
             host_bytes=total.host,
             device_bytes=total.device or 0,
-            streamed_bytes=sum(unit.stored_size for unit in self.streamed),
+            streamed_bytes=self.streamed_bytes,
         )
 
     def close(self) -> None:

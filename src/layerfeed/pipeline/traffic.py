@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from layerfeed.pipeline.budget import Allocation
 from layerfeed.pipeline.reader import chunk_size_for, chunks_of
-from layerfeed.pipeline.units import Unit, Use, split_experts
+from layerfeed.pipeline.units import Unit, Use, picked_share, split_experts
 from layerfeed.storage._protocol import LocalFile
 from layerfeed.storage._source import Source
 from layerfeed.storage._tensors import Extent
@@ -57,10 +57,6 @@ def traffic_per_token(source: Source, units: Sequence[Unit], allocation: Allocat
         return sure
     routed = traffic(source, experts, allocation)
     return Traffic(*(one + round(share * other) for one, other in zip(sure, routed, strict=True)))
-
-
-def picked_share(experts: Sequence[Unit]) -> float:
-    return sum(unit.picks / unit.choices for unit in experts) / max(1, len(experts))
 
 
 def choose_cached(

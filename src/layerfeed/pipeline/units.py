@@ -88,6 +88,10 @@ def split_experts(units: Sequence[Unit]) -> tuple[list[Unit], list[Unit]]:
     return dense, [unit for unit in units if unit.use is Use.ROUTED]
 
 
+def picked_share(experts: Sequence[Unit]) -> float:
+    return sum(unit.picks / unit.choices for unit in experts) / max(1, len(experts))
+
+
 def _lay_out_on_host(extents: list[Extent]) -> tuple[list[Span], Layout]:
     """Give each byte the address, modulo a cache line or a page, that it has in its file.
 
