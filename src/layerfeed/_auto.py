@@ -30,6 +30,7 @@ class AutoModel:
         storage_options: Mapping[str, Any] | None = None,
         trust_remote_code: bool | None = False,
         adapter: str | os.PathLike[str] | None = None,
+        draft: str | os.PathLike[str] | None = None,
         progress: bool | None = None,
         **options: Any,
     ) -> Any:
@@ -54,6 +55,8 @@ class AutoModel:
             storage_options: Passed to the store, as in fsspec.
             trust_remote_code: Consent to run the repository's own Python code.
             adapter: The source of a PEFT LoRA adapter. It stays in memory, outside the budgets.
+            draft: The source of a small model that lets `generate` make several tokens in a pass,
+                or "lookup" to guess from the prompt. It too stays in memory, outside the budgets.
             progress: Show a bar on stderr. The default is on in a terminal or a notebook.
             **options: What transformers takes, such as `attn_implementation` and config
                 overrides, and AirLLM's arguments. An unknown name is an error.
@@ -77,6 +80,7 @@ class AutoModel:
             "storage_options": storage_options,
             "trust_remote_code": trust_remote_code,
             "adapter": adapter,
+            "draft": draft,
             "progress": progress,
         }
         return open_model(*parse_options(source, options))

@@ -104,6 +104,10 @@ def _parser() -> argparse.ArgumentParser:
 
     verify = command("verify", _lazily("_verify", "verify"), "read and check a whole checkpoint")
     _add_source(verify)
+    for sub in (generate, batch, plan):
+        sub.add_argument(
+            "--draft", metavar="SOURCE", help='a small model to guess with, or "lookup"'
+        )
     for sub in (generate, batch, pack, verify):
         sub.add_argument(
             "--progress", action=argparse.BooleanOptionalAction, help="default: on in a terminal"

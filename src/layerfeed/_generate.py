@@ -112,7 +112,8 @@ def generate(
         seconds, stats = time.perf_counter() - began, feed.stats()
     print(
         f"{printer.count} tokens in {seconds:.1f} s: {printer.count / seconds:.3g} tokens/s, "
-        f"{stats.bytes_read / seconds / 1e9:.3g} GB/s, limited by {stats.bottleneck}",
+        + (f"{stats.tokens_per_pass:.1f} tokens a pass, " if options.get("draft") else "")
+        + f"{stats.bytes_read / seconds / 1e9:.3g} GB/s, limited by {stats.bottleneck}",
         file=sys.stderr,
     )
 

@@ -17,7 +17,7 @@ from layerfeed.storage._registry import Location
 
 _FOR_TRANSFORMERS = ("attn_implementation", "experts_implementation", "key_mapping")
 _OWN_NAMES = """device dtype host_memory device_memory disk_cache cache_dir exact revision subfolder
-    token storage_options trust_remote_code progress adapter attn_implementation"""
+    token storage_options trust_remote_code progress adapter draft attn_implementation"""
 _NEEDLESS = {
     "layer_shards_saving_path": "no copy of the model is made",
     "max_seq_len": "sequences have no limit",
@@ -58,6 +58,7 @@ def parse_options(source: object, options: Mapping[str, Any]) -> tuple[Location,
         device_limit = None
     elif device_limit is None:
         device_limit = Limit(auto_device_budget(device), chosen=False)
+    looks_up = isinstance(options.get("draft"), str) and options["draft"] == "lookup"
     return location, Settings(
         device=device,
         dtype=_parse_dtype(old_dtype if dtype in ("auto", None) else dtype),
@@ -67,6 +68,7 @@ def parse_options(source: object, options: Mapping[str, Any]) -> tuple[Location,
         cache_dir=options.pop("cache_dir", None),
         exact=_flag(options, "exact"),
         adapter=_other_source(options, "adapter", location),
+        draft=options.pop("draft") if looks_up else _other_source(options, "draft", location),
         progress=wants_progress(options.pop("progress", None)),
         trust_remote_code=_flag(options, "trust_remote_code"),
         read_ahead=options.pop("prefetching", True),

@@ -33,6 +33,7 @@ class Plan:
     first_token_network_bytes: int
     requests_per_token: int
     link_bytes_per_second: float
+    tokens_per_pass: float
     seconds_per_token: float
     first_token_seconds: float
     bottleneck: str
@@ -53,6 +54,8 @@ class Plan:
             "Host": f"keeps {size(self.kept_on_host)}, takes {size(self.host_bytes)}",
             "Disk cache": f"keeps {size(self.kept_on_disk)}",
             "Read per token": f"{per_token}, at {size(self.link_bytes_per_second)}/s",
+            "With the draft": self.tokens_per_pass > 1
+            and f"about {self.tokens_per_pass:.1f} tokens a pass, if it is a good one",
             "First token": _duration(self.first_token_seconds),
             "Later tokens": f"{each} each, limited by {self.bottleneck}",
             "100 tokens": _duration(self.first_token_seconds + 99 * self.seconds_per_token),
@@ -82,7 +85,7 @@ def plan(source: str | os.PathLike[str], **options: Any) -> Plan:
     on_device = sum(unit.stored_size for unit in allocation.device.kept) if allocation.device else 0
     on_host += allocation.host_experts.slots * allocation.host_experts.slot_size
     on_device += allocation.device_experts.slots * allocation.device_experts.slot_size
-    first = found.first_pass
+    first, tokens = found.first_pass, found.tokens_per_pass
     bottleneck = max(found.stages, key=found.stages.__getitem__)
     return Plan(
         source=str(location),
@@ -97,13 +100,16 @@ def plan(source: str | os.PathLike[str], **options: Any) -> Plan:
         kept_on_device=on_device + (converted if allocation.device else 0),
         kept_on_host=on_host + (0 if allocation.device else converted),
         kept_on_disk=first.cached_bytes,
-        bytes_per_token=per_token.network_bytes + per_token.local_bytes,
-        network_bytes_per_token=per_token.network_bytes,
+        bytes_per_token=round((per_token.network_bytes + per_token.local_bytes) / tokens),
+        network_bytes_per_token=round(per_token.network_bytes / tokens),
         first_token_network_bytes=first.network_bytes + first.cached_bytes,
-        requests_per_token=per_token.network_requests + per_token.local_requests,
+        requests_per_token=round((per_token.network_requests + per_token.local_requests) / tokens),
+        tokens_per_pass=tokens,
         link_bytes_per_second=found.link_bytes_per_second,
         seconds_per_token=found.seconds_per_token,
-        first_token_seconds=max(found.seconds_per_token, first.total / found.link_bytes_per_second),
+        first_token_seconds=max(
+            found.seconds_per_token * tokens, first.total / found.link_bytes_per_second
+        ),
         bottleneck=bottleneck,
         advice=_advise(found, bottleneck),
     )
@@ -116,7 +122,7 @@ def print_plan(source: str, *, as_json: bool = False, **options: Any) -> None:
 
 def _advise(found: Estimate, bottleneck: str) -> str:
     per_token = found.per_token
-    batch = "A batch of prompts costs no more reading than one."
+    batch = "A batch of prompts costs no more reading than one, and a draft shares it among tokens."
     ring = found.allocation.host.ring
     if per_token.total and ring < 4 * found.least.host and ring < per_token.total // 8:
         return "More host_memory: there is too little room to read ahead of the computing."

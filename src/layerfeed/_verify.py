@@ -8,8 +8,8 @@ from layerfeed._errors import CheckpointError, UnsupportedError
 from layerfeed._options import parse_options
 from layerfeed._pack import checkpoint_files
 from layerfeed._sizes import format_size
-from layerfeed.models.opening import open_skeleton
 from layerfeed.models.side_files import open_source
+from layerfeed.models.skeleton import open_skeleton
 from layerfeed.pipeline.progress import byte_bar
 from layerfeed.storage._digests import FileCheck, read_plain, stream_file
 from layerfeed.storage._protocol import FileInfo

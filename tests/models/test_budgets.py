@@ -61,7 +61,9 @@ def test_spare_memory_saves_reads(stream, deep, share, exact):
 def test_no_byte_is_read_twice_in_a_pass(stream, tmp_path, kind, host_memory):
     folder = write_shrunken(kind, tmp_path)
     host_memory = "1.5MB" if kind == "mixtral" and host_memory != "min" else host_memory
-    model = stream(folder, host_memory=host_memory, prefetching=False)
+    # Spare memory would keep the experts that this one token picks.
+    options = {"experts_implementation": "batched_mm"} if host_memory == "1.5MB" else {}
+    model = stream(folder, host_memory=host_memory, prefetching=False, **options)
     rows = 2 * 64 * 4  # One token and one position.
     streamed = model.feed.stats().streamed_bytes
     assert streamed <= bytes_per_pass(model) <= streamed + rows <= weight_bytes(folder) + rows
@@ -77,7 +79,7 @@ def test_reading_runs_on_into_the_next_token(stream, deep):
     model = stream(deep, host_memory=weight_bytes(deep) // 6)
     greedy(model, count=2)
     pipeline = model.feed._pipeline
-    first = pipeline.streamed[0]
+    first = pipeline.allocation.streamed(pipeline.recurring)[0]
     pipeline.reader.wait(pipeline._queue._reads[first])
     assert first.name.startswith("model.layers.0")
 

@@ -10,12 +10,15 @@ from transformers.pytorch_utils import Conv1D
 
 from layerfeed import generate_batch, score
 from layerfeed.models import fitting
+from layerfeed.models.speculation.costs import PassCosts
+from layerfeed.models.speculation.drafters import Calibration
 from tests.support.checkpoints import IDS, greedy, reference, reference_logits
 from tests.support.threads import at_once
 from tests.support.zoo import UnsuitableError, write_shrunken
 
 # If one of these is skipped, the shrinking has broken and not the architecture.
 NEVER_SKIPPED = {"llama", "gpt2", "mixtral", "mamba", "rwkv", "prophetnet", "qwen3_moe", "opt"}
+TWO_BRANCHES = torch.tensor([0.8, 0.1])  # A random model is sure of nothing.
 
 
 def check_against_transformers(stream, folder, dtype):
@@ -57,6 +60,17 @@ def check_shared_passes(stream, folder):
         torch.testing.assert_close(torch.tensor(result.logprobs), expected, rtol=1e-4, atol=1e-3)
 
 
+def check_drafts(stream, folder):
+    """As its own draft a model is always right, so its logits are seen deep in each tree."""
+    options = {"ids": IDS[:1], "count": 7, "output_logits": True, "return_dict_in_generate": True}
+    expected = greedy(reference(folder), **options)
+    found = greedy(stream(folder, draft=folder), **options)
+    assert torch.equal(found.sequences, expected.sequences)
+    logits = torch.cat(expected.logits)
+    rounding = 1e-4 * logits.abs().max().item()
+    torch.testing.assert_close(torch.cat(found.logits), logits, rtol=0, atol=rounding)
+
+
 def check_every_matrix_sliced(stream, folder):
     model, logits = stream(folder), reference_logits(folder)
     linear = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear | Conv1D)]
@@ -75,6 +89,10 @@ def test_architecture(model_type, stream, tmp_path, monkeypatch):
         pytest.skip(str(error))
     check_against_transformers(stream, folder, torch.float32)
     check_shared_passes(stream, folder)
+    with monkeypatch.context() as forcing:
+        forcing.setattr(PassCosts, "seconds", lambda _, tokens: 1e4 + tokens)
+        forcing.setattr(Calibration, "odds", lambda _, logits: TWO_BRANCHES.expand(len(logits), 2))
+        check_drafts(stream, folder)
     with monkeypatch.context() as forcing:
         forcing.setattr(fitting, "least_cap", lambda *_, **__: 6000)
         check_every_matrix_sliced(stream, folder)

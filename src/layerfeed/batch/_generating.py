@@ -12,6 +12,7 @@ from layerfeed._errors import OptionError
 from layerfeed.batch._prompts import check_model, encode_each
 from layerfeed.batch._runner import Row, in_order
 from layerfeed.batch._sampling import NAMES, RowSampler, Sampling, token_count
+from layerfeed.models.speculation import in_a_batch
 
 # These hold for each row as they would for that row alone.
 _FOR_GENERATE = (
@@ -98,7 +99,8 @@ class Generating:
                         finish(rows[index], completion)
             return torch.tensor(done, device=sequences.device)
 
-        self._model.generate(
+        generate = in_a_batch()(self._model.generate)
+        generate(
             input_ids=ids.to(self._model.device),
             attention_mask=mask.to(self._model.device),
             max_new_tokens=max(row.max_new_tokens for row in rows),

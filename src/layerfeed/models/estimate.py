@@ -10,24 +10,26 @@ import torch
 
 from layerfeed._errors import OptionError
 from layerfeed.models.adapter import open_with_adapter
+from layerfeed.models.draft import open_draft
 from layerfeed.models.evaluation import Evaluator, scratch_needed
 from layerfeed.models.fitting import least_budget
-from layerfeed.models.opening import open_skeleton, place
+from layerfeed.models.opening import place
 from layerfeed.models.partition import Partition, Tree
 from layerfeed.models.recipes import Recipe, allocations_of, extents_of
 from layerfeed.models.rows import rows_of
 from layerfeed.models.settings import Settings
+from layerfeed.models.skeleton import open_skeleton
+from layerfeed.models.speculation.costs import usual_gain
 from layerfeed.models.weights import find_weights
 from layerfeed.pipeline.budget import Allocation, Budget, Tier
 from layerfeed.pipeline.probes import Rehearsal, Timing, Workload
 from layerfeed.pipeline.traffic import (
     Traffic,
     choose_cached,
-    picked_share,
     traffic,
     traffic_per_token,
 )
-from layerfeed.pipeline.units import Unit, split_experts
+from layerfeed.pipeline.units import Unit, picked_share, split_experts
 from layerfeed.storage._registry import Location
 from layerfeed.storage._source import Source
 from layerfeed.storage._spread import spread
@@ -50,6 +52,7 @@ class Estimate:
     link_bytes_per_second: float
     stages: dict[str, float]
     seconds_per_token: float
+    tokens_per_pass: float
 
 
 def estimate(location: Location, settings: Settings) -> Estimate:
@@ -69,6 +72,11 @@ def estimate(location: Location, settings: Settings) -> Estimate:
         workload, stages = _probe_device(partition, recurring + picked, allocation, settings.device)
         computed = stages["compute"] * workload.bytes_per_second()
         size = sum(unit.stored_size for unit in streamed)
+        drafting = None
+        if isinstance(settings.draft, Location):
+            draft = open_draft(settings.draft, model, settings, cleanup)[0]
+            step = draft.get_memory_footprint() / workload.bytes_per_second()
+            drafting = step, workload.seconds_per_further_token(int(computed))
         # Some of a Hub model's files may be local, and the network is what needs measuring.
         units = streamed or recurring
         source.cache, cache = None, source.cache
@@ -94,6 +102,9 @@ def estimate(location: Location, settings: Settings) -> Estimate:
     stages["disk"] = size * (1 - remote_share) * from_disk.reading
     # The disk and the network work at once, but each must wait for the same computing.
     overall = max(remote_share * direct.elapsed, min(direct.elapsed, from_disk.elapsed))
+    tokens, seconds = 1.0, max(size * overall, stages["compute"], stages.get("transfer", 0))
+    if drafting:
+        tokens, seconds = usual_gain(seconds, stages["compute"], *drafting)
     return Estimate(
         model_class=type(model).__name__,
         dtype=model.dtype,
@@ -105,7 +116,8 @@ def estimate(location: Location, settings: Settings) -> Estimate:
         first_pass=first_pass,
         link_bytes_per_second=stored_share / direct.reading,
         stages=stages,
-        seconds_per_token=max(size * overall, stages["compute"], stages.get("transfer", 0)),
+        seconds_per_token=seconds / tokens,
+        tokens_per_pass=tokens,
     )
 
 

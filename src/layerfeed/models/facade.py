@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from layerfeed._errors import LayerfeedError
 from layerfeed.models.feed import Feed
+from layerfeed.models.generation import decoding_methods
 from layerfeed.models.passes import IS_WHOLE, as_one_call, as_one_pass, in_turn
 from layerfeed.pipeline.pipeline import Pipeline
 
@@ -47,6 +48,7 @@ def _streaming_class(base: Any) -> Any:
     }
     if hasattr(base, "generate"):
         members["generate"] = as_one_call(base.generate)
+        members |= decoding_methods(base)
         members["prepare_inputs_for_generation"] = in_turn(base.prepare_inputs_for_generation)
     return type(base)(base.__name__, (base,), members)
 

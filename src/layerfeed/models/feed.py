@@ -5,12 +5,12 @@ import weakref
 from pathlib import Path
 from typing import Any, Self
 
-from transformers import AutoProcessor, AutoTokenizer
-
-from layerfeed._errors import CheckpointError, LayerfeedError, OptionError
+from layerfeed._errors import OptionError
 from layerfeed.models.call_state import CallState
 from layerfeed.models.fingerprint import Fingerprint
+from layerfeed.models.preprocessors import load_preprocessor
 from layerfeed.models.side_files import SideFiles
+from layerfeed.models.speculation import Speculation
 from layerfeed.models.supply import Supply
 from layerfeed.pipeline.stats import Stats
 
@@ -38,6 +38,7 @@ class Feed:
         self._trust_remote_code = trust_remote_code
         self._profile = profile
         self._generating = 0
+        self._speculation: Speculation | None = None
         self._preprocessors: dict[str, Any] = {}
         self._finalizer = weakref.finalize(self, _release, supply, side_files)
 
@@ -68,32 +69,7 @@ class Feed:
         """The tokenizer or the processor, loaded on first use."""
         if kind not in self._preprocessors:
             self._pipeline.loop.check_usable()
-            self._preprocessors[kind] = self._load(kind)
-        return self._preprocessors[kind]
-
-    def _load(self, kind: str) -> Any:
-        files, label = self._side_files, self._pipeline.loop.label
-        files.fetch_for_tokenizer()
-        present = {path.name for path in files.folder.iterdir() if path.suffix != ".py"}
-        files.refuse_impostors()
-        if not present - {"config.json", "generation_config.json"}:
-            raise CheckpointError(
-                f"{label} has no {kind} files. Put them beside the weights, or in Python assign "
-                f"one to model.{kind}."
+            self._preprocessors[kind] = load_preprocessor(
+                kind, self._side_files, self._trust_remote_code
             )
-        if self._trust_remote_code:
-            files.fetch_tokenizer_code()
-        loader = AutoTokenizer if kind == "tokenizer" else AutoProcessor
-        try:
-            loaded = loader.from_pretrained(files.folder, trust_remote_code=self._trust_remote_code)
-        except LayerfeedError:
-            raise
-        except Exception as error:
-            raise CheckpointError(
-                f"transformers cannot load the {kind} of {label}: {error} "
-                f"{' '.join(files.impostors)}"
-                f"Load one from elsewhere, and assign it to model.{kind}."
-            ) from error
-        if kind == "tokenizer":
-            loaded.name_or_path = label
-        return loaded
+        return self._preprocessors[kind]

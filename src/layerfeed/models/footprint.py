@@ -37,7 +37,7 @@ def measure(model: Any) -> Footprint:
     config, size = model.config.get_text_config(decoder=True), model.dtype.itemsize
 
     def field(*names: str, default: int) -> int:
-        values = (getattr(config, name, None) for name in names)
+        values = (setting(config, name) for name in names)
         return next((value for value in values if type(value) is int and value > 0), default)
 
     width = model.get_input_embeddings().weight.shape[-1]
@@ -71,6 +71,14 @@ def measure(model: Any) -> Footprint:
     )
 
 
+def setting(config: Any, name: str) -> Any:
+    """None if there is none. For one that may vary between layers, the general value."""
+    try:
+        return getattr(config, name, None)
+    except Exception:  # transformers has an error of its own for those.
+        return vars(config).get(name)
+
+
 def takes(model: Any, argument: str) -> bool:
     return argument in inspect.signature(model.forward).parameters
 
@@ -80,10 +88,10 @@ def ignores_padding(model: Any) -> bool:
     if model.config.is_encoder_decoder:
         return True
     config = model.config.get_text_config()
-    stretches = any(kind in str(getattr(config, "rope_parameters", "")) for kind in _STRETCHING)
+    stretches = any(kind in str(setting(config, "rope_parameters")) for kind in _STRETCHING)
     # Padding would pass through a recurrence or a convolution.
     has_state = any(isinstance(module, torch.nn.Conv1d) for module in model.get_decoder().modules())
-    kinds = set(getattr(config, "layer_types", None) or ())
+    kinds = set(setting(config, "layer_types") or ())
     return (
         takes(model, "position_ids")
         and model._supports_attention_backend
@@ -93,9 +101,7 @@ def ignores_padding(model: Any) -> bool:
 
 def context_length(model: Any) -> int | None:
     config = model.config.get_text_config(decoder=True)
-    length, rope = (
-        getattr(config, key, None) for key in ("max_position_embeddings", "rope_parameters")
-    )
+    length, rope = (setting(config, key) for key in ("max_position_embeddings", "rope_parameters"))
     if type(length) is not int or length <= 0:
         return None
     if isinstance(rope, dict) and rope.get("factor"):

@@ -29,6 +29,7 @@ class Settings:
     cache_dir: str | os.PathLike[str] | None
     exact: bool
     adapter: Location | None
+    draft: Location | Literal["lookup"] | None
     progress: bool
     trust_remote_code: bool
     read_ahead: bool

@@ -65,6 +65,7 @@ class SideFiles:
 
     def __init__(self, source: Source) -> None:
         self._source, self._loop = source, source.loop
+        self.label = self._loop.label
         self._temporary = Path(tempfile.mkdtemp(prefix="layerfeed-"))
         self.folder = self._temporary / "checkpoint"
         self.folder.mkdir()

@@ -5,6 +5,7 @@ import logging
 import re
 import threading
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,21 +13,51 @@ from transformers import PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from layerfeed._errors import CheckpointError, LayerfeedError
-from layerfeed.models import quantized
-from layerfeed.models.architecture import Architecture
+from layerfeed.models import quantized, supply
+from layerfeed.models.architecture import Architecture, find_architecture
 from layerfeed.models.mismatch import explain_mismatch
 from layerfeed.models.quantized.table import Table
 from layerfeed.models.recipes import Recipe, Stored
 from layerfeed.models.recording import NoRandomWeights, Placeholder, ReadNow
 from layerfeed.models.settings import Settings
-from layerfeed.storage._checkpoint import Checkpoint
+from layerfeed.models.side_files import SideFiles
+from layerfeed.pipeline.reader import Reader
+from layerfeed.storage._checkpoint import (
+    Checkpoint,
+    read_checkpoint,
+    read_config,
+    weight_file_names,
+)
+from layerfeed.storage._source import Source
 
 log = logging.getLogger("layerfeed")
 # `from_pretrained` changes torch's default dtype and patches its initialisers while it runs.
 _one_at_a_time = threading.RLock()
 
 
-def build_skeleton(
+def open_skeleton(
+    source: Source, side_files: SideFiles, settings: Settings
+) -> tuple[PreTrainedModel, dict[str, Any], Checkpoint]:
+    """The model, and the config and the headers that it was built from."""
+    loop = source.loop
+    stored = loop.run(read_config(source.files, loop.label))
+    architecture = find_architecture(
+        stored,
+        side_files,
+        settings.overrides,
+        trust_remote_code=settings.trust_remote_code,
+        option_names=settings.option_names,
+    )
+    names = weight_file_names(stored, settings.variant, settings.use_safetensors)
+    checkpoint = loop.run(read_checkpoint(source.files, loop.label, names))
+    if not source.packed:
+        side_files.witness = checkpoint.files[0]
+    model = _build(architecture, checkpoint, partial(supply.read_now, Reader(source)), settings)
+    model.name_or_path = model.config.name_or_path = loop.label
+    return model, stored, checkpoint
+
+
+def _build(
     architecture: Architecture,
     checkpoint: Checkpoint,
     read_now: ReadNow,

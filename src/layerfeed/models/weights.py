@@ -1,6 +1,6 @@
 """The weights of a skeleton, and the pieces in which they are streamed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -109,3 +109,31 @@ def find_weights(model: torch.nn.Module) -> dict[int, Found]:
                     )
                 found[id(tensor)].holders.append((module, name))
     return found
+
+
+def replace_placeholders(
+    model: torch.nn.Module,
+    weights: dict[int, Found],
+    make: Callable[[Found], torch.Tensor],
+    device: torch.device,
+) -> None:
+    """The model's other tensors move to the device."""
+    installed: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+    for module in model.modules():
+        for table, name, old in tensor_slots(module):
+            if id(old) not in installed:
+                new = old.detach()
+                if found := weights.get(id(old)):
+                    new = make(found).t() if found.is_transposed else make(found)
+                elif not new.is_meta:
+                    new = new.to(device)
+                if isinstance(old, torch.nn.Parameter):
+                    new = torch.nn.Parameter(new, requires_grad=False)
+                installed[id(old)] = old, new  # Holding `old` keeps its id from being reused.
+            table[name] = installed[id(old)][1]
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, Placeholder):  # Derived from a weight while loading.
+                known = installed.get(id(value))
+                real = known[1] if known else value.cell.read_now([value.recipe])[0].to(device)
+                vars(module)[name] = real

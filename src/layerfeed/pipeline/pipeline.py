@@ -69,7 +69,7 @@ class Pipeline:
         self.resident = frozenset(allocation.resident)
         self.progress = ProgressBar(progress)
         self.current: Unit | None = None
-        self.passes = 0
+        self.passes = self.tokens = 0
         self.reader = Reader(source, chunk_size_for(allocation.host.ring))
         self._positions = {unit: position for position, unit in enumerate(units)}
         units, experts = split_experts(units)
@@ -246,6 +246,7 @@ class Pipeline:
         total = self.allocation.total
         return Stats(
             passes=self.passes,
+            tokens=self.tokens,
             bytes_read=self.source.bytes_read,
             bytes_from_cache=self.source.cache.bytes_hit if self.source.cache else 0,
             requests=self.source.requests,

@@ -50,6 +50,15 @@ class Workload:
     def bytes_per_second(self) -> float:
         return self._all.nbytes / self._seconds(lambda: self.run(self._all.nbytes))
 
+    def seconds_per_further_token(self, size: int) -> float:
+        """What one more token adds to a pass over that many bytes."""
+        matrix, count = self._all[0], 64
+        tokens = self._token.repeat(count, 1)
+        ways = [lambda: functional.linear(tokens, matrix)]
+        if matrix.is_cpu:
+            ways.append(lambda: functional.linear(tokens.float(), matrix.float()))
+        return min(map(self._seconds, ways)) / count * size / matrix.nbytes
+
     def transfer_bytes_per_second(self) -> float:
         pinned = self._device.type == "cuda"
         host = torch.empty(_TRANSFER_BYTES, dtype=torch.uint8, pin_memory=pinned)

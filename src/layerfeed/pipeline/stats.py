@@ -10,6 +10,7 @@ class Stats:
     """Totals since the model was opened. docs/usage.md defines each field."""
 
     passes: int
+    tokens: int
     bytes_read: int
     bytes_from_cache: int
     requests: int
@@ -26,9 +27,14 @@ class Stats:
         """ "reading" or "compute": the stage that was busy for longer."""
         return "reading" if self.read_seconds > self.compute_seconds else "compute"
 
+    @property
+    def tokens_per_pass(self) -> float:
+        return self.tokens / max(1, self.passes)
+
     def __str__(self) -> str:
         return (
-            f"{self.passes} passes, {format_size(self.bytes_read)} read in "
+            f"{self.passes} passes, {self.tokens_per_pass:.3g} tokens a pass, "
+            f"{format_size(self.bytes_read)} read in "
             f"{self.read_seconds:.2f} s, {self.compute_seconds:.2f} s computing, "
             f"{self.stall_seconds:.2f} s waiting for reads: limited by {self.bottleneck}"
         )

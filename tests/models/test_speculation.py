@@ -1,0 +1,288 @@
+"""A draft saves passes, and changes nothing else."""
+
+import itertools
+import shutil
+from collections import Counter
+from functools import partial
+
+import pytest
+import torch
+import transformers
+
+from layerfeed import LayerfeedError, generate_batch, plan
+from layerfeed._cli import main
+from layerfeed.models.speculation import costs
+from layerfeed.models.speculation.costs import PassCosts
+from tests.support.checkpoints import (
+    IDS,
+    edit_tensors,
+    greedy,
+    reference,
+    write_llama,
+    write_tokenizer,
+)
+from tests.support.file_server import FileServer
+from tests.support.threads import at_once
+
+ONE = IDS[:1]
+DETAILS = {"output_logits": True, "output_scores": True, "return_dict_in_generate": True}
+
+
+def write_confident(folder, noise=0.0, **fields):
+    """With noise, it is a draft that is often right about the one without."""
+    write_tokenizer(write_llama(folder, **fields))
+
+    def sharpen(tensors):
+        head = (
+            tensors["lm_head.weight"]
+            if "lm_head.weight" in tensors
+            else tensors["model.norm.weight"]
+        )
+        head.add_(torch.randn_like(head) * noise).mul_(12)
+        return tensors
+
+    edit_tensors(folder / "model.safetensors", sharpen)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return write_confident(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="module")
+def draft(tmp_path_factory):
+    return write_confident(tmp_path_factory.mktemp("draft"), 0.01)
+
+
+@pytest.fixture
+def slow_link(monkeypatch):
+    """The costs that are measured would differ from run to run."""
+    monkeypatch.setattr(PassCosts, "seconds", lambda _, tokens: 1000 + 5 * tokens)
+    monkeypatch.setattr(costs, "_DISK", (1, 48))
+
+
+def notices(caplog):
+    return [r.getMessage() for r in caplog.records if "without the draft" in r.getMessage()]
+
+
+def assert_same(model, loaded, ids=ONE, count=40, **options):
+    found, expected = (greedy(each, ids, count, **DETAILS, **options) for each in (model, loaded))
+    assert torch.equal(found.sequences, expected.sequences)
+    for name in ("logits", "scores"):
+        torch.testing.assert_close(
+            torch.cat(found[name]), torch.cat(expected[name]), atol=2e-3, rtol=0
+        )
+    return found
+
+
+def test_a_tree_beats_a_chain_and_both_keep_the_text(stream, target, draft, s3, slow_link, caplog):
+    rates = []
+    for trees in (True, False):
+        model = stream(target, draft=s3.upload(draft))
+        model.feed._speculation._takes_trees = trees
+        assert_same(model, reference(target), count=60, repetition_penalty=1.3)
+        stats = model.feed.stats()
+        assert stats.tokens == 60
+        rates.append(stats.tokens_per_pass)
+    assert rates[0] > rates[1] > 1.5
+    assert not notices(caplog)
+
+
+@pytest.mark.parametrize("source", ["model", "lookup"])
+def test_with_the_costs_that_it_measures(stream, target, draft, source):
+    model = stream(target, draft=draft if source == "model" else source)
+    for ids in (ONE, IDS[1:, :1], ONE.repeat(1, 3)):
+        assert_same(model, reference(target), ids)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"kind": "mistral", "sliding_window": 5},
+        {"kind": "qwen2", "sliding_window": 5, "use_sliding_window": True, "max_window_layers": 2},
+        {"kind": "mixtral"},
+    ],
+    ids=lambda fields: fields["kind"],
+)
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_trees_with_sliding_windows_and_experts(stream, tmp_path, slow_link, fields, attention):
+    folder = write_confident(tmp_path / "target", **fields)
+    draft = write_confident(tmp_path / "draft", 0.005, **fields)
+    model = stream(folder, draft=draft, attn_implementation=attention)
+    assert_same(model, reference(folder, attn_implementation=attention))
+    assert model.feed._speculation._takes_trees
+    assert model.feed.stats().tokens_per_pass > 2
+
+
+def test_lookup_repeats_the_prompt(stream, target, slow_link):
+    text = itertools.cycle(range(20, 50))
+
+    def recite(_, scores):
+        return scores.index_fill(1, torch.tensor([next(text)]), 1e4)
+
+    model = stream(target, draft="lookup")
+    found = greedy(model, torch.arange(20, 50)[None], 90, logits_processor=[recite])
+    assert found[0].tolist() == [*range(20, 50)] * 4
+    assert model.feed.stats().passes < 15
+
+
+@pytest.mark.parametrize("trees", [True, False])
+def test_sampling_keeps_the_distribution(stream, target, tmp_path, slow_link, trees, monkeypatch):
+    monkeypatch.setattr(PassCosts, "seconds", lambda _, tokens: 1000 + 100 * tokens)
+    folder = write_confident(tmp_path / "target", num_hidden_layers=1)
+    draft = write_confident(tmp_path / "draft", 0.02, num_hidden_layers=1)
+    model, loaded, count = stream(folder, draft=draft, host_memory="auto"), reference(folder), 400
+    model.feed._speculation._takes_trees = trees
+
+    @torch.no_grad()
+    def odds_after(prefix):
+        best = loaded(torch.tensor([[5, *prefix]])).logits[0, -1].topk(2)
+        return zip(best.indices.tolist(), (best.values / 3).softmax(0).tolist(), strict=True)
+
+    expected = {(): 1.0}
+    for _ in range(3):
+        expected = {(*text, t): p * q for text, p in expected.items() for t, q in odds_after(text)}
+    torch.manual_seed(0)
+    options = {"do_sample": True, "temperature": 3.0, "top_k": 2, "max_new_tokens": 3}
+    draws = (
+        model.generate(torch.tensor([[5]]), eos_token_id=None, **options) for _ in range(count)
+    )
+    seen = Counter(tuple(draw[0, 1:].tolist()) for draw in draws)
+    assert seen.keys() <= expected.keys()
+    chi_squared = sum((seen[text] - p * count) ** 2 / (p * count) for text, p in expected.items())
+    assert chi_squared < 24.3  # Seven degrees of freedom, at p = 0.001.
+    assert model.feed.stats().tokens_per_pass > 1.1
+
+
+def test_a_seed_gives_the_same_sample_as_without(stream, target, draft, slow_link):
+    texts = []
+    for model in (stream(target, draft=draft), reference(target)):
+        torch.manual_seed(1)
+        texts.append(greedy(model, ONE, 40, do_sample=True, top_p=0.9))
+    assert torch.equal(*texts)
+
+
+def test_exact_is_transformers_assisted_decoding(stream, target, draft):
+    options = {"ids": ONE, "count": 20, "min_new_tokens": None} | DETAILS
+    found = greedy(stream(target, draft=draft, exact=True), **options)
+    expected = greedy(reference(target), assistant_model=reference(draft), **options)
+    assert torch.equal(torch.cat(found.logits), torch.cat(expected.logits))
+
+
+@pytest.mark.parametrize("trees", [True, False])
+def test_it_stops_streams_and_continues_as_without(stream, target, draft, slow_link, trees):
+    model, loaded = stream(target, draft=draft), reference(target)
+    model.feed._speculation._takes_trees = trees
+    whole = greedy(loaded, ONE, 30)
+    ending = {"eos_token_id": int(whole[0, 21]), "min_new_tokens": None}
+    streamer = transformers.TextIteratorStreamer(model.tokenizer)
+    assert torch.equal(
+        greedy(model, ONE, 30, streamer=streamer, **ending), greedy(loaded, ONE, 30, **ending)
+    )
+    assert "".join(streamer) == model.tokenizer.decode(greedy(loaded, ONE, 30, **ending)[0])
+    cache = transformers.DynamicCache(config=model.config)
+    first = greedy(model, ONE, 9, past_key_values=cache)
+    assert cache.get_seq_length() == first.shape[1] - 1
+    longer = torch.cat([first, IDS[1:]], 1)
+    assert torch.equal(greedy(model, longer, 9, past_key_values=cache), greedy(loaded, longer, 9))
+
+
+def test_a_long_prompt_gets_no_square_mask(stream, target, draft, slow_link):
+    model, sizes = stream(target, draft=draft), []
+
+    def note(_, args, kwargs):
+        sizes.append(
+            0 if kwargs.get("attention_mask") is None else kwargs["attention_mask"].numel()
+        )
+
+    model.register_forward_pre_hook(note, with_kwargs=True)
+    assert_same(model, reference(target), ONE.repeat(1, 100), 10)
+    assert 0 < max(sizes) < 1200**2 / 4
+
+
+def test_a_model_that_ignores_the_tree_is_found_out(stream, target, draft, slow_link):
+    def drop_the_mask(_, args, kwargs):
+        return args, kwargs | {"attention_mask": None}
+
+    model = stream(target, draft=draft)
+    model.register_forward_pre_hook(drop_the_mask, with_kwargs=True)
+    assert_same(model, reference(target))
+    assert model.feed._speculation._takes_trees is False
+
+
+def test_a_vocabulary_padded_to_another_size(stream, target, tmp_path, slow_link):
+    for size in (300, 400):
+        model = stream(target, draft=write_confident(tmp_path / str(size), vocab_size=size))
+        assert_same(model, reference(target), torch.tensor([[310, 5, 315]]), 12)
+
+
+def test_concurrent_calls(stream, target, draft, slow_link):
+    model, prompts = stream(target, draft=draft), [ONE, IDS[1:, :5], IDS[1:, 3:]]
+    futures = at_once(model, [partial(greedy, model, ids, 20) for ids in prompts])
+    for future, ids in zip(futures, prompts, strict=True):
+        assert torch.equal(future.result(), greedy(reference(target), ids, 20))
+
+
+@pytest.mark.parametrize(
+    ("ids", "options", "reason"),
+    [
+        (IDS, {}, "a batch"),
+        (ONE, {"num_beams": 2}, "beam search"),
+        (ONE, {"use_cache": False}, "usual cache"),
+        (ONE, {"cache_implementation": "static"}, "usual cache"),
+    ],
+)
+def test_it_falls_back_and_says_so_once(stream, target, draft, caplog, ids, options, reason):
+    model, expected = stream(target, draft=draft), greedy(reference(target), ids, **options)
+    for _ in range(2):
+        assert torch.equal(greedy(model, ids, **options), expected)
+    (notice,) = notices(caplog)
+    assert reason in notice
+
+
+def test_a_recurrent_model_cannot_take_a_token_back(stream, tmp_path, caplog):
+    folder = write_llama(tmp_path, kind="mamba")
+    assert torch.equal(greedy(stream(folder, draft="lookup"), ONE), greedy(reference(folder), ONE))
+    assert len(notices(caplog)) == 1
+
+
+def test_a_draft_that_does_not_pay_is_rested(stream, target, tmp_path, slow_link, caplog):
+    model, steps = stream(target, draft=write_confident(tmp_path, seed=5)), []
+    model.feed._speculation._draft.register_forward_hook(lambda *_: steps.append(0))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PassCosts, "seconds", lambda _, tokens: 1e-4 * tokens)
+        assert_same(model, reference(target), count=100)
+    assert len(steps) < 25
+    assert ["does not pay" in notice for notice in notices(caplog)] == [True]
+
+
+def test_drafts_that_cannot_be_used(stream, target, tmp_path, draft, caplog):
+    other = shutil.copytree(draft, tmp_path / "other")
+    path = other / "tokenizer.json"
+    path.write_text(path.read_text().replace('"word', '"mot'))
+    assert_same(stream(target, draft=other), reference(target), count=3)
+    assert "another tokenizer" in notices(caplog)[0]
+    with pytest.raises(LayerfeedError, match="does not exist"):
+        stream(target, draft=tmp_path / "none")
+    with pytest.raises(LayerfeedError, match="draft= is a LlamaForCausalLM"):
+        stream(target, draft=reference(draft))
+
+
+def test_the_commands_report_tokens_a_pass(target, draft, slow_link, capsys, stream):
+    arguments = ["generate", str(target), "hello", "-n", "30", "--host-memory", "min"]
+    assert main(arguments) == 0
+    plain = capsys.readouterr().out
+    assert main([*arguments, "--draft", str(draft)]) == 0
+    text, summary = capsys.readouterr()
+    assert text == plain
+    assert float(summary.partition(" tokens a pass")[0].split()[-1]) > 1.5
+    assert plan(target, device="cpu").tokens_per_pass == 1
+    with FileServer(target) as server:
+        planned = plan(server.url, device="cpu", host_memory="min", draft=draft)
+    assert f"about {planned.tokens_per_pass:.1f} tokens a pass" in str(planned)
+    with_draft, without = stream(target, draft=draft), stream(target)
+    assert (
+        len({generate_batch(m, ["hi"], max_new_tokens=9)[0].text for m in (with_draft, without)})
+        == 1
+    )
