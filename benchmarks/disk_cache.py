@@ -1,7 +1,6 @@
 """SmolLM2-360M from MinIO with half of it cached on disk: traffic, and the size of the cache."""
 
 import contextlib
-import os
 import tempfile
 import threading
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Any
 
 from benchmarks import harness
 from benchmarks.harness import decode, report, run_apart, seconds_per_token
-from benchmarks.shaped_link import ShapedLink
 
 BUDGET = 360_000_000
 
@@ -33,11 +31,10 @@ def main() -> None:
     stop = threading.Event()
     with (
         harness.minio() as server,
-        ShapedLink(server.port, 400e6, 50e6, 0.03) as link,
+        harness.shaped(server, 400e6) as link,
         tempfile.TemporaryDirectory(dir=harness.WORK) as cache_dir,
     ):
         url = server.upload(harness.smollm("360M"))
-        os.environ["AWS_ENDPOINT_URL"] = link.url
         threading.Thread(target=watch, args=(cache_dir, sizes, stop), daemon=True).start()
         run = run_apart(ours, url, cache_dir)
         stop.set()

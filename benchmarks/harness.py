@@ -18,7 +18,9 @@ from benchmarks.shaped_link import ShapedLink
 
 ROOT = Path(__file__).parent.parent
 WORK = Path(os.environ.get("LAYERFEED_BENCH_DIR", "~/.cache/layerfeed-benchmarks")).expanduser()
-PEERS = "airllm==4.0.0 accelerate runai-model-streamer runai-model-streamer-s3 s3fs psutil zipnn"
+PEERS = (
+    "airllm==4.0.0 accelerate runai-model-streamer runai-model-streamer-s3 s3fs psutil zipnn gguf"
+)
 PROMPT_IDS = [504, 3575, 282, 4649, 314]
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from benchmarks import harness
 from benchmarks.harness import decode, report, run_apart, seconds_per_token
-from benchmarks.shaped_link import ShapedLink
 
 BLOCK = 1 << 20
 
@@ -109,8 +108,7 @@ def main() -> None:
         report("layerfeed pack, disk to disk", f"{share:.1%}, {rate:.0f} MB/s")
         urls = server.upload(plain), server.upload(packed)
         for rate, tokens, target in ((100e6, 6, 1.35), (400e6, 10, 0), (800e6, 14, 0)):
-            with ShapedLink(server.port, rate, 100e6, 0.03) as link:
-                os.environ["AWS_ENDPOINT_URL"] = link.url
+            with harness.shaped(server, rate, 100e6):
                 compare(f"{rate / 1e6:.0f} MB/s link", *urls, tokens, target)
         os.environ["AWS_ENDPOINT_URL"] = server.url
         compare("unshaped loopback", *urls, 14)

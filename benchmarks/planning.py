@@ -1,12 +1,10 @@
 """`plan` against the real run: local, S3, packed and cached."""
 
-import os
 import tempfile
 from typing import Any
 
 from benchmarks import harness
 from benchmarks.harness import decode, report, run_apart, seconds_per_token
-from benchmarks.shaped_link import ShapedLink
 
 
 def plan_and_run(source: str, options: dict[str, Any]) -> tuple[float, float]:
@@ -34,12 +32,11 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory(dir=harness.WORK) as work,
         harness.minio() as server,
-        ShapedLink(server.port, 400e6, 50e6, 0.03) as link,
+        harness.shaped(server, 400e6),
     ):
         pack(small, f"{work}/packed")
         check("local packed, 360M in 300 MB", f"{work}/packed", host_memory="300MB")
         plain, packed = server.upload(small), server.upload(f"{work}/packed")
-        os.environ["AWS_ENDPOINT_URL"] = link.url
         check("S3, 360M in 300 MB", plain, host_memory="300MB")
         check("S3 packed, 360M in 300 MB", packed, host_memory="300MB")
         cached = {"host_memory": "100MB", "cache_dir": work}

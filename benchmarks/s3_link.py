@@ -1,13 +1,11 @@
 """SmolLM2-360M from MinIO over a shaped link: how full the link stays while decoding."""
 
 import itertools
-import os
 from collections import Counter
 from typing import Any
 
 from benchmarks import harness
 from benchmarks.harness import decode, report, run_apart, seconds_per_token
-from benchmarks.shaped_link import ShapedLink
 
 RATE = 400e6
 LOOKUP_BYTES = 960 * 2  # One row of the embedding.
@@ -30,9 +28,8 @@ def read_twice(requests: list[range], passes: int) -> int:
 
 def main() -> None:
     harness.describe_machine()
-    with harness.minio() as server, ShapedLink(server.port, RATE, 50e6, 0.03) as link:
+    with harness.minio() as server, harness.shaped(server, RATE) as link:
         url = server.upload(harness.smollm("360M"))
-        os.environ["AWS_ENDPOINT_URL"] = link.url
         run = run_apart(ours, url)
     start, end = run["done"][1], run["done"][-1]
     sent = link.bytes_between(start, end)

@@ -1,14 +1,12 @@
 """Draws docs/timeline.svg from the trace of a real run: packed, from MinIO, partly cached."""
 
 import json
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from benchmarks import harness
 from benchmarks.harness import decode, run_apart
-from benchmarks.shaped_link import ShapedLink
 
 COLOURS = {"read": "#2b6cb0", "cache": "#2c7a7b", "decode": "#805ad5", "wait": "#a0aec0"}
 COLOURS |= {"compute": "#dd6b20", "pass": "#4a5568"}
@@ -58,12 +56,11 @@ def main() -> None:
 
     with (
         harness.minio() as server,
-        ShapedLink(server.port, 400e6, 50e6, 0.03) as link,
+        harness.shaped(server, 400e6),
         tempfile.TemporaryDirectory(dir=harness.WORK) as work,
     ):
         pack(harness.smollm("360M"), f"{work}/packed")
         url = server.upload(f"{work}/packed")
-        os.environ["AWS_ENDPOINT_URL"] = link.url
         run_apart(traced, url, work)
         events = json.loads(Path(work, "trace.json").read_text())["traceEvents"]
     (harness.ROOT / "docs" / "timeline.svg").write_text(draw(events))

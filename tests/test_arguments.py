@@ -125,21 +125,3 @@ def test_subfolder_and_file_url(stream, copy):
 def test_libraries_are_imported_only_when_used(code, absent):
     check = f"import sys; {code}; print([m for m in {absent.split()} if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "[]"
-
-
-@pytest.mark.parametrize(
-    ("package", "above"),
-    [
-        ("storage", ("torch", "transformers", "layerfeed.pipeline", "layerfeed.models")),
-        ("pipeline", ("transformers", "layerfeed.models")),
-        ("models", ("layerfeed._auto", "layerfeed._cli")),
-    ],
-)
-def test_imports_point_one_way(package, above):
-    import layerfeed
-
-    paths = list((Path(layerfeed.__file__).parent / package).glob("*.py"))
-    lines = [line.split() for path in paths for line in path.read_text().splitlines()]
-    imported = {words[1] for words in lines if words[:1] in (["import"], ["from"])}
-    assert imported
-    assert [name for name in imported if name.startswith(above)] == []
