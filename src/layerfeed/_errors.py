@@ -17,6 +17,17 @@ class UnsupportedError(CheckpointError):
     """The checkpoint may be sound, but cannot be run as things are."""
 
 
+class NotNumbersError(LayerfeedError):
+    """The model's output has overflowed, perhaps for one input alone."""
+
+    @classmethod
+    def of(cls, dtype: object) -> "NotNumbersError":
+        return cls(
+            f"The model overflowed {str(dtype).removeprefix('torch.')}, so its output is not "
+            'numbers. Open it with dtype="bfloat16" or dtype="float32".'
+        )
+
+
 class StoreError(LayerfeedError):
     """A store failed in a way that trying again will not mend."""
 

@@ -15,7 +15,14 @@ import torch
 from layerfeed import generate_batch, pack
 from layerfeed._cli import main
 from layerfeed.batch import _generating
-from tests.support.checkpoints import greedy, reference, write_llama, write_tokenizer
+from tests.support.checkpoints import (
+    edit_json,
+    edit_tensors,
+    greedy,
+    reference,
+    write_llama,
+    write_tokenizer,
+)
 from tests.support.file_server import FileServer
 
 
@@ -129,6 +136,7 @@ BAD_ROWS = [
     (text("many", prompt=["a", "b"]), "many", '"prompt" must be one'),
     (text("half", prompt="\ud83d"), "half", "surrogate"),
     (text("logprobs", logprobs=0), "logprobs", "'logprobs' is not supported"),
+    (text("huge", temperature=10**400), "huge", "temperature"),
     (text("stop", stop=[1]), "stop", "stop must be"),
 ]
 
@@ -168,11 +176,11 @@ def test_a_kill_can_cut_the_output_anywhere(batch, tmp_path):
         again = batch(rows)
         assert len(again) == 4
         assert choices(row for row in again if not row["error"]) == expected
-        assert out.read_bytes().startswith(whole[: whole.rfind(b"\n", 0, end) + 1])
+        assert out.read_bytes().startswith(whole[: whole.rfind(b"\n", 0, end + 1) + 1])
 
 
 @pytest.mark.parametrize("place", ["local", "s3"])
-def test_other_files_and_other_jobs_are_refused(batch, tmp_path, s3, place, capsys):
+def test_other_files_and_other_jobs_are_refused(batch, tiny, tmp_path, s3, place, capsys):
     bucket, path = s3.new_bucket(), tmp_path / "out.jsonl"
     out = path if place == "local" else f"s3://{bucket}/out.jsonl"
 
@@ -192,9 +200,19 @@ def test_other_files_and_other_jobs_are_refused(batch, tmp_path, s3, place, caps
     write_tokenizer(tuned)
     refused([chat(0), chat(1)], why="another input")
     refused([chat(0)], source=tuned, why="another input, model")
+    (retold := shutil.copytree(tiny, tmp_path / "retold")).joinpath(
+        "chat_template.jinja"
+    ).write_text("x")
+    refused([chat(0)], source=retold, why="another input, model")
     refused([chat(0)], "--dtype", "bfloat16", why="or dtype")
     newer = content().replace(b"_v1_", b"_v2_")
-    for data, why in [(b"notes", "other than"), (b'{"id": 1}\n', "other than"), (newer, "Upgrade")]:
+    with_notes = content().replace(b"\n", b"\rmy notes")
+    for data, why in [
+        (with_notes, "other than"),
+        (b"notes", "other than"),
+        (b'{"id": 1}\n', "other than"),
+        (newer, "Upgrade"),
+    ]:
         path.write_bytes(data)
         s3.put(bucket, "out.jsonl", data)
         refused([chat(0)], why=why)
@@ -204,6 +222,8 @@ def test_places_that_cannot_work(batch, tmp_path, tiny, s3, capsys):
     for out, why in [
         (tmp_path / "in.jsonl", "other than"),
         (tmp_path, "not a file"),
+        (tmp_path / "out.jsonl.gz", "plain file"),
+        (f"{tmp_path}/folder/", "plain file"),
         ("s3://no-such-bucket/out.jsonl", "Cannot write"),
         ("https://example.invalid/out.jsonl", "Cannot write"),
     ]:
@@ -212,7 +232,58 @@ def test_places_that_cannot_work(batch, tmp_path, tiny, s3, capsys):
     assert (tmp_path / "in.jsonl").read_bytes() == jsonl([chat(0)])
     assert main(["batch", str(tiny), "-i", str(tmp_path / "none"), "-o", str(tmp_path / "o")]) == 1
     assert "does not exist" in capsys.readouterr().err
+    batch(json.dumps([chat(0)], indent=1).encode(), status=1)
+    assert "No line of" in capsys.readouterr().err
     assert batch([]) == []
+
+
+def during_the_job(monkeypatch, event):
+    run = _generating.Generating.__call__
+    monkeypatch.setattr(
+        _generating.Generating, "__call__", lambda *args, **more: (event(), run(*args, **more))
+    )
+
+
+def test_a_lack_of_memory_is_not_saved_as_the_fault_of_a_row(batch, tmp_path, monkeypatch):
+    during_the_job(monkeypatch, lambda: torch.empty(1 << 55))
+    batch([chat(0), chat(1)], status=1)
+    assert (tmp_path / "out.jsonl").read_bytes() == b""
+
+
+def test_an_output_that_is_replaced_during_the_job(batch, tmp_path, s3, monkeypatch):
+    bucket, path = s3.new_bucket(), tmp_path / "out.jsonl"
+
+    def replace():
+        path.unlink(missing_ok=True)
+        path.write_text("precious\n")
+        s3.put(bucket, "out.jsonl", b"precious\n")
+
+    during_the_job(monkeypatch, replace)
+    batch([chat(0)], out=f"s3://{bucket}/out.jsonl", status=1)
+    path.unlink()
+    batch([chat(0)], status=1)
+    stored = s3.client.get_object(Bucket=bucket, Key="out.jsonl")["Body"].read()
+    assert stored == path.read_bytes() == b"precious\n"
+
+
+def test_rows_that_fill_the_context_and_one_that_overflows(batch, tmp_path, capsys):
+    folder = write_llama(tmp_path / "gpt2", kind="gpt2", max_position_embeddings=32)
+    write_tokenizer(folder)
+    edit_json(folder / "generation_config.json", eos_token_id=None, stop_strings=["never"])
+    rows = [text(str(n), prompt=[5] * n, max_tokens=32 - n) for n in (2, 10, 20, 30)]
+    assert [row["error"] for row in batch(rows, source=folder)] == [None] * 4
+    assert "in 30 passes" in capsys.readouterr().err
+
+    def poison(tensors):
+        tensors["transformer.wpe.weight"][25] = 1e6
+        return tensors
+
+    edit_tensors(folder / "model.safetensors", poison)
+    rows = [text(str(n), prompt=[5] * n, max_tokens=2) for n in (2, 10, 28)]
+    found = batch(rows, "--dtype", "float16", source=folder, out=tmp_path / "half.jsonl")
+    errors = {row["custom_id"]: row["error"]["message"] for row in found if row["error"]}
+    assert list(errors) == ["28"]
+    assert "overflowed float16" in errors["28"]
 
 
 def test_max_active_caps_the_rows_in_flight(batch, monkeypatch):

@@ -14,6 +14,7 @@ from layerfeed.batch import _spill
 from layerfeed.models import footprint, logits, upcasting
 from tests.support.checkpoints import (
     TINY,
+    edit_json,
     greedy,
     reference,
     weight_bytes,
@@ -98,6 +99,19 @@ def test_a_stop_string_ends_its_row_and_is_cut(stream, tiny):
     assert len(cut.token_ids) == len(cut.text) + 3
 
 
+def test_a_special_token_as_a_stop(stream, tiny):
+    options = {"max_new_tokens": 5, "sequence_bias": [[[1], 100.0]], "stop": "<s>"}
+    (completion,) = generate_batch(stream(tiny), ["Hello"], **options)
+    assert (completion.token_ids, completion.finish_reason) == ([1], "stop")
+
+
+def test_padding_does_not_count_towards_the_checkpoints_least_length(stream, copy):
+    edit_json(copy / "generation_config.json", min_length=14, sequence_bias=[[[2], 100.0]])
+    lists = [[7] * length for length in (8, 10, 12, 14)]
+    completions = generate_batch(stream(copy), lists, max_new_tokens=9)
+    assert [len(completion.token_ids) for completion in completions] == [7, 5, 3, 1]
+
+
 def test_sampling_has_the_models_distribution(stream, tiny):
     model, count = stream(tiny, host_memory="auto"), 3000
     drawn = generate_batch(
@@ -134,6 +148,8 @@ def test_a_seed_gives_the_same_row_in_any_company(stream, tiny):
         ([None], {}, "Give a string"),
         (["fine"], {"max_new_tokens": 0}, "max_new_tokens.*above 0"),
         (["fine"], {"temperature": -1}, "temperature.*0 or more"),
+        (["fine"], {"repetition_penalty": -1.0}, "refuses repetition_penalty"),
+        (["fine"], {"eos_token_id": "</s>"}, "refuses eos_token_id"),
         (["fine"], {"num_beams": 2}, "does not take 'num_beams'"),
     ],
 )

@@ -39,6 +39,13 @@ def test_forward_calls_share_with_generate(stream, tiny):
     assert model.feed.stats().passes == 2
 
 
+def test_inference_mode_in_one_call_does_not_reach_the_others(stream, tiny):
+    model, expected = stream(tiny, host_memory="600kB"), greedy(reference(tiny))
+    calls = [torch.inference_mode()(partial(greedy, model)), partial(greedy, model)]
+    assert all(torch.equal(future.result(), expected) for future in at_once(model, calls))
+    assert torch.equal(greedy(model), expected)
+
+
 def test_threads_that_come_and_go(stream, tiny):
     model, loaded = stream(tiny, exact=True), reference(tiny)
     jobs = [(ids, count) for count in (1, 6, 3) for ids in PROMPTS]

@@ -19,6 +19,7 @@ _FOR_GENERATE = (
     *("eos_token_id", "min_new_tokens", "repetition_penalty"),
     *("bad_words_ids", "sequence_bias", "suppress_tokens"),
 )
+_BY_POSITION = ("min_length", "forced_eos_token_id", "forced_bos_token_id", "no_repeat_ngram_size")
 _CONTEXT_TOKENS = 4
 
 
@@ -65,13 +66,30 @@ class Generating:
     def __init__(self, model: Any, shared: Mapping[str, Any]) -> None:
         self._model, self._tokenizer = model, model.tokenizer
         self._config = copy.deepcopy(model.generation_config)
-        self._config.update(**shared)
-        ends = self._config.eos_token_id
-        self._ends = set(torch.as_tensor([] if ends is None else ends).flatten().tolist())
+        try:
+            self._config.update(**shared)
+            ends = self._config.eos_token_id
+            self._ends = set(torch.as_tensor([] if ends is None else ends).flatten().tolist())
+            if shared:  # A bad value is the caller's fault, and not that of the first row.
+                trial = copy.deepcopy(self._config)
+                model._prepare_special_tokens(trial, True, device="cpu")
+                model._get_logits_processor(trial, 1, None, None, LogitsProcessorList(), "cpu")
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise OptionError(f"transformers refuses {', '.join(shared)}: {error}") from None
+        stops = self._config.stop_strings or ()
+        self._stops = (stops,) if isinstance(stops, str) else tuple(stops)
+        self._special = {
+            number: str(token)
+            for number, token in getattr(self._tokenizer, "added_tokens_decoder", {}).items()
+            if token.special
+        }
+        # These would take padding, or another row's limit, for the row's own.
+        self.counts_positions = any(getattr(self._config, name, None) for name in _BY_POSITION)
         pad = self._config.pad_token_id
         # Sampling and stopping are done for each row, whatever the checkpoint's defaults are.
         self._fixed: dict[str, Any] = {"do_sample": False, "num_beams": 1, **shared}
         self._fixed |= {"num_return_sequences": 1, "return_dict_in_generate": False}
+        self._fixed |= {"stop_strings": None, "max_time": None}
         self._fixed |= {"pad_token_id": pad if pad is not None and pad >= 0 else 0}
 
     def __call__(
@@ -115,7 +133,8 @@ class Generating:
                 )
 
     def _completion(self, row: Row, new: list[int]) -> Completion | None:
-        ended, stops = new[-1] in self._ends, row.options.stop
+        stops = (*row.options.stop, *self._stops)
+        ended = new[-1] in self._ends or self._special.get(new[-1]) in stops
         if not (ended or len(new) >= row.max_new_tokens):
             longest = max((len(stop.encode("utf-8", "replace")) for stop in stops), default=0)
             recent = self._text(row, new[-longest - _CONTEXT_TOKENS :]) if stops else ""

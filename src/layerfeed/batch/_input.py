@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import io
 import json
+import tempfile
 from array import array
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from typing import Any
 
 import fsspec
 import numpy as np
+from fsspec.utils import infer_compression
 
 from layerfeed._errors import LayerfeedError, OptionError, StoreError
 from layerfeed.storage._fsspec import close_file_system
@@ -37,16 +39,26 @@ class Input:
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._url, self._options, self.label = url, options, redact(url)
-        digest, names = hashlib.sha256(), array("Q")
+        self._download: tempfile.TemporaryDirectory[str] | None = None
+        digest, names, has_a_request = hashlib.sha256(), array("Q"), False
         self._checksums = array("Q")
         for index, (number, text) in enumerate(self._texts()):
             digest.update(text + b"\n")
             self._checksums.append(_checksum(text))
             name = _parse(index, number, text).custom_id
+            has_a_request |= name is not None
             names.append(_checksum(repr(name if name is not None else (index,)).encode()))
+        if len(names) > 1 and not has_a_request:
+            raise OptionError(
+                f'No line of {self.label} is an object with a "custom_id". Give one on each line.'
+            )
         self.digest, self.count = digest.digest(), len(names)
         self._is_repeat = np.ones(self.count, dtype=bool)
         self._is_repeat[np.unique(np.asarray(names), return_index=True)[1]] = False
+
+    def close(self) -> None:
+        if self._download:
+            self._download.cleanup()
 
     def lines(self, skipped: bytearray) -> Iterator[Line]:
         """The rows whose byte in `skipped` is zero."""
@@ -97,8 +109,19 @@ class Input:
                 fs, path = fsspec.filesystem("file"), str(local := Path(self._url).expanduser())
                 if self._url == "-" or (local.exists() and not local.is_file()):
                     raise OptionError(f"{self.label} is not a file. Save the requests in one.")
-            file = stack.enter_context(fs.open(path, "rb", _BLOCK, compression="infer"))
+            # A web server need not serve ranges, and may hang up on a slow reader.
+            if self._url.lower().startswith(("http://", "https://")):
+                self._download = self._download or _download(fs, path)
+                fs, path = fsspec.filesystem("file"), str(Path(self._download.name, "input"))
+            compression = infer_compression(self._url.partition("?")[0])
+            file = stack.enter_context(fs.open(path, "rb", _BLOCK, compression=compression))
             yield io.BufferedReader(file, _BLOCK)
+
+
+def _download(fs: Any, path: str) -> tempfile.TemporaryDirectory[str]:
+    folder = tempfile.TemporaryDirectory(prefix="layerfeed-")
+    fs.get_file(path, str(Path(folder.name, "input")))
+    return folder
 
 
 def _checksum(data: bytes) -> int:

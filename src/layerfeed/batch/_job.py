@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import signal
 import sys
 import threading
@@ -32,10 +33,15 @@ def run_batch(
     requests = Input(input_url, location.beside(input_url).storage_options)
     model = AutoModel.from_pretrained(source, **options)
     with model.feed as feed, contextlib.ExitStack() as cleanup:
+        cleanup.callback(requests.close)
         check_model(model)
         work = Generating(model, {})
         identity = requests.digest + feed._fingerprint.digest(feed._pipeline.reader)
-        job = hashlib.sha256(identity + str(model.dtype).encode()).hexdigest()[:16]
+        generation = feed._side_files.read_json("generation_config.json")
+        settings = [str(model.dtype), model.tokenizer.chat_template, generation]
+        job = hashlib.sha256(identity + json.dumps(settings, sort_keys=True).encode()).hexdigest()[
+            :16
+        ]
         output_options = location.beside(output_url).storage_options
         output = open_output(output_url, output_options, job, requests.count)
         cleanup.callback(output.close)

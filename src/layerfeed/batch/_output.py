@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import errno
 import json
 import os
 import re
@@ -10,6 +11,8 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from fsspec.utils import infer_compression
 
 from layerfeed._errors import OptionError, StoreError
 from layerfeed.storage._destination import Destination
@@ -55,7 +58,11 @@ class Output:
             yield line, bool(text) and self._note(text)
 
     def _is_cut(self, text: bytes) -> bool:
+        """Whether it is the start of one of our rows, and less than all of it."""
         start = b'{"id": "' + self.row_id(0).encode()[:-1]
+        with contextlib.suppress(ValueError, RecursionError):
+            json.JSONDecoder().raw_decode(text.decode(errors="replace"))
+            return False
         return start.startswith(text) or text.startswith(start)
 
     def _note(self, text: bytes) -> bool:
@@ -87,6 +94,10 @@ class Output:
 
 
 def open_output(url: str, options: Mapping[str, Any], job: str, count: int) -> Output:
+    if url == "-" or url.endswith(("/", "\\")) or infer_compression(url):
+        raise OptionError(
+            "The output must be a plain file, so that it can resume. Name one, such as out.jsonl."
+        )
     parts = Destination(f"{url}.parts", options)
     if parts.local is None:
         return _Parts(url, parts, options, job, count)
@@ -123,6 +134,8 @@ class _File(Output):
             self._file.write(data)
             self._file.flush()
             os.fsync(self._file.fileno())
+            if not os.path.samestat(os.fstat(self._file.fileno()), Path(self.label).stat()):
+                raise FileExistsError(errno.EEXIST, "another file has taken its place")
 
     def _lock(self) -> None:
         if sys.platform != "win32":
@@ -166,9 +179,12 @@ class _Parts(Output):
 
     def finish(self) -> None:
         self._parts.look()
+        parts = [n for n in self._parts.sizes if (m := _PART.fullmatch(n)) and m[2] == self.job]
         if not self._is_joined:
-            self._folder.write(self._name, self._each_row_once())
-        for name in self._parts.sizes:
+            if self._folder.has_file(self._name):  # Hours may have passed since it was checked.
+                self._take_in(self._folder.lines(self._name))
+            self._folder.write(self._name, self._each_row_once(parts))
+        for name in parts:
             self._parts.remove(name)
 
     def close(self) -> None:
@@ -180,21 +196,23 @@ class _Parts(Output):
         for name in self._parts.sizes:
             self._check(_PART.fullmatch(name))
         exists = self._folder.has_file(self._name)
-        for _ in self._load(self._folder.lines(self._name) if exists else ()):
-            pass
+        self._take_in(self._folder.lines(self._name) if exists else ())
         self._is_joined = exists and self.count == len(self.saved)
         if self._is_joined:
             return
         # This shows at once that writing works. An output that was cut short becomes a part.
         self._parts.write(self._new_part(), self._folder.lines(self._name) if self.count else [])
         for name in self._parts.sizes:
-            for _ in self._load(self._parts.lines(name)):
-                pass
+            self._take_in(self._parts.lines(name))
 
-    def _each_row_once(self) -> Iterator[bytes]:
+    def _take_in(self, lines: Iterable[bytes]) -> None:
+        for _ in self._load(lines):
+            pass
+
+    def _each_row_once(self, parts: list[str]) -> Iterator[bytes]:
         """Two workers may have run the job at once."""
         self.saved, self.count, self.failures = bytearray(len(self.saved)), 0, 0
-        for name in self._parts.sizes:
+        for name in parts:
             rows = self._load(self._parts.lines(name))
             yield from (
                 line.removeprefix(codecs.BOM_UTF8).rstrip() + b"\n" for line, new in rows if new

@@ -1,6 +1,7 @@
 """Micro-batches, each an ordinary call in a thread of its own, that share their passes."""
 
 import queue
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -8,16 +9,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol, Self
 
-import torch
-
-from layerfeed._errors import LayerfeedError
+from layerfeed._errors import LayerfeedError, NotNumbersError
 from layerfeed.batch._spill import spilled
 from layerfeed.models import footprint
 
 _MOST_THREADS = 256
 _PADDING_SHARE, _FREE_PADDING = 1.25, 64
 _POLL_SECONDS, _STOP_SECONDS = 0.2, 5.0
-_ENDS_THE_JOB = (LayerfeedError, MemoryError, torch.OutOfMemoryError)
+_OF_THE_MACHINE = re.compile(r"alloc|out of memory|CUDA|CUBLAS|cuDNN|HIP|MPS|XPU")
 
 
 @dataclass(eq=False)
@@ -63,6 +62,8 @@ class Runner:
         self._pipeline = model.feed._pipeline
         self._footprint = footprint.measure(model)
         self._pads = footprint.ignores_padding(model)
+        self._context = footprint.context_length(model) or 1 << 60
+        self._keeps_apart = getattr(work, "counts_positions", False)
         self._max_active = max_active or _MOST_THREADS * self._footprint.rows_at_once
         self._live: dict[_MicroBatch, threading.Thread] = {}
         self._groups: list[list[Row]] = []
@@ -104,9 +105,7 @@ class Runner:
                 finished.append(result)
                 continue
             self._live.pop(batch).join()
-            if isinstance(batch.error, _ENDS_THE_JOB) or not isinstance(
-                batch.error, Exception | None
-            ):
+            if _ends_the_job(batch.error):
                 failure = failure or batch.error
             elif len(batch.rows) > 1:  # Each runs alone, to find the one at fault.
                 self._groups += [[row] for row in batch.rows if row in batch.unfinished]
@@ -163,14 +162,25 @@ class Runner:
         groups: list[list[Row]] = []
         tokens = 0
         for row in sorted(rows, key=lambda row: (len(row.ids), row.max_new_tokens)):
-            if not (groups and self._has_room(groups[-1], tokens, len(row.ids))):
+            if not (groups and self._has_room(groups[-1], tokens, row)):
                 groups.append([])
                 tokens = 0
             groups[-1].append(row)
             tokens += len(row.ids)
         return groups
 
-    def _has_room(self, group: list[Row], tokens: int, length: int) -> bool:
+    def _has_room(self, group: list[Row], tokens: int, row: Row) -> bool:
+        """Every row runs on to the last one's end, which must not pass the model's positions."""
+        length, rows = len(row.ids), [*group, row]
+        if length + max(each.max_new_tokens for each in rows) > max(
+            self._context, *(len(each.ids) + each.max_new_tokens for each in rows)
+        ):
+            return False
+        if self._keeps_apart and (len(group[0].ids), group[0].max_new_tokens) != (
+            length,
+            row.max_new_tokens,
+        ):
+            return False
         padded = (len(group) + 1) * length
         most = (tokens + length) * _PADDING_SHARE + _FREE_PADDING if self._pads else tokens + length
         return len(group) < self._footprint.rows_at_once and padded <= min(
@@ -199,12 +209,24 @@ class Runner:
         self._events.put((batch, None))
 
 
+def _ends_the_job(error: BaseException | None) -> bool:
+    """The fault of a store or of the machine must never be saved as that of a row."""
+    if error is None or isinstance(error, NotNumbersError):
+        return False
+    if isinstance(error, RuntimeError):
+        return bool(_OF_THE_MACHINE.search(str(error)))
+    is_ours = isinstance(error, LayerfeedError | MemoryError | OSError)
+    return is_ours or not isinstance(error, Exception)
+
+
 def in_order(model: Any, work: Work, rows: list[Row]) -> list[Any]:
     """The results of rows whose keys count from 0. The first failure is raised."""
     results: list[Any] = [None] * len(rows)
     with Runner(model, work, sorted(rows, key=lambda row: -len(row.ids))) as runner:
         for finished in runner:
             for row, result in finished:
+                if isinstance(result, LayerfeedError):
+                    raise result
                 if isinstance(result, Exception):
                     raise LayerfeedError(
                         f"The model failed on item {row.key} ({len(row.ids)} tokens): "

@@ -34,7 +34,7 @@ class Sampling:
         fields: dict[str, Any] = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
         fields |= {name: value for name in fields if (value := getattr(defaults, name, None))}
         fields |= given
-        temperature = number(fields, "temperature", Real, lambda t: 0 <= t < math.inf, "0 or more")
+        temperature = number(fields, "temperature", Real, lambda t: 0 <= t < 1e30, "0 or more")
         stop = fields.get("stop", ())
         stop = [stop] if isinstance(stop, str) else stop
         if not (isinstance(stop, list | tuple) and all(isinstance(s, str) and s for s in stop)):

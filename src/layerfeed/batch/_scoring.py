@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from layerfeed._errors import LayerfeedError, OptionError
+from layerfeed._errors import NotNumbersError, OptionError
 from layerfeed.batch._prompts import check_model, encode_each
 from layerfeed.batch._runner import Row, in_order
 from layerfeed.models.logits import deferred_head, log_probabilities
@@ -47,8 +47,5 @@ def _score_rows(
         values = log_probabilities(logits, ids.roll(-1, 1)).cpu()
     for row, logprobs in zip(rows, values, strict=True):
         if (logprobs := logprobs[: len(row.ids) - 1]).isnan().any():
-            raise LayerfeedError(
-                f"The model's output in {model.dtype} is not numbers, as happens when float16 "
-                'overflows. Open it with dtype="bfloat16" or dtype="float32".'
-            )
+            raise NotNumbersError.of(model.dtype)
         finish(row, Score(token_ids=row.ids, logprobs=logprobs.tolist()))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import Cache
 
-from layerfeed._errors import LayerfeedError
+from layerfeed._errors import LayerfeedError, NotNumbersError
 from layerfeed._sizes import format_size
 from layerfeed.models.feed import Feed
 from layerfeed.models.recipes import leaves
@@ -117,7 +117,4 @@ def refuse_overflow(output: Any) -> None:
     for value in values:
         is_half = isinstance(value, torch.Tensor) and value.dtype == torch.float16
         if is_half and value.numel() and not value.max() < math.inf:  # NaN fails it too.
-            raise LayerfeedError(
-                "The model overflowed float16, so its output is not numbers. "
-                'Open it with dtype="bfloat16" or dtype="float32".'
-            )
+            raise NotNumbersError.of(value.dtype)

@@ -114,7 +114,8 @@ class Supply:
     def wait_at(self, piece: Piece, *_: object) -> None:
         """A hook for a block: calls that wait at its start hold less than those inside it."""
         if self.pipeline.turns.is_shared and self.pipeline.is_my_pass():
-            self.borrow(piece)
+            with torch.inference_mode(False), torch.no_grad():
+                self.borrow(piece)
 
     def own(self, weight: Weight) -> torch.Tensor:
         """The whole weight, in memory that nothing overwrites."""
