@@ -13,6 +13,7 @@ from layerfeed._cli import main
 from layerfeed.storage._registry import Location
 from tests.support.checkpoints import (
     IDS,
+    bytes_per_pass,
     edit_json,
     edit_tensors,
     greedy,
@@ -96,7 +97,26 @@ def test_a_mixture_of_experts(stream, tmp_path, parameters):
     base = write_llama(tmp_path / "base", **MOE)
     fields = {"target_modules": ["q_proj", "v_proj"], "target_parameters": parameters}
     adapter = write_adapter(base, tmp_path / "lora", **fields)
-    check(stream(base, adapter=adapter), base, adapter, rtol=0, atol=1e-4)
+    for budget in ("min", "auto"):
+        check(stream(base, adapter=adapter, host_memory=budget), base, adapter, rtol=0, atol=1e-4)
+    assert bytes_per_pass(stream(base, adapter=adapter)) < 1.02 * bytes_per_pass(stream(base))
+
+
+def test_an_adapter_that_adds_tokens(stream, tiny, tmp_path):
+    def resized(base):
+        model = reference(base)
+        model.resize_token_embeddings(328, mean_resizing=False)
+        return model
+
+    adapter = write_adapter(tiny, tmp_path, resized, modules_to_save=["embed_tokens", "lm_head"])
+    check(stream(tiny, adapter=adapter), tiny, adapter, resized)
+
+
+def test_an_adapter_that_keeps_tables_tied(stream, tmp_path):
+    base = write_llama(tmp_path / "base", tie_word_embeddings=True)
+    fields = {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}
+    adapter = write_adapter(base, tmp_path / "lora", **fields)
+    check(stream(base, adapter=adapter), base, adapter)
 
 
 @pytest.mark.parametrize("options", [{"load_in_4bit": True}, {"load_in_8bit": True}], ids=str)
@@ -146,6 +166,7 @@ def test_the_base_and_the_seed_are_left_alone(stream, tiny, lora):
     ("fields", "message"),
     [
         ({"r": 8}, "does not fit the model.*size mismatch"),
+        ({"target_modules": "(q"}, "does not fit the model.*adapter_config"),
         ({"target_modules": ["nothing"]}, "does not fit the model"),
         ({"target_modules": ["q_proj"]}, "has no place in the model for"),
         ({"peft_type": "PREFIX_TUNING"}, "PREFIX_TUNING.*Merge it"),

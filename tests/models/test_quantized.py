@@ -129,6 +129,13 @@ def test_compressed_tensors(stream, tmp_path, preset, weights):
     check(stream, folder, reference(folder))
 
 
+def test_compressed_tensors_marked_frozen_and_in_another_dtype(stream, tmp_path):
+    folder = write_compressed(tmp_path, "W8A8")
+    loaded = reference(folder, dtype=torch.bfloat16)
+    edit_scheme(folder, quantization_status="frozen")
+    check(stream, folder, loaded, dtype="bfloat16")
+
+
 def test_compressed_tensors_with_act_order(stream, tmp_path):
     """Swapping two groups' scales and the index that names them changes nothing."""
     folder = write_compressed(tmp_path, "W4A16_ASYM", group_size=32)

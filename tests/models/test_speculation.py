@@ -186,6 +186,50 @@ def test_it_stops_streams_and_continues_as_without(stream, target, draft, slow_l
     assert cache.get_seq_length() == first.shape[1] - 1
     longer = torch.cat([first, IDS[1:]], 1)
     assert torch.equal(greedy(model, longer, 9, past_key_values=cache), greedy(loaded, longer, 9))
+    assert cache.get_seq_length() == longer.shape[1] + 8
+
+
+LONGROPE = {"rope_type": "longrope", "original_max_position_embeddings": 16, "rope_theta": 100.0}
+LONGROPE |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "factor": 4.0}
+
+
+@pytest.mark.parametrize("trees", [True, False])
+@pytest.mark.parametrize(
+    ("fields", "draft_fields", "options"),
+    [
+        ({}, {}, {"guidance_scale": 2.0}),
+        ({}, {}, {"cache_implementation": "dynamic"}),
+        ({}, {"kind": "mistral", "sliding_window": 5}, {}),
+        ({}, {"kind": "opt", "max_position_embeddings": 20, "tie_word_embeddings": False}, {}),
+        ({"rope_parameters": LONGROPE, "max_position_embeddings": 64}, {}, {}),
+        ({"sliding_window": 5}, {}, {}),
+    ],
+    ids=["guidance", "named cache", "sliding draft", "short draft", "longrope", "unused window"],
+)
+def test_what_a_draft_could_disturb(
+    stream, tmp_path, slow_link, trees, fields, draft_fields, options
+):
+    folder = write_confident(tmp_path / "target", **fields)
+    model = stream(
+        folder, draft=write_confident(tmp_path / "draft", 0.005, **fields | draft_fields)
+    )
+    model.feed._speculation._takes_trees = trees
+    assert_same(model, reference(folder), count=20, **options)
+
+
+def test_stop_strings_and_an_interrupt(stream, target, draft, slow_link, caplog):
+    model, loaded = stream(target, draft=draft), reference(target)
+    stop = {"stop_strings": ["word"], "tokenizer": model.tokenizer}
+    assert assert_same(model, loaded, count=60, **stop).sequences.shape[1] < 72
+    assert not notices(caplog)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    cache = transformers.DynamicCache(config=model.config)
+    with pytest.raises(KeyboardInterrupt):
+        greedy(model, ONE, 20, past_key_values=cache, logits_processor=[interrupt])
+    assert cache.get_seq_length() == 0
 
 
 def test_a_long_prompt_gets_no_square_mask(stream, target, draft, slow_link):

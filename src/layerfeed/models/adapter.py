@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +12,9 @@ from transformers import PreTrainedModel
 
 from layerfeed._errors import CheckpointError, LayerfeedError, OptionError, UnsupportedError
 from layerfeed._extras import import_extra
-from layerfeed.models.recipes import Stored
+from layerfeed.models.recipes import Call, Constant, Step, Stored, aten, meta_like
 from layerfeed.models.side_files import SideFiles, open_source
+from layerfeed.models.streamed import Streamed
 from layerfeed.models.supply import read_now
 from layerfeed.pipeline.reader import Reader
 from layerfeed.storage._checkpoint import read_checkpoint, read_json, stat_if_present
@@ -110,7 +112,8 @@ def _read(source: Source) -> Adapter:
 def apply_adapter(adapter: Adapter, model: PreTrainedModel) -> None:
     """In place, so that the model keeps its class."""
     peft = import_extra("peft", "peft", "A LoRA adapter")
-    cure = f"Check that {adapter.label} was trained on this base model."
+    cure = f"Check its {CONFIG}, and that {adapter.label} was trained on this base model."
+    _follow_vocabulary(adapter, model)
     try:
         # PEFT fills its new layers with random numbers first, which must not disturb a user's seed.
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
@@ -119,11 +122,60 @@ def apply_adapter(adapter: Adapter, model: PreTrainedModel) -> None:
             report = peft.set_peft_model_state_dict(wrapper, dict(adapter.tensors))
     except LayerfeedError:
         raise
-    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError, re.error) as error:
         detail = " ".join(str(error).split())[:400]
+        detail = f"it lacks {detail}." if isinstance(error, KeyError) else detail
         raise CheckpointError(f"The adapter does not fit the model: {detail} {cure}") from error
     missing = [name for name in report.missing_keys if "lora_" in name]
-    if stray := missing or report.unexpected_keys:
+    # PEFT saves a resized table under up to three names.
+    copies = re.compile(r"\.(modules_to_save|original_module)\.")
+    if stray := missing or [key for key in report.unexpected_keys if not copies.search(key)]:
         fault = "lacks" if missing else "has no place in the model for"
         raise CheckpointError(f"The adapter {fault} {stray[0]} ({len(stray)} in all). {cure}")
+    _fold_into_experts(model)
     model.eval().requires_grad_(False)
+
+
+def _follow_vocabulary(adapter: Adapter, model: Any) -> None:
+    """An adapter that adds tokens brings whole tables, which take the place of the base's."""
+    table, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if not (isinstance(table, torch.nn.Embedding) and isinstance(head, torch.nn.Linear)):
+        return
+
+    def saved(module: torch.nn.Module) -> torch.Tensor | None:
+        name = next(name for name, each in model.named_modules() if each is module)
+        keys = (f"base_model.model.{name}.{key}" for key in ("weight", "base_layer.weight"))
+        return next((adapter.tensors[key] for key in keys if key in adapter.tensors), None)
+
+    rows, outputs = saved(table), saved(head)
+    if rows is None or len(rows) == table.num_embeddings:
+        return
+    config = adapter.config
+    if outputs is None and head.weight is table.weight and config.ensure_weight_tying:
+        outputs = rows
+    if outputs is None or head.bias is not None:
+        raise UnsupportedError(
+            f"The adapter changes the vocabulary from {table.num_embeddings} to {len(rows)}, "
+            "without a whole output head. Merge it into its base with PEFT, and open the result."
+        )
+    for module, value in ((table, rows), (head, outputs)):
+        module.weight = torch.nn.Parameter(value.to(model.device, model.dtype, copy=True), False)
+    table.num_embeddings = head.out_features = model.config.get_text_config().vocab_size = len(rows)
+
+
+def _fold_into_experts(model: torch.nn.Module) -> None:
+    """PEFT would add its change to all of a layer's experts in every pass, and so read them all."""
+    for name, wrapper in reversed(list(model.named_modules())):
+        if not hasattr(wrapper, "get_delta_factors"):
+            continue
+        wrapped: Any = wrapper
+        if not (isinstance(weight := wrapped.get_param(), Streamed) and weight.ndim == 3):
+            continue
+        left, right, scaling = wrapped.get_delta_factors(wrapped.active_adapters[0])
+        holders: list[Any] = [weight.cell, *weight.cell.pieces]
+        for holder in holders:
+            rows = getattr(holder, "rows", None) or range(len(weight))
+            factors = (Constant(each.detach()[rows.start : rows.stop]) for each in (left, right))
+            step = Step(aten.baddbmm.default, tuple(factors), {"alpha": scaling})
+            holder.recipe = Call(holder.recipe, step, meta_like(holder.recipe.meta.contiguous()))
+        model.set_submodule(name, wrapped.base_layer)

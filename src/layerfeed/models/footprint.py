@@ -1,4 +1,4 @@
-"""How much memory a model's activations take, estimated from its config and its layers."""
+"""What a model's config and layers tell: the size of its activations, and what mixes tokens."""
 
 import inspect
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _SHARE_OF_FREE = 0.6
 # Beyond this, a larger micro-batch computes no faster.
 _ENOUGH_ON_CPU, _ENOUGH_ON_DEVICE = 192 << 20, 2 << 30
 _MOST_ROWS = 256
-_STRETCHING = ("dynamic", "longrope")  # Their rotary tables follow the longest row.
+_ORIGINAL = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True)
@@ -85,18 +85,34 @@ def takes(model: Any, argument: str) -> bool:
 
 def ignores_padding(model: Any) -> bool:
     """Whether a row's numbers are the same beside longer rows. If unsure, it says no."""
-    if model.config.is_encoder_decoder:
-        return True
-    config = model.config.get_text_config()
-    stretches = any(kind in str(setting(config, "rope_parameters")) for kind in _STRETCHING)
-    # Padding would pass through a recurrence or a convolution.
-    has_state = any(isinstance(module, torch.nn.Conv1d) for module in model.get_decoder().modules())
-    kinds = set(setting(config, "layer_types") or ())
+    return model.config.is_encoder_decoder or (obeys_mask(model) and not stretches_from(model))
+
+
+def obeys_mask(model: Any) -> bool:
+    """Whether tokens reach each other through masked attention alone, at the given positions."""
+    kinds = set(setting(model.config.get_text_config(), "layer_types") or ())
     return (
         takes(model, "position_ids")
         and model._supports_attention_backend
-        and not (stretches or has_state or kinds - {"full_attention", "sliding_attention"})
+        and kinds <= {"full_attention", "sliding_attention"}
+        and not has_recurrence(model)
     )
+
+
+def has_recurrence(model: Any) -> bool:
+    """State-space and linear-attention layers all have a short convolution."""
+    return any(isinstance(module, torch.nn.Conv1d) for module in model.get_decoder().modules())
+
+
+def stretches_from(model: Any) -> int | None:
+    """The length beyond which the rotary table follows the longest position in a pass."""
+    config = model.config.get_text_config()
+    rope = setting(config, "rope_parameters")
+    if not any(kind in str(rope) for kind in ("dynamic", "longrope")):
+        return None
+    is_dynamic = rope.get("rope_type") == "dynamic"
+    length = setting(config, "max_position_embeddings") if is_dynamic else rope.get(_ORIGINAL)
+    return int(length or 1)
 
 
 def context_length(model: Any) -> int | None:
@@ -105,6 +121,6 @@ def context_length(model: Any) -> int | None:
     if type(length) is not int or length <= 0:
         return None
     if isinstance(rope, dict) and rope.get("factor"):
-        original = rope.get("original_max_position_embeddings") or length
+        original = rope.get(_ORIGINAL) or length
         return max(length, int(original * rope["factor"]))
     return length

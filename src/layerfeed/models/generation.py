@@ -9,7 +9,7 @@ import torch
 from layerfeed.models.speculation import steer
 from layerfeed.models.speculation.decoding import Rules
 
-_LOOPS = ("_sample", "_beam_search", "_assisted_decoding")
+_LOOPS = {"_sample": "", "_beam_search": "beam search", "_assisted_decoding": "another draft"}
 
 
 def decoding_methods(base: Any) -> dict[str, Any]:
@@ -34,12 +34,12 @@ def _counted(loop: Callable[..., Any], name: str) -> Callable[..., Any]:
             return plain()
         config = inputs.pop("generation_config")
         if speculation and name == "_sample":
-            parts = (inputs.pop(key) for key in ("logits_processor", "stopping_criteria"))
-            rules = Rules(next(parts), next(parts), config, inputs.pop("streamer", None))
+            process, should_stop = inputs.pop("logits_processor"), inputs.pop("stopping_criteria")
+            rules = Rules(process, should_stop, config, inputs.pop("streamer", None))
             output = speculation.sample(self, plain, ids, rules, inputs)
         else:
-            if speculation and name == "_beam_search":
-                speculation.decline("beam search cannot use it")
+            if speculation:
+                speculation.decline(f"{_LOOPS[name]} is asked for")
             output = plain()
         sequences = getattr(output, "sequences", output)
         if isinstance(sequences, torch.Tensor) and sequences.ndim == 2:

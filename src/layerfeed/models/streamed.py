@@ -71,7 +71,8 @@ class Streamed(Symbolic):
     __reduce_ex__ = storage = untyped_storage = _refuse_saving
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.clone()
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(self.clone(), False) if is_parameter else self.clone()
 
     def data_ptr(self) -> int:
         """For kernels that bypass torch's dispatcher: a copy that outlasts their launch."""

@@ -188,7 +188,8 @@ async def _explain_absence(store: Store, label: str, what: str, detail: str) -> 
         )
     if await _exists(store, "adapter_config.json"):
         return CheckpointError(
-            f"{label} has no {what} of a model, only a PEFT adapter. Give its base."
+            f"{label} has a PEFT adapter's config, but no {what}. {detail} "
+            "Give the base model, or restore the adapter's files."
         )
     if any(name.lower().endswith(".gguf") for name in names):
         return CheckpointError(

@@ -32,7 +32,11 @@ def take_scheme(stored_config: dict[str, Any]) -> dict[str, Any] | None:
     scheme = dict(found[0]) if isinstance(found[0], dict) else {}
     if scheme.get("load_in_4bit") or scheme.get("load_in_8bit"):
         scheme["quant_method"] = "bitsandbytes"
-    scheme["quant_method"] = str(scheme.get("quant_method", "unknown")).lower()
+    if not scheme.get("quant_method"):
+        raise CheckpointError(
+            'The quantization_config has no "quant_method". Add it to config.json.'
+        )
+    scheme["quant_method"] = str(scheme["quant_method"]).lower()
     if scheme["quant_method"] not in _READERS:
         raise UnsupportedError(
             f"The checkpoint is quantized with {scheme['quant_method']!r}, which layerfeed cannot "
@@ -68,7 +72,7 @@ def refuse_leftovers(recipes: dict[str, Recipe], method: str | None) -> None:
             cause = (
                 f"the checkpoint lacks the scales that {method} needs for it. Download it again"
                 if method
-                else "config.json has no quantization_config. Restore the config that belongs to it"
+                else "config.json has no quantization_config. Restore that part of it"
             )
             raise CheckpointError(f"{name} holds quantized values ({meta.dtype}), but {cause}.")
 

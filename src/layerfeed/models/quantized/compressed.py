@@ -11,10 +11,15 @@ from torch.nn import functional
 
 from layerfeed._extras import import_extra
 from layerfeed.models.quantized.table import ONE, Table, ceil_div
-from layerfeed.models.recipes import Codec, Parts, Recipe
+from layerfeed.models.recipes import Codec, Parts, Recipe, Step, aten
+from layerfeed.models.rows import call
 
 _PACKED = "pack-quantized"
 _FORMATS = (_PACKED, "int-quantized", "float-quantized", "naive-quantized")
+
+
+# Older tools wrote "frozen" beside packed tensors, so the tensors decide.
+_STATUSES = ("compressed", "frozen")
 
 
 def _module(name: str) -> Any:
@@ -72,7 +77,7 @@ def _parse(table: Table) -> Any:
     for feature in ("transform_config", "kv_cache_scheme"):
         if fields.pop(feature, None):
             raise table.refuse(f"a {feature}")
-    if (status := fields.get("quantization_status", "compressed")) != "compressed":
+    if (status := fields.get("quantization_status", "compressed")) not in _STATUSES:
         raise table.refuse(f"weights that are {status} and not compressed")
     for group in fields["config_groups"].values():
         if isinstance(group, dict) and group.get("weights"):
@@ -102,8 +107,14 @@ def _matrix(table: Table, stem: str, kernels: _Kernels, logical: torch.Tensor | 
 
     def take(name: str, *shapes: Any) -> None:
         parts[name] = table.take(f"{stem}.{name}", *shapes)
+        if (
+            name.endswith("_scale") and parts[name].meta.dtype != table.dtype
+        ):  # As transformers does.
+            parts[name] = call(parts[name], Step(aten._to_copy.default, (), {"dtype": table.dtype}))
 
     per_word = Fraction(about.num_bits, 32) if logical is not None else ONE
+    if logical is None and table.names(f"{stem}.weight_packed"):
+        take("weight_shape")
     if logical is None:
         take("weight")
         rows, columns = parts["weight"].meta.shape

@@ -38,6 +38,8 @@ def _scaled_matrix(table: Table, name: str, weight: Recipe, scale: Recipe) -> Re
         return _mxfp4_matrix(table, name, weight, scale)
     if not weight.meta.is_floating_point():
         raise table.refuse(f"{weight.meta.dtype} values in {name}")
+    if scale.meta.shape == weight.meta.shape[:1]:
+        scale = view_of(scale, Step(aten.unsqueeze.default, (1,), {}))
     shape, grid = weight.meta.shape, scale.meta.shape
     if scale.meta.numel() == 1:
         scale = view_of(scale, Step(aten.view.default, ([1, 1],), {}))

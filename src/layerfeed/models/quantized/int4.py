@@ -73,7 +73,8 @@ def _take_groups(table: Table, stem: str, shape: tuple[int, int]) -> tuple[int, 
     group = table.scheme.get("group_size", table.scheme.get("q_group_size", 128))
     group = shape[0] if group == -1 else group
     scales = table.recipes.get(f"{stem}.scales")
-    if scales and table.scheme.get("dynamic"):  # Modules may have a group size of their own.
+    differs = scales and len(scales.meta) != ceil_div(shape[0], group)
+    if scales and differs and table.scheme.get("dynamic"):  # Modules may have a size of their own.
         group = shape[0] // len(scales.meta)
     count = ceil_div(shape[0], group)
     return group, {

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from layerfeed.models.speculation.costs import PassCosts
+from layerfeed.models.speculation.decoding import Pace
 
 LONGEST = 24
 
@@ -12,9 +13,9 @@ LONGEST = 24
 class Chain:
     """For models that cannot check a tree. It learns the odds that one more token is accepted."""
 
-    def __init__(self, costs: PassCosts) -> None:
-        self._costs = costs
-        self._accepted, self._offered, self._step_seconds = 3.0, 4.0, 0.0
+    def __init__(self, costs: PassCosts, pace: Pace) -> None:
+        self._costs, self._pace = costs, pace
+        self._accepted, self._offered = 3.0, 4.0
 
     def steer(self, generator: Any) -> None:
         draft, update = generator.get_candidates, generator.update_candidate_strategy
@@ -34,8 +35,7 @@ class Chain:
             setattr(generator, field, self._best_length())
             began, candidates = time.perf_counter(), draft(ids, **options)
             if offered := candidates[0].shape[1] - ids.shape[1]:
-                seconds = (time.perf_counter() - began) / offered
-                self._step_seconds = 0.7 * (self._step_seconds or seconds) + 0.3 * seconds
+                self._pace.time_step((time.perf_counter() - began) / offered)
             timing.enter_context(self._costs.timing(offered + 1))
             return candidates
 
@@ -53,6 +53,9 @@ class Chain:
 
         def rate(length: int) -> float:
             tokens = sum(odds**step for step in range(length + 1))
-            return tokens / (length * self._step_seconds + self._costs.seconds(length + 1))
+            return tokens / (length * self._pace.step_seconds + self._costs.seconds(length + 1))
 
-        return max(range(min(LONGEST + 1, self._costs.most_tokens)), key=rate)
+        best = max(range(min(LONGEST + 1, self._costs.most_tokens)), key=rate)
+        if not best and self._pace.on_rest:
+            self._pace.on_rest()
+        return best

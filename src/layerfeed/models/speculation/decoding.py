@@ -36,6 +36,9 @@ class Pace:
     _next_rest: int = 8
     _trial: list[tuple[int, float]] = field(default_factory=list)
 
+    def time_step(self, seconds: float) -> None:
+        self.step_seconds = 0.7 * (self.step_seconds or seconds) + 0.3 * seconds
+
     def judge(self, tokens: int, seconds: float, plain_seconds: float) -> None:
         self._trial.append((tokens, seconds))
         if self.on_rest is None or len(self._trial) < _TRIAL_PASSES:
@@ -52,8 +55,8 @@ class Pace:
 class Rules:
     """What `generate` has prepared."""
 
-    process: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-    should_stop: Callable[[torch.Tensor, Any], Any]
+    process: Any
+    should_stop: Any
     config: Any
     streamer: Any
 
@@ -100,8 +103,7 @@ class TreeDecoder:
             for node, children in zip(batch, self._drafter.propose(ids, batch), strict=True):
                 nodes += [node.add(*each) for each in children if node.odds * each[1] > _LEAST_ODDS]
             if expanded:  # The first step also takes in the new context.
-                seconds = (time.perf_counter() - step_began) / _relative_cost(len(batch))
-                pace.step_seconds = 0.7 * (pace.step_seconds or seconds) + 0.3 * seconds
+                pace.time_step((time.perf_counter() - step_began) / _relative_cost(len(batch)))
             expanded.update(batch)
             # A child's odds are below its parent's, so the first so many always form a tree.
             nodes.sort(key=lambda node: -node.odds)

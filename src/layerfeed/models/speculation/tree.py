@@ -1,16 +1,18 @@
 """A tree of candidate tokens, and running a model on all of it in one call."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from layerfeed.models.footprint import context_length, ignores_padding, setting, takes
+from layerfeed.models.footprint import context_length, setting, takes
 
 # Longer runs of context go through the model first, without a mask of tokens by tokens.
 _MOST_MASKED = 1024
+# The name of the cache's argument, which differs between versions of transformers.
+(CACHE,) = {each.name for each in fields(GenerateDecoderOnlyOutput)} & {"cache", "past_key_values"}
 
 
 @dataclass(eq=False)
@@ -36,20 +38,11 @@ class Node:
         return nodes
 
 
-def cache_argument(model: Any) -> str:
-    return "cache" if takes(model, "cache") else "past_key_values"
-
-
-def takes_trees(model: Any) -> bool:
-    """Whether a token's numbers follow from the mask and the positions that it is given."""
+def window_of(model: Any) -> int | None:
+    """None if no layer has a sliding window."""
     config = model.config.get_text_config(decoder=True)
-    if model.config.is_encoder_decoder or config._attn_implementation not in ("sdpa", "eager"):
-        return False
-    if not (ignores_padding(model) and takes(model, cache_argument(model))):
-        return False
-    kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
-    is_chunked = setting(config, "attention_chunk_size")
-    return kinds <= {DynamicLayer, DynamicSlidingWindowLayer} and not is_chunked
+    kinds = setting(config, "layer_types") or ["sliding_attention"]
+    return setting(config, "sliding_window") or None if "sliding_attention" in kinds else None
 
 
 class Context:
@@ -60,12 +53,8 @@ class Context:
         self._model, self._held = model, int(self.cache.get_seq_length())
         self._slots: dict[Node, int] = {}
         self._limit = context_length(model) or 1 << 60
-        self._argument, self._keeps = cache_argument(model), takes(model, "logits_to_keep")
-        config = model.config.get_text_config(decoder=True)
-        self._window, self._kinds = (
-            setting(config, "sliding_window"),
-            setting(config, "layer_types"),
-        )
+        self._keeps, self._window = takes(model, "logits_to_keep"), window_of(model)
+        self._kinds = setting(model.config.get_text_config(decoder=True), "layer_types") or ()
 
     def depth_left(self, ids: list[int]) -> int:
         return self._limit - len(ids)
@@ -123,15 +112,15 @@ class Context:
             )
             return mask[None, None].to(self._model.device)
 
-        if not self._window or (self._kinds and "sliding_attention" not in self._kinds):
+        if not self._window:
             return additive(visible)
         sliding = additive(visible & (distance < self._window))
-        if not self._kinds or "full_attention" not in self._kinds:
+        if "full_attention" not in self._kinds:
             return sliding
         return {"full_attention": additive(visible), "sliding_attention": sliding}
 
     def _forward(self, tokens: list[int], kept: int, **inputs: Any) -> torch.Tensor:
-        inputs |= {self._argument: self.cache} | ({"logits_to_keep": kept} if self._keeps else {})
+        inputs |= {CACHE: self.cache} | ({"logits_to_keep": kept} if self._keeps else {})
         ids = torch.tensor([tokens], device=self._model.device)
         logits: torch.Tensor = self._model(input_ids=ids, use_cache=True, **inputs).logits
         return logits[0, -kept:]
