@@ -19,6 +19,7 @@ os.environ |= {
     "no_proxy": ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"])),
 }
 
+import gc  # noqa: E402
 import shutil  # noqa: E402
 
 import pytest  # noqa: E402
@@ -31,6 +32,7 @@ from tests.support.file_server import FileServer  # noqa: E402
 from tests.support.s3_server import S3Server  # noqa: E402
 
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # With torch and transformers loaded, each full collection is slow.
 transformers.logging.disable_progress_bar()
 
 
