@@ -5,6 +5,7 @@ from xml.sax.saxutils import escape
 
 from benchmarks.harness import ROOT
 
+TIMES = "\N{MULTIPLICATION SIGN}"
 WIDTH, ROW, LABELS = 820, 26, 430
 INK, BAR = "#24292f", "#2f81f7"
 
@@ -31,7 +32,7 @@ def main() -> None:
         parts += [
             f'<text x="{LABELS - 8}" y="{y + 13}" text-anchor="end">{label}</text>',
             f'<rect x="{LABELS}" y="{y}" width="{length:.0f}" height="18" fill="{BAR}"/>',
-            f'<text x="{LABELS + max(length, scale) + 6:.0f}" y="{y + 13}">{gain}\N{MULTIPLICATION SIGN}</text>',
+            f'<text x="{LABELS + max(length, scale) + 6:.0f}" y="{y + 13}">{gain}{TIMES}</text>',
         ]
     line = f"M{LABELS + scale:.0f} {ROW}V{height - ROW / 2:.0f}"
     parts += [f'<path d="{line}" stroke="{INK}" stroke-dasharray="2"/>', "</svg>"]

@@ -13,11 +13,10 @@ from torch.nn import functional
 
 from layerfeed._errors import LayerfeedError
 from layerfeed._sizes import format_size
-from layerfeed.models import sliced
+from layerfeed.models import products
 from layerfeed.models.evaluation import private_copy
 from layerfeed.models.recipes import (
     Constant,
-    Expanded,
     Recipe,
     Step,
     aten,
@@ -132,9 +131,8 @@ class Streamed(Symbolic):
                 return rows
             if main.cell.pieces[0].value is not None and len(main.cell.pieces) == 1:
                 main.cell.supply.pipeline.moved_on_to(main.cell.pieces[0].unit)
-            for multiply in (main._multiply_packed, main._multiply_in_slices):
-                if (product := multiply(op, args, kwargs)) is not None:
-                    return product
+            if (product := products.multiply(main, op, args, kwargs)) is not None:
+                return product
 
             # Only one unit is in memory for sure, so weights from the others are copied first.
             unit = place[0].unit if (place := main._place()) else None
@@ -242,71 +240,12 @@ class Streamed(Symbolic):
                 return None
             return supply.look_up(table, input)
 
-    def _multiply_packed(
-        self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Tensor | None:
-        """A linear layer whose quantized format has a product of its own."""
-        weight = self.cell
-        linear = weight.recipe.codec.linear if isinstance(weight.recipe, Expanded) else None
-        if not linear or op is not functional.linear or self.views or args[1] is not self:
-            return None
-        operands = (args[0], args[2] if len(args) > 2 else kwargs.get("bias"))
-        x, bias = map_leaves(operands, Streamed, Streamed._own)
-
-        def products() -> Iterator[tuple[slice, Tensor]]:
-            for piece in weight.pieces:
-                rows = piece.rows if len(weight.pieces) > 1 and piece.rows else range(len(self))
-                some = slice(rows.start, rows.stop)
-                parts, shape = weight.supply.borrow_packed(piece), piece.recipe.meta.shape
-                yield some, linear(x, parts, shape, None if bias is None else bias[some])
-
-        return sliced.join(products(), len(self), None, dim=-1)
-
-    def _multiply_in_slices(
-        self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Tensor | None:
-        """A product with a weight that comes in slices or is upcast in tiles, if it is one."""
-        upcaster, place = self.cell.supply.upcaster, self._place()
-        if self.cell.supply.exact or self.meta.ndim != 2 or (place and not upcaster):
-            return None
-        whole = self.meta.T if self.meta.stride(0) < self.meta.stride(1) else self.meta
-        transposed = whole is not self.meta
-        if not place:
-            whole, transposed = self.cell.recipe.meta, bool(self.views)
-            turned = (whole.shape[::-1], whole.stride()[::-1])
-            if transposed and (self.meta.shape, self.meta.stride()) != turned:
-                return None
-        product = sliced.find_product(op, args, kwargs, self, transposed=transposed)
-        if product is None or isinstance(product.other, Streamed):
-            return None
-        x = product.other
-        if upcaster and not upcaster.pays(x, whole):
-            upcaster = None
-        if place and not upcaster:
-            return None
-        bias = product.bias._own() if isinstance(product.bias, Streamed) else product.bias
-        slices: sliced.Slices = self._slices()
-        if place:
-            slices = [(slice(0, len(whole)), self._borrow().T if transposed else self._borrow())]
-        if upcaster is None:
-            return product.multiply(x, slices, len(whole), bias, None)
-        bias = None if bias is None else bias.float()
-        return product.multiply(x.float(), upcaster.tiles(slices), len(whole), bias, x.dtype)
-
     def in_pieces(self) -> Iterator[tuple[slice, "Streamed"]]:
         """Each slice of a sliced weight, as a weight of its own."""
         for piece in self.cell.pieces:
-            assert piece.rows is not None
             found = Found(self.cell.name, piece.recipe, self.cell.needs_grad)
             part = self.of(Weight(self.cell.supply, found, [piece]))
-            yield slice(piece.rows.start, piece.rows.stop), part
-
-    def _slices(self) -> Iterator[tuple[slice, Tensor]]:
-        for piece in self.cell.pieces:
-            assert piece.rows is not None
-            with torch.inference_mode(False), torch.no_grad():
-                value = self._as_parameter(self.cell.supply.borrow(piece))
-            yield slice(piece.rows.start, piece.rows.stop), value
+            yield products.rows_in(piece), part
 
 
 def _with_kept_values(args: tuple[Any, ...]) -> list[Any] | None:
