@@ -59,6 +59,12 @@ def run_apart(contender: Callable[..., Any], *arguments: Any, peer: bool = False
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def run_parts(parts: dict[str, Callable[..., None]], *arguments: Any) -> None:
+    """Those that the command line names, or else all."""
+    for name in sys.argv[1:] or parts:
+        parts[name](*arguments)
+
+
 def peak_rss() -> int:
     """Not from getrusage, which would count the parent's peak too."""
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024

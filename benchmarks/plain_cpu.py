@@ -83,9 +83,7 @@ def peer(name: str, folder: str, work: str, rows: int) -> dict[str, float]:
     return timed(lambda: model.generate(ids, **options), rows, folder, work)
 
 
-def main() -> None:
-    harness.describe_machine()
-    os.environ.update(ONLY_AVX2)
+def compare_prefill() -> None:
     loaded, streamed = (run_apart(prefill, harness.smollm("1.7B"), each) for each in (False, True))
     report("256-token prefill, 1.7B: transformers in RAM", f"{loaded:.1f} s")
     report(
@@ -95,6 +93,8 @@ def main() -> None:
         loaded >= 4 * streamed,
     )
 
+
+def compare_batches() -> None:
     folder, best = harness.smollm("360M"), {}
     for name in ("AirLLM", "accelerate"):
         for rows in (16, 64):
@@ -111,6 +111,12 @@ def main() -> None:
     for name, theirs in best.items():
         gain = run["speed"] / theirs["speed"]
         report(f"  against {name}", f"{gain:.1f}x", "3x", gain >= 3)
+
+
+def main() -> None:
+    harness.describe_machine()
+    os.environ.update(ONLY_AVX2)
+    harness.run_parts({"prefill": compare_prefill, "batches": compare_batches})
 
 
 if __name__ == "__main__":

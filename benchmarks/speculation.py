@@ -1,8 +1,6 @@
-"""SmolLM2-1.7B in float32 with SmolLM2-135M as its draft. Give parts to run only those."""
+"""SmolLM2-1.7B in float32 with SmolLM2-135M as its draft."""
 
-import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 from benchmarks import harness
@@ -123,9 +121,8 @@ def disk(folder: str, draft: str) -> None:
 
 def main() -> None:
     harness.describe_machine()
-    parts: dict[str, Callable[..., None]] = {"per-pass": per_pass, "link": link, "disk": disk}
-    for name in sys.argv[1:] or parts:
-        parts[name](harness.smollm("1.7B"), harness.smollm("135M"))
+    models = harness.smollm("1.7B"), harness.smollm("135M")
+    harness.run_parts({"per-pass": per_pass, "link": link, "disk": disk}, *models)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ HALF = (torch.bfloat16, torch.float16)
 LARGEST_TILE = 8 << 20
 _FEWEST_TOKENS, _MOST_TOKENS_TIMED, _FEWEST_WEIGHTS = 4, 64, 1 << 16
 _CLEAR_GAIN = 1.25
+_MOST_ROWS = 256  # A small tile is still in the cache when it is multiplied.
 
 
 class Upcaster:
@@ -35,7 +36,7 @@ class Upcaster:
     def tiles(self, slices: Slices) -> Iterator[tuple[slice, Tensor]]:
         """Each tile overwrites the one before."""
         for some, value in slices:
-            step = len(self._memory) // value.shape[1]
+            step = min(len(self._memory) // value.shape[1], _MOST_ROWS)
             step -= step % 64 if step > 64 else 0
             for start in range(0, len(value), step):
                 part = value[start : start + step]
