@@ -1,7 +1,9 @@
 """`generate_batch` and `score`."""
 
+import _thread
 import dataclasses
 import random
+import signal
 import threading
 from collections import Counter
 
@@ -177,16 +179,17 @@ def test_the_row_at_fault_is_named_and_nothing_runs_on(stream, tmp_path):
     assert_scores(model, reference(folder), [[5, 6, 7]])
 
 
-def test_ctrl_c_ends_the_micro_batches(stream, tiny, resize):
-    import _thread
-
+def test_ctrl_c_ends_the_micro_batches(stream, tiny, resize, request):
+    # A job in the background of a shell starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     resize(tokens_at_once=100)
     model, calls = stream(tiny), []
     hook = model.model.norm.register_forward_hook(
         lambda *_: calls.append(0) or (_thread.interrupt_main() if len(calls) == 30 else None)
     )
     with pytest.raises(KeyboardInterrupt):
-        generate_batch(model, LISTS, max_new_tokens=10_000, min_new_tokens=10_000)
+        generate_batch(model, LISTS, max_new_tokens=500, min_new_tokens=500)
     hook.remove()
     assert not [thread for thread in threading.enumerate() if thread.name == "layerfeed-batch"]
     assert_scores(model, reference(tiny), LISTS[:3])

@@ -79,6 +79,9 @@ def to_chains(model: Any, draft: Any, rules: Rules, cache: Any) -> str | None:
 def _can_go_back(model: Any) -> bool:
     if getattr(model, "_is_stateful", False) or getattr(model, "_supported_generation_modes", None):
         return False
+    # Some older models have no cache, or cannot take several new tokens on top of one.
+    if not (model._supports_attention_backend and footprint.takes(model, CACHE)):
+        return False
     is_croppable = getattr(DynamicCache(config=model.config), "is_croppable", True)
     return is_croppable and not footprint.has_recurrence(model)
 
