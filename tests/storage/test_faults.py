@@ -1,6 +1,7 @@
 """Long remote runs: the right numbers or a clear error."""
 
 import dataclasses
+import itertools
 import logging
 import os
 import shutil
@@ -187,7 +188,8 @@ def test_fsspec_backends_are_retried_and_show_no_secret(stream, server, tiny, im
     shutil.make_archive(server.folder / "model", "zip", tiny.parent, tiny.name)
     source = f"zip://{tiny.name}::{server.url}/model.zip?sig=hush"
     options = {"storage_options": {"http": {"cache_type": "none"}}}
-    server.fault = lambda request, _: len(server.requests) in (9, 40) and Response(503)
+    numbers = itertools.count(1)  # The length of the log can skip a number, as requests overlap.
+    server.fault = lambda request, _: next(numbers) in (9, 40, 70, 100) and Response(503)
     model = stream(source, **options)
     assert_right(model, tiny)
     assert model.feed.stats().retries > 0
