@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Protocol, Self
 
 from layerfeed._errors import LayerfeedError, NotNumbersError
+from layerfeed.batch._heap import HeapTrimmer
 from layerfeed.batch._spill import spilled
 from layerfeed.models import footprint
 
@@ -61,6 +62,7 @@ class Runner:
         self._model, self._work, self._rows = model, work, iter(rows)
         self._pipeline = model.feed._pipeline
         self._footprint = footprint.measure(model)
+        self._heap = HeapTrimmer(self._footprint.room)
         self._pads = footprint.ignores_padding(model)
         self._context = footprint.context_length(model) or 1 << 60
         self._keeps_apart = getattr(work, "counts_positions", False)
@@ -87,6 +89,7 @@ class Runner:
         while self._live or self._groups or not self._drawn_all:
             self._start_more()
             finished, failure = self.collect(_POLL_SECONDS if self._live else 0)
+            self._heap.trim_if_grown()
             yield finished
             if failure:
                 raise failure
@@ -125,6 +128,7 @@ class Runner:
             starting.append(_MicroBatch(rows, size, False, set(rows)))
         if not starting:
             return
+        self._heap.trim()  # New threads would not reuse what the finished ones left.
         device_room = self._footprint.device_room
         with self._pipeline.turn():  # None of them begins a pass without the others.
             for batch in starting:

@@ -18,7 +18,7 @@ from torch.nn import functional
 from layerfeed.models.recipes import COPIES, aten, leaves, map_leaves, meta_like
 from layerfeed.models.streamed import Streamed
 
-_TILE_ON_CPU, _TILE_ON_DEVICE = 1 << 22, 1 << 26
+_TILE_ON_CPU, _TILE_ON_DEVICE = 1 << 20, 1 << 26
 _deferring = contextvars.ContextVar("deferring", default=False)
 _ITSELF = object()
 
@@ -143,6 +143,7 @@ def log_probabilities(logits: Tensor, targets: Tensor) -> Tensor:
         within = wanted[tokens] - some.start
         found = tile.gather(1, within.clamp(0, tile.shape[1] - 1)[:, None])[:, 0]
         chosen[tokens] = found.where((within >= 0) & (within < tile.shape[1]), chosen[tokens])
+        del tile  # Or each micro-batch would hold one while it waits for the next slice.
     return (chosen - totals).view(targets.shape)
 
 

@@ -1,0 +1,30 @@
+"""Gives freed memory back to the system.
+
+glibc keeps what each thread has freed, and small survivors split it into gaps that no tensor fits.
+With a thread for each micro-batch, that comes to several times the memory in use.
+"""
+
+import ctypes
+import sys
+
+import psutil
+
+_LEAST_SLACK, _MOST_SLACK = 64 << 20, 384 << 20
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+class HeapTrimmer:
+    def __init__(self, room: int) -> None:
+        self._slack = min(max(room // 4, _LEAST_SLACK), _MOST_SLACK)
+        self._process = psutil.Process()
+        self._trimmed_to = self._process.memory_info().rss
+
+    def trim(self) -> None:
+        if _malloc_trim:
+            _malloc_trim(0)
+            self._trimmed_to = self._process.memory_info().rss
+
+    def trim_if_grown(self) -> None:
+        """Not always, since pages that were given back are slow to touch again."""
+        if self._process.memory_info().rss > self._trimmed_to + self._slack:
+            self.trim()
