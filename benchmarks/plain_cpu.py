@@ -1,8 +1,10 @@
 """Prefill and batches on a CPU without native bf16. Any other is limited to AVX2 for the run."""
 
 import os
+import statistics
 import threading
 import time
+import timeit
 from typing import Any
 
 from benchmarks import harness
@@ -34,9 +36,9 @@ def prefill(folder: str, streamed: bool) -> float:
         model = AutoModelForCausalLM.from_pretrained(folder)
     with torch.no_grad():
         model(token_ids(1, 1))
-        began = time.perf_counter()
-        model(token_ids(1, 256), logits_to_keep=1)
-    return time.perf_counter() - began
+        ids = token_ids(1, 256)
+        times = timeit.repeat(lambda: model(ids, logits_to_keep=1), number=1, repeat=5)
+    return statistics.median(times)
 
 
 def timed(work: Any, rows: int, *folders: str) -> dict[str, float]:
@@ -104,7 +106,7 @@ def compare_batches() -> None:
                 f"{run['speed']:.1f} tokens/s, {run['peak'] / 1e6:.0f} MB",
             )
             best[name] = max(best.get(name, run), run, key=lambda each: each["speed"])
-    run = run_apart(ours, folder, 100_000_000)
+    run = run_apart(ours, folder, 50_000_000)
     least = min(each["peak"] for each in best.values())
     figure = f"{run['speed']:.1f} tokens/s, {run['peak'] / 1e6:.0f} MB"
     report("layerfeed, 64 prompts", figure, "their memory", run["peak"] <= least * 1.02)

@@ -2,11 +2,13 @@
 
 import _thread
 import dataclasses
+import platform
 import random
 import signal
 import threading
 from collections import Counter
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -254,16 +256,28 @@ def test_a_full_gpu_spills_activations_and_caches(stream, tiny, resize, monkeypa
     assert [c.token_ids for c in completions] == [alone(loaded, ids, 4) for ids in LISTS]
 
 
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It is glibc that keeps freed memory")
+def test_a_batch_gives_freed_memory_back(stream, tiny):
+    model = stream(tiny)
+    blocks = [b"x" * 100_000 for _ in range(3000)]
+    blocks[:] = blocks[::50]
+    before = psutil.Process().memory_info().rss
+    score(model, LISTS[:2])
+    assert psutil.Process().memory_info().rss < before - 200e6
+
+
 @pytest.mark.parametrize("kind", ["qwen2", "gpt2", "mixtral"])
 @pytest.mark.parametrize("budget", ["min", "3MB", "auto"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_upcasting_in_tiles(stream, tmp_path, monkeypatch, kind, budget, dtype):
+@pytest.mark.parametrize("onednn", [False, True])
+def test_upcasting_in_tiles(stream, tmp_path, monkeypatch, kind, budget, dtype, onednn):
     fields = TINY | {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
     folder = write_llama(tmp_path, kind=kind, dtype=dtype, **fields)
     tiles, cut = [], upcasting.Upcaster.tiles
     monkeypatch.setattr(upcasting, "_is_faster", lambda *_: True)
+    monkeypatch.setattr(upcasting, "_onednn_is_faster", lambda: onednn)
     monkeypatch.setattr(upcasting.Upcaster, "tiles", lambda *a: tiles.append(0) or cut(*a))
-    ids = torch.tensor([LISTS[0]])
+    ids = torch.randint(3, 259, (2, 40), generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         truth, native = (reference(folder, dtype=d)(ids).logits for d in (torch.float32, dtype))
     model = stream(folder, host_memory=budget)
