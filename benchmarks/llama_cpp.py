@@ -85,7 +85,8 @@ def theirs(path: Path) -> dict[str, Any]:
         if cold:
             make_cold(server.pid, path)
         body = {"prompt": ids, "n_predict": 1, "temperature": 0, "return_tokens": True}
-        data, began = json.dumps(body | {"cache_prompt": reuse}).encode(), time.perf_counter()
+        body |= {"cache_prompt": reuse, "ignore_eos": True}
+        data, began = json.dumps(body).encode(), time.perf_counter()
         with opener.open(f"http://127.0.0.1:{port}/completion", data) as reply:
             return json.load(reply)["tokens"][0], time.perf_counter() - began
 
