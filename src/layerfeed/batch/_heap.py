@@ -15,7 +15,7 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform =
 
 class HeapTrimmer:
     def __init__(self, room: int) -> None:
-        self._slack = min(max(room // 4, _LEAST_SLACK), _MOST_SLACK)
+        self._most_slack = min(room // 4, _MOST_SLACK)
         self._process = psutil.Process()
         self._trimmed_to = self._process.memory_info().rss
 
@@ -24,7 +24,8 @@ class HeapTrimmer:
             _malloc_trim(0)
             self._trimmed_to = self._process.memory_info().rss
 
-    def trim_if_grown(self) -> None:
+    def trim_if_grown(self, in_use: int) -> None:
         """Not always, since pages that were given back are slow to touch again."""
-        if self._process.memory_info().rss > self._trimmed_to + self._slack:
+        slack = max(min(in_use, self._most_slack), _LEAST_SLACK)
+        if self._process.memory_info().rss > self._trimmed_to + slack:
             self.trim()

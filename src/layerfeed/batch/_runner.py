@@ -89,7 +89,7 @@ class Runner:
         while self._live or self._groups or not self._drawn_all:
             self._start_more()
             finished, failure = self.collect(_POLL_SECONDS if self._live else 0)
-            self._heap.trim_if_grown()
+            self._heap.trim_if_grown(self._taken())
             yield finished
             if failure:
                 raise failure
@@ -115,10 +115,13 @@ class Runner:
             else:
                 finished += [(row, batch.error) for row in batch.unfinished]
 
+    def _taken(self) -> int:
+        return sum(batch.size for batch in self._live)
+
     def _start_more(self) -> None:
         if not self._groups:
             self._groups = self._group(self._draw())
-        taken = sum(batch.size for batch in self._live)
+        taken = self._taken()
         starting: list[_MicroBatch] = []
         while self._groups and len(self._live) + len(starting) < _MOST_THREADS:
             size = self._size_of(self._groups[0])
@@ -143,7 +146,7 @@ class Runner:
     def _draw(self) -> list[Row]:
         """Not a few at a time, since a small micro-batch computes slowly."""
         count = self._max_active - sum(len(batch.unfinished) for batch in self._live)
-        room = self._footprint.room - sum(batch.size for batch in self._live)
+        room = self._footprint.room - self._taken()
         if self._live and (count < self._max_active / 4 or room < self._footprint.room / 8):
             return []
         rows: list[Row] = []
