@@ -1,7 +1,9 @@
 """From the recipe of a tensor to the recipe of some of its rows, which reads only their bytes."""
 
+import functools
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -17,9 +19,12 @@ from layerfeed.models.recipes import (
     aten,
     leaves,
     map_leaves,
+    meta_like,
     view_of,
     walk,
 )
+
+_JOINS = (aten.cat.default, aten.stack.default)
 
 
 def rows_of(recipe: Recipe, start: int, stop: int) -> Recipe | None:
@@ -45,7 +50,7 @@ def rows_of(recipe: Recipe, start: int, stop: int) -> Recipe | None:
     if _is_elementwise(recipe) or _permutes_within_rows(recipe):
         first = rows_of(recipe.first, start, stop)
         return first and call(first, recipe.step)
-    if recipe.step.op in (aten.cat.default, aten.stack.default):
+    if recipe.step.op in _JOINS:
         return _rows_of_joined(recipe, start, stop)
     if recipe.step.op.is_view:
         return _rows_of_view(recipe, start, stop)
@@ -72,7 +77,19 @@ def without_needless_copies(recipe: Recipe) -> Recipe:
 
 
 def call(first: Recipe | list[Recipe], step: Step) -> Call:
+    if isinstance(first, list) and step.op in _JOINS:
+        layouts = tuple((part.meta.shape, part.meta.stride(), part.meta.dtype) for part in first)
+        dim = step.args[0] if step.args else step.kwargs.get("dim", 0)
+        return Call(first, step, meta_like(_joined_meta(step.op, dim, layouts)))
     return Call(first, step, step(map_leaves(first, Recipe, lambda recipe: recipe.meta)))
+
+
+@functools.lru_cache(maxsize=64)
+def _joined_meta(op: Any, dim: int, layouts: tuple[Any, ...]) -> torch.Tensor:
+    """torch works this out slowly, in Python, and it is the same for every expert."""
+    parts = [torch.empty_strided(*where, dtype=dtype, device="meta") for *where, dtype in layouts]
+    joined: torch.Tensor = op(parts, dim)
+    return joined
 
 
 def _is_elementwise(recipe: Call | Edit) -> bool:
