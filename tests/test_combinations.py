@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from layerfeed import generate_batch, pack, plan, score
+from layerfeed.models.speculation import costs
 from tests.models.test_adapters import write_adapter
 from tests.support.checkpoints import IDS, greedy, reference, write_tokenizer
 from tests.support.file_server import FileServer
@@ -31,7 +32,8 @@ def made(tmp_path_factory):
 
 
 @pytest.mark.parametrize("store", ["local", "http", "s3", "hub", "memory"])
-def test_everything_at_once(stream, made, store, s3, tmp_path, hub_cache):
+def test_everything_at_once(stream, made, store, s3, tmp_path, hub_cache, monkeypatch):
+    monkeypatch.setattr(costs.PassCosts, "seconds", lambda _, tokens: 1000 + 5 * tokens)
     root, loaded = made
     with contextlib.ExitStack() as servers:
         source, adapter, options = root / "model", root / "lora", {}
@@ -53,6 +55,7 @@ def test_everything_at_once(stream, made, store, s3, tmp_path, hub_cache):
         model = stream(source, **options)
         expected = greedy(loaded, IDS, 6)
         assert torch.equal(greedy(model, IDS[:1], 6), expected[:1])
+        assert model.feed.stats().passes < 6
         completions = generate_batch(model, IDS, max_new_tokens=6, min_new_tokens=6)
         assert [each.token_ids for each in completions] == expected[:, -6:].tolist()
         with torch.no_grad():

@@ -11,9 +11,7 @@ import torch
 
 from layerfeed._auto import AutoModel
 from layerfeed._errors import OptionError
-from layerfeed.batch._prompts import check_model
-
-_CONTEXT_TOKENS = 4
+from layerfeed.batch._prompts import CONTEXT_TOKENS, check_model, decode
 
 
 class _LineBelow:
@@ -39,8 +37,8 @@ class _TokenPrinter:
 
     def put(self, ids: torch.Tensor) -> None:
         new = ids.flatten().tolist()
-        if self._ids is None:  # The prompt. Its end decides whether a leading space is kept.
-            self._ids = new[-_CONTEXT_TOKENS:] if self._continues_prompt else []
+        if self._ids is None:  # The prompt.
+            self._ids = new[-CONTEXT_TOKENS:] if self._continues_prompt else []
             self._printed = len(self._text())
             return
         self._on_token()
@@ -53,8 +51,7 @@ class _TokenPrinter:
         print(flush=True)
 
     def _text(self) -> str:
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        return str(self._tokenizer.decode(self._ids or [], **options))
+        return decode(self._tokenizer, self._ids or [])
 
     def _print(self, text: str) -> None:
         print(text[self._printed :], end="", flush=True)

@@ -258,24 +258,34 @@ def test_a_full_gpu_spills_activations_and_caches(stream, tiny, resize, monkeypa
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It is glibc that keeps freed memory")
 def test_a_batch_gives_freed_memory_back(stream, tiny):
-    model = stream(tiny)
-    blocks = [b"x" * 100_000 for _ in range(3000)]
-    blocks[:] = blocks[::50]
-    before = psutil.Process().memory_info().rss
-    score(model, LISTS[:2])
-    assert psutil.Process().memory_info().rss < before - 200e6
+    model, survivors, sizes = stream(tiny), [], []
+
+    def leave_gaps(*_):
+        blocks = [b"x" * 100_000 for _ in range(3000)]
+        survivors.extend(blocks[::50])
+        sizes.append(psutil.Process().memory_info().rss)
+
+    model.register_forward_hook(leave_gaps)
+    score(model, LISTS[:1])
+    assert psutil.Process().memory_info().rss < sizes[0] - 200e6
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3, 1)])
+def test_a_bias_broadcasts_over_slices(stream, tiny, shape):
+    weight, whole = stream(tiny).lm_head.weight, reference(tiny).lm_head.weight
+    assert len(weight.cell.pieces) > 1
+    x, bias = torch.randn(3, whole.shape[1]), torch.randn(shape)
+    torch.testing.assert_close(*(torch.nn.functional.linear(x, w, bias) for w in (weight, whole)))
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "gpt2", "mixtral"])
 @pytest.mark.parametrize("budget", ["min", "3MB", "auto"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("onednn", [False, True])
-def test_upcasting_in_tiles(stream, tmp_path, monkeypatch, kind, budget, dtype, onednn):
+def test_upcasting_in_tiles(stream, tmp_path, monkeypatch, kind, budget, dtype):
     fields = TINY | {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
     folder = write_llama(tmp_path, kind=kind, dtype=dtype, **fields)
     tiles, cut = [], upcasting.Upcaster.tiles
     monkeypatch.setattr(upcasting, "_is_faster", lambda *_: True)
-    monkeypatch.setattr(upcasting, "_onednn_is_faster", lambda: onednn)
     monkeypatch.setattr(upcasting.Upcaster, "tiles", lambda *a: tiles.append(0) or cut(*a))
     ids = torch.randint(3, 259, (2, 40), generator=torch.Generator().manual_seed(0))
     with torch.no_grad():

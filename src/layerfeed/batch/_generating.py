@@ -9,7 +9,7 @@ import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from layerfeed._errors import OptionError
-from layerfeed.batch._prompts import check_model, encode_each
+from layerfeed.batch._prompts import CONTEXT_TOKENS, check_model, decode, encode_each
 from layerfeed.batch._runner import Row, in_order
 from layerfeed.batch._sampling import NAMES, RowSampler, Sampling, token_count
 from layerfeed.models.speculation import in_a_batch
@@ -20,7 +20,6 @@ _FOR_GENERATE = (
     *("bad_words_ids", "sequence_bias", "suppress_tokens"),
 )
 _BY_POSITION = ("min_length", "forced_eos_token_id", "forced_bos_token_id", "no_repeat_ngram_size")
-_CONTEXT_TOKENS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,7 +136,7 @@ class Generating:
         ended = new[-1] in self._ends or self._special.get(new[-1]) in stops
         if not (ended or len(new) >= row.max_new_tokens):
             longest = max((len(stop.encode("utf-8", "replace")) for stop in stops), default=0)
-            recent = self._text(row, new[-longest - _CONTEXT_TOKENS :]) if stops else ""
+            recent = self._text(row, new[-longest - CONTEXT_TOKENS :]) if stops else ""
             if not any(stop in recent for stop in stops):
                 return None
         text = self._text(row, new[:-1] if ended else new)
@@ -148,12 +147,8 @@ class Generating:
         return None
 
     def _text(self, row: Row, new: list[int]) -> str:
-        """The end of the prompt decides whether a leading space is kept."""
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        context = [] if self._model.config.is_encoder_decoder else row.ids[-_CONTEXT_TOKENS:]
-        before, text = (
-            str(self._tokenizer.decode(ids, **options)) for ids in (context, context + new)
-        )
+        context = [] if self._model.config.is_encoder_decoder else row.ids[-CONTEXT_TOKENS:]
+        before, text = (decode(self._tokenizer, ids) for ids in (context, context + new))
         if text.startswith(before) and "\ufffd" not in before:
             return text[len(before) :]
-        return str(self._tokenizer.decode(new, **options))
+        return decode(self._tokenizer, new)

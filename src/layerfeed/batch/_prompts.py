@@ -1,10 +1,12 @@
-"""From what users give to token ids."""
+"""From what users give to token ids, and back to text."""
 
 from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
 from layerfeed._errors import OptionError
+
+CONTEXT_TOKENS = 4  # The end of a prompt decides whether what follows keeps a leading space.
 
 
 def check_model(model: Any) -> None:
@@ -15,6 +17,10 @@ def check_model(model: Any) -> None:
             f"{type(model).__name__} does not generate text from text. "
             "Call it from Python, through layerfeed.AutoModel."
         )
+
+
+def decode(tokenizer: Any, ids: list[int]) -> str:
+    return str(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
 
 def encode_each(model: Any, items: Any, name: str) -> list[list[int]]:

@@ -179,5 +179,5 @@ def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
 
 def _token_ranges(rows: Tensor, some: slice) -> Iterator[slice]:
     size = _TILE_ON_CPU if rows.is_cpu else _TILE_ON_DEVICE
-    step = max(16, size // (some.stop - some.start))
+    step = max(64, size // (some.stop - some.start))  # The head is gone through for each step.
     return (slice(start, start + step) for start in range(0, len(rows), step))

@@ -36,8 +36,7 @@ def multiply(weight: "Streamed", op: Any, args: Any, kwargs: dict[str, Any]) -> 
     if upcaster and upcaster.pays(x, matrix):
         bias = None if product.bias is None else _real(product.bias).float()
         slices = _one_slice(weight, transposed) if is_whole else _slices(weight)
-        wide = upcaster.operand(x, for_linear=product.is_plain_linear)
-        return product.multiply(wide, upcaster.tiles(slices), len(matrix), bias, x.dtype)
+        return product.multiply(x.float(), upcaster.tiles(slices), len(matrix), bias, x.dtype)
     if is_whole:
         return None
     return product.multiply(x, _slices(weight), len(matrix), _real(product.bias), None)

@@ -18,10 +18,6 @@ class Product(NamedTuple):
     other: Tensor
     bias: Tensor | None = None
 
-    @property
-    def is_plain_linear(self) -> bool:
-        return self.multiply is _times_w_transposed and (self.bias is None or self.bias.ndim == 1)
-
 
 def find_product(
     op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], matrix: Tensor, *, transposed: bool
@@ -43,8 +39,9 @@ def find_product(
 
 
 def _times_w_transposed(x: Tensor, slices: Slices, rows: int, bias: Bias, dtype: Dtype) -> Tensor:
+    bias = None if bias is None else bias.expand(*bias.shape[:-1], rows)
     parts = (
-        (some, functional.linear(x, value, None if bias is None else bias[..., some]).to_dense())
+        (some, functional.linear(x, value, None if bias is None else bias[..., some]))
         for some, value in slices
     )
     return join(parts, rows, dtype, dim=-1)

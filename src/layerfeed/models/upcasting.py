@@ -33,13 +33,6 @@ class Upcaster:
         timed = min(1 << (tokens.bit_length() - 1), _MOST_TOKENS_TIMED)
         return not torch.is_autocast_enabled("cpu") and _is_faster(x.dtype, timed)
 
-    def operand(self, x: Tensor, *, for_linear: bool) -> Tensor:
-        """`linear` runs on oneDNN if its input is in that layout, and otherwise on the BLAS."""
-        many = x.numel() >= _MOST_TOKENS_TIMED * x.shape[-1]
-        if for_linear and many and torch.backends.mkldnn.enabled and _onednn_is_faster():
-            return x.float().to_mkldnn()
-        return x.float()
-
     def tiles(self, slices: Slices) -> Iterator[tuple[slice, Tensor]]:
         """Each tile overwrites the one before."""
         for some, value in slices:
@@ -59,17 +52,6 @@ def _is_faster(dtype: torch.dtype, tokens: int) -> bool:
     native = _seconds(lambda: functional.linear(x, weight))
     upcast = _seconds(lambda: functional.linear(x.float(), tile.copy_(weight)).to(dtype))
     return upcast * _CLEAR_GAIN < native
-
-
-@functools.cache
-def _onednn_is_faster() -> bool:
-    """By about a sixth, on an AMD EPYC."""
-    if not torch.backends.mkldnn.is_available():
-        return False
-    tile = x = torch.ones(_MOST_ROWS, 2048, dtype=torch.float32)
-    laid_out = x.to_mkldnn()
-    onednn = _seconds(lambda: functional.linear(laid_out, tile).to_dense())
-    return onednn < _seconds(lambda: functional.linear(x, tile))
 
 
 def _seconds(work: Callable[[], object]) -> float:
