@@ -28,15 +28,15 @@ def assert_near(found, expected, share=1e-4):
     torch.testing.assert_close(found, expected, rtol=0, atol=share * expected.abs().max().item())
 
 
-def check_against_transformers(stream, folder, dtype, loaded=None):
-    """Returns the exact model and the default one."""
+def check_against_transformers(stream, folder, dtype, loaded=None, modes=(True, False)):
+    """Returns a model for each value of `exact` in `modes`."""
     loaded = loaded or reference(folder, dtype=dtype, experts_implementation="eager")
     with torch.no_grad():
         logits, tokens = loaded(input_ids=IDS).logits, greedy(loaded, count=3)
     # Slices of a matrix may round differently from the whole, by an ulp or so in each layer.
     rounding = 1e-4 if dtype == torch.float32 else 3e-2
-    models = [stream(folder, dtype=dtype, exact=exact) for exact in (True, False)]
-    for model, exact in zip(models, (True, False), strict=True):
+    models = [stream(folder, dtype=dtype, exact=exact) for exact in modes]
+    for model, exact in zip(models, modes, strict=True):
         assert isinstance(model, type(loaded))
         first = model(input_ids=IDS).logits
         assert_near(first, logits, 0 if exact else rounding)
@@ -88,9 +88,10 @@ def test_architecture(model_type, stream, tmp_path, monkeypatch):
         assert model_type not in NEVER_SKIPPED
         pytest.skip(str(error))
     loaded = reference(folder, experts_implementation="eager")
-    models = check_against_transformers(stream, folder, torch.float32, loaded)
     if os.environ.get("LAYERFEED_BRIEF_ZOO") and model_type not in NEVER_SKIPPED:
+        check_against_transformers(stream, folder, torch.float32, loaded, modes=[True])
         return
+    models = check_against_transformers(stream, folder, torch.float32, loaded)
     check_shared_passes(*models, loaded)
     with monkeypatch.context() as forcing:
         forcing.setattr(fitting, "least_cap", lambda *_, **__: 6000)

@@ -9,24 +9,28 @@ from tests.support.checkpoints import IDS, greedy, reference, write_model
 
 DEPTH = 4
 _NAMES_BY_VALUE = {
-    256: "vocab_size vocab_size_per_layer_input",
+    256: "vocab_size vocab_size_per_layer_input decoder_vocab_size",
     96: """intermediate_size intermediate_size_mlp dense_intermediate_size shared_intermediate_size
-        ffn_dim ffn_hidden_size decoder_ffn_dim encoder_ffn_dim n_inner dff d_ff""",
+        ffn_dim ffn_hidden_size decoder_ffn_dim encoder_ffn_dim n_inner dff d_ff dim_ff""",
     64: """hidden_size attention_hidden_size d_model n_embd emb_dim embed_dim embedding_size
-        word_embed_proj_dim lru_width""",
+        word_embed_proj_dim lru_width ext_pw_out_channel depthwise_separable_out_channel
+        nemo_conv_channels""",
     32: """moe_intermediate_size moe_shared_expert_intermediate_size expert_ffn_hidden_size
-        shared_expert_intermediate_size kv_lora_rank q_lora_rank""",
+        shared_expert_intermediate_size kv_lora_rank q_lora_rank o_lora_rank hc_lowrank""",
     16: """head_dim global_head_dim v_head_dim linear_key_head_dim linear_value_head_dim
-        hidden_size_per_layer_input mamba_chunk_size mamba_d_state chunk_size""",
+        hidden_size_per_layer_input mamba_chunk_size mamba_d_state chunk_size dim_head
+        swa_head_dim indexer_head_dim mamba_head_dim ssm_state_size""",
     8: """num_experts num_local_experts n_routed_experts moe_num_experts qk_rope_head_dim
-        qk_nope_head_dim rotary_dim""",
-    DEPTH: "num_hidden_layers num_layers n_layer n_layers decoder_layers encoder_layers",
+        qk_nope_head_dim rotary_dim mamba_num_heads""",
+    DEPTH: """num_hidden_layers num_layers n_layer n_layers decoder_layers encoder_layers
+        num_decoder_layers num_encoder_layers num_blocks""",
     2: "num_experts_per_tok top_k_experts moe_k moe_topk rescale_every eos_token_id",
     1: "n_group topk_group first_k_dense_replace bos_token_id",
     0: "num_kv_shared_layers pad_token_id",
 }
 _HEADS = """num_attention_heads num_key_value_heads num_heads n_head n_heads attention_heads
-    decoder_attention_heads encoder_attention_heads linear_num_key_heads linear_num_value_heads"""
+    decoder_attention_heads encoder_attention_heads linear_num_key_heads linear_num_value_heads
+    swa_num_attention_heads swa_num_key_value_heads indexer_n_heads"""
 _SMALL = {name: value for value, names in _NAMES_BY_VALUE.items() for name in names.split()}
 _SMALL |= dict.fromkeys(_HEADS.split(), 4)
 
@@ -40,7 +44,7 @@ def _shrink_field(name, value, depth):
     if name in _SMALL and (type(value) is int or name.endswith("_token_id")):
         return _SMALL[name]
     if isinstance(value, list | tuple) and len(value) == depth > DEPTH:
-        return [*value[: DEPTH - 1], value[-1]]
+        return [_shrink_field(name, each, depth) for each in (*value[: DEPTH - 1], value[-1])]
     return True if name == "is_decoder" else value
 
 
