@@ -68,10 +68,13 @@ def test_a_failed_open_leaves_nothing(stream, server):
 def test_an_idle_model_makes_no_requests(stream, server):
     model = stream(server.url, host_memory="400kB")
     greedy(model)
-    assert eventually(lambda: not model.feed._pipeline.reader._reads)
-    requests = len(server.requests)
-    time.sleep(0.5)
-    assert len(server.requests) == requests
+
+    def is_quiet():
+        requests = len(server.requests)
+        time.sleep(1)
+        return len(server.requests) == requests
+
+    assert eventually(is_quiet)
 
 
 def test_exit_without_close_while_reads_are_stalled(server, tmp_path):
@@ -140,6 +143,7 @@ def test_ctrl_c_at_any_line_and_the_next_call_is_right(stream, tiny, options):
             finally:
                 sys.settrace(None)
                 torch.set_grad_enabled(True)
+            assert torch._C._is_torch_function_enabled()
         torch.testing.assert_close(model(input_ids=IDS).logits, expected)
         model.feed.close()
     assert interrupted > 30

@@ -77,9 +77,9 @@ class LargestTensor(TorchDispatchMode):
 
 def test_prompt_beyond_max_position_embeddings_makes_no_square_mask(stream, tmp_path):
     rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}
-    folder = write_llama(
-        tmp_path, num_hidden_layers=2, max_position_embeddings=4096, rope_parameters=rope
-    )
+    # With grouped heads, the CPU attention of torch 2.6 makes a square of its own.
+    fields = {"num_hidden_layers": 2, "num_key_value_heads": 4, "max_position_embeddings": 4096}
+    folder = write_llama(tmp_path, rope_parameters=rope, **fields)
     ids = torch.randint(3, 320, (1, 10_001), generator=torch.Generator().manual_seed(0))
     model = stream(folder)
     with LargestTensor() as largest:

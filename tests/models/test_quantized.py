@@ -136,6 +136,13 @@ def test_compressed_tensors_marked_frozen_and_in_another_dtype(stream, tmp_path)
     check(stream, folder, loaded, dtype="bfloat16")
 
 
+def test_activations_are_rounded_where_tensor_subclasses_are_turned_off(stream, tmp_path):
+    folder = write_compressed(tmp_path, "W8A8")
+    model, expected = stream(folder, exact=True), reference(folder)(input_ids=IDS).logits
+    with torch._C.DisableTorchFunctionSubclass():
+        assert torch.equal(model(input_ids=IDS).logits, expected)
+
+
 def test_compressed_tensors_with_act_order(stream, tmp_path):
     """Swapping two groups' scales and the index that names them changes nothing."""
     folder = write_compressed(tmp_path, "W4A16_ASYM", group_size=32)

@@ -84,6 +84,7 @@ class Runner:
         for thread in self._live.values():
             if thread.is_alive():
                 thread.join(max(0, deadline - time.monotonic()))
+        self._heap.trim()
 
     def __iter__(self) -> Iterator[list[Finished]]:
         while self._live or self._groups or not self._drawn_all:

@@ -26,7 +26,12 @@ def one_pass(model: Any) -> Iterator[None]:
     feed: Feed = model.feed
     pipeline = feed._pipeline
     try:
-        with pipeline.one_pass(id(model), whole=vars(model)[IS_WHOLE]), torch.no_grad():
+        with (
+            pipeline.one_pass(id(model), whole=vars(model)[IS_WHOLE]),
+            torch.no_grad(),
+            # Below the dispatcher a linear layer is not known as one, and loses its own kernel.
+            torch._C._EnableTorchFunction(),
+        ):
             yield
     finally:
         if not feed._generating:
