@@ -278,6 +278,19 @@ def test_a_bias_broadcasts_over_slices(stream, tiny, shape):
     torch.testing.assert_close(*(torch.nn.functional.linear(x, w, bias) for w in (weight, whole)))
 
 
+def test_products_are_timed_before_reading_competes_for_the_cores(stream, tmp_path):
+    folder = write_llama(tmp_path, dtype=torch.bfloat16, hidden_size=256, intermediate_size=512)
+    upcasting._is_faster.cache_clear()
+    model = stream(folder)
+    at_open = upcasting._is_faster.cache_info()
+    assert model.feed.stats().bytes_read == 0
+    for tokens in (4, 9, 20, 50, 64, 200):
+        model(torch.full((1, tokens), 5))
+    later = upcasting._is_faster.cache_info()
+    assert later.misses == at_open.misses
+    assert later.hits > at_open.hits
+
+
 @pytest.mark.parametrize("kind", ["qwen2", "gpt2", "mixtral"])
 @pytest.mark.parametrize("budget", ["min", "3MB", "auto"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -9,7 +9,7 @@ import sys
 
 import psutil
 
-_LEAST_SLACK, _MOST_SLACK = 64 << 20, 384 << 20
+_LEAST_SLACK, _MOST_SLACK = 32 << 20, 384 << 20
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
@@ -26,6 +26,6 @@ class HeapTrimmer:
 
     def trim_if_grown(self, in_use: int) -> None:
         """Not always, since pages that were given back are slow to touch again."""
-        slack = max(min(in_use, self._most_slack), _LEAST_SLACK)
+        slack = max(min(in_use // 4, self._most_slack), _LEAST_SLACK)
         if self._process.memory_info().rss > self._trimmed_to + slack:
             self.trim()

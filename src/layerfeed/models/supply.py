@@ -70,7 +70,8 @@ class Supply:
     ) -> None:
         self.pipeline, self.device, self.exact = pipeline, device, exact
         self.warned_of_whole = False
-        self.upcaster = Upcaster(pipeline.tile) if len(pipeline.tile) else None
+        dtypes = (piece.recipe.meta.dtype for pieces in pieces_of_unit.values() for piece in pieces)
+        self.upcaster = Upcaster(pipeline.tile, dtypes) if len(pipeline.tile) else None
         self._pieces_of_unit = pieces_of_unit
         self._converted = frozenset(pipeline.allocation.converted)
         # What has been made from the unit in hand.

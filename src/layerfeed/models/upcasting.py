@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -12,25 +12,30 @@ from layerfeed.models.sliced import Slices
 
 HALF = (torch.bfloat16, torch.float16)
 LARGEST_TILE = 8 << 20
-_FEWEST_TOKENS, _MOST_TOKENS_TIMED, _FEWEST_WEIGHTS = 4, 64, 1 << 16
+_TOKENS_TIMED = (4, 8, 16, 32, 64)
+_FEWEST_WEIGHTS, _ROUNDS = 1 << 16, 6
 _CLEAR_GAIN = 1.25
 _MOST_ROWS = 256  # A small tile is still in the cache when it is multiplied.
 
 
 class Upcaster:
-    def __init__(self, memory: Tensor) -> None:
+    def __init__(self, memory: Tensor, dtypes: Iterable[torch.dtype]) -> None:
         self._memory = memory[: len(memory) // 4 * 4].view(torch.float32)
+        # Now, since the reader's threads can make a product seem ten times as slow.
+        for dtype in set(dtypes).intersection(HALF):
+            for tokens in _TOKENS_TIMED:
+                _is_faster(dtype, tokens)
 
     def pays(self, x: object, weight: Tensor) -> bool:
         """`weight` may be a meta tensor."""
         if not (isinstance(x, Tensor) and x.ndim and x.dtype == weight.dtype and x.dtype in HALF):
             return False
         tokens = x.numel() // max(1, x.shape[-1])
-        if tokens < _FEWEST_TOKENS or weight.numel() < _FEWEST_WEIGHTS:
+        if tokens < _TOKENS_TIMED[0] or weight.numel() < _FEWEST_WEIGHTS:
             return False
         if weight.shape[-1] > len(self._memory):
             return False
-        timed = min(1 << (tokens.bit_length() - 1), _MOST_TOKENS_TIMED)
+        timed = min(1 << (tokens.bit_length() - 1), _TOKENS_TIMED[-1])
         return not torch.is_autocast_enabled("cpu") and _is_faster(x.dtype, timed)
 
     def tiles(self, slices: Slices) -> Iterator[tuple[slice, Tensor]]:
@@ -49,15 +54,14 @@ def _is_faster(dtype: torch.dtype, tokens: int) -> bool:
     """It is measured, since the CPU's name does not tell which kernels torch has for it."""
     weight, x = torch.ones(1024, 1024, dtype=dtype), torch.ones(tokens, 1024, dtype=dtype)
     tile = torch.empty(weight.shape, dtype=torch.float32)
-    native = _seconds(lambda: functional.linear(x, weight))
-    upcast = _seconds(lambda: functional.linear(x.float(), tile.copy_(weight)).to(dtype))
-    return upcast * _CLEAR_GAIN < native
+    native, upcast = [], []
+    for _ in range(_ROUNDS):  # In turns, so that other work on the machine slows both.
+        native.append(_seconds(lambda: functional.linear(x, weight)))
+        upcast.append(_seconds(lambda: functional.linear(x.float(), tile.copy_(weight)).to(dtype)))
+    return min(upcast) * _CLEAR_GAIN < min(native)
 
 
 def _seconds(work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(4):
-        began = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - began)
-    return min(times)
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
