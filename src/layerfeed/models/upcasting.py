@@ -12,7 +12,7 @@ from layerfeed.models.sliced import Slices
 
 HALF = (torch.bfloat16, torch.float16)
 LARGEST_TILE = 8 << 20
-_TOKENS_TIMED = (4, 8, 16, 32, 64)
+_TOKENS_TIMED = (4, 8, 16, 32, 64, 128)
 _FEWEST_WEIGHTS, _ROUNDS = 1 << 16, 6
 _CLEAR_GAIN = 1.25
 _MOST_ROWS = 256  # A small tile is still in the cache when it is multiplied.
