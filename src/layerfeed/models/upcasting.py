@@ -1,8 +1,8 @@
 """Products in float32, a tile at a time, for CPUs on which bfloat16 or float16 is slow."""
 
 import functools
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from timeit import Timer
 
 import torch
 from torch import Tensor
@@ -54,14 +54,10 @@ def _is_faster(dtype: torch.dtype, tokens: int) -> bool:
     """It is measured, since the CPU's name does not tell which kernels torch has for it."""
     weight, x = torch.ones(1024, 1024, dtype=dtype), torch.ones(tokens, 1024, dtype=dtype)
     tile = torch.empty(weight.shape, dtype=torch.float32)
-    native, upcast = [], []
+    native = Timer(lambda: functional.linear(x, weight))
+    upcast = Timer(lambda: functional.linear(x.float(), tile.copy_(weight)).to(dtype))
+    native_times, upcast_times = [], []
     for _ in range(_ROUNDS):  # In turns, so that other work on the machine slows both.
-        native.append(_seconds(lambda: functional.linear(x, weight)))
-        upcast.append(_seconds(lambda: functional.linear(x.float(), tile.copy_(weight)).to(dtype)))
-    return min(upcast) * _CLEAR_GAIN < min(native)
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
+        native_times.append(native.timeit(1))
+        upcast_times.append(upcast.timeit(1))
+    return min(upcast_times) * _CLEAR_GAIN < min(native_times)
