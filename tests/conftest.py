@@ -1,4 +1,11 @@
 import os
+import re
+from pathlib import Path
+
+import pytest
+
+from tests import simulated_cuda
+from tests.simulated_cuda import build
 
 # Before any library reads them: no test may reach a real cloud account or a metadata address.
 for name in [name for name in os.environ if name.startswith("AWS_")]:
@@ -19,90 +26,61 @@ os.environ |= {
     "no_proxy": ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"])),
 }
 
-import gc  # noqa: E402
-import shutil  # noqa: E402
-
-import pytest  # noqa: E402
-import torch  # noqa: E402
-import transformers  # noqa: E402
-
-from layerfeed import AutoModel  # noqa: E402
-from tests.support.checkpoints import write_llama, write_tokenizer  # noqa: E402
-from tests.support.file_server import FileServer  # noqa: E402
-from tests.support.s3_server import S3Server  # noqa: E402
-
-torch.set_num_threads(1)
-gc.set_threshold(50_000)  # With torch and transformers loaded, each full collection is slow.
-transformers.logging.disable_progress_bar()
+GPU_TESTS = Path(__file__).with_name("gpu")
+NO_GPU = pytest.StashKey[str]()
 
 
-def pytest_ignore_collect(collection_path, config):
-    """`-m gpu` must work on a machine that lacks what the other tests import."""
-    if config.option.markexpr == "gpu" and collection_path.name.startswith("test_"):
-        return "mark.gpu" not in collection_path.read_text("utf-8") or None
+def runs_gpu_tests(config):
+    """They have a process to themselves, since the simulator gives every test a GPU."""
+    if re.search(r"(?<!not )\bgpu\b", config.option.markexpr):
+        return True
+    paths = [config.invocation_params.dir / name.partition("::")[0] for name in config.args]
+    return all(path.resolve().is_relative_to(GPU_TESTS.resolve()) for path in paths)
+
+
+def find_a_gpu():
+    """Real CUDA if there is some, and else the simulator. Returns why there is neither."""
+    if not build.is_cpu_only(build.torch_build()):
+        import torch
+
+        if torch.cuda.is_available():
+            return None
+    try:
+        simulated_cuda.load()
+    except simulated_cuda.UnavailableError as error:
+        return f"There is no CUDA device, and no simulated one: {error}."
     return None
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+def pytest_configure(config):
+    reason = "Run the GPU tests by themselves: pytest -m gpu"
+    if runs_gpu_tests(config):
+        reason = find_a_gpu()
+        if reason and os.environ.get("LAYERFEED_REQUIRE_GPU_TESTS"):
+            raise pytest.UsageError(reason)
+    config.stash[NO_GPU] = reason
+    # Only now, because the simulator must be loaded before torch.
+    config.pluginmanager.import_plugin("tests.support.fixtures")
 
 
-@pytest.fixture
-def stream():
-    """`AutoModel.from_pretrained` on the CPU at the least memory, closed after the test."""
-    feeds = []
-
-    def open_model(source, **options):
-        model = AutoModel.from_pretrained(
-            source, **{"device": "cpu", "host_memory": "min"} | options
-        )
-        feeds.append(model.feed)
-        return model
-
-    yield open_model
-    for feed in feeds:
-        feed.close()
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` must also work on a machine that lacks what the other tests import."""
+    if not collection_path.name.startswith("test_"):
+        return None
+    return collection_path.is_relative_to(GPU_TESTS) != runs_gpu_tests(config) or None
 
 
-@pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
-    """A sharded Llama with a tokenizer. Tests that change it take `copy`."""
-    folder = write_llama(tmp_path_factory.mktemp("tiny"), shard_size="200KB")
-    write_tokenizer(folder)
-    return folder
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.path.is_relative_to(GPU_TESTS):
+            item.add_marker(pytest.mark.gpu)
+            if reason := config.stash[NO_GPU]:
+                item.add_marker(pytest.mark.skip(reason=reason))
 
 
-@pytest.fixture
-def copy(tiny, tmp_path):
-    return shutil.copytree(tiny, tmp_path / "copy")
-
-
-@pytest.fixture
-def server(copy):
-    with FileServer(copy) as server:
-        yield server
-
-
-@pytest.fixture(scope="session")
-def s3_server(tmp_path_factory):
-    with S3Server(tmp_path_factory.mktemp("s3")) as server:
-        yield server
-
-
-@pytest.fixture
-def s3(s3_server, monkeypatch):
-    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.url)
-    return s3_server
-
-
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setenv("LAYERFEED_RETRY_SECONDS", "1")
-
-
-@pytest.fixture
-def hub_cache(tmp_path, monkeypatch):
-    """An empty Hub cache."""
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub-cache"))
-    return tmp_path / "hub-cache"
+def pytest_terminal_summary(terminalreporter, config):
+    if simulated_cuda.is_loaded():
+        terminalreporter.write_line("The GPU was simulated.")
+    elif runs_gpu_tests(config) and config.stash[NO_GPU]:
+        terminalreporter.write_line(config.stash[NO_GPU])

@@ -11,7 +11,9 @@ import torch
 
 from layerfeed._auto import AutoModel
 from layerfeed._errors import OptionError
+from layerfeed.batch import _room
 from layerfeed.batch._prompts import CONTEXT_TOKENS, check_model, decode
+from layerfeed.models import footprint, traits
 
 
 class _LineBelow:
@@ -104,7 +106,7 @@ def generate(
             do_sample=sample or bool(sampling),
             num_beams=1,
             streamer=printer,
-            **sampling,
+            **sampling | _chunking(model, inputs["input_ids"].shape[1], max_new_tokens),
         )
         seconds, stats = time.perf_counter() - began, feed.stats()
     print(
@@ -113,6 +115,18 @@ def generate(
         + f"{stats.bytes_read / seconds / 1e9:.3g} GB/s, limited by {stats.bottleneck}",
         file=sys.stderr,
     )
+
+
+def _chunking(model: Any, prompt: int, new: int) -> dict[str, Any]:
+    """What `generate` needs for a prompt that does not fit in memory at once."""
+    if prompt <= _room.SMALLEST_CHUNK or not traits.takes_chunks(model):
+        return {}
+    about, shape = footprint.measure(model), footprint.Shape(1, prompt, new)
+    room = _room.measure(model, about)
+    if not (chunk := _room.choose_chunk(model, about, room, shape)):
+        return {}
+    _room.warn_of_chunks(shape._replace(chunk=chunk), room)
+    return {"prefill_chunk_size": chunk, "use_cache": True}
 
 
 def _encode(tokenizer: Any, prompt: str, system: str | None, *, chat: bool) -> Any:

@@ -10,8 +10,8 @@ import torch
 from layerfeed._errors import OptionError
 from layerfeed._sizes import parse_size
 from layerfeed.models.settings import Limit, Settings
-from layerfeed.pipeline.device import choose_device
-from layerfeed.pipeline.free_memory import auto_device_budget, auto_host_budget
+from layerfeed.pipeline.devices.choice import choose_device
+from layerfeed.pipeline.devices.free_memory import auto_budgets, auto_host_budget
 from layerfeed.pipeline.progress import wants_progress
 from layerfeed.storage._registry import Location
 
@@ -52,17 +52,12 @@ def parse_options(source: object, options: Mapping[str, Any]) -> tuple[Location,
     _drop_needless(options)
     device = _one_device(options.pop("device", None), options.pop("device_map", None))
     dtype, old_dtype = options.pop("dtype", None), options.pop("torch_dtype", None)
-    host_limit = _limit(options.pop("host_memory", None), "host_memory")
-    device_limit = _limit(options.pop("device_memory", None), "device_memory")
-    if device.type == "cpu":
-        device_limit = None
-    elif device_limit is None:
-        device_limit = Limit(auto_device_budget(device), chosen=False)
+    host_limit, device_limit = _limits(options, device)
     looks_up = isinstance(options.get("draft"), str) and options["draft"] == "lookup"
     return location, Settings(
         device=device,
         dtype=_parse_dtype(old_dtype if dtype in ("auto", None) else dtype),
-        host_memory=host_limit or Limit(auto_host_budget(), chosen=False),
+        host_memory=host_limit,
         device_memory=device_limit,
         disk_cache=_disk_budget(options.pop("disk_cache", 0)),
         cache_dir=options.pop("cache_dir", None),
@@ -136,6 +131,22 @@ def _parse_dtype(dtype: object) -> torch.dtype | str:
     raise OptionError(
         f'dtype={dtype!r} cannot be computed in. Try "auto", "bfloat16" or "float32".'
     )
+
+
+def _limits(options: dict[str, Any], device: torch.device) -> tuple[Limit, Limit | None]:
+    """The host's, and the device's unless it is the CPU."""
+    host = _limit(options.pop("host_memory", None), "host_memory")
+    on_device = _limit(options.pop("device_memory", None), "device_memory")
+    if device.type == "cpu":
+        return host or Limit(auto_host_budget(), chosen=False), None
+    auto_host, auto_device = auto_budgets(device, _bytes_in(host), _bytes_in(on_device))
+    return host or Limit(auto_host, chosen=False), on_device or Limit(auto_device, chosen=False)
+
+
+def _bytes_in(limit: Limit | None) -> int | None:
+    if limit is None:
+        return None
+    return 0 if limit.size == "min" else limit.size
 
 
 def _limit(value: object, option: str) -> Limit | None:

@@ -8,9 +8,10 @@ import numpy as np
 
 from layerfeed._auto import AutoModel
 from layerfeed._errors import LayerfeedError, OptionError
+from layerfeed.batch._admission import Row, TooLargeError
 from layerfeed.batch._generating import Generating
 from layerfeed.batch._prompts import check_model, encode
-from layerfeed.batch._runner import Row, Runner
+from layerfeed.batch._runner import Runner
 from layerfeed.batch._sampling import NAMES, Sampling, token_count
 
 __all__ = ["Predictor"]
@@ -65,6 +66,8 @@ class Predictor:
                 results[index] = self._failure(error)
         with Runner(self._model, self._work, sorted(rows, key=lambda row: -len(row.ids))) as runner:
             for row, result in (each for finished in runner for each in finished):
+                if isinstance(result, TooLargeError):
+                    raise result
                 results[row.key] = (
                     self._failure(result) if isinstance(result, Exception) else result
                 )

@@ -1,7 +1,6 @@
 """`generate_batch` and `score`."""
 
 import _thread
-import dataclasses
 import platform
 import random
 import signal
@@ -14,8 +13,7 @@ import torch
 import transformers
 
 from layerfeed import LayerfeedError, generate_batch, score
-from layerfeed.batch import _spill
-from layerfeed.models import footprint, logits, upcasting
+from layerfeed.models import logits, upcasting
 from tests.support.checkpoints import (
     TINY,
     edit_json,
@@ -45,17 +43,6 @@ def assert_scores(model, loaded, lists=LISTS, tolerance=1e-4):
         torch.testing.assert_close(torch.tensor(result.logprobs), expected, rtol=0, atol=tolerance)
 
 
-@pytest.fixture
-def resize(monkeypatch):
-    def change(**fields):
-        measure = footprint.measure
-        monkeypatch.setattr(
-            footprint, "measure", lambda m: dataclasses.replace(measure(m), **fields)
-        )
-
-    return change
-
-
 def test_ninety_six_chat_rows_take_eight_passes(stream, tiny, resize):
     resize(tokens_at_once=300)
     model, loaded = stream(tiny, exact=True), reference(tiny)
@@ -74,7 +61,7 @@ def test_ninety_six_chat_rows_take_eight_passes(stream, tiny, resize):
 
 @pytest.mark.parametrize("options", [{}, {"repetition_penalty": 3.0, "eos_token_id": [*range(40)]}])
 def test_with_little_memory_new_rows_start_as_others_finish(stream, tiny, resize, options):
-    resize(room=700_000, tokens_at_once=100)
+    resize(waiting=700_000, tokens_at_once=100)
     model, loaded = stream(tiny), reference(tiny)
     completions = generate_batch(model, LISTS, max_new_tokens=6, **options)
     assert [c.token_ids for c in completions] == [alone(loaded, ids, 6, **options) for ids in LISTS]
@@ -232,28 +219,6 @@ def test_a_step_after_the_head_that_needs_all_logits(stream, tiny):
     for each in (model, loaded):
         each.lm_head.register_forward_hook(centre)
     assert_scores(model, loaded)
-
-
-def test_waiting_activations_can_leave_the_device(stream, tiny, resize, monkeypatch):
-    """The CPU plays the device: a storage that was not restored would be empty."""
-    resize(tokens_at_once=200, device_room=0)
-    moved, find = [], _spill._storages_in_frames
-    monkeypatch.setattr(_spill, "_SMALLEST", 1000)
-    monkeypatch.setattr(
-        _spill, "_storages_in_frames", lambda *a: moved.append(find(*a)) or moved[-1]
-    )
-    assert_scores(stream(tiny), reference(tiny))
-    assert sum(map(len, moved)) > 100
-
-
-@pytest.mark.gpu
-def test_a_full_gpu_spills_activations_and_caches(stream, tiny, resize, monkeypatch):
-    resize(tokens_at_once=200, device_room=0)
-    monkeypatch.setattr(_spill, "_SMALLEST", 1000)
-    model, loaded = stream(tiny, device="cuda", device_memory="min"), reference(tiny)
-    assert_scores(model, loaded, tolerance=1e-3)
-    completions = generate_batch(model, LISTS, max_new_tokens=4)
-    assert [c.token_ids for c in completions] == [alone(loaded, ids, 4) for ids in LISTS]
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It is glibc that keeps freed memory")

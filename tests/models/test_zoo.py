@@ -1,5 +1,6 @@
 """Every causal architecture of the installed transformers, at the least memory."""
 
+import contextlib
 import os
 from functools import partial
 from types import SimpleNamespace
@@ -31,18 +32,19 @@ def assert_near(found, expected, share=1e-4):
 def check_against_transformers(stream, folder, dtype, loaded=None, modes=(True, False)):
     """Returns a model for each value of `exact` in `modes`."""
     loaded = loaded or reference(folder, dtype=dtype, experts_implementation="eager")
+    ids = IDS.to(loaded.device)
     with torch.no_grad():
-        logits, tokens = loaded(input_ids=IDS).logits, greedy(loaded, count=3)
+        logits, tokens = loaded(input_ids=ids).logits, greedy(loaded, count=3)
     # Slices of a matrix may round differently from the whole, by an ulp or so in each layer.
     rounding = 1e-4 if dtype == torch.float32 else 3e-2
     models = [stream(folder, dtype=dtype, exact=exact) for exact in modes]
     for model, exact in zip(models, modes, strict=True):
         assert isinstance(model, type(loaded))
-        first = model(input_ids=IDS).logits
+        first = model(input_ids=ids).logits
         assert_near(first, logits, 0 if exact else rounding)
         if exact or dtype == torch.float32 or torch.equal(first, logits):  # Else ties may flip.
             assert torch.equal(greedy(model, count=3), tokens)
-        assert torch.equal(model(input_ids=IDS).logits, first)
+        assert torch.equal(model(input_ids=ids).logits, first)
     return models
 
 
@@ -63,8 +65,8 @@ def check_shared_passes(exact, default, loaded):
     completions = generate_batch(default, lists, max_new_tokens=2, min_new_tokens=2)
     assert [c.token_ids for c in completions] == [a.sequences[0, -2:].tolist() for a in alone]
     for result, ids in zip(score(default, lists), PROMPTS, strict=True):
-        expected = loaded(input_ids=ids, use_cache=False).logits[0, :-1].log_softmax(-1)
-        expected = expected.gather(1, ids[0, 1:, None])[:, 0]
+        logits = loaded(input_ids=ids.to(loaded.device), use_cache=False).logits.cpu()
+        expected = logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
         torch.testing.assert_close(torch.tensor(result.logprobs), expected, rtol=1e-4, atol=1e-3)
 
 
@@ -73,30 +75,41 @@ def check_slices_and_drafts(model, loaded):
     """As its own draft a model is always right, so its logits are seen deep in a tree."""
     linear = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear | Conv1D)]
     assert any(len(weight.cell.pieces) > 2 for weight in linear)
-    assert_near(model(input_ids=IDS).logits, loaded(input_ids=IDS).logits)
+    ids = IDS.to(loaded.device)
+    assert_near(model(input_ids=ids).logits, loaded(input_ids=ids).logits)
     found, expected = (greedy(each, IDS[:1], 4, **WITH_LOGITS) for each in (model, loaded))
     assert torch.equal(found.sequences, expected.sequences)
     assert_near(torch.cat(found.logits), torch.cat(expected.logits))
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("model_type", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-def test_architecture(model_type, stream, tmp_path, monkeypatch):
+@contextlib.contextmanager
+def forcing_slices_and_trees():
+    with pytest.MonkeyPatch.context() as forcing:
+        forcing.setattr(fitting, "least_cap", lambda *_, **__: 6000)
+        forcing.setattr(PassCosts, "seconds", lambda _, tokens: 1e4 + tokens)
+        forcing.setattr(Calibration, "odds", lambda _, logits: TWO_BRANCHES.expand(len(logits), 2))
+        yield
+
+
+def write_or_skip(model_type, folder):
     try:
-        folder = write_shrunken(model_type, tmp_path)
+        return write_shrunken(model_type, folder)
     except UnsuitableError as error:
         assert model_type not in NEVER_SKIPPED
         pytest.skip(str(error))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("model_type", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+def test_architecture(model_type, stream, tmp_path):
+    folder = write_or_skip(model_type, tmp_path)
     loaded = reference(folder, experts_implementation="eager")
     if os.environ.get("LAYERFEED_BRIEF_ZOO") and model_type not in NEVER_SKIPPED:
         check_against_transformers(stream, folder, torch.float32, loaded, modes=[True])
         return
     models = check_against_transformers(stream, folder, torch.float32, loaded)
     check_shared_passes(*models, loaded)
-    with monkeypatch.context() as forcing:
-        forcing.setattr(fitting, "least_cap", lambda *_, **__: 6000)
-        forcing.setattr(PassCosts, "seconds", lambda _, tokens: 1e4 + tokens)
-        forcing.setattr(Calibration, "odds", lambda _, logits: TWO_BRANCHES.expand(len(logits), 2))
+    with forcing_slices_and_trees():
         check_slices_and_drafts(stream(folder, draft=folder), loaded)
 
     loaded = reference(folder, dtype=torch.bfloat16, experts_implementation="eager")

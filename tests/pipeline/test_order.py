@@ -1,4 +1,4 @@
-from layerfeed.pipeline.free_memory import container_headroom
+from layerfeed.pipeline.devices.free_memory import container_headroom
 from layerfeed.pipeline.order import Order
 from layerfeed.pipeline.units import Unit
 from layerfeed.storage._spread import spread

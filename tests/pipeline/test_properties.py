@@ -13,7 +13,6 @@ from layerfeed.storage import FileInfo, _registry
 from layerfeed.storage._loop import StoreLoop
 from layerfeed.storage._source import Source
 from layerfeed.storage._tensors import Extent
-from tests.support.late_device import LateDevice
 
 DATA = random.Random(0).randbytes(2_000_000)
 FILE = FileInfo("data", len(DATA), "1")
@@ -52,10 +51,9 @@ def random_units(chance):
     return units
 
 
-@pytest.mark.parametrize("seed", range(120))
-def test_no_deadlock_no_overrun_and_the_right_bytes(seed, monkeypatch):
+def check_random_demands(seed, monkeypatch, device=None):
     chance = random.Random(seed)
-    units, on_device = random_units(chance), seed % 2 == 1
+    units, on_device = random_units(chance), device is not None
     floor, size = budgets.least(units, on_device=on_device).total, sum(u.host.size for u in units)
     spare = [int(size * chance.choice([0, 0.1, 0.5, 1.5]) * chance.random()) for _ in range(2)]
     budget = budgets.Budget(floor.host + spare[0], floor.device and floor.device + spare[1])
@@ -67,13 +65,13 @@ def test_no_deadlock_no_overrun_and_the_right_bytes(seed, monkeypatch):
     monkeypatch.setattr("layerfeed.storage._retry._MOST_SECOND_REQUESTS", 0)  # Outside the budget.
     monkeypatch.setitem(_registry._factories, "shuffle", ShufflingStore)
     loop = StoreLoop(_registry.Location("shuffle://", storage_options={"seed": seed}))
-    device = LateDevice(seed, synchronous_compute=True) if on_device else None
     pipeline = Pipeline(Source(loop), units, allocation, device)
     pipeline.reader._chunk_size = chance.choice([4096, 10_000, 1 << 20])
     disorder = chance.choice([0, 0.1, 0.6])
 
     def check(loaded, extent):
-        assert loaded.bytes_of(extent).numpy().tobytes() == DATA[extent.offset :][: extent.size]
+        found = loaded.bytes_of(extent).cpu().numpy().tobytes()
+        assert found == DATA[extent.offset :][: extent.size]
 
     try:
         for _ in range(6 if experts else 3):
@@ -91,3 +89,8 @@ def test_no_deadlock_no_overrun_and_the_right_bytes(seed, monkeypatch):
         check(fetch(pipeline.reader, [row := Extent(FILE, 77, 999)]), row)  # With the ring full.
     finally:
         pipeline.close()
+
+
+@pytest.mark.parametrize("seed", range(0, 120, 2))
+def test_no_deadlock_no_overrun_and_the_right_bytes(seed, monkeypatch):
+    check_random_demands(seed, monkeypatch)

@@ -11,14 +11,14 @@ It runs no CUDA kernel and no driver, so it says nothing about speed, cuBLAS or 
 import ctypes
 import sys
 
-from tests.simulated_cuda.build import UnavailableError, build
+from tests.simulated_cuda.build import UnavailableError, build_library
 
 __all__ = ["UnavailableError", "is_loaded", "load"]
 
 
 def load():
     """Build it if need be, and make `device="cuda"` work in this process."""
-    path = build()
+    path = build_library()
     if "torch" in sys.modules:
         raise UnavailableError("torch was imported first, and has settled on having no CUDA")
     native = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)

@@ -45,7 +45,7 @@ def check_can_build(about, compiler):
         raise UnavailableError(f"it needs a C++ compiler, and {compiler} is not on PATH")
 
 
-def build():
+def build_library():
     """The path of the shared library."""
     about, torch, compiler = torch_build(), torch_folder(), os.environ.get("CXX", "g++")
     check_can_build(about, compiler)

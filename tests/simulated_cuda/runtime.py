@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import warnings
 from types import SimpleNamespace
 
 import torch
@@ -14,7 +15,7 @@ _kernels = torch.library.Library("aten", "IMPL")
 def install(simulator):
     # At import these would look for a driver or for compiled CUDA code.
     for name in ("torch._dynamo", "transformers.modeling_utils", "bitsandbytes"):
-        with contextlib.suppress(ModuleNotFoundError):
+        with contextlib.suppress(ModuleNotFoundError), warnings.catch_warnings(action="ignore"):
             importlib.import_module(name)
     attention.install(simulator)
     simulator.native.simulated_register_operators()

@@ -9,8 +9,9 @@ import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from layerfeed._errors import OptionError
+from layerfeed.batch._admission import MicroBatch, Row
 from layerfeed.batch._prompts import CONTEXT_TOKENS, check_model, decode, encode_each
-from layerfeed.batch._runner import Row, in_order
+from layerfeed.batch._runner import in_order
 from layerfeed.batch._sampling import NAMES, RowSampler, Sampling, token_count
 from layerfeed.models.speculation import in_a_batch
 
@@ -91,13 +92,9 @@ class Generating:
         self._fixed |= {"stop_strings": None, "max_time": None}
         self._fixed |= {"pad_token_id": pad if pad is not None and pad >= 0 else 0}
 
-    def __call__(
-        self, rows: list[Row], finish: Callable[[Row, Any], None], *, offload: bool
-    ) -> None:
-        width, on_left = (
-            max(len(row.ids) for row in rows),
-            not self._model.config.is_encoder_decoder,
-        )
+    def __call__(self, batch: MicroBatch, finish: Callable[[Row, Any], None]) -> None:
+        rows, width, chunk = batch.rows, batch.shape.prompt, batch.shape.chunk
+        on_left = not self._model.config.is_encoder_decoder
         # Padded with a token of its own, a row looks no different to a repetition penalty.
         ids = torch.tensor([[row.ids[0]] * width for row in rows])
         mask = torch.zeros_like(ids)
@@ -120,10 +117,10 @@ class Generating:
         generate(
             input_ids=ids.to(self._model.device),
             attention_mask=mask.to(self._model.device),
-            max_new_tokens=max(row.max_new_tokens for row in rows),
+            max_new_tokens=batch.shape.new,
             logits_processor=LogitsProcessorList([RowSampler([row.options for row in rows])]),
             stopping_criteria=StoppingCriteriaList([note_tokens]),
-            **self._fixed | ({"cache_implementation": "offloaded"} if offload else {}),
+            **self._fixed | ({"prefill_chunk_size": chunk, "use_cache": True} if chunk else {}),
         )
         for row, new, is_done in zip(rows, tokens, done, strict=True):
             if not is_done:  # Some rule of the model's own ended it.

@@ -13,13 +13,14 @@ from typing import Any
 from tqdm import tqdm
 
 from layerfeed._auto import AutoModel
-from layerfeed._errors import OptionError
+from layerfeed._errors import LayerfeedError, OptionError
+from layerfeed.batch._admission import Row, TooLargeError
 from layerfeed.batch._generating import Generating
 from layerfeed.batch._input import Input
 from layerfeed.batch._openai import answer, parse_request, refusal
 from layerfeed.batch._output import Output, open_output
 from layerfeed.batch._prompts import check_model
-from layerfeed.batch._runner import Finished, Row, Runner
+from layerfeed.batch._runner import Finished, Runner
 from layerfeed.pipeline.progress import Bar, wants_progress
 from layerfeed.storage._registry import Location
 
@@ -50,6 +51,7 @@ def run_batch(
             contextlib.closing(_Progress(output, options.get("progress")))
         )
         refused: list[bytes] = []
+        too_large: dict[int, str] = {}  # By line. They stay undone, for a larger machine.
 
         def rows() -> Iterator[Row | None]:
             for line in requests.lines(output.saved):
@@ -60,7 +62,13 @@ def run_batch(
                     yield None
 
         def save(finished: list[Finished]) -> None:
-            output.save([*refused, *(_output_row(output, *each) for each in finished)])
+            done = []
+            for row, result in finished:
+                if isinstance(result, TooLargeError):
+                    too_large[row.key.line.number] = str(result)
+                else:
+                    done.append(_output_row(output, row, result))
+            output.save([*refused, *done])
             refused.clear()
             progress.update()
 
@@ -77,11 +85,17 @@ def run_batch(
         f"{output.count:,} of {requests.count:,} rows are saved, {output.failures:,} as errors. "
         f"{output.count - resumed:,} were done now, in {passes:,} passes and "
         f"{time.perf_counter() - began:.1f} s."
-        + ("" if is_whole else " Run the same command to go on."),
+        + (" Run the same command to go on." if signals and not is_whole else ""),
         file=sys.stderr,
     )
-    if not is_whole:
+    if signals and not is_whole:
         raise SystemExit(128 + signals[0])
+    if too_large:
+        first, others = min(too_large), len(too_large) - 1
+        raise LayerfeedError(
+            f"Input line {first}{f' and {others:,} more' if others else ''} could not run. "
+            f"{too_large[first]} The saved rows are kept, and will not be done again."
+        )
 
 
 def _output_row(output: Output, row: Row, result: Any) -> bytes:

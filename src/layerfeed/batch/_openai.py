@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from layerfeed._errors import OptionError
+from layerfeed.batch._admission import Row
 from layerfeed.batch._generating import Completion
 from layerfeed.batch._input import Line
 from layerfeed.batch._prompts import encode
-from layerfeed.batch._runner import Row
 from layerfeed.batch._sampling import Sampling, token_count
-from layerfeed.models.footprint import context_length
+from layerfeed.models.traits import context_length
 
 _CHAT, _TEXT = "/v1/chat/completions", "/v1/completions"
 _DEFAULT_TOKENS = {_CHAT: 1024, _TEXT: 16}

@@ -1,77 +1,52 @@
 """Micro-batches, each an ordinary call in a thread of its own, that share their passes."""
 
+import gc
 import queue
 import re
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Protocol, Self
 
 from layerfeed._errors import LayerfeedError, NotNumbersError
+from layerfeed.batch._admission import PADDING_SHARE, Admission, MicroBatch, Row, TooLargeError
 from layerfeed.batch._heap import HeapTrimmer
-from layerfeed.batch._spill import spilled
-from layerfeed.models import footprint
+from layerfeed.pipeline.devices.free_memory import is_out_of_memory
 
 _MOST_THREADS = 256
-_PADDING_SHARE, _FREE_PADDING = 1.25, 64
 _POLL_SECONDS, _STOP_SECONDS = 0.2, 5.0
-_OF_THE_MACHINE = re.compile(r"alloc|out of memory|CUDA|CUBLAS|cuDNN|HIP|MPS|XPU")
-
-
-@dataclass(eq=False)
-class Row:
-    """`key` is the caller's own."""
-
-    key: Any
-    ids: list[int]
-    max_new_tokens: int = 0
-    options: Any = None
-
-
+_OF_THE_MACHINE = re.compile(r"alloc|CUDA|CUBLAS|cuDNN|HIP|MPS|XPU")
 Finished = tuple[Row, Any]
 
 
 class Work(Protocol):
-    def __call__(
-        self, rows: list[Row], finish: Callable[[Row, Any], None], *, offload: bool
-    ) -> None:
-        """Run the rows together, and `finish` each as soon as it is done."""
-
-
-@dataclass(eq=False)
-class _MicroBatch:
-    rows: list[Row]
-    size: int
-    offload: bool
-    unfinished: set[Row] = field(default_factory=set)
-    error: BaseException | None = None
+    def __call__(self, batch: MicroBatch, finish: Callable[[Row, Any], None]) -> None:
+        """Run its rows together, and `finish` each as soon as it is done."""
 
 
 class Runner:
     """Iterating gives lists of rows with their results, or with the exception that each caused.
 
     A list comes several times a second, and may be empty. Rows are drawn as there is room. One
-    that is None gives the caller a chance to do something else.
+    that is None gives the caller a chance to do something else. A `TooLargeError` is this
+    machine's fault and not the row's, so it must not be saved as a result.
     """
 
     def __init__(
         self, model: Any, work: Work, rows: Iterable[Row | None], max_active: int | None = None
     ) -> None:
-        self._model, self._work, self._rows = model, work, iter(rows)
+        self._work, self._rows = work, iter(rows)
         self._pipeline = model.feed._pipeline
-        self._footprint = footprint.measure(model)
-        self._heap = HeapTrimmer(self._footprint.room)
-        self._pads = footprint.ignores_padding(model)
-        self._context = footprint.context_length(model) or 1 << 60
-        self._keeps_apart = getattr(work, "counts_positions", False)
-        self._max_active = max_active or _MOST_THREADS * self._footprint.rows_at_once
-        self._live: dict[_MicroBatch, threading.Thread] = {}
-        self._groups: list[list[Row]] = []
+        self._admission = Admission(model, keeps_apart=getattr(work, "counts_positions", False))
+        self._heap = HeapTrimmer(self._admission.room.waiting)
+        self._max_active = max_active or _MOST_THREADS * self._admission.room.rows_at_once
+        self._live: dict[MicroBatch, threading.Thread] = {}
+        self._queued: list[MicroBatch] = []
+        self._refused: list[Finished] = []
         self._next: Row | None = None
         self._drawn_all = False
-        self._events: queue.SimpleQueue[tuple[_MicroBatch, Finished | None]] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[tuple[MicroBatch, Finished | None]] = queue.SimpleQueue()
         self._cancelled = threading.Event()
 
     def __enter__(self) -> Self:
@@ -87,7 +62,7 @@ class Runner:
         self._heap.trim()
 
     def __iter__(self) -> Iterator[list[Finished]]:
-        while self._live or self._groups or not self._drawn_all:
+        while self._live or self._queued or not self._drawn_all:
             self._start_more()
             finished, failure = self.collect(_POLL_SECONDS if self._live else 0)
             self._heap.trim_if_grown(self._taken())
@@ -96,7 +71,7 @@ class Runner:
                 raise failure
 
     def collect(self, timeout: float = 0) -> tuple[list[Finished], BaseException | None]:
-        finished: list[Finished] = []
+        finished, self._refused = self._refused, []
         failure = None
         while True:
             try:
@@ -111,32 +86,52 @@ class Runner:
             self._live.pop(batch).join()
             if _ends_the_job(batch.error):
                 failure = failure or batch.error
-            elif len(batch.rows) > 1:  # Each runs alone, to find the one at fault.
-                self._groups += [[row] for row in batch.rows if row in batch.unfinished]
-            else:
-                finished += [(row, batch.error) for row in batch.unfinished]
+                continue
+            try:
+                finished += self._after(batch)
+            except LayerfeedError as error:
+                failure = failure or error
+
+    def _after(self, batch: MicroBatch) -> list[Finished]:
+        """Queue again what a micro-batch left undone, or return it with its error."""
+        left = [row for row in batch.rows if row in batch.unfinished]
+        if batch.error is None:
+            self._admission.note_success(batch)
+        elif is_out_of_memory(batch.error):
+            try:
+                again = self._admission.with_less(batch)
+            except TooLargeError as error:
+                return [(row, error) for row in left]
+            # Those that are queued were made for the room that there was.
+            for queued in self._queued:
+                again += self._admission.group(queued.rows) if len(queued.rows) > 1 else [queued]
+            self._queued = again
+        elif len(batch.rows) > 1:  # Each runs alone, to find the one at fault.
+            self._queued += [self._admission.micro_batch([row]) for row in left]
+        else:
+            return [(row, batch.error) for row in left]
+        return []
 
     def _taken(self) -> int:
-        return sum(batch.size for batch in self._live)
+        return self._admission.room.taken_by(batch.cost for batch in self._live)
 
     def _start_more(self) -> None:
-        if not self._groups:
-            self._groups = self._group(self._draw())
-        taken = self._taken()
-        starting: list[_MicroBatch] = []
-        while self._groups and len(self._live) + len(starting) < _MOST_THREADS:
-            size = self._size_of(self._groups[0])
-            if taken and taken + size > self._footprint.room:
+        if not self._queued:
+            self._queued = self._admission.group(self._draw())
+        running = list(self._live)
+        while self._queued and len(running) < _MOST_THREADS:
+            if refusal := self._admission.refusal(self._queued[0]):
+                self._refused.append((self._queued.pop(0).rows[0], refusal))
+            elif self._admission.admits(self._queued[0], running):
+                running.append(self._queued.pop(0))
+            else:
                 break
-            rows, taken = self._groups.pop(0), taken + size
-            starting.append(_MicroBatch(rows, size, False, set(rows)))
-        if not starting:
+        if not (starting := running[len(self._live) :]):
             return
+        self._admission.note_start(starting, running)
         self._heap.trim()  # New threads would not reuse what the finished ones left.
-        device_room = self._footprint.device_room
         with self._pipeline.turn():  # None of them begins a pass without the others.
             for batch in starting:
-                batch.offload = device_room is not None and taken > device_room
                 self._live[batch] = thread = threading.Thread(
                     target=self._run, args=(batch,), name="layerfeed-batch", daemon=True
                 )
@@ -147,8 +142,9 @@ class Runner:
     def _draw(self) -> list[Row]:
         """Not a few at a time, since a small micro-batch computes slowly."""
         count = self._max_active - sum(len(batch.unfinished) for batch in self._live)
-        room = self._footprint.room - self._taken()
-        if self._live and (count < self._max_active / 4 or room < self._footprint.room / 8):
+        whole = self._admission.room.waiting
+        room = whole - self._taken()
+        if self._live and (count < self._max_active / 4 or room < whole / 8):
             return []
         rows: list[Row] = []
         for _ in range(count):
@@ -159,71 +155,48 @@ class Runner:
                 break
             if row is None:
                 continue
-            room -= int(self._size_of([row]) * _PADDING_SHARE)
+            room -= int(self._admission.micro_batch([row]).cost.waiting * PADDING_SHARE)
             if room < 0 and (rows or self._live):
                 self._next = row
                 break
             rows.append(row)
         return rows
 
-    def _group(self, rows: list[Row]) -> list[list[Row]]:
-        groups: list[list[Row]] = []
-        tokens = 0
-        for row in sorted(rows, key=lambda row: (len(row.ids), row.max_new_tokens)):
-            if not (groups and self._has_room(groups[-1], tokens, row)):
-                groups.append([])
-                tokens = 0
-            groups[-1].append(row)
-            tokens += len(row.ids)
-        return groups
-
-    def _has_room(self, group: list[Row], tokens: int, row: Row) -> bool:
-        """Every row runs on to the last one's end, which must not pass the model's positions."""
-        length, rows = len(row.ids), [*group, row]
-        if length + max(each.max_new_tokens for each in rows) > max(
-            self._context, *(len(each.ids) + each.max_new_tokens for each in rows)
-        ):
-            return False
-        if self._keeps_apart and (len(group[0].ids), group[0].max_new_tokens) != (
-            length,
-            row.max_new_tokens,
-        ):
-            return False
-        padded = (len(group) + 1) * length
-        most = (tokens + length) * _PADDING_SHARE + _FREE_PADDING if self._pads else tokens + length
-        return len(group) < self._footprint.rows_at_once and padded <= min(
-            most, self._footprint.tokens_at_once
-        )
-
-    def _size_of(self, rows: list[Row]) -> int:
-        about = self._footprint
-        prompt, new = max(len(row.ids) for row in rows), max(row.max_new_tokens for row in rows)
-        generating = (prompt + new) * about.cached + about.per_row if new else 0
-        return len(rows) * (prompt * about.waiting + generating)
-
-    def _run(self, batch: _MicroBatch) -> None:
+    def _run(self, batch: MicroBatch) -> None:
         def finish(row: Row, result: Any) -> None:
             self._events.put((batch, (row, result)))
 
         try:
             with self._pipeline.turn() as call:
-                call.cancelled = self._cancelled
-                if batch.offload:
-                    kept = self._model.feed._call_state.storages
-                    call.while_parked = partial(spilled, self._model.device, kept)
-                self._work(batch.rows, finish, offload=batch.offload)
+                # There is room for only one micro-batch to work, between passes too.
+                call.cancelled, call.is_exclusive = self._cancelled, True
+                try:
+                    self._work(batch, finish)
+                except Exception as error:
+                    _free_activations(error)  # Before the next one runs.
+                    raise
         except BaseException as error:
             batch.error = error
         self._events.put((batch, None))
 
 
+def _free_activations(error: BaseException) -> None:
+    """The frames of its traceback hold them."""
+    link: BaseException | None = error
+    while link:
+        traceback.clear_frames(link.__traceback__)
+        link = link.__context__
+    if is_out_of_memory(error):
+        gc.collect()
+
+
 def _ends_the_job(error: BaseException | None) -> bool:
     """The fault of a store or of the machine must never be saved as that of a row."""
-    if error is None or isinstance(error, NotNumbersError):
+    if error is None or isinstance(error, NotNumbersError) or is_out_of_memory(error):
         return False
     if isinstance(error, RuntimeError):
         return bool(_OF_THE_MACHINE.search(str(error)))
-    is_ours = isinstance(error, LayerfeedError | MemoryError | OSError)
+    is_ours = isinstance(error, LayerfeedError | OSError)
     return is_ours or not isinstance(error, Exception)
 
 
@@ -233,6 +206,8 @@ def in_order(model: Any, work: Work, rows: list[Row]) -> list[Any]:
     with Runner(model, work, sorted(rows, key=lambda row: -len(row.ids))) as runner:
         for finished in runner:
             for row, result in finished:
+                if isinstance(result, TooLargeError):
+                    raise LayerfeedError(f"Item {row.key} cannot run. {result}") from result
                 if isinstance(result, LayerfeedError):
                     raise result
                 if isinstance(result, Exception):

@@ -6,12 +6,15 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers import DynamicCache
 
 from layerfeed._errors import NotNumbersError, OptionError
+from layerfeed.batch._admission import MicroBatch, Row
 from layerfeed.batch._prompts import check_model, encode_each
-from layerfeed.batch._runner import Row, in_order
+from layerfeed.batch._runner import in_order
 from layerfeed.models.logits import deferred_head, log_probabilities
 from layerfeed.models.passes import one_pass
+from layerfeed.models.traits import CACHE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,17 +37,24 @@ def score(model: Any, texts: Iterable[Any]) -> list[Score]:
     return in_order(model, partial(_score_rows, model), rows)
 
 
-def _score_rows(
-    model: Any, rows: list[Row], finish: Callable[[Row, Any], None], *, offload: bool
-) -> None:
-    width = max(len(row.ids) for row in rows)
+def _score_rows(model: Any, batch: MicroBatch, finish: Callable[[Row, Any], None]) -> None:
+    rows, width, chunk = batch.rows, batch.shape.prompt, batch.shape.chunk
     # No token attends to what follows it, so padding on the right needs no mask.
     padded = [row.ids + row.ids[:1] * (width - len(row.ids)) for row in rows]
     ids = torch.tensor(padded, device=model.device)
-    with one_pass(model):
-        with deferred_head():
-            logits = model(input_ids=ids, use_cache=False).logits
-        values = log_probabilities(logits, ids.roll(-1, 1)).cpu()
+    caching: dict[str, Any] = {"use_cache": bool(chunk)}
+    if chunk:
+        caching[CACHE] = DynamicCache(config=model.config)
+    parts = []
+    chunks = (each.split(chunk or width, 1) for each in (ids, ids.roll(-1, 1)))
+    for some, targets in zip(*chunks, strict=True):
+        inputs = caching | {"input_ids": some}
+        with model.feed._pipeline.turn(), one_pass(model, inputs):
+            with deferred_head():
+                logits = model(**inputs).logits
+            parts.append(log_probabilities(logits, targets, batch.most_logits).cpu())
+            del logits
+    values = torch.cat(parts, 1)
     for row, logprobs in zip(rows, values, strict=True):
         if (logprobs := logprobs[: len(row.ids) - 1]).isnan().any():
             raise NotNumbersError.of(model.dtype)

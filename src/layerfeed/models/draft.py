@@ -9,13 +9,14 @@ import torch
 
 from layerfeed._errors import LayerfeedError, OptionError
 from layerfeed._sizes import format_size
+from layerfeed.models.attention import keep_attention_fused
 from layerfeed.models.preprocessors import load_preprocessor
 from layerfeed.models.settings import Settings
 from layerfeed.models.side_files import SideFiles, open_source
 from layerfeed.models.skeleton import open_skeleton
 from layerfeed.models.supply import read_now
 from layerfeed.models.weights import Found, find_weights, replace_placeholders
-from layerfeed.pipeline.free_memory import free_bytes
+from layerfeed.pipeline.devices.free_memory import free_bytes
 from layerfeed.pipeline.reader import Reader
 from layerfeed.storage._registry import Location
 
@@ -62,6 +63,8 @@ def load_draft(location: Location, model: Any, model_files: SideFiles, settings:
             ):
                 values[weight] = value.to(settings.device, copy=True)
         replace_placeholders(draft, weights, values.__getitem__, settings.device)
+    if settings.device.type == "cuda" and not settings.exact:
+        keep_attention_fused(draft)
     return draft
 
 

@@ -11,7 +11,7 @@ import torch
 from layerfeed._errors import OptionError
 from layerfeed.models.adapter import open_with_adapter
 from layerfeed.models.draft import open_draft
-from layerfeed.models.evaluation import Evaluator, scratch_needed
+from layerfeed.models.evaluation import evaluator_for, scratch_needed
 from layerfeed.models.fitting import least_budget
 from layerfeed.models.opening import place
 from layerfeed.models.partition import Partition, Tree
@@ -22,6 +22,8 @@ from layerfeed.models.skeleton import open_skeleton
 from layerfeed.models.speculation.costs import usual_gain
 from layerfeed.models.weights import find_weights
 from layerfeed.pipeline.budget import Allocation, Budget, Tier
+from layerfeed.pipeline.devices.choice import warn_of_slow_bfloat16
+from layerfeed.pipeline.devices.interface import as_current, synchronize
 from layerfeed.pipeline.probes import Rehearsal, Timing, Workload
 from layerfeed.pipeline.traffic import (
     Traffic,
@@ -56,9 +58,15 @@ class Estimate:
 
 
 def estimate(location: Location, settings: Settings) -> Estimate:
-    with contextlib.ExitStack() as cleanup, torch.inference_mode(False), torch.no_grad():
+    with (
+        as_current(settings.device),
+        contextlib.ExitStack() as cleanup,
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
         source, side_files, _ = open_with_adapter(location, settings.adapter, cleanup)
         model = open_skeleton(source, side_files, settings)[0]
+        warn_of_slow_bfloat16(settings.device, model.dtype)
         tree = Tree(model, find_weights(model), settings)
         partition, allocation = place(tree, source, settings)
         recurring = [unit for unit in partition.units if unit.recurs] or partition.units
@@ -142,7 +150,7 @@ def _probe_device(
     made = [p for u in wanted - set(allocation.converted) for p in partition.pieces_of_unit[u]]
     stages["compute"] += _seconds_to_make([piece.recipe for piece in made], device)
     if device.type != "cpu":
-        sent = sum(unit.stored_size for unit in wanted - set(allocation.resident))
+        sent = allocation.transferred_bytes(*split_experts(partition.units))
         stages["transfer"] = sent / workload.transfer_bytes_per_second()
     return workload, stages
 
@@ -158,10 +166,12 @@ def _seconds_to_make(recipes: list[Recipe], device: torch.device) -> float:
     zeros = {e: torch.zeros(e.size, dtype=torch.uint8, device=device) for e in extents_of(sample)}
     size = sum(map(scratch_needed, allocations_of(sample)))
     scratch, times = torch.empty(size, dtype=torch.uint8, device=device), []
+    evaluator = evaluator_for([sample], device)
+    synchronize(device)
     for _ in range(5):
         began = time.perf_counter()
-        Evaluator(zeros.__getitem__, device, scratch)(sample)
-        scratch[:1].cpu()  # Waits for the device.
+        evaluator(zeros.__getitem__, device, scratch)(sample)
+        synchronize(device)
         times.append(time.perf_counter() - began)
     return min(times) * sum(sum(allocations_of(recipe)) for recipe in recipes) / size
 

@@ -1,6 +1,6 @@
 """Replaying a recipe on real bytes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,13 +19,21 @@ from layerfeed.models.recipes import (
     aten,
     is_misaligned,
     map_leaves,
+    walk,
 )
+from layerfeed.pipeline.devices.choice import has_dtype
 from layerfeed.pipeline.units import CACHE_LINE, DEVICE_ALIGNMENT, round_up
 from layerfeed.storage._tensors import Extent, elements_spanned
 
 _JOINS = (aten.cat, aten.stack)
 # Expanding makes temporaries, so it is done in tiles. On a CPU they stay in the cache.
 _TILE_ON_CPU, _TILE_ON_DEVICE = 1 << 19, 1 << 22
+_CPU = torch.device("cpu")
+# Some devices lack these.
+_RARE_DTYPES = (
+    *(torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz),
+    *(torch.float64, getattr(torch, "float8_e8m0fnu", None)),
+)
 
 
 def scratch_needed(size: int) -> int:
@@ -126,3 +134,31 @@ class Evaluator:
             return torch.empty(size, dtype=torch.uint8, device=self._device)
         memory, self._scratch = self._scratch[:size], self._scratch[scratch_needed(size) :]
         return memory
+
+
+class HostEvaluator(Evaluator):
+    """For a device that lacks a stored dtype. The CPU evaluates the recipes that have it."""
+
+    def __call__(self, recipe: Recipe) -> torch.Tensor:
+        if not _lacks_a_dtype(self._device, recipe):
+            return super().__call__(recipe)
+        return self._empty(recipe.meta).copy_(self._on_host()(recipe))
+
+    def parts_of(self, recipe: Expanded) -> Parts:
+        if not _lacks_a_dtype(self._device, recipe):
+            return super().parts_of(recipe)
+        return self._on_host().parts_of(recipe)
+
+    def _on_host(self) -> Evaluator:
+        return Evaluator(lambda extent: self._bytes_of(extent).cpu(), _CPU)
+
+
+def evaluator_for(recipes: Iterable[Recipe], device: torch.device) -> type[Evaluator]:
+    if device.type != "cpu" and any(_lacks_a_dtype(device, recipe) for recipe in recipes):
+        return HostEvaluator
+    return Evaluator
+
+
+def _lacks_a_dtype(device: torch.device, recipe: Recipe) -> bool:
+    stored = {node.meta.dtype for node in walk(recipe) if isinstance(node, Stored)}
+    return not all(has_dtype(device, dtype) for dtype in stored.intersection(_RARE_DTYPES))

@@ -98,6 +98,8 @@ def _refuse_changes(
     if not same:
         raise LayerfeedError(
             f"A streamed model cannot be moved or cast: it computes in {probe.dtype} on "
-            f"{probe.device}. Open it again with AutoModel.from_pretrained(..., device=, dtype=)."
+            f"{probe.device}. Open it again with AutoModel.from_pretrained(..., device=, dtype=). "
+            "To transformers.pipeline, which moves a model to the first GPU, pass "
+            "device=model.device."
         )
     return module

@@ -34,6 +34,7 @@ class Feed:
         profile: bool,
     ) -> None:
         self._pipeline = supply.pipeline
+        self._device, self._exact = supply.device, supply.exact
         self._side_files, self._call_state, self._fingerprint = side_files, call_state, fingerprint
         self._trust_remote_code = trust_remote_code
         self._profile = profile

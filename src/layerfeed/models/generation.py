@@ -1,15 +1,17 @@
 """transformers' decoding loops, with their tokens counted and a draft used where there is one."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from layerfeed.models.speculation import steer
+from layerfeed.models.speculation import is_in_a_batch, steer
 from layerfeed.models.speculation.decoding import Rules
 
 _LOOPS = {"_sample": "", "_beam_search": "beam search", "_assisted_decoding": "another draft"}
+_DECODE_SWITCH = "_optimize_model_for_decode"
 
 
 def decoding_methods(base: Any) -> dict[str, Any]:
@@ -22,7 +24,40 @@ def decoding_methods(base: Any) -> dict[str, Any]:
     def get_candidate_generator(self: Any, *args: Any, **kwargs: Any) -> Any:
         return steer(base._get_candidate_generator(self, *args, **kwargs))
 
-    return methods | {"_get_candidate_generator": get_candidate_generator}
+    methods["_get_candidate_generator"] = get_candidate_generator
+    for name, override in (("_prefill", _stopping_at_once), (_DECODE_SWITCH, _not_in_a_batch)):
+        if hasattr(base, name):
+            methods[name] = override(getattr(base, name))
+    return methods
+
+
+def _stopping_at_once(prefill: Callable[..., Any]) -> Callable[..., Any]:
+    """On Apple's GPUs transformers notices the end of a text a token late, which costs a pass.
+
+    It decides that just after the prefill, and makes an exception for an assistant model alone.
+    """
+
+    @functools.wraps(prefill)
+    def then_pose(self: Any, input_ids: Any, generation_config: Any, *args: Any, **kw: Any) -> Any:
+        output = prefill(self, input_ids, generation_config, *args, **kw)
+        if self.device.type != "cpu":
+            generation_config.is_assistant = True  # `_counted` puts it back.
+        return output
+
+    return then_pose
+
+
+def _not_in_a_batch(switch: Callable[..., Any]) -> Callable[..., Any]:
+    """For decoding on a GPU, transformers 5.17 has the whole model copy each token's experts.
+
+    That would take gigabytes for a wide micro-batch, or for one that is still in its prefill.
+    """
+
+    @functools.wraps(switch)
+    def unless_in_a_batch(self: Any) -> Any:
+        return contextlib.nullcontext() if is_in_a_batch() else switch(self)
+
+    return unless_in_a_batch
 
 
 def _counted(loop: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -33,14 +68,18 @@ def _counted(loop: Callable[..., Any], name: str) -> Callable[..., Any]:
         if args or "generation_config" not in inputs:
             return plain()
         config = inputs.pop("generation_config")
-        if speculation and name == "_sample":
-            process, should_stop = inputs.pop("logits_processor"), inputs.pop("stopping_criteria")
-            rules = Rules(process, should_stop, config, inputs.pop("streamer", None))
-            output = speculation.sample(self, plain, ids, rules, inputs)
-        else:
-            if speculation:
-                speculation.decline(f"{_LOOPS[name]} is asked for")
-            output = plain()
+        is_assistant = config.is_assistant
+        try:
+            if speculation and name == "_sample":
+                process, stop = inputs.pop("logits_processor"), inputs.pop("stopping_criteria")
+                rules = Rules(process, stop, config, inputs.pop("streamer", None))
+                output = speculation.sample(self, plain, ids, rules, inputs)
+            else:
+                if speculation:
+                    speculation.decline(f"{_LOOPS[name]} is asked for")
+                output = plain()
+        finally:
+            config.is_assistant = is_assistant
         sequences = getattr(output, "sequences", output)
         if isinstance(sequences, torch.Tensor) and sequences.ndim == 2:
             pipeline.tokens += _count_tokens(sequences[:, ids.shape[-1] :], config)

@@ -132,12 +132,12 @@ def deferred_head() -> Iterator[None]:
         _deferring.reset(token)
 
 
-def log_probabilities(logits: Tensor, targets: Tensor) -> Tensor:
+def log_probabilities(logits: Tensor, targets: Tensor, most_at_once: int) -> Tensor:
     """Of the `targets`, which have the shape of the logits without their last dimension."""
     wanted = targets.flatten()
     totals = torch.full(wanted.shape, -torch.inf, device=wanted.device)
     chosen = torch.zeros_like(totals)
-    for tokens, some, tile in _tiles(logits):
+    for tokens, some, tile in _tiles(logits, most_at_once):
         tile = tile.float()
         totals[tokens] = torch.logaddexp(totals[tokens], tile.logsumexp(-1))
         within = wanted[tokens] - some.start
@@ -147,17 +147,17 @@ def log_probabilities(logits: Tensor, targets: Tensor) -> Tensor:
     return (chosen - totals).view(targets.shape)
 
 
-def _tiles(logits: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+def _tiles(logits: Tensor, most: int) -> Iterator[tuple[slice, slice, Tensor]]:
     """Some tokens, some of the vocabulary, and their logits."""
     every = slice(0, logits.shape[-1])
     pending = logits.pending if isinstance(logits, _Deferred) else None
     if pending is None or pending.value is not None:
         rows = (pending.whole() if pending else logits).flatten(0, -2)
-        yield from ((tokens, every, rows[tokens]) for tokens in _token_ranges(rows, every))
+        yield from ((tokens, every, rows[tokens]) for tokens in _token_ranges(rows, every, most))
         return
     hidden = pending.hidden.flatten(0, -2)
     for some, project in _head_slices(pending, every):
-        for tokens in _token_ranges(hidden, some):
+        for tokens in _token_ranges(hidden, some, most):
             yield tokens, some, pending.finish(project(hidden[tokens]), some)
 
 
@@ -177,7 +177,9 @@ def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     return functional.linear(x, weight, bias)
 
 
-def _token_ranges(rows: Tensor, some: slice) -> Iterator[slice]:
+def _token_ranges(rows: Tensor, some: slice, most: int) -> Iterator[slice]:
     size = _TILE_ON_CPU if rows.is_cpu else _TILE_ON_DEVICE
-    step = max(64, size // (some.stop - some.start))  # The head is gone through for each step.
+    width = some.stop - some.start
+    step = max(64, size // width)  # The head is gone through for each step.
+    step = max(1, min(step, most // width))
     return (slice(start, start + step) for start in range(0, len(rows), step))

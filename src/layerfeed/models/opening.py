@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from layerfeed._errors import OptionError
 from layerfeed._sizes import format_size
 from layerfeed.models import facade
 from layerfeed.models.adapter import apply_adapter, open_with_adapter
 from layerfeed.models.call_state import CallState
 from layerfeed.models.draft import load_draft
 from layerfeed.models.experts import route_experts
+from layerfeed.models.extensions import copy_weights_for_extensions
 from layerfeed.models.feed import Feed
 from layerfeed.models.fingerprint import Fingerprint
 from layerfeed.models.fitting import fit
@@ -28,7 +30,9 @@ from layerfeed.models.streamed import Streamed
 from layerfeed.models.supply import Supply, Weight
 from layerfeed.models.weights import Found, Piece, find_weights, replace_placeholders
 from layerfeed.pipeline.budget import Allocation
-from layerfeed.pipeline.device import open_device
+from layerfeed.pipeline.devices.choice import open_device, warn_of_slow_bfloat16
+from layerfeed.pipeline.devices.free_memory import free_bytes, is_out_of_memory
+from layerfeed.pipeline.devices.interface import as_current
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.traffic import choose_cached, traffic_per_token
 from layerfeed.storage._registry import Location
@@ -38,7 +42,12 @@ log = logging.getLogger("layerfeed")
 
 
 def open_model(location: Location, settings: Settings) -> PreTrainedModel:
-    with contextlib.ExitStack() as on_failure, torch.inference_mode(False), torch.no_grad():
+    with (
+        as_current(settings.device),
+        contextlib.ExitStack() as on_failure,
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
         source, side_files, adapter = open_with_adapter(location, settings.adapter, on_failure)
         model, stored, checkpoint = open_skeleton(source, side_files, settings)
         weights = find_weights(model)
@@ -49,14 +58,7 @@ def open_model(location: Location, settings: Settings) -> PreTrainedModel:
         partition, allocation = place(tree, source, _leaving_room_for(draft, settings))
         if source.cache:
             source.cache.claim()
-        pipeline = Pipeline(
-            source,
-            partition.units,
-            allocation,
-            open_device(settings.device),
-            read_ahead=settings.read_ahead,
-            progress=settings.progress,
-        )
+        pipeline = _open_pipeline(source, partition, allocation, settings)
         on_failure.callback(pipeline.close)
         supply = Supply(pipeline, partition.pieces_of_unit, settings.device, exact=settings.exact)
         _install(model, weights, partition, supply)
@@ -64,6 +66,8 @@ def open_model(location: Location, settings: Settings) -> PreTrainedModel:
         if adapter:
             apply_adapter(adapter, model)
         make_head_deferrable(model)
+        if settings.device.type == "cuda":
+            copy_weights_for_extensions(model)
         call_state = CallState(model)
         pipeline.call_state = weakref.ref(call_state)  # The finalizer must not hold the model.
         feed = Feed(
@@ -81,6 +85,7 @@ def open_model(location: Location, settings: Settings) -> PreTrainedModel:
             )
         facade.attach(model, feed)
         on_failure.pop_all()
+    warn_of_slow_bfloat16(settings.device, model.dtype)
     if remote_bytes:
         log.warning(
             "%s of %s will be read over the network again for every token, and a bucket may "
@@ -97,6 +102,30 @@ def place(tree: Tree, source: Source, settings: Settings) -> tuple[Partition, Al
     if settings.disk_cache:
         choose_cached(source, partition.units, allocation, settings.disk_cache, settings.cache_dir)
     return partition, allocation
+
+
+def _open_pipeline(
+    source: Source, partition: Partition, allocation: Allocation, settings: Settings
+) -> Pipeline:
+    device = settings.device
+    free = free_bytes(device)
+    try:
+        return Pipeline(
+            source,
+            partition.units,
+            allocation,
+            open_device(device),
+            read_ahead=settings.read_ahead,
+            progress=settings.progress,
+        )
+    except RuntimeError as error:
+        if device.type == "cpu" or not is_out_of_memory(error):
+            raise
+    # Raised out here, so that no traceback keeps what had been allocated.
+    raise OptionError(
+        f"The weights would take {format_size(allocation.total.device or 0)} on {device}, where "
+        f"{format_size(free)} is free. Pass a smaller device_memory, or free some memory there."
+    )
 
 
 def _install(

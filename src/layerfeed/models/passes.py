@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,16 +13,19 @@ from transformers import Cache
 
 from layerfeed._errors import LayerfeedError, NotNumbersError
 from layerfeed._sizes import format_size
+from layerfeed.models.attention import fused_attention
+from layerfeed.models.extensions import explain_missing_address
 from layerfeed.models.feed import Feed
 from layerfeed.models.recipes import leaves
-from layerfeed.pipeline.free_memory import free_bytes
+from layerfeed.pipeline.devices.free_memory import free_bytes
 
 IS_WHOLE = "_layerfeed_is_whole"
 _SURELY_FITS = 64 << 20
 
 
 @contextlib.contextmanager
-def one_pass(model: Any) -> Iterator[None]:
+def one_pass(model: Any, inputs: Mapping[str, Any]) -> Iterator[None]:
+    """`inputs` are the arguments of the forward call that runs in it."""
     feed: Feed = model.feed
     pipeline = feed._pipeline
     try:
@@ -31,8 +34,12 @@ def one_pass(model: Any) -> Iterator[None]:
             torch.no_grad(),
             # Below the dispatcher a linear layer is not known as one, and loses its own kernel.
             torch._C._EnableTorchFunction(),
+            contextlib.nullcontext() if feed._exact else fused_attention(feed._device, inputs),
         ):
             yield
+    except RuntimeError as error:
+        explain_missing_address(error)
+        raise
     finally:
         if not feed._generating:
             pipeline.progress.close()
@@ -52,7 +59,7 @@ def as_one_pass(forward: Callable[..., Any]) -> Callable[..., Any]:
         inputs = dict(zip(names, args, strict=False)) | kwargs
         _refuse_huge_logits(self, inputs)
         is_outermost = pipeline.turns.mine() is None
-        with pipeline.turn(), one_pass(self):
+        with pipeline.turn(), one_pass(self, inputs):
             if is_outermost:
                 state.continue_from(_cache_in(inputs))
             output = forward(self, *args, **kwargs)

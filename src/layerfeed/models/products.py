@@ -62,7 +62,9 @@ def _packed(weight: "Streamed", linear: Any, x: Tensor, bias: Tensor | None) -> 
         for piece in (pieces := weight.cell.pieces):
             some = rows_in(piece) if len(pieces) > 1 else slice(0, len(weight))
             parts, shape = weight.cell.supply.borrow_packed(piece), piece.recipe.meta.shape
-            yield some, linear(x, parts, shape, None if bias is None else bias[some])
+            where = next(iter(parts.values())).device  # The CPU, if the device lacks their dtype.
+            some_bias = None if bias is None else bias[some].to(where)
+            yield some, linear(x.to(where), parts, shape, some_bias).to(x.device)
 
     return sliced.join(products(), len(weight), None, dim=-1)
 

@@ -1,6 +1,7 @@
 """Products with a matrix W that arrives in slices of rows."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,8 @@ from torch.nn import functional
 Slices = Iterable[tuple[slice, Tensor]]
 Bias = Tensor | None
 Dtype = torch.dtype | None  # Of the result, if it is not that of the operands.
-_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_MATMULS = (torch.matmul, torch.linalg.matmul, Tensor.matmul, Tensor.__matmul__)
+_MMS, _ADDMMS = (torch.mm, Tensor.mm), (torch.addmm, Tensor.addmm)
 
 
 class Product(NamedTuple):
@@ -28,14 +30,27 @@ def find_product(
         bias = args[2] if len(args) > 2 else kwargs.get("bias")
         return Product(_times_w if transposed else _times_w_transposed, args[0], bias)
     on_right = _times_w_transposed if transposed else _times_w
-    if op is torch.addmm and position == 2 and not kwargs and args[0].ndim == 1:
+    if op in _ADDMMS and position == 2 and len(args) == 3 and not kwargs and args[0].ndim == 1:
         return Product(on_right, args[1], args[0])
-    if op in _MATMULS and len(args) == 2 and not kwargs:
+    if len(args) != 2:
+        return None
+    is_mm = op in _MMS and all(arg.ndim == 2 for arg in args)
+    if is_mm and kwargs.keys() == {"out_dtype"} and position == 1 and transposed:
+        return Product(partial(_mm_with_w_transposed, kwargs["out_dtype"]), args[0])
+    if (is_mm or op in _MATMULS) and not kwargs:
         if position == 1:
             return Product(on_right, args[0])
         if not transposed:
             return Product(_w_times, args[1])
     return None
+
+
+def _mm_with_w_transposed(
+    out_dtype: torch.dtype, x: Tensor, slices: Slices, rows: int, *_: object
+) -> Tensor:
+    """A product of 16-bit operands that keeps its float32 sums, which only GPUs have."""
+    parts = ((some, torch.mm(x, value.T, out_dtype=out_dtype)) for some, value in slices)
+    return join(parts, rows, None, dim=-1)
 
 
 def _times_w_transposed(x: Tensor, slices: Slices, rows: int, bias: Bias, dtype: Dtype) -> Tensor:

@@ -51,6 +51,10 @@ _COMMON = frozenset((functional.linear, Tensor.mul, Tensor.__mul__, torch.addmm)
 class Streamed(Symbolic):
     cell: Weight
 
+    def __init__(self, *_: object) -> None:
+        # C++ code that asks for its address gets an error, and not a null pointer to read from.
+        torch._C._set_throw_on_mutable_data_ptr(self)
+
     @classmethod
     def of(cls, weight: Weight) -> Self:
         return cls(weight, (), weight.recipe.meta, weight.supply.device)
@@ -75,7 +79,9 @@ class Streamed(Symbolic):
 
     def data_ptr(self) -> int:
         """For kernels that bypass torch's dispatcher: a copy that outlasts their launch."""
-        copy = self.clone()
+        # They will go by this tensor's strides, so the copy has its gaps and its repeats.
+        span = elements_spanned(tuple(self.shape), self.stride())
+        copy = self.as_strided((span,), (1,)).clone()
         self.cell.supply.pipeline.hold(copy)
         return copy.data_ptr()
 

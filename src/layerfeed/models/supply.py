@@ -1,11 +1,12 @@
 """Turning pieces of weights into real tensors, as the model asks for them."""
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 
 import torch
 
-from layerfeed.models.evaluation import Evaluator, private_copy
+from layerfeed.models.evaluation import Evaluator, HostEvaluator, evaluator_for, private_copy
 from layerfeed.models.recipes import (
     Constant,
     Edit,
@@ -26,6 +27,7 @@ from layerfeed.pipeline.pipeline import Pipeline, fetch
 from layerfeed.pipeline.reader import Reader
 from layerfeed.pipeline.units import Loaded, Unit, Use
 
+log = logging.getLogger("layerfeed")
 _CPU = torch.device("cpu")
 _MOST_EDITS = 16
 # A request costs about as much as this many bytes, so past some count it is cheaper to read all.
@@ -70,7 +72,15 @@ class Supply:
     ) -> None:
         self.pipeline, self.device, self.exact = pipeline, device, exact
         self.warned_of_whole = False
-        dtypes = (piece.recipe.meta.dtype for pieces in pieces_of_unit.values() for piece in pieces)
+        recipes = [piece.recipe for pieces in pieces_of_unit.values() for piece in pieces]
+        self._evaluator = evaluator_for(recipes, device)
+        if self._evaluator is HostEvaluator:
+            log.warning(
+                "%s lacks a dtype in which these weights are stored, so the CPU converts them, "
+                "which is slower. A bfloat16 or 4-bit checkpoint would not need that.",
+                device,
+            )
+        dtypes = (recipe.meta.dtype for recipe in recipes)
         self.upcaster = Upcaster(pipeline.tile, dtypes) if len(pipeline.tile) else None
         self._pieces_of_unit = pieces_of_unit
         self._converted = frozenset(pipeline.allocation.converted)
@@ -91,13 +101,13 @@ class Supply:
         if (loaded := self._acquire_in_order(unit, detour)) is None:
             return self.borrow(piece)
         if unit in self.pipeline.resident and not allocations_of(piece.recipe):
-            piece.value = Evaluator(loaded.bytes_of, self.device)(piece.recipe)
+            piece.value = self._evaluator(loaded.bytes_of, self.device)(piece.recipe)
             return piece.value
         if unit.is_companion:  # The scratch memory may be in use by the unit that it accompanies.
-            return Evaluator(loaded.bytes_of, self.device)(piece.recipe)
+            return self._evaluator(loaded.bytes_of, self.device)(piece.recipe)
         if loaded is not self._made_from or self._evaluate is None:
             self._made_from, self._made = None, {}
-            self._evaluate = Evaluator(loaded.bytes_of, self.device, self.pipeline.scratch)
+            self._evaluate = self._evaluator(loaded.bytes_of, self.device, self.pipeline.scratch)
             self._made_from = loaded
         if piece.recipe not in self._made:
             self._made[piece.recipe] = self._evaluate(piece.recipe)
@@ -110,7 +120,7 @@ class Supply:
         self.pipeline.wait_for(piece.unit)
         loaded = self._acquire_in_order(piece.unit)
         assert loaded
-        return Evaluator(loaded.bytes_of, self.device).parts_of(piece.recipe)
+        return self._evaluator(loaded.bytes_of, self.device).parts_of(piece.recipe)
 
     def wait_at(self, piece: Piece, *_: object) -> None:
         """A hook for a block: calls that wait at its start hold less than those inside it."""
@@ -224,7 +234,7 @@ class Supply:
         loaded = self.pipeline.acquire(unit, detour)
         if unit not in self._converted:
             return loaded
-        evaluate = Evaluator(loaded.bytes_of, self.device)
+        evaluate = self._evaluator(loaded.bytes_of, self.device)
         for piece in self._pieces_of_unit[unit]:
             value = evaluate(piece.recipe)
             borrowed = shares_memory(value, loaded.memory)

@@ -3,7 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from layerfeed.pipeline.units import DEVICE_ALIGNMENT, Unit, Use, round_up, split_experts
+from layerfeed.pipeline.units import (
+    DEVICE_ALIGNMENT,
+    Unit,
+    Use,
+    picked_share,
+    round_up,
+    split_experts,
+)
 from layerfeed.storage._spread import spread
 
 UNITS_IN_A_RING = 4
@@ -68,6 +75,15 @@ class Allocation:
         """The share of the picked experts that must be read, if all are equally likely."""
         slots = self.host_experts.slots + self.device_experts.slots
         return max(0, 1 - slots / len(experts)) if experts else 0
+
+    def transferred_bytes(self, dense: Sequence[Unit], experts: Sequence[Unit]) -> int:
+        """The bytes that are copied to the device again for every token."""
+        if self.device is None:
+            return 0
+        resident = set(self.resident)
+        sent = sum(unit.stored_size for unit in dense if unit.recurs and unit not in resident)
+        missed = max(0, 1 - self.device_experts.slots / len(experts)) if experts else 0
+        return sent + round(missed * picked_share(experts) * sum(u.stored_size for u in experts))
 
     @property
     def total(self) -> Budget:

@@ -1,18 +1,25 @@
 """The queue of units in device memory, fed from the host queue by the copy stream."""
 
+import os
 import time
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 
+import torch
+
 from layerfeed.pipeline.budget import Tier
-from layerfeed.pipeline.device import Device, Event
+from layerfeed.pipeline.devices.interface import Device, Event
+from layerfeed.pipeline.devices.memory import DeviceMemory
 from layerfeed.pipeline.host_queue import READ_AHEAD_OF_KEPT, HostQueue
+from layerfeed.pipeline.memory import HostMemory
 from layerfeed.pipeline.ring import Ring
 from layerfeed.pipeline.shelf import Shelf
 from layerfeed.pipeline.units import DEVICE_ALIGNMENT, Loaded, Unit
 from layerfeed.storage._timeline import Timeline
 
 _HORIZON = 1024  # Units. It keeps the cost of a step apart from the size of the model.
+# The pattern is too large to travel inside a command, and is as badly aligned as weights can be.
+_PATTERN_BYTES, _PATTERN_OFFSET = 256 << 10, 8
 
 
 class DeviceQueue:
@@ -22,16 +29,21 @@ class DeviceQueue:
     waits for the copy of its unit. Host memory is refilled only once its copy has ended.
     """
 
-    def __init__(self, host: HostQueue, device: Device, tier: Tier, timeline: Timeline) -> None:
+    def __init__(
+        self, host: HostQueue, device: Device, tier: Tier, timeline: Timeline, largest_unit: int
+    ) -> None:
         self._host, self._device, self._timeline = host, device, timeline
-        ring_size = tier.ring - tier.ring % DEVICE_ALIGNMENT  # The homes follow it.
+        ring_size = min(tier.ring, max(device.largest_block, largest_unit))
+        ring_size -= ring_size % DEVICE_ALIGNMENT  # The homes follow it.
         self._ring = Ring(ring_size, lambda unit: unit.device, self._vacate)
         self._homes: dict[Unit, range] = {}
         end = ring_size
         for unit in tier.kept:
             self._homes[unit] = range(end, end := end + unit.device.size)
         self._shelf = Shelf(tier, self._homes, self._vacate, start=end)
-        self._memory = device.empty(self._shelf.end)
+        self._memory = DeviceMemory(
+            device, [range(ring_size), *self._homes.values(), *self._shelf.slots()]
+        )
         # The allocator may have handed over memory that queued kernels still use.
         device.copy_waits_for(device.mark_compute())
         self._freed: list[tuple[range, Event]] = []
@@ -39,8 +51,19 @@ class DeviceQueue:
         self._leaving_host: dict[Unit, Event] = {}
         self._left_host: list[Unit] = []
         self._sent_at: dict[Unit, float] = {}
-        device.pin(host.ring_memory.tensor)
-        device.pin(host.home_memory.tensor)
+
+    def copies_are_right(self) -> bool:
+        """Before any unit is read, send random bytes the way that units will go, and compare."""
+        ring, homes = self._host.ring_memory, self._host.home_memory
+        # Every streamed byte crosses the ring, so it has first call on what can be pinned.
+        ring.pin(range(len(ring.tensor)))
+        try:
+            # Twice, since a stale page or cache would still hold the pattern before.
+            return all(map(self._delivers_a_pattern, (ring, ring, homes, homes)))
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # The driver refuses such a copy.
+            return False
 
     def get(self, unit: Unit, upcoming: Iterable[Unit], used: Iterable[Unit]) -> Loaded:
         """Make a unit ready for the kernels that are queued next."""
@@ -55,8 +78,7 @@ class DeviceQueue:
             self._send(unit, source)
         self._top_up(window, upcoming)
         self._device.compute_waits_for(self._arrivals[unit])
-        span = self._find(unit)
-        return Loaded(self._memory[span.start : span.stop], unit.device)
+        return Loaded(self._memory[self._find(unit)], unit.device)
 
     def read_ahead(self, upcoming: Iterable[Unit], used: Iterable[Unit]) -> None:
         upcoming = list(islice(upcoming, _HORIZON))
@@ -69,6 +91,9 @@ class DeviceQueue:
             *([u for u in units if u not in self._homes] for units in (picked, likely))
         )
 
+    def unfilled_host_bytes(self) -> int:
+        return self._host.unfilled_host_bytes()
+
     def reset(self) -> None:
         self._device.drain()
         self._host.reset()
@@ -79,10 +104,22 @@ class DeviceQueue:
         self._freed, self._leaving_host, self._left_host = [], {}, []
 
     def close(self) -> None:
-        self._device.drain()
-        self._device.unpin_all()
-        self._host.close()
-        del self._memory
+        try:
+            self._device.drain()  # Kernels on any of the caller's streams may still read weights.
+        finally:
+            self._host.close()
+            del self._memory
+
+    def _delivers_a_pattern(self, memory: HostMemory) -> bool:
+        source = memory.tensor[_PATTERN_OFFSET:][:_PATTERN_BYTES]
+        target = self._memory.blocks[0][: len(source)]
+        if not (size := len(target)):
+            return True
+        memory.pin(range(_PATTERN_OFFSET, _PATTERN_OFFSET + size))
+        memory.buffer[_PATTERN_OFFSET:][:size] = pattern = os.urandom(size)
+        self._device.compute_waits_for(self._device.copy([(target, source[:size])]))
+        # A kernel reads it, as one will read the weights. Fetching the result waits for both.
+        return target.clone().cpu().numpy().tobytes() == pattern
 
     def _trim(self, units: Iterable[Unit], used: Iterable[Unit]) -> list[Unit]:
         needed = (unit for unit in units if not (unit in self._homes and unit in self._arrivals))
@@ -110,7 +147,7 @@ class DeviceQueue:
             for freed, event in self._freed
             if not (freed.start < span.stop and span.start < freed.stop)
         ]
-        target = Loaded(self._memory[span.start : span.stop], unit.device)
+        target = Loaded(self._memory[span], unit.device)
         copies = [(target.bytes_of(extent), source.bytes_of(extent)) for extent in unit.extents]
         self._sent_at[unit] = time.perf_counter()
         self._arrivals[unit] = self._leaving_host[unit] = self._device.copy(copies)

@@ -45,10 +45,6 @@ class ExpertQueue:
         self._picked, self._likely, self._lent = deque(), (), None
         self._queue.reset()
 
-    def close(self) -> None:
-        self._lent = None
-        self._queue.close()
-
     def _upcoming(self) -> list[Unit]:
         return [*self._picked, *self._likely] if self._read_ahead else []
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from layerfeed.pipeline.budget import Tier
+from layerfeed.pipeline.devices.interface import Pinner
 from layerfeed.pipeline.memory import HostMemory
 from layerfeed.pipeline.reader import Read, Reader
 from layerfeed.pipeline.ring import Ring
@@ -15,10 +16,11 @@ READ_AHEAD_OF_KEPT = 512 << 20
 class HostQueue:
     """A ring that units pass through, and a home for each kept unit.
 
-    It is driven by the compute thread, so nothing is read unless the model has moved on.
+    It is driven by the compute thread, so nothing is read unless the model has moved on. With a
+    `pinner`, memory is pinned just before it is first filled.
     """
 
-    def __init__(self, reader: Reader, tier: Tier) -> None:
+    def __init__(self, reader: Reader, tier: Tier, pinner: Pinner | None = None) -> None:
         self._reader = reader
         self._ring = Ring(tier.ring, lambda unit: unit.host, self._vacate)
         self._homes: dict[Unit, range] = {}
@@ -26,7 +28,8 @@ class HostQueue:
         for unit in sorted(tier.kept, key=lambda unit: -unit.host.alignment):
             self._homes[unit] = range(end, end := end + unit.host.size)
         self._shelf = Shelf(tier, self._homes, self._vacate, start=end)
-        self.ring_memory, self.home_memory = HostMemory(tier.ring), HostMemory(self._shelf.end)
+        self.ring_memory = HostMemory(tier.ring, pinner)
+        self.home_memory = HostMemory(self._shelf.end, pinner)
         self._urgent = False
         self._reads: dict[Unit, Read] = {}
 
@@ -58,6 +61,11 @@ class HostQueue:
     def get_if_ready(self, unit: Unit) -> Loaded | None:
         read = self._reads.get(unit)
         return self._loaded(unit) if read and read.done.is_set() and not read.error else None
+
+    def unfilled_host_bytes(self) -> int:
+        """The bytes of the homes that have yet to be read into, and so take no RAM for now."""
+        filled = sum(len(span) for unit, span in self._homes.items() if unit in self._reads)
+        return self._shelf.end - filled
 
     def give_back_idle_pages(self) -> None:
         if not self._ring.placed:
@@ -103,6 +111,7 @@ class HostQueue:
 
     def _start(self, unit: Unit, *, urgent: bool = False) -> None:
         memory, span = self._find(unit)
+        memory.pin(span)
         buffer = memory.buffer[span.start : span.stop]
         self._reads[unit] = self._reader.start(unit, buffer, urgent=urgent or self._urgent)
 

@@ -11,14 +11,14 @@ from typing import Protocol
 import torch
 
 from layerfeed._errors import LayerfeedError
-from layerfeed.pipeline.budget import Allocation, Tier
-from layerfeed.pipeline.device import Device, Event
-from layerfeed.pipeline.device_queue import DeviceQueue
+from layerfeed.pipeline.budget import Allocation, Budget
+from layerfeed.pipeline.devices.interface import Device, Event, TransferTimes, as_current
 from layerfeed.pipeline.expert_queue import ExpertQueue
 from layerfeed.pipeline.host_queue import HostQueue
 from layerfeed.pipeline.memory import HostMemory
 from layerfeed.pipeline.order import Order
 from layerfeed.pipeline.progress import ProgressBar
+from layerfeed.pipeline.queues import open_queues
 from layerfeed.pipeline.reader import Reader, chunk_size_for
 from layerfeed.pipeline.stats import Stats
 from layerfeed.pipeline.turns import Call, Turns
@@ -72,11 +72,13 @@ class Pipeline:
         self.passes = self.tokens = 0
         self.reader = Reader(source, chunk_size_for(allocation.host.ring))
         self._positions = {unit: position for position, unit in enumerate(units)}
+        self._take_memory(units, device, read_ahead=read_ahead)
         units, experts = split_experts(units)
         self.lends_whole_blocks = not (experts or allocation.companion)
         self.streamed_bytes = sum(unit.stored_size for unit in allocation.streamed(units))
         missed = allocation.expert_misses(experts) * picked_share(experts)
         self.streamed_bytes += round(missed * sum(unit.stored_size for unit in experts))
+        self.transferred_bytes = allocation.transferred_bytes(units, experts)
         self.recurring = [unit for unit in units if unit.recurs]
         self._order = Order([unit for unit in units if unit.use is not Use.LOOKUP])
         # If all is kept, it is loaded in one fixed order, so that no forecast can waste a read.
@@ -85,19 +87,11 @@ class Pipeline:
             self._load_order = sorted(units, key=lambda u: (u.use is Use.PRELUDE, not u.is_table))
         self._wants_prelude = False
         self._read_ahead = read_ahead
-        self._device = device
-        self._queue = self._open_queue(allocation.host, allocation.device)
-        self.experts: ExpertQueue | None = None
-        if experts:
-            queue = self._open_queue(allocation.host_experts, allocation.device_experts)
-            self.experts = ExpertQueue(queue, read_ahead=read_ahead)
-        self.scratch = self._empty(allocation.scratch)
-        self.tile = HostMemory(allocation.tile).tensor
-        self._companion_memory = self._empty(allocation.companion)
         self._companion: tuple[Unit, Loaded] | None = None
         self._loaded: Loaded | None = None
         self._settled: dict[Unit, Loaded | None] = {}
-        self.turns = Turns(self)
+        # Two threads must not use Apple's GPU at once.
+        self.turns = Turns(self, exclusive=self._torch_device.type == "mps")
         self.call_state: Callable[[], CallState | None] = lambda: None
         self._entries: dict[object, bool] = {}
         self._last_entries: dict[object, bool] = {}
@@ -121,13 +115,14 @@ class Pipeline:
             return
         # An exception, Ctrl-C above all, can land between any two lines of bookkeeping.
         call = Call()
-        try:
-            self.turns.arrive(call)
-            yield call
-            self._leave(call, None)
-        except BaseException as error:
-            self._leave(call, error)
-            raise
+        with as_current(self._torch_device):
+            try:
+                self.turns.arrive(call)
+                yield call
+                self._leave(call, None)
+            except BaseException as error:
+                self._leave(call, error)
+                raise
 
     @contextlib.contextmanager
     def one_pass(self, entry: object, *, whole: bool) -> Iterator[None]:
@@ -241,6 +236,23 @@ class Pipeline:
         self._settled[unit] = None
         self.release()
 
+    def transfer_times(self) -> TransferTimes:
+        """Wait for the queued computing, and return the totals since the first such call."""
+        return self._device.transfer_times() if self._device else TransferTimes()
+
+    def unclaimed(self) -> Budget:
+        """The part of the budgets that the system still counts as free, and that will be taken."""
+        allocation = self.allocation
+        waiting = (unit for unit in allocation.converted if unit not in self._settled)
+        converted = sum(unit.converted_size for unit in waiting)
+        host = self._queue.unfilled_host_bytes()
+        if self._queues.experts:
+            host += self._queues.experts.unfilled_host_bytes()
+        if not self.passes:
+            host += allocation.host.ring + allocation.host_experts.ring
+            host += 0 if self._device else allocation.scratch + allocation.tile
+        return Budget(host, converted) if self._device else Budget(host + converted)
+
     def stats(self) -> Stats:
         """Needs no turn."""
         total = self.allocation.total
@@ -262,18 +274,34 @@ class Pipeline:
     def close(self) -> None:
         """Needs no turn: a pass in another thread ends with an error."""
         self.loop.close()
+        # Our own threads cannot wait for the others. The memory unpins itself when it is collected.
         if self.loop.forked or threading.current_thread().name.startswith("layerfeed-"):
             return
         self.turns.wait_until_idle()
         self.progress.close()
         if hasattr(self, "_queue"):
-            self._queue.close()
-            if self.experts:
-                self.experts.close()
-            del self._queue, self.scratch, self.tile, self._companion_memory
+            queues, self.experts = self._queues, None
+            del self._queues, self._queue
+            queues.close()
+            del self.scratch, self.tile, self._companion_memory
         self.current = self._companion = self._loaded = None
         self._settled.clear()
         self.reader.forget()
+
+    def _take_memory(
+        self, units: Sequence[Unit], device: Device | None, *, read_ahead: bool
+    ) -> None:
+        allocation = self.allocation
+        self._torch_device = device.torch_device if device else torch.device("cpu")
+        with as_current(self._torch_device), contextlib.ExitStack() as on_failure:
+            self._queues = open_queues(self.reader, units, allocation, device, self.source.timeline)
+            on_failure.callback(self._queues.close)
+            self._queue, experts, self._device = self._queues
+            self.experts = ExpertQueue(experts, read_ahead=read_ahead) if experts else None
+            self.scratch = self._empty(allocation.scratch)
+            self.tile = HostMemory(allocation.tile).tensor
+            self._companion_memory = self._empty(allocation.companion)
+            on_failure.pop_all()
 
     def _begin_pass(self) -> None:
         self._entries, self._pass_began = {}, (time.perf_counter(), self.reader.stall_seconds)
@@ -347,12 +375,6 @@ class Pipeline:
         if self.experts:
             self.experts.reset()
         self._torn = False
-
-    def _open_queue(self, host: Tier, on_device: Tier | None) -> HostQueue | DeviceQueue:
-        queue = HostQueue(self.reader, host)
-        if self._device and on_device:
-            return DeviceQueue(queue, self._device, on_device, self.source.timeline)
-        return queue
 
     def _empty(self, size: int) -> torch.Tensor:
         return self._device.empty(size) if self._device else HostMemory(size).tensor

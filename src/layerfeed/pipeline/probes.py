@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 from layerfeed.pipeline.budget import Tier
+from layerfeed.pipeline.devices.interface import synchronize
 from layerfeed.pipeline.host_queue import HostQueue
 from layerfeed.pipeline.reader import Reader, chunk_size_for
 from layerfeed.pipeline.units import Unit
@@ -66,11 +67,11 @@ class Workload:
 
     def _seconds(self, work: Callable[[], object]) -> float:
         times: list[float] = []
+        synchronize(self._device)
         while len(times) < 3 or (sum(times) < _ENOUGH_SECONDS and len(times) < 40):
             began = time.perf_counter()
             work()
-            if self._device.type != "cpu":
-                getattr(torch, self._device.type).synchronize()
+            synchronize(self._device)
             times.append(time.perf_counter() - began)
         return statistics.median(times)
 

@@ -32,6 +32,11 @@ class Shelf:
         self._uses: Counter[Unit] = Counter()
         self._hand = 0
 
+    def slots(self) -> list[range]:
+        size = self._tier.slot_size
+        starts = (self._start + slot * size for slot in range(self._tier.slots))
+        return [range(start, start + size) for start in starts]
+
     def offer(self, picked: Sequence[Unit], likely: Sequence[Unit], busy: Container[Unit]) -> None:
         """Units that are `busy` are in the ring already, and stay there."""
         if not self._tier.slots:

@@ -11,7 +11,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from layerfeed._errors import LayerfeedError
@@ -30,12 +29,12 @@ class Call:
     def __init__(self) -> None:
         self.thread = threading.get_ident()
         self.cancelled = threading.Event()
-        self.while_parked: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
         self.state: dict[Any, Any] | None = None
         self.woken = threading.Event()
         self.ticket: int | None = None  # Its place in the line, while it waits.
         self.wants: object = None
         self.place: Place = (0, 0)
+        self.is_exclusive = False  # Whether no other call may run between its passes.
         self.at_gate = self.in_pass = self.must_not_park = False
         self.away_since: float | None = None
         self.request: list[Any] = []
@@ -51,8 +50,10 @@ class Host(Protocol):
 
 
 class Turns:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    """With `exclusive`, every call keeps its turn between its passes, however long that takes."""
+
+    def __init__(self, host: Host, *, exclusive: bool = False) -> None:
+        self._host, self._exclusive = host, exclusive
         self._mutex = threading.RLock()
         self._calls: dict[int, Call] = {}
         self._holder: Call | None = None
@@ -178,10 +179,9 @@ class Turns:
                     call.ticket = None
             if not stays:
                 self._host.pauses()
-                with call.while_parked():
-                    with self._mutex:
-                        self._pass_on(call)
-                    self._await_turn(call)
+                with self._mutex:
+                    self._pass_on(call)
+                self._await_turn(call)
         _check_wanted(call)
 
     def _await_turn(self, call: Call) -> None:
@@ -192,11 +192,16 @@ class Turns:
             self._host.check_usable()
             _check_wanted(call)
             with self._mutex:
-                away = self._holder and self._holder.away_since
-                is_late = away and time.monotonic() - away > _PATIENCE_SECONDS
-                self._pass_on(self._holder if is_late else None)
+                self._pass_on(self._holder if self._holder_is_late() else None)
         self._host.check_usable()
         self._host.resumes(call)
+
+    def _holder_is_late(self) -> bool:
+        holder = self._holder
+        if holder is None or holder.is_exclusive or self._exclusive:
+            return False
+        away_since = holder.away_since
+        return away_since is not None and time.monotonic() - away_since > _PATIENCE_SECONDS
 
     def _pass_on(self, holder: Call | None) -> None:
         """Give the turn to the next call, if `holder` has it. Needs the mutex."""

@@ -13,12 +13,14 @@ import torch
 from transformers.cache_utils import DynamicLayer
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from layerfeed.models.recipes import map_leaves
 from layerfeed.models.speculation import obstacles
 from layerfeed.models.speculation.chain import LONGEST, Chain
 from layerfeed.models.speculation.costs import PassCosts
 from layerfeed.models.speculation.decoding import IgnoresTreesError, Pace, Rules, TreeDecoder
 from layerfeed.models.speculation.drafters import Calibration, Drafter, LookupDrafter, ModelDrafter
-from layerfeed.models.speculation.tree import CACHE, Context
+from layerfeed.models.speculation.tree import Context
+from layerfeed.models.traits import CACHE
 from layerfeed.pipeline.pipeline import Pipeline
 
 log = logging.getLogger("layerfeed")
@@ -33,6 +35,10 @@ def in_a_batch() -> Iterator[None]:
         yield
     finally:
         _in_a_batch.reset(token)
+
+
+def is_in_a_batch() -> bool:
+    return _in_a_batch.get()
 
 
 def steer(generator: Any) -> Any:
@@ -116,13 +122,15 @@ class Speculation:
         return GenerateDecoderOnlyOutput(sequences=sequences, **outputs)
 
     def _by_chains(self, model: Any, ids: torch.Tensor, rules: Rules, inputs: Any) -> Any:
-        config = copy.copy(rules.config)
+        # transformers' plain loop takes inputs that are on the CPU, and its assisted one does not.
+        given_on, config = ids.device, copy.copy(rules.config)
+        ids, inputs = map_leaves((ids, inputs), torch.Tensor, lambda each: each.to(model.device))
         config.cache_implementation = None  # The cache has been made.
         if self._draft is None:
             config.prompt_lookup_num_tokens = 10 if self._exact else LONGEST
         token = _chain.set(None if self._exact else self._chain)
         try:
-            return inspect.unwrap(type(model)._assisted_decoding)(  # Its tokens are counted once.
+            output = inspect.unwrap(type(model)._assisted_decoding)(  # Its tokens are counted once.
                 model,
                 ids,
                 logits_processor=rules.process,
@@ -135,6 +143,10 @@ class Speculation:
             )
         finally:
             _chain.reset(token)
+        if isinstance(output, torch.Tensor):
+            return output.to(given_on)
+        output.sequences = output.sequences.to(given_on)
+        return output
 
 
 def _say(said: set[str], reason: str) -> None:

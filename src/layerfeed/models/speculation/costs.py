@@ -7,11 +7,13 @@ from contextlib import contextmanager
 from itertools import accumulate
 from typing import NamedTuple
 
+from layerfeed.pipeline.devices.interface import TransferTimes
 from layerfeed.pipeline.pipeline import Pipeline
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 # Guesses for the first pass: bytes a second, and the most tokens to risk.
 _DISK, _NETWORK = (4e9, 8), (3e8, 96)
+_PCIE = 12e9
 _MOST_GROWTH = 4
 _TOKENS_PER_DOUBLING = 0.85
 
@@ -27,20 +29,36 @@ class PassCosts:
     def __init__(self, pipeline: Pipeline, *, is_remote: bool) -> None:
         self._pipeline = pipeline
         speed, self.most_tokens = _NETWORK if is_remote else _DISK
-        self._guess = pipeline.streamed_bytes / speed
+        self._guess = max(pipeline.streamed_bytes / speed, pipeline.transferred_bytes / _PCIE)
         self._timings: dict[int, _Timing] = {}
 
     @contextmanager
     def timing(self, tokens: int) -> Iterator[None]:
-        before, began = self._pipeline.stats(), time.perf_counter()
+        """Copying weights to a device counts as reading: it takes no longer for more tokens."""
+        pipeline = self._pipeline
+        transfer_before = self._transfer_times()
+        before, began = pipeline.stats(), time.perf_counter()
         yield
-        seconds, after = time.perf_counter() - began, self._pipeline.stats()
+        transfer_after = self._transfer_times()  # Until now, a device's work was only queued.
+        seconds, after = time.perf_counter() - began, pipeline.stats()
+        reading = after.read_seconds - before.read_seconds
         stalled = after.stall_seconds - before.stall_seconds
-        reading, computing = after.read_seconds - before.read_seconds, max(1e-6, seconds - stalled)
+        copying = transfer_after.copying - transfer_before.copying
+        waiting = transfer_after.waiting - transfer_before.waiting
+        computing = max(1e-6, seconds - stalled - waiting)
         if not before.passes:  # It also loaded what is kept.
-            share = min(1, after.streamed_bytes / max(1, after.bytes_read + after.bytes_from_cache))
-            seconds, reading = computing + stalled * share, reading * share
-        self.record(_Timing(tokens, seconds, computing, reading))
+            loaded = max(1, after.bytes_read + after.bytes_from_cache)
+            read_again = min(1, pipeline.streamed_bytes / loaded)
+            copied_again = min(1, pipeline.transferred_bytes / loaded)
+            reading, copying = reading * read_again, copying * copied_again
+            seconds = computing + stalled * read_again + waiting * copied_again
+        self.record(_Timing(tokens, seconds, computing, max(reading, copying)))
+
+    def _transfer_times(self) -> TransferTimes:
+        if self._pipeline.allocation.device is None:
+            return TransferTimes()
+        with self._pipeline.turn():
+            return self._pipeline.transfer_times()
 
     def record(self, new: _Timing) -> None:
         key = round(2 * math.log2(new.tokens))

@@ -7,9 +7,10 @@ import torch
 from transformers import DynamicCache, EosTokenCriteria, MaxLengthCriteria
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from layerfeed.models import footprint
+from layerfeed.models import traits
 from layerfeed.models.speculation.decoding import Rules
-from layerfeed.models.speculation.tree import CACHE, window_of
+from layerfeed.models.speculation.tree import window_of
+from layerfeed.models.traits import CACHE
 
 _USUAL = {CACHE, "use_cache", "logits_to_keep", "attention_mask", "position_ids"}
 _USUAL |= {"synced_gpus", "tokenizer"}
@@ -31,7 +32,7 @@ def to_any_draft(model: Any, ids: torch.Tensor, config: Any, inputs: dict[str, A
         return f"the input has {extra[0]}"
     if not _is_plain(ids, inputs) or cache.get_seq_length() >= ids.shape[1]:
         return "the prompt is padded, or has positions of its own"
-    if config.max_length > (footprint.stretches_from(model) or sys.maxsize):
+    if config.max_length > (traits.stretches_from(model) or sys.maxsize):
         return "the model's rotary table changes with the length of each pass"
     code = sys.modules[type(model.get_decoder()).__module__]
     if _outgrows_window(model, config) and not hasattr(code, "create_sliding_window_causal_mask"):
@@ -42,13 +43,13 @@ def to_any_draft(model: Any, ids: torch.Tensor, config: Any, inputs: dict[str, A
 def takes_trees(model: Any) -> bool:
     """Whether a token's numbers follow from the mask and the positions that it is given."""
     config = model.config.get_text_config(decoder=True)
-    if config._attn_implementation not in ("sdpa", "eager") or not footprint.takes(model, CACHE):
+    if config._attn_implementation not in ("sdpa", "eager") or not traits.takes(model, CACHE):
         return False
     kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
     return (
-        footprint.obeys_mask(model)
+        traits.obeys_mask(model)
         and kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
-        and not footprint.setting(config, "attention_chunk_size")
+        and not traits.setting(config, "attention_chunk_size")
     )
 
 
@@ -72,7 +73,7 @@ def to_chains(model: Any, draft: Any, rules: Rules, cache: Any) -> str | None:
         return None
     if len({each.config.get_text_config().vocab_size for each in (model, draft)}) > 1:
         return "its vocabulary has another size"
-    is_short = rules.config.max_length > (footprint.context_length(draft) or sys.maxsize)
+    is_short = rules.config.max_length > (traits.context_length(draft) or sys.maxsize)
     return "its context is too short" if is_short or _outgrows_window(draft, rules.config) else None
 
 
@@ -80,10 +81,10 @@ def _can_go_back(model: Any) -> bool:
     if getattr(model, "_is_stateful", False) or getattr(model, "_supported_generation_modes", None):
         return False
     # Some older models have no cache, or cannot take several new tokens on top of one.
-    if not (model._supports_attention_backend and footprint.takes(model, CACHE)):
+    if not (model._supports_attention_backend and traits.takes(model, CACHE)):
         return False
     is_croppable = getattr(DynamicCache(config=model.config), "is_croppable", True)
-    return is_croppable and not footprint.has_recurrence(model)
+    return is_croppable and not traits.has_recurrence(model)
 
 
 def _outgrows_window(model: Any, config: Any) -> bool:

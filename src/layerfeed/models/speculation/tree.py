@@ -1,18 +1,15 @@
 """A tree of candidate tokens, and running a model on all of it in one call."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from transformers import DynamicCache
-from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from layerfeed.models.footprint import context_length, setting, takes
+from layerfeed.models.traits import CACHE, context_length, setting, takes
 
 # Longer runs of context go through the model first, without a mask of tokens by tokens.
 _MOST_MASKED = 1024
-# The name of the cache's argument, which differs between versions of transformers.
-(CACHE,) = {each.name for each in fields(GenerateDecoderOnlyOutput)} & {"cache", "past_key_values"}
 
 
 @dataclass(eq=False)

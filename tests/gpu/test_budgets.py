@@ -1,33 +1,10 @@
-"""Whole models through the device ring: on the late device, and on CUDA where there is one."""
-
-import dataclasses
+"""Whole models through the device ring, under each kind of budget."""
 
 import pytest
 import torch
 
-from layerfeed import LayerfeedError, _auto, _options
-from layerfeed.models import opening
+from layerfeed import LayerfeedError
 from tests.support.checkpoints import IDS, greedy, reference, weight_bytes, write_llama
-from tests.support.late_device import LateDevice
-
-
-@pytest.fixture(params=["late", pytest.param("cuda", marks=pytest.mark.gpu)])
-def on_device(request, stream, monkeypatch):
-    def open_on_late_device(source, *, device_memory, **options):
-        limit = _options._limit(device_memory, "device_memory")
-        monkeypatch.setattr(
-            opening, "open_device", lambda _: LateDevice(1, synchronous_compute=True)
-        )
-        monkeypatch.setattr(
-            _auto,
-            "open_model",
-            lambda at, how: opening.open_model(at, dataclasses.replace(how, device_memory=limit)),
-        )
-        return stream(source, **options)
-
-    if request.param == "late":
-        return open_on_late_device
-    return lambda source, **options: stream(source, device="cuda", **options)
 
 
 @pytest.mark.parametrize(
@@ -35,11 +12,11 @@ def on_device(request, stream, monkeypatch):
 )
 @pytest.mark.parametrize(("kind", "dtype"), [("qwen2", None), ("mixtral", torch.float16)])
 @pytest.mark.parametrize("exact", [False, True])
-def test_budgets(on_device, tmp_path, host, device, kind, dtype, exact):
+def test_budgets(on_gpu, tmp_path, host, device, kind, dtype, exact):
     folder = write_llama(tmp_path, kind=kind, num_hidden_layers=8)
     size = weight_bytes(folder)
     host, device = (share if share == "min" else int(share * size) for share in (host, device))
-    model = on_device(folder, host_memory=host, device_memory=device, dtype=dtype, exact=exact)
+    model = on_gpu(folder, host_memory=host, device_memory=device, dtype=dtype, exact=exact)
     loaded = reference(folder, dtype=dtype).to(model.device).requires_grad_(False)
     ids = IDS.to(model.device)
     tolerance = 1e-2 if dtype else 1e-4
@@ -56,15 +33,15 @@ def test_budgets(on_device, tmp_path, host, device, kind, dtype, exact):
 
 @pytest.mark.parametrize(("host", "device"), [("min", "1GB"), ("1GB", "min"), ("1GB", "1GB")])
 @pytest.mark.parametrize("tied", [False, True])
-def test_a_model_that_fits_either_tier_is_read_once(on_device, tmp_path, host, device, tied):
+def test_a_model_that_fits_either_tier_is_read_once(on_gpu, tmp_path, host, device, tied):
     folder = write_llama(tmp_path, num_hidden_layers=12, tie_word_embeddings=tied)
-    model = on_device(folder, host_memory=host, device_memory=device)
+    model = on_gpu(folder, host_memory=host, device_memory=device)
     greedy(model, count=5)
     assert (
         model.feed.stats().bytes_read <= weight_bytes(folder) + 5 * IDS.numel() * 256
     )  # And rows.
 
 
-def test_too_little_device_memory(on_device, tiny):
+def test_too_little_device_memory(on_gpu, tiny):
     with pytest.raises(LayerfeedError, match=r"device_memory=\d+"):
-        on_device(tiny, device_memory=10)
+        on_gpu(tiny, device_memory=10)

@@ -1,6 +1,7 @@
 """How much memory is free, and what `"auto"` means for a budget."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +10,11 @@ import torch
 
 # The rest is left for activations, the KV cache and the user's own program.
 _SHARE, _RESERVE = 0.75, 512 << 20
+_UNIFIED_RING = 1 << 30
+# Only torch's allocators for CUDA and XPU have an exception of their own.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|allocate memory|not enough memory|ALLOC_FAILED|bad_alloc|Invalid buffer size"
+)
 # The files of cgroup v2 and v1: the limit, the usage, and the part of that which can be reclaimed.
 _CGROUP_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file"))
 _CGROUP_V1 = (
@@ -22,9 +28,21 @@ def auto_host_budget() -> int:
     return _leave_room(free_bytes(torch.device("cpu")))
 
 
-def auto_device_budget(device: torch.device) -> int:
-    can_tell = device.type == "mps" or hasattr(getattr(torch, device.type), "mem_get_info")
-    return _leave_room(free_bytes(device)) if can_tell else 0
+def auto_budgets(device: torch.device, host: int | None, on_device: int | None) -> tuple[int, int]:
+    """The host's and the device's budgets, given the sizes that the user chose, if any."""
+    automatic = auto_host_budget()
+    if not shares_host_memory(device):
+        can_tell = hasattr(getattr(torch, device.type), "mem_get_info")
+        return automatic, _leave_room(free_bytes(device)) if can_tell else 0
+    # A weight that the device keeps needs no copy in a pass, so the host gets little but a ring.
+    if on_device is None:
+        ring = min(automatic // 8, _UNIFIED_RING) if host is None else host
+        on_device = min(_leave_room(free_bytes(device)), max(0, automatic - ring))
+    return max(0, automatic - on_device), on_device
+
+
+def shares_host_memory(device: torch.device) -> bool:
+    return device.type == "mps"
 
 
 def free_bytes(device: torch.device) -> int:
@@ -34,9 +52,15 @@ def free_bytes(device: torch.device) -> int:
         unused = backend.memory_reserved(device) - backend.memory_allocated(device)
         return int(backend.mem_get_info(device)[0] + unused)
     limits = [psutil.virtual_memory().available, *container_headroom()]
-    if device.type == "mps":  # It shares the host's memory.
+    if shares_host_memory(device):
         limits.append(backend.recommended_max_memory() - backend.driver_allocated_memory())
     return min(limits)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def _leave_room(free: int) -> int:

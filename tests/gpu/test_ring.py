@@ -1,0 +1,152 @@
+"""The rings and their waits, without a model."""
+
+import contextlib
+import random
+import sys
+
+import pytest
+import torch
+
+from layerfeed.pipeline.budget import Allocation, Tier
+from layerfeed.pipeline.devices import pinning
+from layerfeed.pipeline.devices.blocking import BlockingDevice
+from layerfeed.pipeline.devices.cuda import CudaDevice, CudaPinner
+from layerfeed.pipeline.pipeline import Pipeline
+from layerfeed.pipeline.units import Unit
+from layerfeed.storage._loop import StoreLoop
+from layerfeed.storage._registry import Location
+from layerfeed.storage._source import Source
+from layerfeed.storage._tensors import Extent
+from tests.pipeline.test_properties import check_random_demands
+
+CUDA = torch.device("cuda", 0)
+DATA = random.Random(0).randbytes(400_000)
+# Each is a method of the device, and the function that calls it.
+WAITS = [
+    ("copy_waits_for", "__init__"),
+    ("copy_waits_for", "_send"),
+    ("compute_waits_for", "_delivers_a_pattern"),
+    ("compute_waits_for", "get"),
+    ("compute_waits_for", "resumes"),
+    ("host_waits_for", "_collect_copies"),
+    ("has_passed", "_collect_copies"),
+    ("drain", "reset"),
+    ("drain", "close"),
+]
+
+
+class Forgetful(CudaDevice):
+    """Notes the waits that it is asked for, and leaves one of them out."""
+
+    def __init__(self, without=None):
+        super().__init__(CUDA)
+        self.waits_seen = set()
+        for method in {method for method, _ in WAITS}:
+            setattr(self, method, self._unless(without, method, getattr(self, method)))
+        if without == ("drain", "close"):  # Unpinning waits too, and would cover for it.
+            self.pinner = None
+
+    def _unless(self, without, method, wait):
+        def maybe_wait(*event):
+            self.waits_seen.add(name := (method, sys._getframe(1).f_code.co_name))
+            return True if name == without else wait(*event)
+
+        return maybe_wait
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "data").write_bytes(DATA)
+    return tmp_path
+
+
+def open_pipeline(folder, device, chance):
+    loop = StoreLoop(Location(folder))
+    file = loop.run(loop.store.stat("data"))
+    units = [
+        Unit(str(n), [Extent(file, n * 30_000 + at, chance.randint(1, 9000)) for at in (3, 15_000)])
+        for n in range(12)
+    ]
+    largest = max(max(unit.host.size, unit.device.size) for unit in units)
+    kept = chance.sample(units, 4)
+    allocation = Allocation(
+        Tier(largest * chance.randint(1, 4), kept[:2]),
+        Tier(largest * chance.randint(1, 4), kept[2:]),
+        scratch=largest,
+    )
+    return Pipeline(Source(loop), units, allocation, device), units
+
+
+def wrong_units(folder, device, seed):
+    """Run passes with skips, repeats, an abandoned pass and changes of stream."""
+    chance, results = random.Random(seed), []
+    pipeline, units = open_pipeline(folder, device, chance)
+
+    def consume(unit):
+        loaded = pipeline.acquire(unit)
+        for extent in unit.extents:
+            torch.cuda._sleep(200_000)  # On a real card, it lets the host run ahead.
+            staged = pipeline.scratch[: extent.size].copy_(loaded.bytes_of(extent))
+            results.append((extent, staged.clone()))
+
+    for number in range(5):
+        with (
+            torch.cuda.stream(torch.cuda.Stream() if number else None),
+            contextlib.suppress(InterruptedError),
+            pipeline.turn(),
+            pipeline.one_pass(0, whole=True),
+        ):
+            for unit in units:
+                consume(unit if chance.random() < 0.9 else chance.choice(units))
+                if number == 2 and unit is units[6]:
+                    raise InterruptedError
+    pipeline.close()
+    torch.cuda.synchronize()
+    return sum(
+        result.cpu().numpy().tobytes() != DATA[extent.offset : extent.offset + extent.size]
+        for extent, result in results
+    )
+
+
+def test_every_byte_is_right(folder):
+    waits = set()
+    for seed in range(60):
+        device = Forgetful()
+        assert wrong_units(folder, device, seed) == 0
+        waits |= device.waits_seen
+    assert waits == set(WAITS)
+
+
+@pytest.mark.parametrize("wait", WAITS, ids="-in-".join)
+def test_each_wait_is_needed(folder, simulator, wait):
+    def races(seed):
+        wrong_units(folder, Forgetful(wait), seed)
+        return any(fault.startswith("race") for fault in simulator.take_faults())
+
+    assert any(map(races, range(200)))
+
+
+def test_unpinning_needs_its_own_wait(folder, simulator, monkeypatch):
+    monkeypatch.setattr(CudaDevice, "drain", lambda _: None)
+    monkeypatch.setattr(CudaPinner, "drain", lambda _: None)
+    for seed in range(10):
+        wrong_units(folder, CudaDevice(CUDA), seed)
+    assert "race: memory was unpinned under a copy" in simulator.take_faults()
+
+
+def test_units_that_lie_across_pinned_pieces(folder, monkeypatch):
+    monkeypatch.setattr(pinning, "PIECE", 4096)
+    for seed in range(10):
+        device = Forgetful()
+        assert wrong_units(folder, device, seed) == 0
+        assert ("compute_waits_for", "get") in device.waits_seen  # It did not fall back.
+
+
+def test_blocking_copies(folder):
+    for seed in range(10):
+        assert wrong_units(folder, BlockingDevice(CUDA), seed) == 0
+
+
+@pytest.mark.parametrize("seed", range(1, 120, 2))
+def test_no_deadlock_no_overrun_and_the_right_bytes(seed, monkeypatch):
+    check_random_demands(seed, monkeypatch, CudaDevice(CUDA))

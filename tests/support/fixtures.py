@@ -1,0 +1,92 @@
+"""The fixtures that all tests share."""
+
+import dataclasses
+import gc
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from layerfeed import AutoModel
+from layerfeed.batch import _room
+from tests.support.checkpoints import write_llama, write_tokenizer
+from tests.support.file_server import FileServer
+from tests.support.s3_server import S3Server
+
+torch.set_num_threads(1)
+gc.set_threshold(50_000)  # With torch and transformers loaded, each full collection is slow.
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture
+def stream():
+    """`AutoModel.from_pretrained` on the CPU at the least memory, closed after the test."""
+    feeds = []
+
+    def open_model(source, **options):
+        model = AutoModel.from_pretrained(
+            source, **{"device": "cpu", "host_memory": "min"} | options
+        )
+        feeds.append(model.feed)
+        return model
+
+    yield open_model
+    for feed in feeds:
+        feed.close()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A sharded Llama with a tokenizer. Tests that change it take `copy`."""
+    folder = write_llama(tmp_path_factory.mktemp("tiny"), shard_size="200KB")
+    write_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture
+def copy(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "copy")
+
+
+@pytest.fixture
+def server(copy):
+    with FileServer(copy) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.url)
+    return s3_server
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setenv("LAYERFEED_RETRY_SECONDS", "1")
+
+
+@pytest.fixture
+def hub_cache(tmp_path, monkeypatch):
+    """An empty Hub cache."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+    return tmp_path / "hub-cache"
+
+
+@pytest.fixture
+def resize(monkeypatch):
+    """Changes fields of the `Room` that a batch finds."""
+
+    def change(**fields):
+        measure = _room.measure
+        monkeypatch.setattr(
+            _room, "measure", lambda *given: dataclasses.replace(measure(*given), **fields)
+        )
+
+    return change
