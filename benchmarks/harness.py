@@ -44,16 +44,24 @@ def peer_python() -> str:
     return str(python)
 
 
-def run_apart(contender: Callable[..., Any], *arguments: Any, peer: bool = False) -> Any:
-    """Call a function of the running benchmark in a new process, and return its result."""
-    module = sys.modules["__main__"].__spec__.name  # type: ignore[union-attr]
+def run_apart(
+    contender: Callable[..., Any],
+    *arguments: Any,
+    peer: bool = False,
+    setup: str = "",
+    timeout: float | None = None,
+) -> Any:
+    """Call a function in a new process, after the statements in `setup`, and return its result."""
+    module = sys.modules[contender.__module__].__spec__.name  # type: ignore[union-attr]
     code = (
-        f"import json, sys, {module} as m; "
+        f"{setup}\nimport json, sys, {module} as m; "
         f"print('\\n' + json.dumps(m.{contender.__name__}(*json.loads(sys.argv[1]))))"
     )
     python = peer_python() if peer else sys.executable
     command = [python, "-c", code, json.dumps(arguments, default=str)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        command, cwd=ROOT, capture_output=True, text=True, timeout=timeout, check=False
+    )
     if done.returncode:
         raise SystemExit(f"{contender.__name__} failed:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.splitlines()[-1])

@@ -101,6 +101,8 @@ def _memory(simulator):
         "mem_get_info": mem_get_info,
         "memory_allocated": lambda device=None: state.allocated,
         "memory_reserved": lambda device=None: state.allocated,
+        "max_memory_allocated": lambda device=None: state.peak,
+        "reset_peak_memory_stats": lambda device=None: setattr(state, "peak", state.allocated),
         "empty_cache": lambda: None,
     }
 

@@ -65,7 +65,7 @@ def assert_right(model, folder, **options):
     """Twice, since the second pass follows another plan than the first."""
     expected = reference_logits(folder, **options)
     for _ in range(2):
-        torch.testing.assert_close(model(input_ids=IDS).logits, expected)
+        torch.testing.assert_close(model(input_ids=IDS.to(model.device)).logits.cpu(), expected)
 
 
 def greedy(model, ids=IDS, count=4, **options):

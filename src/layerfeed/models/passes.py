@@ -79,6 +79,8 @@ def as_one_call(generate: Callable[..., Any]) -> Callable[..., Any]:
         with feed._pipeline.turn():
             feed._generating += 1
             try:
+                if feed._speculation:
+                    return feed._speculation.generate(self, generate, *args, **kwargs)
                 return generate(self, *args, **kwargs)
             finally:
                 feed._generating -= 1

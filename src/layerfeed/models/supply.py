@@ -153,6 +153,8 @@ class Supply:
         rows: torch.Tensor = self.pipeline.turns.together(
             table, wanted, partial(self._serve, table)
         )
+        if rows.is_cuda:  # Another call may have made them, on a stream that could reuse them.
+            rows.record_stream(torch.cuda.current_stream(self.device))
         return rows[positions.to(self.device)]
 
     def _serve(self, table: Weight, requests: list[torch.Tensor]) -> list[torch.Tensor]:

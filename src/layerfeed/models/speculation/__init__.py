@@ -24,6 +24,8 @@ from layerfeed.models.traits import CACHE
 from layerfeed.pipeline.pipeline import Pipeline
 
 log = logging.getLogger("layerfeed")
+# They may hold tensors that are where the prompt is.
+_OWN_RULES = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 _in_a_batch = contextvars.ContextVar("in_a_batch", default=False)
 _chain: contextvars.ContextVar[Chain | None] = contextvars.ContextVar("chain", default=None)
 
@@ -67,6 +69,26 @@ class Speculation:
     def decline(self, reason: str) -> None:
         _say(self._said, reason)
 
+    def generate(
+        self, model: Any, generate: Callable[..., Any], /, *args: Any, **options: Any
+    ) -> Any:
+        """transformers' plain loop takes a prompt on the CPU, and its assisted one does not.
+
+        So the prompt moves before `generate` makes its rules for it, and the result moves back.
+        """
+        ids: Any = args[0] if args else options.get("input_ids", options.get("inputs"))
+        is_elsewhere = isinstance(ids, torch.Tensor) and ids.device != model.device
+        has_own_rules = len(args) > 1 or any(options.get(name) for name in _OWN_RULES)
+        if not is_elsewhere or has_own_rules or self._can_use_trees(model):
+            return generate(model, *args, **options)
+        args, options = _moved((args, options), model.device)
+        output = generate(model, *args, **options)
+        if isinstance(output, torch.Tensor):
+            return output.to(ids.device)
+        for name in {"sequences", "scores", "logits"} & output.keys():
+            output[name] = _moved(output[name], ids.device)
+        return output
+
     def sample(
         self, model: Any, plain: Callable[[], Any], ids: torch.Tensor, rules: Rules, inputs: Any
     ) -> Any:
@@ -84,17 +106,20 @@ class Speculation:
                     if not isinstance(error, IgnoresTreesError):
                         raise
                     self._takes_trees = False
-            reason = obstacles.to_chains(model, self._draft, rules, inputs[CACHE])
+            reason = obstacles.to_chains(model, self._draft, ids, rules, inputs[CACHE])
         if reason:
             self.decline(reason)
             return plain()
         return self._by_chains(model, ids, rules, inputs)
 
-    def _context_for_trees(self, model: Any, cache: Any) -> Context | None:
+    def _can_use_trees(self, model: Any) -> bool:
         if self._takes_trees is None:
             models = filter(None, (model, self._draft))
             self._takes_trees = not self._exact and all(map(obstacles.takes_trees, models))
-        if not self._takes_trees:
+        return self._takes_trees
+
+    def _context_for_trees(self, model: Any, cache: Any) -> Context | None:
+        if not self._can_use_trees(model):
             return None
         if not (getattr(cache, "_is_user_defined", False) or cache.get_seq_length()):
             return Context(model)
@@ -122,15 +147,13 @@ class Speculation:
         return GenerateDecoderOnlyOutput(sequences=sequences, **outputs)
 
     def _by_chains(self, model: Any, ids: torch.Tensor, rules: Rules, inputs: Any) -> Any:
-        # transformers' plain loop takes inputs that are on the CPU, and its assisted one does not.
-        given_on, config = ids.device, copy.copy(rules.config)
-        ids, inputs = map_leaves((ids, inputs), torch.Tensor, lambda each: each.to(model.device))
+        config = copy.copy(rules.config)
         config.cache_implementation = None  # The cache has been made.
         if self._draft is None:
             config.prompt_lookup_num_tokens = 10 if self._exact else LONGEST
         token = _chain.set(None if self._exact else self._chain)
         try:
-            output = inspect.unwrap(type(model)._assisted_decoding)(  # Its tokens are counted once.
+            return inspect.unwrap(type(model)._assisted_decoding)(  # Its tokens are counted once.
                 model,
                 ids,
                 logits_processor=rules.process,
@@ -143,10 +166,10 @@ class Speculation:
             )
         finally:
             _chain.reset(token)
-        if isinstance(output, torch.Tensor):
-            return output.to(given_on)
-        output.sequences = output.sequences.to(given_on)
-        return output
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    return map_leaves(value, torch.Tensor, lambda tensor: tensor.to(device))
 
 
 def _say(said: set[str], reason: str) -> None:

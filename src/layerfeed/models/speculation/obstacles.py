@@ -53,11 +53,13 @@ def takes_trees(model: Any) -> bool:
     )
 
 
-def to_chains(model: Any, draft: Any, rules: Rules, cache: Any) -> str | None:
+def to_chains(model: Any, draft: Any, ids: torch.Tensor, rules: Rules, cache: Any) -> str | None:
     """transformers' loop shows rejected tokens to processors, and stops only between passes."""
     for each in filter(None, (model, draft)):
         if not _can_go_back(each):
             return f"{type(each).__name__} cannot take back a token"
+    if ids.device != model.device:
+        return "the prompt is not on the model's device"
     if cache.get_seq_length():
         return "it cannot go on from this cache"
     for rule in rules.process:

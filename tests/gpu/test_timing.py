@@ -1,0 +1,114 @@
+"""What drafts and `plan` take a pass on a GPU to cost, by the simulator's virtual clock."""
+
+import pytest
+import torch
+import transformers
+
+from layerfeed import plan
+from layerfeed.models.speculation import costs
+from tests.models.test_speculation import ONE, assert_same, write_confident
+from tests.support.checkpoints import greedy, reference, weight_bytes
+
+LINK = 200_000  # Bytes a second, at which a pass over the tiny model takes seconds.
+ALL_IN_RAM = {"host_memory": "auto", "device_memory": "150kB"}
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return write_confident(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="module")
+def draft(tmp_path_factory):
+    return write_confident(tmp_path_factory.mktemp("draft"), 0.01)
+
+
+@pytest.fixture
+def clock(simulator, monkeypatch):
+    """Time passes only while the host waits for the device, and by a tick when it is read."""
+
+    def now():
+        simulator.state.now += 1e-7
+        return simulator.state.now
+
+    simulator.state.link_bytes_per_second, simulator.state.kernel_seconds = LINK, 1e-4
+    monkeypatch.setattr("time.perf_counter", now)
+    return simulator.state
+
+
+@pytest.fixture
+def timings(monkeypatch):
+    recorded, record = [], costs.PassCosts.record
+    monkeypatch.setattr(
+        costs.PassCosts, "record", lambda self, new: recorded.append(new) or record(self, new)
+    )
+    return recorded
+
+
+@pytest.mark.parametrize("trees", [True, False])
+@pytest.mark.parametrize("blocking", [False, True])
+def test_a_slow_link_counts_as_reading(on_gpu, target, draft, clock, timings, trees, blocking):
+    clock.garbles_pinned = blocking
+    model = on_gpu(target, draft=draft, **ALL_IN_RAM)
+    model.feed._speculation._takes_trees = trees
+    model.feed._speculation._costs.most_tokens = 4
+    assert_same(model, reference(target).cuda())
+    transfer = model.feed._pipeline.transferred_bytes / LINK
+    assert transfer > 0.7 * weight_bytes(target) / LINK
+    # On a link this slow, the mask of a wider tree would take seconds too.
+    narrow = [timing for timing in timings[1:] if timing.tokens <= 128]
+    assert narrow
+    for timing in narrow:
+        assert timing.seconds == pytest.approx(transfer, rel=0.2)
+        assert timing.reading == pytest.approx(transfer, rel=0.2)
+        assert timing.computing < 0.2 * transfer
+    assert max(timing.tokens for timing in timings) >= (64 if trees else 8)
+
+
+def test_the_clock_stops_when_the_kernels_have_run(on_gpu, target, clock, timings):
+    clock.link_bytes_per_second, clock.kernel_seconds = 10**12, 0.01
+    model = on_gpu(target, draft="lookup", device_memory="auto")
+    launches = []
+    model.register_forward_pre_hook(lambda *_: launches.append(-clock.launches))
+    model.register_forward_hook(lambda *_: launches.append(launches.pop() + clock.launches))
+    greedy(model, ONE, 6)
+    for timing, count in zip(timings[1:], launches[1:], strict=True):
+        assert timing.computing == pytest.approx(count * 0.01, rel=0.1)
+
+
+@pytest.mark.parametrize("device", ["cuda:0", "cuda:1"])
+def test_plan_times_the_device_that_computes(on_gpu, target, clock, device):
+    planned = plan(target, device=device, **ALL_IN_RAM)
+    model = on_gpu(target, device=device, **ALL_IN_RAM)
+    greedy(model, ONE, 2)
+    began = clock.now
+    greedy(model, ONE, 10)
+    assert planned.seconds_per_token == pytest.approx((clock.now - began) / 10, rel=0.1)
+    assert planned.bottleneck == "transfer"
+
+    clock.kernel_seconds = 0.01
+    resident = plan(target, device=device)
+    assert resident.bottleneck == "compute"
+    assert resident.seconds_per_token > 1  # Hundreds of kernels.
+
+
+@pytest.mark.parametrize("source", ["model", "lookup"])
+@pytest.mark.parametrize("how", ["tree", "chain", "exact"])
+@pytest.mark.filterwarnings("ignore")
+def test_a_draft_takes_inputs_that_are_on_the_cpu(on_gpu, target, draft, caplog, source, how):
+    model = on_gpu(target, draft=draft if source == "model" else source, exact=how == "exact")
+    model.feed._speculation._takes_trees = how == "tree"
+    options = {"attention_mask": torch.ones_like(ONE), "max_new_tokens": 12, "min_new_tokens": 9}
+    assert torch.equal(model.generate(ONE, **options), reference(target).generate(ONE, **options))
+    assert "without the draft" not in caplog.text.replace("draft: it does not pay", "")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_rule_of_the_callers_stays_with_its_prompt(on_gpu, target, draft, caplog):
+    rules = [transformers.SuppressTokensLogitsProcessor([*range(100)], device="cpu")]
+    found, expected = (
+        each.generate(ONE, max_new_tokens=5, logits_processor=rules)
+        for each in (on_gpu(target, draft=draft, exact=True), reference(target))
+    )
+    assert torch.equal(found, expected)
+    assert "not on the model's device" in caplog.text
