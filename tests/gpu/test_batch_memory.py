@@ -1,7 +1,6 @@
 """A batch stays within the device's memory, and goes on with less if that runs out."""
 
 import json
-import random
 
 import pytest
 import torch
@@ -9,26 +8,16 @@ import transformers
 
 from layerfeed import LayerfeedError, generate_batch, score
 from layerfeed._cli import main
+from layerfeed.models import footprint
 from layerfeed.ray import Predictor
 from tests.batch.test_functions import alone, assert_scores
-from tests.support.checkpoints import reference, write_llama, write_model, write_tokenizer
+from tests.models.test_zoo import write_or_skip
+from tests.support.checkpoints import reference, write_model, write_tokenizer
+from tests.support.prompts import GPT_OSS, random_prompts, write_long
 from tests.support.quantized import MOE
 
-LONG = {"num_hidden_layers": 2, "max_position_embeddings": 1 << 14}
-GPT_OSS = {"kind": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}
 RAN_OUT = "ran out of memory"
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-def prompts(count, shortest, longest):
-    chance = random.Random(0)
-    lengths = [chance.randint(shortest, longest) for _ in range(count)]
-    return [[chance.randrange(3, 259) for _ in range(length)] for length in lengths]
-
-
-def write(folder, **fields):
-    write_tokenizer(write_llama(folder, **LONG | fields))
-    return folder
 
 
 def assert_batches(model, loaded, lists, count=2):
@@ -53,13 +42,26 @@ def test_rows_are_admitted_by_the_room_on_the_device(
     on_gpu, tmp_path, simulator, caplog, fields, device_memory
 ):
     """The host has thousands of times as much, which must not count."""
-    folder = write(tmp_path, **fields)
+    folder = write_long(tmp_path, **fields)
     model = on_gpu(folder, device_memory=device_memory)
     simulator.leave_free(40e6)
-    assert_batches(model, reference(folder), prompts(24, 200, 300))
+    assert_batches(model, reference(folder), random_prompts(24, 200, 300))
     assert RAN_OUT not in caplog.text
     assert model.feed.stats().passes < 24 * 3 / 2 or "mamba_d_ssm" in fields
     assert simulator.state.bytes_received < 10**6  # Ids and results, and no activations or caches.
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    ["llama", "gpt_oss", "bloom", "deepseek_v32", "gemma4_text", "mamba", "nemotron_h", "qwen3_5"],
+)
+def test_the_estimate_is_near_the_peak(on_gpu, tmp_path, simulator, model_type):
+    model = on_gpu(write_or_skip(model_type, tmp_path), exact=True)
+    estimate = sum(footprint.measure(model).cost(footprint.Shape(rows=1, prompt=300)))
+    simulator.leave_free(1e9)
+    before = simulator.state.allocated
+    score(model, random_prompts(1, 300, 300))
+    assert 0.25 < (simulator.state.peak - before) / estimate < 1.25
 
 
 def test_an_encoder_decoder_on_a_full_device(on_gpu, tmp_path, simulator, caplog):
@@ -67,7 +69,7 @@ def test_an_encoder_decoder_on_a_full_device(on_gpu, tmp_path, simulator, caplog
     config.decoder_start_token_id = 0
     loaded = transformers.T5ForConditionalGeneration(config).eval()
     write_tokenizer(write_model(loaded, tmp_path))
-    model, lists = on_gpu(tmp_path), prompts(16, 150, 200)
+    model, lists = on_gpu(tmp_path), random_prompts(16, 150, 200)
     simulator.leave_free(30e6)
     completions = generate_batch(model, lists, max_new_tokens=3)
     assert [each.token_ids for each in completions] == [alone(loaded, ids, 3) for ids in lists]
@@ -75,27 +77,31 @@ def test_an_encoder_decoder_on_a_full_device(on_gpu, tmp_path, simulator, caplog
 
 
 def test_weights_that_have_yet_to_be_converted_are_not_room(on_gpu, tmp_path, simulator, caplog):
-    folder = write(tmp_path, num_hidden_layers=12, intermediate_size=2048, dtype=torch.bfloat16)
+    folder = write_long(
+        tmp_path, num_hidden_layers=12, intermediate_size=2048, dtype=torch.bfloat16
+    )
     model = on_gpu(folder, dtype="float32", device_memory="auto", host_memory="auto")
     converted = sum(unit.converted_size for unit in model.feed._pipeline.allocation.converted)
     simulator.leave_free(1.15 * converted)
-    assert_batches(model, reference(folder, dtype="float32"), prompts(24, 30, 40))
+    assert_batches(model, reference(folder, dtype="float32"), random_prompts(24, 30, 40))
     assert RAN_OUT not in caplog.text
 
 
 @pytest.mark.parametrize("fields", [GPT_OSS, {}], ids=["eager", "math"])
 def test_a_long_row_is_taken_in_chunks(on_gpu, tmp_path, simulator, caplog, fields):
     """The scores of all its tokens at once would take 64 MB for each copy."""
-    folder = write(tmp_path, **fields)
+    folder = write_long(tmp_path, **fields)
     model = on_gpu(folder, exact=True)
     simulator.leave_free(60e6)
-    assert_batches(model, reference(folder), prompts(1, 2000, 2000) + prompts(3, 5, 50))
+    assert_batches(
+        model, reference(folder), random_prompts(1, 2000, 2000) + random_prompts(3, 5, 50)
+    )
     assert caplog.text.count("A prompt of 2,000 tokens does not fit at once") == 2
     assert RAN_OUT not in caplog.text
 
 
 def test_the_command_takes_a_long_prompt_in_chunks(tmp_path, simulator, capsys):
-    arguments = ["generate", str(write(tmp_path, **GPT_OSS)), "many words " * 180, "-n", "4"]
+    arguments = ["generate", str(write_long(tmp_path, **GPT_OSS)), "many words " * 180, "-n", "4"]
     assert main([*arguments, "--device", "cpu"]) == 0
     expected = capsys.readouterr().out
     simulator.leave_free(60e6)
@@ -109,7 +115,7 @@ def test_the_command_takes_a_long_prompt_in_chunks(tmp_path, simulator, capsys):
     ("fields", "at_call"), [({}, 1), ({}, 4), (MOE, 2)], ids=["prefill", "decoding", "experts"]
 )
 def test_another_program_takes_the_memory(on_gpu, tmp_path, simulator, caplog, fields, at_call):
-    model, lists = on_gpu(write(tmp_path, **fields), exact=True), prompts(24, 60, 100)
+    model, lists = on_gpu(write_long(tmp_path, **fields), exact=True), random_prompts(24, 60, 100)
     options = {"max_new_tokens": 4, "min_new_tokens": 4, "temperature": 2.0, "seed": 3}
     expected, calls = generate_batch(model, lists, **options), []
     little = simulator.state.allocated + 2 * 10**6
@@ -129,10 +135,12 @@ def test_a_row_that_needs_more_than_was_estimated(on_gpu, tmp_path, simulator, c
     def hoard(_, inputs):
         torch.empty(inputs[0].shape[:2].numel() * 100_000, dtype=torch.uint8, device="cuda")
 
-    model = on_gpu(write(tmp_path))
+    model = on_gpu(write_long(tmp_path))
     model.model.norm.register_forward_pre_hook(hoard)
     simulator.leave_free(40e6)
-    assert_batches(model, reference(tmp_path), prompts(1, 900, 900) + prompts(6, 100, 120))
+    assert_batches(
+        model, reference(tmp_path), random_prompts(1, 900, 900) + random_prompts(6, 100, 120)
+    )
     assert RAN_OUT in caplog.text
     assert "does not fit at once" in caplog.text
 
@@ -140,7 +148,7 @@ def test_a_row_that_needs_more_than_was_estimated(on_gpu, tmp_path, simulator, c
 def test_a_row_that_cannot_fit_is_named_and_the_others_are_saved(
     on_gpu, tmp_path, simulator, capsys
 ):
-    folder = write(tmp_path / "model")
+    folder = write_long(tmp_path / "model")
     texts = ["short"] * 3 + ["a" * 15_000] + ["short"] * 30
     rows = [
         {"custom_id": n, "url": "/v1/completions", "body": {"prompt": text, "max_tokens": 2}}
@@ -175,6 +183,6 @@ def test_a_device_with_no_memory_left_ends_the_batch_at_once(on_gpu, tiny, simul
 
     model.model.layers[0].register_forward_pre_hook(take_all)
     with pytest.raises(LayerfeedError, match="no memory left on cuda:0"):
-        score(model, prompts(500, 5, 9))
+        score(model, random_prompts(500, 5, 9))
     simulator.reset()
     assert len(calls) < 10

@@ -1,9 +1,14 @@
 """Every causal architecture on `cuda`, against transformers on the same device."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from layerfeed import generate_batch, score
+from layerfeed.batch import _room
+from layerfeed.models import traits
 from tests.models.test_zoo import (
     check_against_transformers,
     check_shared_passes,
@@ -11,15 +16,32 @@ from tests.models.test_zoo import (
     forcing_slices_and_trees,
     write_or_skip,
 )
-from tests.support.checkpoints import reference
+from tests.support.checkpoints import IDS, reference
+
+
+@torch.no_grad()
+def check_chunks(model, loaded, monkeypatch):
+    """A prompt in two passes, as when it does not fit in one."""
+    monkeypatch.setattr(_room, "choose_chunk", lambda *_: 7)
+    model.tokenizer = SimpleNamespace(decode=lambda ids, **_: "")
+    logprobs = loaded(input_ids=IDS[:1].cuda()).logits[0].log_softmax(-1).cpu()
+    passes, expected = model.feed.stats().passes, logprobs[:-1].gather(1, IDS[0, 1:, None])[:, 0]
+    (result,) = score(model, IDS[:1])
+    torch.testing.assert_close(torch.tensor(result.logprobs), expected, rtol=1e-4, atol=1e-3)
+    (completion,) = generate_batch(model, IDS[:1], max_new_tokens=1)
+    assert completion.token_ids == [int(logprobs[-1].argmax())]
+    assert model.feed.stats().passes == passes + 4
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("model_type", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-def test_architecture(model_type, on_gpu, tmp_path):
+def test_architecture(model_type, on_gpu, tmp_path, monkeypatch):
     folder = write_or_skip(model_type, tmp_path)
     loaded = reference(folder, experts_implementation="eager").cuda()
-    check_shared_passes(*check_against_transformers(on_gpu, folder, torch.float32, loaded), loaded)
+    exact, default = check_against_transformers(on_gpu, folder, torch.float32, loaded)
+    check_shared_passes(exact, default, loaded)
+    if traits.takes_chunks(exact):
+        check_chunks(exact, loaded, monkeypatch)
     with forcing_slices_and_trees():
         check_slices_and_drafts(on_gpu(folder, draft=folder), loaded)
     # Some models have a branch for 16-bit values on CUDA.

@@ -1,12 +1,14 @@
 """An estimate of the memory that a micro-batch takes beside the weights, from the config."""
 
 import importlib.util
+import inspect
 import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from layerfeed.models import traits
 from layerfeed.models.attention import has_fused_kernel
+from layerfeed.models.dimensions import Dimensions
 
 _WITHOUT_CACHE = ("linear_attention", "mamba", "conv", "mlp", "moe")
 
@@ -65,93 +67,88 @@ class Footprint:
         return Cost(waiting, working + shape.rows * length * self.per_key)
 
 
-class _Sizes:
-    """The dimensions of a model's layers, under whichever names its config has for them."""
-
-    def __init__(self, model: Any) -> None:
-        self.config = model.config.get_text_config(decoder=True)
-        self.item = model.dtype.itemsize
-        width = model.get_input_embeddings().weight.shape[-1]
-        self.hidden = max(width, self.get("hidden_size", default=width))
-        self.layers = self.get("num_hidden_layers", "decoder_layers", default=32)
-        self.heads = self.get("num_attention_heads", default=1)
-        self.key_heads = self.get("num_key_value_heads", default=self.heads)
-        self.head = self.get("qk_head_dim", "head_dim", default=self.hidden // self.heads)
-        self.vocabulary = self.get("vocab_size", default=1 << 17)
-        self.state = self.get("state_size", "mamba_d_state", "ssm_state_size")
-        dense = self.get("intermediate_size", "ffn_dim", "d_ff", "n_inner", default=4 * self.hidden)
-        # A kernel for all experts at once has a row for each expert that a token picks.
-        picks = self.get("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
-        expert = self.get("moe_intermediate_size", default=dense) + self.hidden
-        is_routed = model.feed._pipeline.experts is not None
-        self.inner = max(dense, 0 if is_routed else picks * expert)
-
-    def get(self, *names: str, default: int = 0) -> int:
-        values = (traits.setting(self.config, name) for name in names)
-        return next((value for value in values if type(value) is int and value > 0), default)
-
-
 def measure(model: Any) -> Footprint:
-    sizes = _Sizes(model)
+    sizes = Dimensions(model)
     kinds = traits.setting(sizes.config, "layer_types") or [None] * sizes.layers
     window = sizes.get("sliding_window", "attention_chunk_size", default=sys.maxsize)
     sliding = sum(kind == "sliding_attention" for kind in kinds)
     attending = sum(kind not in _WITHOUT_CACHE for kind in kinds)
     has_attention = bool(attending and sizes.get("num_attention_heads"))
-    # Otherwise a call waits inside a block, between any two of its weights.
-    waits_between_blocks = model.feed._pipeline.lends_whole_blocks
     is_eager = _is_eager(model, sizes)
 
     # A mask is kept for each kind of layer. torch's attention makes a float one from it.
     masks = 1 + (window < sys.maxsize)
     per_mask_entry = Cost(masks * (sizes.item if is_eager else 1), 2 + sizes.item)
-    per_score = Cost()
-    if has_attention and (is_eager or not _is_fused(model, sizes)):
-        # Eager attention returns its weights, and a position bias lasts for the whole pass.
-        is_kept = is_eager and not (waits_between_blocks and model._supports_attention_backend)
-        per_score = Cost(sizes.heads * sizes.item * 2 * is_kept, sizes.heads * (3 * sizes.item + 8))
     # On a GPU a step of decoding may take the math kernel, which makes float32 copies.
     copies = 3 * sizes.item if model.device.type == "cpu" else 16
     state = sizes.state or sizes.get("linear_value_head_dim")
     return Footprint(
-        per_token=_per_token(model, sizes, waits_between_blocks=waits_between_blocks),
+        per_token=_per_token(model, sizes),
         per_mask_entry=per_mask_entry if has_attention else Cost(),
-        per_score=per_score,
+        per_score=_per_score(model, sizes) if has_attention else Cost(),
         per_row=sizes.vocabulary * (8 + sizes.item) + sizes.layers * 2 * sizes.hidden * state * 4,
         per_key=sizes.heads * sizes.head * copies,
-        cached_per_layer=2 * sizes.key_heads * sizes.head * sizes.item * has_attention,
+        cached_per_layer=2 * sizes.key_heads * sizes.usual_head * sizes.item * has_attention,
         full_layers=attending - sliding,
         sliding_layers=sliding,
         window=window,
-        always_masked=is_eager,
+        always_masked=is_eager or bool(sizes.indexer_heads),
         vocabulary=sizes.vocabulary,
     )
 
 
-def _per_token(model: Any, sizes: _Sizes, *, waits_between_blocks: bool) -> Cost:
-    elements = 3 * sizes.inner + 8 * sizes.hidden
-    waiting = sizes.item * (3 * sizes.hidden if waits_between_blocks else elements)
+def _waits_between_blocks(model: Any) -> bool:
+    """Otherwise a call waits inside a block, with all that it has made there."""
+    return bool(model.feed._pipeline.lends_whole_blocks)
+
+
+def _per_score(model: Any, sizes: Dimensions) -> Cost:
+    indexing = 3 * 4 * sizes.indexer_heads  # Sparse attention first scores every pair, in float32.
+    is_eager = _is_eager(model, sizes)
+    if not is_eager and _is_fused(model, sizes):
+        return Cost(0, indexing)
+    # Eager attention returns its weights, and an older model's position bias lasts the whole pass.
+    is_kept = is_eager and not (_waits_between_blocks(model) and model._supports_attention_backend)
+    kept = 2 * sizes.heads * sizes.item if is_kept else 0
+    return Cost(kept, max(indexing, sizes.heads * (3 * sizes.item + 8)))
+
+
+def _per_token(model: Any, sizes: Dimensions) -> Cost:
+    inner = sizes.inner
+    if model.feed._pipeline.experts is None:  # Their kernel has a row for each expert picked.
+        inner = max(inner, sizes.picks * (sizes.expert_inner + sizes.hidden))
+    elements = 3 * inner + 4 * sizes.hidden + 4 * max(sizes.hidden, sizes.heads * sizes.head)
+    waiting = sizes.item * (3 * sizes.hidden if _waits_between_blocks(model) else elements)
     working = 4 * (elements + _scan_elements(model, sizes))
     if not traits.takes(model, "logits_to_keep"):  # Then a prompt has logits for every token.
         working += sizes.vocabulary * sizes.item
     return Cost(waiting, working)
 
 
-def _scan_elements(model: Any, sizes: _Sizes) -> int:
+def _scan_elements(model: Any, sizes: Dimensions) -> int:
     """What a state-space layer makes of a token, where plain torch stands in for its kernel."""
     if model.device.type == "cuda" and importlib.util.find_spec("mamba_ssm"):
         return 0
-    return 4 * 2 * sizes.hidden * sizes.state
+    channels, heads, chunk = 2 * sizes.hidden, sizes.scan_heads, sizes.scan_chunk
+    if not (sizes.state and chunk):  # The first Mamba has a whole state for each token.
+        return 4 * channels * sizes.state
+    elements = heads * (5 * chunk + 4 * sizes.state)
+    # Older releases of transformers form each product whole before they sum it.
+    if not _uses(model, "einsum"):
+        elements += heads * chunk * sizes.state + channels * max(chunk, sizes.state)
+    return elements
 
 
-def _is_eager(model: Any, sizes: _Sizes) -> bool:
+def _is_eager(model: Any, sizes: Dimensions) -> bool:
     """Whether the model's own code makes a tensor with an entry for each head and pair."""
-    if model.config.is_encoder_decoder:  # Many add a position bias, whichever kernel follows.
+    if model.config.is_encoder_decoder or _uses(
+        model, "position_bias"
+    ):  # Whichever kernel follows.
         return True
     return sizes.config._attn_implementation in ("eager", None)
 
 
-def _is_fused(model: Any, sizes: _Sizes) -> bool:
+def _is_fused(model: Any, sizes: Dimensions) -> bool:
     if sizes.config._attn_implementation != "sdpa":  # FlashAttention or the like.
         return True
     if model.device.type == "cuda":
@@ -159,3 +156,9 @@ def _is_fused(model: Any, sizes: _Sizes) -> bool:
         return has_fused_kernel(model.device, model.dtype, sizes.head, grouped=grouped, exact=exact)
     # The CPU's fused kernel wants heads of one size.
     return model.device.type == "cpu" and sizes.get("v_head_dim", default=sizes.head) == sizes.head
+
+
+def _uses(model: Any, name: str) -> bool:
+    """Whether the decoder's source file has this name in it, which no config would tell."""
+    code = type(model.get_decoder()).forward
+    return name in inspect.getsource(sys.modules[inspect.unwrap(code).__module__])

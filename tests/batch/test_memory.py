@@ -1,0 +1,102 @@
+"""A batch stays within the host's memory, although masks and scores grow with each pair of tokens."""
+
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from layerfeed import LayerfeedError, generate_batch, score
+from layerfeed.pipeline.devices import free_memory
+from tests.batch.test_functions import LISTS, alone, assert_scores
+from tests.support.checkpoints import reference, write_llama, write_tokenizer
+from tests.support.prompts import GPT_OSS, random_prompts, write_long
+
+GB = 10**9
+
+
+@pytest.fixture
+def leave_free(monkeypatch):
+    def set_to(size):
+        monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=int(size)))
+
+    return set_to
+
+
+def memory(field):
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024
+
+
+def peak_growth(work):
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
+    before = memory("VmRSS")
+    return work(), memory("VmHWM") - before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak from /proc")
+@pytest.mark.parametrize(
+    ("fields", "prompts"),
+    [({}, (8, 8000, 8192)), (GPT_OSS, (32, 2048, 2048))],
+    ids=["masks", "scores"],
+)
+def test_long_prompts_run_within_the_room(stream, tmp_path, leave_free, caplog, fields, prompts):
+    model, lists = stream(write_long(tmp_path, **fields)), random_prompts(*prompts)
+    leave_free(2 * GB)
+    completions, growth = peak_growth(lambda: generate_batch(model, lists, max_new_tokens=1))
+    assert growth < 0.6 * 2 * GB
+    assert completions[3].token_ids == alone(reference(tmp_path), lists[3], 1)
+    assert caplog.messages == []
+
+
+def test_a_row_that_would_get_the_process_killed_is_not_tried(stream, tmp_path, leave_free):
+    write_tokenizer(write_llama(tmp_path, kind="bloom"))  # It takes no chunks, and is eager.
+    model = stream(tmp_path)
+    leave_free(2 * GB)
+    with pytest.raises(LayerfeedError, match=r"Item 1 cannot run.*100,000 tokens.*host_memory"):
+        score(model, [[5, 6], [7] * 100_000])
+    assert_scores(model, reference(tmp_path), LISTS[:2])
+
+
+def test_a_refusal_of_the_allocator_is_met_with_fewer_rows(stream, tiny, caplog):
+    def refuse_many(_, inputs):
+        torch.empty(1 << 55 if len(inputs[0]) > 3 else 1)
+
+    model = stream(tiny)
+    model.model.norm.register_forward_pre_hook(refuse_many)
+    assert_scores(model, reference(tiny))
+    assert caplog.text.count("ran out of memory on cpu") == 1
+
+
+def test_the_room_grows_back_after_a_passing_shortage(stream, tiny, resize):
+    def note(_, inputs):
+        widths.append(len(inputs[0]))
+        torch.empty(1 << 55 if len(widths) == 1 else 1)
+
+    resize(waiting=400_000, working=10**9)
+    model, widths = stream(tiny, host_memory="auto"), []
+    model.model.norm.register_forward_pre_hook(note)
+    score(model, [[5] * 20] * 2000)
+    assert widths[1] < 0.6 * widths[0]
+    assert max(widths[-5:]) >= widths[0]
+
+
+def test_weights_that_have_yet_to_be_read_are_not_room(stream, tmp_path):
+    model = stream(write_llama(tmp_path, kind="mixtral"), host_memory="2MB")
+    pipeline, amounts = model.feed._pipeline, []
+    for ids in ([5], list(range(3, 300))):
+        amounts.append(pipeline.unclaimed().host)
+        model(torch.tensor([ids]))
+    assert amounts[0] > 0.95 * model.feed.stats().host_bytes
+    assert amounts[0] > amounts[1] > pipeline.unclaimed().host  # One token picks few experts.
+
+
+@pytest.mark.parametrize(("host", "device"), [(None, None), (4 * GB, None), (None, 4 * GB)])
+def test_apples_two_budgets_come_from_one_memory(leave_free, monkeypatch, host, device):
+    leave_free(16 * GB)
+    monkeypatch.setattr(free_memory, "container_headroom", list)
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 15 * GB)
+    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 0)
+    auto_host, auto_device = free_memory.auto_budgets(torch.device("mps"), host, device)
+    assert (host or auto_host) + (device or auto_device) == free_memory.auto_host_budget() < 12 * GB
+    assert host or device or auto_device > 5 * auto_host
