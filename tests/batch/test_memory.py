@@ -1,4 +1,4 @@
-"""A batch stays within the host's memory, although masks and scores grow with each pair of tokens."""
+"""A batch stays within the host's memory, although masks and scores are quadratic."""
 
 import sys
 from pathlib import Path

@@ -186,3 +186,12 @@ def test_a_device_with_no_memory_left_ends_the_batch_at_once(on_gpu, tiny, simul
         score(model, random_prompts(500, 5, 9))
     simulator.reset()
     assert len(calls) < 10
+
+
+def test_a_wide_batch_does_not_copy_experts_for_each_token(on_gpu, tmp_path, simulator):
+    """transformers 5.17 would, for decoding on a GPU: 128 rows pick 50 MB of them in a layer."""
+    model = on_gpu(write_long(tmp_path, **MOE), host_memory="auto", device_memory="auto")
+    assert model.feed._pipeline.experts is None
+    simulator.state.largest_allocation = 0
+    generate_batch(model, random_prompts(128, 2, 2), max_new_tokens=2)
+    assert simulator.state.largest_allocation < 4e6

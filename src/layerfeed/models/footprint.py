@@ -161,4 +161,7 @@ def _is_fused(model: Any, sizes: Dimensions) -> bool:
 def _uses(model: Any, name: str) -> bool:
     """Whether the decoder's source file has this name in it, which no config would tell."""
     code = type(model.get_decoder()).forward
-    return name in inspect.getsource(sys.modules[inspect.unwrap(code).__module__])
+    try:
+        return name in inspect.getsource(sys.modules[inspect.unwrap(code).__module__])
+    except (OSError, TypeError):  # A class from a notebook has no file.
+        return False
