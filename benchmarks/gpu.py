@@ -21,6 +21,7 @@ from benchmarks.harness import decode, empty_page_cache, seconds_per_token
 ALL_SECONDS = 460
 SHARE_OF_THE_LINK, TIMES_ACCELERATE = 0.9, 2
 PROMPT = list(range(3, 11))
+_ON_THE_SIMULATOR = "from tests import simulated_cuda; simulated_cuda.load_for_a_program()"
 
 
 class Size(NamedTuple):
@@ -166,7 +167,7 @@ class Run:
     def attempt(self, name: str, seconds: float, part: Callable[..., Any], *arguments: Any) -> Any:
         """Its result, or None if it failed or took longer than that."""
         seconds = max(0, min(seconds, self._deadline - time.monotonic()))
-        setup = "from tests import simulated_cuda; simulated_cuda.load()" * self._is_simulated
+        setup = _ON_THE_SIMULATOR if self._is_simulated else ""
         try:
             return harness.run_apart(part, *arguments, setup=setup, timeout=seconds)
         except subprocess.TimeoutExpired:

@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 from pathlib import Path
@@ -22,6 +23,7 @@ os.environ |= {
     "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every system, it keeps Ray on loopback.
+    "OMP_NUM_THREADS": "1",  # For the programs that tests start, which share the cores too.
     "TOKENIZERS_PARALLELISM": "false",
     "no_proxy": ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1"])),
 }
@@ -77,6 +79,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.gpu)
             if reason := config.stash[NO_GPU]:
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would go through all that has been imported.
 
 
 def pytest_terminal_summary(terminalreporter, config):

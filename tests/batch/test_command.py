@@ -289,10 +289,10 @@ def test_rows_that_fill_the_context_and_one_that_overflows(batch, tmp_path, caps
 def test_max_active_caps_the_rows_in_flight(batch, monkeypatch):
     active, most, run = set(), [], _generating.Generating.__call__
 
-    def counting(self, rows, finish, **options):
-        active.update(rows)
+    def counting(self, micro_batch, finish):
+        active.update(micro_batch.rows)
         most.append(len(active))
-        run(self, rows, lambda row, result: (active.remove(row), finish(row, result)), **options)
+        run(self, micro_batch, lambda row, result: (active.remove(row), finish(row, result)))
 
     monkeypatch.setattr(_generating.Generating, "__call__", counting)
     assert len(batch(map(chat, range(40)), "--max-active", "8")) == 40

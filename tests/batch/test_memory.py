@@ -6,11 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 
 from layerfeed import LayerfeedError, generate_batch, score
+from layerfeed.models import footprint, traits
 from layerfeed.pipeline.devices import free_memory
 from tests.batch.test_functions import LISTS, alone, assert_scores
-from tests.support.checkpoints import reference, write_llama, write_tokenizer
+from tests.models.test_zoo import write_or_skip
+from tests.support.checkpoints import TINY, reference, write_llama, write_model, write_tokenizer
 from tests.support.prompts import GPT_OSS, random_prompts, write_long
 
 GB = 10**9
@@ -46,7 +49,7 @@ def test_long_prompts_run_within_the_room(stream, tmp_path, leave_free, caplog, 
     completions, growth = peak_growth(lambda: generate_batch(model, lists, max_new_tokens=1))
     assert growth < 0.6 * 2 * GB
     assert completions[3].token_ids == alone(reference(tmp_path), lists[3], 1)
-    assert caplog.messages == []
+    assert [record for record in caplog.records if record.name == "layerfeed"] == []
 
 
 def test_a_row_that_would_get_the_process_killed_is_not_tried(stream, tmp_path, leave_free):
@@ -56,6 +59,51 @@ def test_a_row_that_would_get_the_process_killed_is_not_tried(stream, tmp_path, 
     with pytest.raises(LayerfeedError, match=r"Item 1 cannot run.*100,000 tokens.*host_memory"):
         score(model, [[5, 6], [7] * 100_000])
     assert_scores(model, reference(tmp_path), LISTS[:2])
+
+
+def test_a_high_limit_on_new_tokens_neither_refuses_nor_narrows(stream, tmp_path, leave_free):
+    """At their limit the caches would fill the room, and the rows end at their first token."""
+    model, widths = stream(write_long(tmp_path, max_position_embeddings=1 << 24)), []
+    model.model.norm.register_forward_pre_hook(lambda _, inputs: widths.append(len(inputs[0])))
+    ends_at_once = {"sequence_bias": [[[2], 100.0]]}
+    leave_free(2 * GB)
+    (completion,) = generate_batch(model, [[5, 6]], max_new_tokens=10**7, **ends_at_once)
+    assert completion.token_ids == [2]
+    generate_batch(model, [[5, 6]] * 64, max_new_tokens=8000, **ends_at_once)
+    assert widths == [1, 64]
+
+
+def test_a_budget_that_may_never_fill_refuses_no_row(stream, tmp_path, leave_free):
+    model = stream(folder := write_llama(tmp_path, kind="mixtral"), host_memory="2MB")
+    leave_free(1.9e6)
+    assert_scores(model, reference(folder), [[5, 6, 7]])
+
+
+@pytest.mark.parametrize("model_type", ["llama", "deepseek_v3", "deepseek_v32", "qwen3_5"])
+def test_the_size_of_the_cache(stream, tmp_path, model_type):
+    model = stream(write_or_skip(model_type, tmp_path))
+    cache = model(torch.full((1, 10), 5), use_cache=True)[traits.CACHE]
+    tensors = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
+    size, estimate = sum(t.nbytes for t in tensors if t is not None), footprint.measure(model)
+    assert size <= 10 * estimate.full_layers * estimate.cached_per_layer <= 1.2 * size
+
+
+@pytest.mark.parametrize("kind", ["bidirectional", "several axes"])
+def test_what_chunks_would_change_takes_none(stream, tmp_path, kind):
+    if kind == "bidirectional":
+        write_llama(tmp_path, kind="gemma", head_dim=16, use_bidirectional_attention=True)
+    else:
+        vision = {"depth": 1, "embed_dim": 32, "hidden_size": 64, "num_heads": 2}
+        config = transformers.Qwen2VLConfig(text_config=TINY, vision_config=vision)
+        write_model(transformers.Qwen2VLForConditionalGeneration(config), tmp_path)
+    assert not traits.takes_chunks(stream(tmp_path))
+
+
+def test_one_passing_shortage_does_not_end_a_lone_row(stream, tiny):
+    model, sizes = stream(tiny), [1, 1 << 55]
+    model.model.norm.register_forward_pre_hook(lambda *_: torch.empty(sizes.pop()).is_meta or None)
+    assert_scores(model, reference(tiny), LISTS[:1])
+    assert sizes == []
 
 
 def test_a_refusal_of_the_allocator_is_met_with_fewer_rows(stream, tiny, caplog):
@@ -96,7 +144,9 @@ def test_apples_two_budgets_come_from_one_memory(leave_free, monkeypatch, host, 
     leave_free(16 * GB)
     monkeypatch.setattr(free_memory, "container_headroom", list)
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 15 * GB)
-    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 0)
+    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 3 * GB)
+    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: GB)
+    assert free_memory.free_bytes(torch.device("mps")) == 14 * GB  # torch can reuse 2 GB.
     auto_host, auto_device = free_memory.auto_budgets(torch.device("mps"), host, device)
     assert (host or auto_host) + (device or auto_device) == free_memory.auto_host_budget() < 12 * GB
     assert host or device or auto_device > 5 * auto_host

@@ -174,6 +174,18 @@ def test_a_row_that_cannot_fit_is_named_and_the_others_are_saved(
     assert "34 of 34 rows are saved, 0 as errors. 1 were done now" in capsys.readouterr().err
 
 
+def test_a_reply_that_outgrows_the_memory_is_not_made_again(on_gpu, tmp_path, simulator):
+    def hoard(*_):
+        kept.append(torch.empty(1 << 20, dtype=torch.uint8, device="cuda"))
+
+    model, kept = on_gpu(write_long(tmp_path), exact=True), []
+    model.model.norm.register_forward_pre_hook(hoard)
+    simulator.leave_free(10e6)
+    with pytest.raises(LayerfeedError, match=r"with its reply.*fewer new tokens"):
+        generate_batch(model, [[5] * 100], max_new_tokens=9000, min_new_tokens=9000)
+    assert model.feed.stats().passes == len(kept) < 10
+
+
 def test_a_device_with_no_memory_left_ends_the_batch_at_once(on_gpu, tiny, simulator):
     model, calls = on_gpu(tiny), []
 

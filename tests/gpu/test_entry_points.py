@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from functools import partial
@@ -33,6 +34,11 @@ def device(request):
 
 @pytest.mark.hub
 def test_the_capital_of_france():
+    if not simulated_cuda.is_loaded():  # Machines with a GPU are often kept off the network.
+        try:
+            socket.getaddrinfo("huggingface.co", 443)
+        except OSError:
+            pytest.skip("the Hub cannot be reached")
     runner = ["tests.simulated_cuda"] if simulated_cuda.is_loaded() else []
     command = [sys.executable, "-m", *runner, "layerfeed", "generate"]
     command += ["HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"]

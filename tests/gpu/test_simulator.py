@@ -1,6 +1,9 @@
 """The simulator finds each kind of fault that the other tests rely on it to find."""
 
 import mmap
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -77,6 +80,16 @@ def test_the_drivers_refusals(simulator, pages):
         torch.ones(1, device="cuda")
     assert torch.ones(1, device="cuda").item() == 1
     assert cudart.cudaHostUnregister(tensor.data_ptr()) == 0
+
+
+def test_a_fault_fails_a_program(simulator):
+    program = "from tests import simulated_cuda; simulated_cuda.load_for_a_program()\n"
+    program += "import torch; ones = torch.ones(2, device='cuda')\n"
+    program += "with torch.cuda.stream(torch.cuda.Stream()): ones += 1"
+    root = Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "race: aten::add_" in done.stderr
 
 
 @pytest.mark.parametrize(

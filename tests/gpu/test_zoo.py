@@ -1,5 +1,6 @@
 """Every causal architecture on `cuda`, against transformers on the same device."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -10,16 +11,15 @@ from layerfeed import generate_batch, score
 from layerfeed.batch import _room
 from layerfeed.models import traits
 from tests.models.test_zoo import (
-    check_against_transformers,
+    assert_near,
+    check_drafts,
     check_shared_passes,
-    check_slices_and_drafts,
-    forcing_slices_and_trees,
+    forcing_trees,
     write_or_skip,
 )
 from tests.support.checkpoints import IDS, reference
 
 
-@torch.no_grad()
 def check_chunks(model, loaded, monkeypatch):
     """A prompt in two passes, as when it does not fit in one."""
     monkeypatch.setattr(_room, "choose_chunk", lambda *_: 7)
@@ -35,15 +35,24 @@ def check_chunks(model, loaded, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("model_type", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+@torch.no_grad()
 def test_architecture(model_type, on_gpu, tmp_path, monkeypatch):
-    folder = write_or_skip(model_type, tmp_path)
+    """The host keeps the weights, and each pass sends them all through the device's ring."""
+    folder, ids = write_or_skip(model_type, tmp_path), IDS.cuda()
+    open_model = partial(on_gpu, folder, host_memory="auto")
     loaded = reference(folder, experts_implementation="eager").cuda()
-    exact, default = check_against_transformers(on_gpu, folder, torch.float32, loaded)
+    expected = loaded(input_ids=ids).logits
+
+    exact = open_model(exact=True)
+    assert torch.equal(exact(input_ids=ids).logits, expected)
+    default = open_model(draft=folder)
     check_shared_passes(exact, default, loaded)
     if traits.takes_chunks(exact):
         check_chunks(exact, loaded, monkeypatch)
-    with forcing_slices_and_trees():
-        check_slices_and_drafts(on_gpu(folder, draft=folder), loaded)
+    with forcing_trees():
+        check_drafts(default, loaded)
+
     # Some models have a branch for 16-bit values on CUDA.
     loaded = reference(folder, dtype=torch.bfloat16, experts_implementation="eager").cuda()
-    check_against_transformers(on_gpu, folder, torch.bfloat16, loaded, modes=[False])
+    found = open_model(dtype=torch.bfloat16)(input_ids=ids).logits
+    assert_near(found, loaded(input_ids=ids).logits, 3e-2)

@@ -13,9 +13,11 @@ def both(stream, hub_cache, tmp_path):
         model = stream(name, **options)
         assert not hub_cache.exists()
         kind = getattr(transformers, type(model).__name__)
-        return model, kind.from_pretrained(name, cache_dir=tmp_path).requires_grad_(False)
+        return model, kind.from_pretrained(name, cache_dir=tmp_path)
 
-    return open_both
+    # The reference is not frozen, since on some CPUs that makes torch pick another kernel.
+    with torch.no_grad():
+        yield open_both
 
 
 def test_smollm2(both):

@@ -32,19 +32,18 @@ def assert_near(found, expected, share=1e-4):
 def check_against_transformers(stream, folder, dtype, loaded=None, modes=(True, False)):
     """Returns a model for each value of `exact` in `modes`."""
     loaded = loaded or reference(folder, dtype=dtype, experts_implementation="eager")
-    ids = IDS.to(loaded.device)
     with torch.no_grad():
-        logits, tokens = loaded(input_ids=ids).logits, greedy(loaded, count=3)
+        logits, tokens = loaded(input_ids=IDS).logits, greedy(loaded, count=3)
     # Slices of a matrix may round differently from the whole, by an ulp or so in each layer.
     rounding = 1e-4 if dtype == torch.float32 else 3e-2
     models = [stream(folder, dtype=dtype, exact=exact) for exact in modes]
     for model, exact in zip(models, modes, strict=True):
         assert isinstance(model, type(loaded))
-        first = model(input_ids=ids).logits
+        first = model(input_ids=IDS).logits
         assert_near(first, logits, 0 if exact else rounding)
         if exact or dtype == torch.float32 or torch.equal(first, logits):  # Else ties may flip.
             assert torch.equal(greedy(model, count=3), tokens)
-        assert torch.equal(model(input_ids=ids).logits, first)
+        assert torch.equal(model(input_ids=IDS).logits, first)
     return models
 
 
@@ -72,23 +71,25 @@ def check_shared_passes(exact, default, loaded):
 
 @torch.no_grad()
 def check_slices_and_drafts(model, loaded):
-    """As its own draft a model is always right, so its logits are seen deep in a tree."""
     linear = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear | Conv1D)]
     assert any(len(weight.cell.pieces) > 2 for weight in linear)
-    ids = IDS.to(loaded.device)
-    assert_near(model(input_ids=ids).logits, loaded(input_ids=ids).logits)
+    assert_near(model(input_ids=IDS).logits, loaded(input_ids=IDS).logits)
+    check_drafts(model, loaded)
+
+
+def check_drafts(model, loaded):
+    """As its own draft a model is always right, so its logits are seen deep in a tree."""
     found, expected = (greedy(each, IDS[:1], 4, **WITH_LOGITS) for each in (model, loaded))
     assert torch.equal(found.sequences, expected.sequences)
     assert_near(torch.cat(found.logits), torch.cat(expected.logits))
 
 
 @contextlib.contextmanager
-def forcing_slices_and_trees():
+def forcing_trees():
     with pytest.MonkeyPatch.context() as forcing:
-        forcing.setattr(fitting, "least_cap", lambda *_, **__: 6000)
         forcing.setattr(PassCosts, "seconds", lambda _, tokens: 1e4 + tokens)
         forcing.setattr(Calibration, "odds", lambda _, logits: TWO_BRANCHES.expand(len(logits), 2))
-        yield
+        yield forcing
 
 
 def write_or_skip(model_type, folder):
@@ -109,7 +110,8 @@ def test_architecture(model_type, stream, tmp_path):
         return
     models = check_against_transformers(stream, folder, torch.float32, loaded)
     check_shared_passes(*models, loaded)
-    with forcing_slices_and_trees():
+    with forcing_trees() as forcing:
+        forcing.setattr(fitting, "least_cap", lambda *_, **__: 6000)
         check_slices_and_drafts(stream(folder, draft=folder), loaded)
 
     loaded = reference(folder, dtype=torch.bfloat16, experts_implementation="eager")

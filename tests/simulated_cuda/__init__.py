@@ -8,12 +8,14 @@ It runs no CUDA kernel and no driver, so it says nothing about speed, cuBLAS or 
 `device.py` is the place to start reading, and `native/` has the C++.
 """
 
+import atexit
 import ctypes
+import os
 import sys
 
 from tests.simulated_cuda.build import UnavailableError, build_library
 
-__all__ = ["UnavailableError", "is_loaded", "load"]
+__all__ = ["UnavailableError", "is_loaded", "load", "load_for_a_program"]
 
 
 def load():
@@ -26,6 +28,20 @@ def load():
     from tests.simulated_cuda import device, runtime
 
     runtime.install(device.start(native))
+
+
+def load_for_a_program():
+    """As `load`, and the process ends with status 1 if there was a fault."""
+    load()
+    atexit.register(_exit_on_problems)
+
+
+def _exit_on_problems():
+    from tests.simulated_cuda.device import simulator
+
+    if problems := simulator.take_problems():
+        print(*problems, sep="\n", file=sys.stderr, flush=True)
+        os._exit(1)  # An exception here would not change the status.
 
 
 def is_loaded():

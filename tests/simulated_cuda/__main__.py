@@ -4,16 +4,11 @@ import runpy
 import sys
 
 from tests import simulated_cuda
-from tests.simulated_cuda import device
 
 try:
-    simulated_cuda.load()
+    simulated_cuda.load_for_a_program()
 except simulated_cuda.UnavailableError as error:
     sys.exit(f"There is no simulated device: {error}.")
 print("The GPU is simulated, so no time that follows is that of a GPU.", file=sys.stderr)
 del sys.argv[0]
-try:
-    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-finally:
-    if problems := device.simulator.take_problems():
-        sys.exit("\n".join(problems))
+runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

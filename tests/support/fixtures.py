@@ -15,7 +15,7 @@ from tests.support.file_server import FileServer
 from tests.support.s3_server import S3Server
 
 torch.set_num_threads(1)
-gc.set_threshold(50_000)  # With torch and transformers loaded, each full collection is slow.
+gc.set_threshold(50_000)  # Collections would otherwise take a good part of the time.
 transformers.logging.disable_progress_bar()
 
 

@@ -30,7 +30,11 @@ class Row:
 
 @dataclass(eq=False)
 class MicroBatch:
-    """`most_logits` is how many a scoring step may hold. `peak` is what all took while it ran."""
+    """Rows that run as one call. `most_logits` is how many a step of scoring may hold.
+
+    `share` is the part of the room that was in use when it started, and `peak` the most that all
+    micro-batches took while it ran. Generating sets `has_prefilled`.
+    """
 
     rows: list[Row]
     shape: Shape
@@ -38,6 +42,8 @@ class MicroBatch:
     most_logits: int
     share: float = 1.0
     peak: int = 0
+    has_prefilled: bool = False
+    is_second_try: bool = False
     unfinished: set[Row] = field(default_factory=set)
     error: BaseException | None = None
 
@@ -79,8 +85,10 @@ class Admission:
 
     def refusal(self, batch: MicroBatch) -> TooLargeError | None:
         """For a row that must not even be tried, since the system would kill the process."""
-        is_fatal = self.room.overcommits and max(batch.cost) > self.room.free
-        return self._too_large(batch) if is_fatal and len(batch.rows) == 1 else None
+        if not self.room.overcommits or len(batch.rows) > 1:
+            return None
+        is_fatal = max(self._footprint.cost(batch.shape.prefill)) > self.room.free
+        return self._too_large(batch) if is_fatal else None
 
     def admits(self, batch: MicroBatch, running: list[MicroBatch]) -> bool:
         """Any micro-batch may run alone."""
@@ -112,7 +120,7 @@ class Admission:
         """
         rows = [row for row in failed.rows if row in failed.unfinished]
         if len(failed.rows) == 1 and failed.peak <= sum(failed.cost):  # It ran alone.
-            return [self._in_smaller_chunks(failed)] if rows else []
+            return [self._try_again(failed)] if rows else []
         # Several may fail for one cause, and each then comes to the same share.
         used = min(failed.share, failed.peak / max(1, self._whole_room.total))
         self._set_share(min(self._share, used / 2))
@@ -128,25 +136,39 @@ class Admission:
         self._share = min(1, share)
         self.room = self._whole_room.scaled(self._share)
 
-    def _in_smaller_chunks(self, failed: MicroBatch) -> MicroBatch:
-        width = failed.shape.chunk or failed.shape.prompt
-        if width > _room.SMALLEST_CHUNK and traits.takes_chunks(self._model):
+    def _try_again(self, failed: MicroBatch) -> MicroBatch:
+        """For one row that ran out of memory with nothing beside it."""
+        shape = failed.shape
+        if self._chunks_may_help(failed):
+            width = shape.chunk or shape.prompt
             return self.micro_batch(failed.rows, max(_room.SMALLEST_CHUNK, width // 4))
-        error = self._too_large(failed)
-        whole = self._footprint.cost(failed.shape._replace(chunk=None))
-        if sum(whole) > self._whole_room.working:
-            raise error from failed.error
-        raise LayerfeedError(
-            f"There is no memory left on {self._model.device}, even for one prompt of "
-            f"{failed.shape.prompt:,} tokens. {self._cure()}"
-        ) from failed.error
+        reached = shape if failed.has_prefilled else shape.prefill
+        if sum(self._footprint.cost(reached._replace(chunk=None))) > self._whole_room.total / 4:
+            raise self._too_large(failed) from failed.error
+        if failed.is_second_try:
+            raise LayerfeedError(
+                f"There is no memory left on {self._model.device}, even for one prompt of "
+                f"{shape.prompt:,} tokens. {self._cure()}"
+            ) from failed.error
+        again = self.micro_batch(failed.rows, shape.chunk)  # The shortage may have passed.
+        again.is_second_try = True
+        return again
+
+    def _chunks_may_help(self, failed: MicroBatch) -> bool:
+        """They make a prefill smaller, and do nothing for the cache."""
+        shape = failed.shape
+        if failed.has_prefilled or (shape.chunk or shape.prompt) <= _room.SMALLEST_CHUNK:
+            return False
+        least = self._footprint.cost(shape.prefill._replace(chunk=_room.SMALLEST_CHUNK))
+        return least.waiting <= self.room.free and traits.takes_chunks(self._model)
 
     def _too_large(self, batch: MicroBatch) -> TooLargeError:
-        shape = batch.shape
-        new = f" and {shape.new:,} new ones" if shape.new else ""
+        reply = " with its reply" if batch.has_prefilled else ""
+        cure = " Or allow fewer new tokens." if batch.has_prefilled else ""
         return TooLargeError(
-            f"A prompt of {shape.prompt:,} tokens{new} does not fit in the "
-            f"{format_size(self.room.free)} that is free on {self._model.device}. {self._cure()}"
+            f"A prompt of {batch.shape.prompt:,} tokens{reply} does not fit in the "
+            f"{format_size(self.room.free)} that is free on {self._model.device}. "
+            f"{self._cure()}{cure}"
         )
 
     def _cure(self) -> str:
@@ -165,7 +187,7 @@ class Admission:
         return (
             shape.rows <= self.room.rows_at_once
             and shape.tokens <= min(most_tokens, self.room.tokens_at_once)
-            and self.room.holds(self._footprint.cost(shape))
+            and self.room.holds(self._footprint, shape)
         )
 
 

@@ -105,6 +105,7 @@ class Generating:
         done = [False] * len(rows)
 
         def note_tokens(sequences: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            batch.has_prefilled = True
             for index, token in enumerate(sequences[:, -1].tolist()):
                 if not done[index]:
                     tokens[index].append(token)

@@ -23,8 +23,8 @@ SMALLEST_CHUNK = 64
 class Room:
     """Bytes where computing is: `waiting` for all micro-batches, `working` for the one that runs.
 
-    `free` is all that there is. Where the system `overcommits`, taking more gets the process
-    killed, and not an error that it could recover from.
+    `free` is all that was free at the start. Where the system `overcommits`, taking more gets the
+    process killed, and not an error that it could recover from.
     """
 
     waiting: int
@@ -46,18 +46,20 @@ class Room:
         waiting, working = zip(Cost(), *costs, strict=True)
         return int(sum(waiting) + max(0, max(working) - self.working))
 
-    def holds(self, cost: Cost) -> bool:
-        return cost.waiting <= self.waiting and cost.working <= self.working
+    def holds(self, footprint: Footprint, shape: Shape) -> bool:
+        """Whether it makes a good micro-batch. Only its prefill is held to `working`."""
+        if footprint.cost(shape.prefill).working > self.working:
+            return False
+        return self.taken_by([footprint.cost(shape)]) <= self.waiting
 
 
 def measure(model: Any, footprint: Footprint) -> Room:
     device, pipeline = model.device, model.feed._pipeline
     on_host = device.type == "cpu" or shares_host_memory(device)
     with pipeline.turn():
-        unclaimed = pipeline.unclaimed()
-        free = free_bytes(device) - (unclaimed.device or 0) - (unclaimed.host if on_host else 0)
-    free = max(0, free)
-    total = int(free * _SHARE_OF_FREE)
+        free, unclaimed = free_bytes(device), pipeline.unclaimed()
+    for_weights = (unclaimed.device or 0) + (unclaimed.host if on_host else 0)
+    total = int(max(0, free - for_weights) * _SHARE_OF_FREE)
     working = min(total // 4, _ENOUGH_ON_CPU if device.type == "cpu" else _ENOUGH_ON_DEVICE)
     return Room(
         waiting=total - working,
@@ -73,7 +75,7 @@ def choose_chunk(model: Any, footprint: Footprint, room: Room, shape: Shape) -> 
     """The tokens for each pass of a prompt that does not fit whole. None if it is to go whole."""
 
     def size(chunk: int | None) -> int:
-        return sum(footprint.cost(shape._replace(chunk=chunk)))
+        return sum(footprint.cost(shape.prefill._replace(chunk=chunk)))
 
     if size(None) <= room.total or not traits.takes_chunks(model):
         return None

@@ -27,6 +27,11 @@ class Shape(NamedTuple):
         """In the widest pass."""
         return self.rows * (self.chunk or self.prompt)
 
+    @property
+    def prefill(self) -> "Shape":
+        """The part that is certain, since a row may end long before its limit of new tokens."""
+        return self._replace(new=min(self.new, 1))
+
 
 class Cost(NamedTuple):
     """Bytes that are held while `waiting` for the next weights, and more while `working`."""
@@ -64,7 +69,8 @@ class Footprint:
             in_window = min(length, self.window + (shape.chunk or shape.prompt))
             entries = self.full_layers * length + self.sliding_layers * in_window
             waiting += shape.rows * (entries * self.cached_per_layer + self.per_row)
-        return Cost(waiting, working + shape.rows * length * self.per_key)
+        in_prefill = working + shape.rows * shape.prompt * self.per_key
+        return Cost(waiting, max(in_prefill, shape.rows * length * self.per_key))
 
 
 def measure(model: Any) -> Footprint:
@@ -88,13 +94,22 @@ def measure(model: Any) -> Footprint:
         per_score=_per_score(model, sizes) if has_attention else Cost(),
         per_row=sizes.vocabulary * (8 + sizes.item) + sizes.layers * 2 * sizes.hidden * state * 4,
         per_key=sizes.heads * sizes.head * copies,
-        cached_per_layer=2 * sizes.key_heads * sizes.usual_head * sizes.item * has_attention,
+        cached_per_layer=_cached_elements(model, sizes) * sizes.item * has_attention,
         full_layers=attending - sliding,
         sliding_layers=sliding,
         window=window,
         always_masked=is_eager or bool(sizes.indexer_heads),
         vocabulary=sizes.vocabulary,
     )
+
+
+def _cached_elements(model: Any, sizes: Dimensions) -> int:
+    """For one token in one layer."""
+    # transformers keeps latent attention compressed, where a repository's own code expands it.
+    is_built_in = type(model).__module__.startswith("transformers.")
+    if (latent := sizes.get("kv_lora_rank")) and is_built_in and not sizes.indexer_heads:
+        return latent + sizes.get("qk_rope_head_dim")
+    return 2 * sizes.key_heads * sizes.usual_head
 
 
 def _waits_between_blocks(model: Any) -> bool:

@@ -33,7 +33,10 @@ def takes_chunks(model: Any) -> bool:
     """Whether a prompt gives the same numbers in several passes. If unsure, it says no."""
     if model.config.is_encoder_decoder or not takes(model, CACHE):
         return False
-    return obeys_mask(model) and not stretches_from(model)
+    looks_ahead = any(vars(m).get("is_causal") is False for m in model.get_decoder().modules())
+    # transformers 5.17 cuts positions that have several axes along the wrong one.
+    has_axes = hasattr(model.base_model, "get_rope_index")
+    return obeys_mask(model) and not (looks_ahead or has_axes or stretches_from(model))
 
 
 def obeys_mask(model: Any) -> bool:

@@ -53,7 +53,9 @@ def free_bytes(device: torch.device) -> int:
         return int(backend.mem_get_info(device)[0] + unused)
     limits = [psutil.virtual_memory().available, *container_headroom()]
     if shares_host_memory(device):
-        limits.append(backend.recommended_max_memory() - backend.driver_allocated_memory())
+        held = backend.driver_allocated_memory()
+        unused = held - backend.current_allocated_memory()  # torch keeps it for reuse.
+        return int(min(*limits, backend.recommended_max_memory() - held) + unused)
     return min(limits)
 
 
