@@ -60,7 +60,7 @@ def test_the_estimate_is_near_the_peak(on_gpu, tmp_path, simulator, model_type):
     estimate = sum(footprint.measure(model).cost(footprint.Shape(rows=1, prompt=300)))
     simulator.leave_free(1e9)
     before = simulator.state.allocated
-    score(model, random_prompts(1, 300, 300))
+    score(model, [[token % 256 for token in range(300)]])
     assert 0.25 < (simulator.state.peak - before) / estimate < 1.25
 
 
@@ -201,7 +201,7 @@ def test_a_device_with_no_memory_left_ends_the_batch_at_once(on_gpu, tiny, simul
 
 
 def test_a_wide_batch_does_not_copy_experts_for_each_token(on_gpu, tmp_path, simulator):
-    """transformers 5.17 would, for decoding on a GPU: 128 rows pick 50 MB of them in a layer."""
+    """transformers would, for speed on a GPU: 128 rows pick 50 MB of them in a layer."""
     model = on_gpu(write_long(tmp_path, **MOE), host_memory="auto", device_memory="auto")
     assert model.feed._pipeline.experts is None
     simulator.state.largest_allocation = 0

@@ -6,21 +6,11 @@ import transformers
 
 from layerfeed import plan
 from layerfeed.models.speculation import costs
-from tests.models.test_speculation import ONE, assert_same, write_confident
+from tests.models.test_speculation import ONE, assert_same
 from tests.support.checkpoints import greedy, reference, weight_bytes
 
 LINK = 200_000  # Bytes a second, at which a pass over the tiny model takes seconds.
 ALL_IN_RAM = {"host_memory": "auto", "device_memory": "150kB"}
-
-
-@pytest.fixture(scope="module")
-def target(tmp_path_factory):
-    return write_confident(tmp_path_factory.mktemp("target"))
-
-
-@pytest.fixture(scope="module")
-def draft(tmp_path_factory):
-    return write_confident(tmp_path_factory.mktemp("draft"), 0.01)
 
 
 @pytest.fixture

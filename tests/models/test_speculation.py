@@ -15,44 +15,16 @@ from layerfeed.models.speculation import costs
 from layerfeed.models.speculation.costs import PassCosts
 from tests.support.checkpoints import (
     IDS,
-    edit_tensors,
     greedy,
     reference,
+    write_confident,
     write_llama,
-    write_tokenizer,
 )
 from tests.support.file_server import FileServer
 from tests.support.threads import at_once
 
 ONE = IDS[:1]
 DETAILS = {"output_logits": True, "output_scores": True, "return_dict_in_generate": True}
-
-
-def write_confident(folder, noise=0.0, **fields):
-    """With noise, it is a draft that is often right about the one without."""
-    write_tokenizer(write_llama(folder, **fields))
-
-    def sharpen(tensors):
-        head = (
-            tensors["lm_head.weight"]
-            if "lm_head.weight" in tensors
-            else tensors["model.norm.weight"]
-        )
-        head.add_(torch.randn_like(head) * noise).mul_(12)
-        return tensors
-
-    edit_tensors(folder / "model.safetensors", sharpen)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def target(tmp_path_factory):
-    return write_confident(tmp_path_factory.mktemp("target"))
-
-
-@pytest.fixture(scope="module")
-def draft(tmp_path_factory):
-    return write_confident(tmp_path_factory.mktemp("draft"), 0.01)
 
 
 @pytest.fixture

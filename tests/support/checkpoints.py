@@ -52,6 +52,23 @@ def write_tokenizer(folder):
     tokenizer.save_pretrained(folder)
 
 
+def write_confident(folder, noise=0.0, **fields):
+    """With noise, it is a draft that is often right about the one without."""
+    write_tokenizer(write_llama(folder, **fields))
+
+    def sharpen(tensors):
+        head = (
+            tensors["lm_head.weight"]
+            if "lm_head.weight" in tensors
+            else tensors["model.norm.weight"]
+        )
+        head.add_(torch.randn_like(head) * noise).mul_(12)
+        return tensors
+
+    edit_tensors(folder / "model.safetensors", sharpen)
+    return folder
+
+
 def reference(folder, **options):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 

@@ -10,7 +10,7 @@ import transformers
 
 from layerfeed import AutoModel
 from layerfeed.batch import _room
-from tests.support.checkpoints import write_llama, write_tokenizer
+from tests.support.checkpoints import write_confident, write_llama, write_tokenizer
 from tests.support.file_server import FileServer
 from tests.support.s3_server import S3Server
 
@@ -42,6 +42,16 @@ def tiny(tmp_path_factory):
     folder = write_llama(tmp_path_factory.mktemp("tiny"), shard_size="200KB")
     write_tokenizer(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    return write_confident(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def draft(tmp_path_factory):
+    return write_confident(tmp_path_factory.mktemp("draft"), 0.01)
 
 
 @pytest.fixture

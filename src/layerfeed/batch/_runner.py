@@ -168,8 +168,7 @@ class Runner:
 
         try:
             with self._pipeline.turn() as call:
-                # There is room for only one micro-batch to work, between passes too.
-                call.cancelled, call.is_exclusive = self._cancelled, True
+                call.cancelled, call.is_micro_batch = self._cancelled, True
                 try:
                     self._work(batch, finish)
                 except Exception as error:

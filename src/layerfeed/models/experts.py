@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from layerfeed.models.recipes import Recipe
 from layerfeed.models.rows import rows_of, without_needless_copies
@@ -27,7 +28,7 @@ class ExpertLayer:
     """`recipes` has, for each weight, a recipe for each expert. It is empty if they cannot part."""
 
     name: str
-    module: torch.nn.Module
+    module: Any
     recipes: dict[Found, list[Recipe]]
     count: int
     picks: int
@@ -91,6 +92,19 @@ def route_experts(
             )
         elif exact:
             vars(layer.module)["forward"] = eager
+        elif layer.module.config._experts_implementation in ("auto", "grouped_mm"):
+            vars(layer.module)["forward"] = partial(_kept_forward, layer.module, pipeline)
+
+
+def _kept_forward(module: Any, pipeline: Pipeline, *args: Any, **kwargs: Any) -> Any:
+    """On a GPU transformers may copy the experts of each token, for speed.
+
+    For a wide micro-batch that takes gigabytes, so a batch keeps to the kernel that copies none.
+    """
+    call = pipeline.turns.running()
+    if call and call.is_micro_batch and pipeline.allocation.device:
+        return ALL_EXPERTS_FUNCTIONS["grouped_mm"](module, *args, **kwargs)
+    return type(module).forward(module, *args, **kwargs)
 
 
 @dataclass(eq=False)

@@ -6,6 +6,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import transformers
+
 from layerfeed.models import traits
 from layerfeed.models.attention import has_fused_kernel
 from layerfeed.models.dimensions import Dimensions
@@ -106,8 +108,10 @@ def measure(model: Any) -> Footprint:
 def _cached_elements(model: Any, sizes: Dimensions) -> int:
     """For one token in one layer."""
     # transformers keeps latent attention compressed, where a repository's own code expands it.
-    is_built_in = type(model).__module__.startswith("transformers.")
-    if (latent := sizes.get("kv_lora_rank")) and is_built_in and not sizes.indexer_heads:
+    is_compressed = type(model).__module__.startswith("transformers.")
+    if sizes.indexer_heads:  # 5.17 expands the sparse kind too.
+        is_compressed &= tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
+    if is_compressed and (latent := sizes.get("kv_lora_rank")):
         return latent + sizes.get("qk_rope_head_dim")
     return 2 * sizes.key_heads * sizes.usual_head
 

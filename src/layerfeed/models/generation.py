@@ -1,17 +1,15 @@
 """transformers' decoding loops, with their tokens counted and a draft used where there is one."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from layerfeed.models.speculation import is_in_a_batch, steer
+from layerfeed.models.speculation import steer
 from layerfeed.models.speculation.decoding import Rules
 
 _LOOPS = {"_sample": "", "_beam_search": "beam search", "_assisted_decoding": "another draft"}
-_DECODE_SWITCH = "_optimize_model_for_decode"
 
 
 def decoding_methods(base: Any) -> dict[str, Any]:
@@ -25,9 +23,8 @@ def decoding_methods(base: Any) -> dict[str, Any]:
         return steer(base._get_candidate_generator(self, *args, **kwargs))
 
     methods["_get_candidate_generator"] = get_candidate_generator
-    for name, override in (("_prefill", _stopping_at_once), (_DECODE_SWITCH, _not_in_a_batch)):
-        if hasattr(base, name):
-            methods[name] = override(getattr(base, name))
+    if hasattr(base, "_prefill"):
+        methods["_prefill"] = _stopping_at_once(base._prefill)
     return methods
 
 
@@ -45,19 +42,6 @@ def _stopping_at_once(prefill: Callable[..., Any]) -> Callable[..., Any]:
         return output
 
     return then_pose
-
-
-def _not_in_a_batch(switch: Callable[..., Any]) -> Callable[..., Any]:
-    """For decoding on a GPU, transformers 5.17 has the whole model copy each token's experts.
-
-    That would take gigabytes for a wide micro-batch, or for one that is still in its prefill.
-    """
-
-    @functools.wraps(switch)
-    def unless_in_a_batch(self: Any) -> Any:
-        return contextlib.nullcontext() if is_in_a_batch() else switch(self)
-
-    return unless_in_a_batch
 
 
 def _counted(loop: Callable[..., Any], name: str) -> Callable[..., Any]:

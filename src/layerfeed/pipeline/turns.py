@@ -34,7 +34,7 @@ class Call:
         self.ticket: int | None = None  # Its place in the line, while it waits.
         self.wants: object = None
         self.place: Place = (0, 0)
-        self.is_exclusive = False  # Whether no other call may run between its passes.
+        self.is_micro_batch = False
         self.at_gate = self.in_pass = self.must_not_park = False
         self.away_since: float | None = None
         self.request: list[Any] = []
@@ -198,7 +198,8 @@ class Turns:
 
     def _holder_is_late(self) -> bool:
         holder = self._holder
-        if holder is None or holder.is_exclusive or self._exclusive:
+        # A batch has room for only one micro-batch to work, between passes too.
+        if holder is None or holder.is_micro_batch or self._exclusive:
             return False
         away_since = holder.away_since
         return away_since is not None and time.monotonic() - away_since > _PATIENCE_SECONDS
