@@ -10,6 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from layerfeed import generate_batch, score
 from layerfeed.batch import _room
 from layerfeed.models import traits
+from tests.batch.test_functions import alone
 from tests.models.test_zoo import (
     assert_near,
     check_drafts,
@@ -29,7 +30,7 @@ def check_chunks(model, loaded, monkeypatch):
     (result,) = score(model, IDS[:1])
     torch.testing.assert_close(torch.tensor(result.logprobs), expected, rtol=1e-4, atol=1e-3)
     (completion,) = generate_batch(model, IDS[:1], max_new_tokens=1)
-    assert completion.token_ids == [int(logprobs[-1].argmax())]
+    assert completion.token_ids == alone(loaded, IDS[0].tolist(), 1)
     assert model.feed.stats().passes == passes + 4
 
 
