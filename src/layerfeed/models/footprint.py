@@ -93,7 +93,7 @@ def measure(model: Any) -> Footprint:
     return Footprint(
         per_token=_per_token(model, sizes),
         per_mask_entry=per_mask_entry if has_attention else Cost(),
-        per_score=_per_score(model, sizes) if has_attention else Cost(),
+        per_score=_per_score(model, sizes, is_eager=is_eager) if has_attention else Cost(),
         per_row=sizes.vocabulary * (8 + sizes.item) + sizes.layers * 2 * sizes.hidden * state * 4,
         per_key=sizes.heads * sizes.head * copies,
         cached_per_layer=_cached_elements(model, sizes) * sizes.item * has_attention,
@@ -121,9 +121,8 @@ def _waits_between_blocks(model: Any) -> bool:
     return bool(model.feed._pipeline.lends_whole_blocks)
 
 
-def _per_score(model: Any, sizes: Dimensions) -> Cost:
+def _per_score(model: Any, sizes: Dimensions, *, is_eager: bool) -> Cost:
     indexing = 3 * 4 * sizes.indexer_heads  # Sparse attention first scores every pair, in float32.
-    is_eager = _is_eager(model, sizes)
     if not is_eager and _is_fused(model, sizes):
         return Cost(0, indexing)
     # Eager attention returns its weights, and an older model's position bias lasts the whole pass.

@@ -74,7 +74,7 @@ class Allocation:
     def expert_misses(self, experts: Sequence[Unit]) -> float:
         """The share of the picked experts that must be read, if all are equally likely."""
         slots = self.host_experts.slots + self.device_experts.slots
-        return max(0, 1 - slots / len(experts)) if experts else 0
+        return _missed_share(experts, slots)
 
     def transferred_bytes(self, dense: Sequence[Unit], experts: Sequence[Unit]) -> int:
         """The bytes that are copied to the device again for every token."""
@@ -82,7 +82,7 @@ class Allocation:
             return 0
         resident = set(self.resident)
         sent = sum(unit.stored_size for unit in dense if unit.recurs and unit not in resident)
-        missed = max(0, 1 - self.device_experts.slots / len(experts)) if experts else 0
+        missed = _missed_share(experts, self.device_experts.slots)
         return sent + round(missed * picked_share(experts) * sum(u.stored_size for u in experts))
 
     @property
@@ -94,6 +94,10 @@ class Allocation:
             return Budget(host + working)
         device = self.device.size(_device_size) + self.device_experts.size(_device_size)
         return Budget(host, device + working)
+
+
+def _missed_share(experts: Sequence[Unit], slots: int) -> float:
+    return max(0, 1 - slots / len(experts)) if experts else 0
 
 
 def _host_size(unit: Unit) -> int:
