@@ -30,7 +30,7 @@ def speed(size: int, work: Callable[[], object]) -> float:
 
 
 def layerfeed(path: str) -> tuple[float, float]:
-    from layerfeed.storage._frames import FRAME_BYTES, Decoder, encode
+    from layerfeed.storage.packed.frames import FRAME_BYTES, Decoder, encode
 
     raw = weights_of(path)
     starts = range(0, len(raw), FRAME_BYTES)

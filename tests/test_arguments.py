@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from layerfeed import LayerfeedError
-from layerfeed._sizes import parse_size
+from layerfeed.common.sizes import parse_size
 from tests.support.checkpoints import IDS, assert_right, reference
 
 
@@ -115,7 +115,7 @@ def test_subfolder_and_file_url(stream, copy):
     ("code", "absent"),
     [
         (
-            "import layerfeed, layerfeed.storage, layerfeed._cli",
+            "import layerfeed, layerfeed.storage, layerfeed.cli.main",
             "torch s3fs fsspec huggingface_hub",
         ),
         ("import layerfeed.pipeline.pipeline", "transformers s3fs"),

@@ -6,7 +6,7 @@ import sys
 import pytest
 from transformers import AutoTokenizer
 
-from layerfeed._cli import main
+from layerfeed.cli.main import main
 from tests.support.checkpoints import edit_json, reference
 
 

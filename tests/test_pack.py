@@ -14,12 +14,12 @@ import torch
 from safetensors.torch import save_file
 
 from layerfeed import LayerfeedError, pack
-from layerfeed._cli import main
-from layerfeed.storage import _part_plans
-from layerfeed.storage._loop import StoreLoop
-from layerfeed.storage._registry import Location
-from layerfeed.storage._source import Source
-from layerfeed.storage._tensors import read_bytes
+from layerfeed.checkpoint.packing import part_plans as _part_plans
+from layerfeed.checkpoint.source import Source
+from layerfeed.checkpoint.tensors import read_bytes
+from layerfeed.cli.main import main
+from layerfeed.storage.loop import StoreLoop
+from layerfeed.storage.registry import Location
 from tests.models.test_checkpoints import to_pickle
 from tests.support.checkpoints import (
     IDS,

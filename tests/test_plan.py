@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from layerfeed import LayerfeedError, pack, plan
-from layerfeed._cli import main
+from layerfeed.cli.main import main
 from tests.support.checkpoints import bytes_per_pass, greedy, weight_bytes, write_llama
 from tests.support.file_server import FileServer
 

@@ -16,8 +16,13 @@ __all__ = ["AutoModel", "LayerfeedError", "generate_batch", "pack", "plan", "sco
 __version__ = "0.1.0"
 
 # torch takes seconds to import, and neither `--help` nor a store needs it.
-_MODULE_OF = {"AutoModel": "_auto", "pack": "_pack", "plan": "_plan"}
-_MODULE_OF |= {"generate_batch": "batch._generating", "score": "batch._scoring"}
+_MODULE_OF = {
+    "AutoModel": "api.auto_model",
+    "generate_batch": "batch.generation",
+    "pack": "api.packing",
+    "plan": "api.planning",
+    "score": "batch.scoring",
+}
 
 
 def __getattr__(name: str) -> object:

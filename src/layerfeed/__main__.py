@@ -1,3 +1,3 @@
-from layerfeed._cli import main
+from layerfeed.cli.main import main
 
 raise SystemExit(main())

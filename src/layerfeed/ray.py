@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from layerfeed._auto import AutoModel
-from layerfeed._errors import LayerfeedError, OptionError
-from layerfeed.batch._admission import Row, TooLargeError
-from layerfeed.batch._generating import Generating
-from layerfeed.batch._prompts import check_model, encode
-from layerfeed.batch._runner import Runner
-from layerfeed.batch._sampling import NAMES, Sampling, token_count
+from layerfeed.api.auto_model import AutoModel
+from layerfeed.batch.admission import Row, TooLargeError
+from layerfeed.batch.generation import Generating
+from layerfeed.batch.prompts import check_model, encode
+from layerfeed.batch.runner import Runner
+from layerfeed.batch.sampling import NAMES, Sampling, token_count
+from layerfeed.common.errors import LayerfeedError, OptionError
 
 __all__ = ["Predictor"]
 _LIMITS = ("max_tokens", "max_new_tokens")

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from layerfeed import generate_batch, pack
-from layerfeed._cli import main
-from layerfeed.batch import _generating
+from layerfeed.batch import generation as _generating
+from layerfeed.cli.main import main
 from tests.support.checkpoints import (
     edit_json,
     edit_tensors,

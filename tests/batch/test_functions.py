@@ -13,7 +13,8 @@ import torch
 import transformers
 
 from layerfeed import LayerfeedError, generate_batch, score
-from layerfeed.models import logits, upcasting
+from layerfeed.models.running import logits
+from layerfeed.weights.kernels import upcast as upcasting
 from tests.support.checkpoints import (
     TINY,
     edit_json,

@@ -9,7 +9,8 @@ import torch
 import transformers
 
 from layerfeed import LayerfeedError, generate_batch, score
-from layerfeed.models import footprint, traits
+from layerfeed.batch.memory import footprint
+from layerfeed.models import traits
 from layerfeed.pipeline.devices import free_memory
 from tests.batch.test_functions import LISTS, alone, assert_scores
 from tests.models.test_zoo import write_or_skip

@@ -10,8 +10,8 @@ import transformers
 from transformers.generation.utils import DeferredStopCheck
 
 from layerfeed import plan
-from layerfeed.models import opening
-from layerfeed.pipeline import turns
+from layerfeed.models import open as opening
+from layerfeed.pipeline import scheduler as turns
 from layerfeed.pipeline.devices.blocking import BlockingDevice
 from layerfeed.pipeline.devices.choice import has_dtype
 from tests.gpu.test_formats import check

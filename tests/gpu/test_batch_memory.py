@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from layerfeed import LayerfeedError, generate_batch, score
-from layerfeed._cli import main
-from layerfeed.models import footprint
+from layerfeed.batch.memory import footprint
+from layerfeed.cli.main import main
 from layerfeed.ray import Predictor
 from tests.batch.test_functions import alone, assert_scores
 from tests.models.test_zoo import write_or_skip

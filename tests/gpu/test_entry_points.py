@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from layerfeed import LayerfeedError, generate_batch, plan, score
-from layerfeed._cli import main
+from layerfeed.cli.main import main
 from layerfeed.ray import Predictor
 from tests import simulated_cuda
 from tests.batch.test_functions import LISTS, alone, assert_scores

@@ -11,7 +11,7 @@ import torch
 from layerfeed import AutoModel, LayerfeedError
 from layerfeed.pipeline.devices import pinning
 from layerfeed.pipeline.devices.cuda import CudaPinner
-from layerfeed.pipeline.memory import HostMemory
+from layerfeed.pipeline.devices.host_memory import HostMemory
 from tests.support.checkpoints import IDS, assert_right, weight_bytes, write_llama
 
 PIECE = 16 << 10

@@ -8,7 +8,7 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from layerfeed import generate_batch, score
-from layerfeed.batch import _room
+from layerfeed.batch.memory import room as _room
 from layerfeed.models import traits
 from tests.batch.test_functions import alone
 from tests.models.test_zoo import (

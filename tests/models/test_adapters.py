@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from layerfeed import LayerfeedError, plan
-from layerfeed._cli import main
-from layerfeed.storage._registry import Location
+from layerfeed.cli.main import main
+from layerfeed.storage.registry import Location
 from tests.support.checkpoints import (
     IDS,
     bytes_per_pass,

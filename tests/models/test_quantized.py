@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 from layerfeed import LayerfeedError, pack, plan
-from layerfeed.models import evaluation
+from layerfeed.weights.recipes import evaluation
 from tests.support.checkpoints import (
     IDS,
     bytes_per_pass,
@@ -204,7 +204,7 @@ def test_awq_and_gptq(stream, name, exact):
 
 @pytest.mark.parametrize("name", ["awq", "gptq", "gptq-act-order"])
 def test_awq_and_gptq_in_slices(stream, name, monkeypatch):
-    monkeypatch.setattr("layerfeed.models.fitting.least_cap", lambda *_, **__: 4096)
+    monkeypatch.setattr("layerfeed.weights.placement.least_cap", lambda *_, **__: 4096)
     whole, model = (stream(FIXTURES / name, dtype="float32", exact=e) for e in (True, False))
     assert len(model.model.layers[0].mlp.down_proj.weight.cell.pieces) >= 4
     torch.testing.assert_close(model(input_ids=IDS).logits, whole(input_ids=IDS).logits)

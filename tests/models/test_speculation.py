@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from layerfeed import LayerfeedError, generate_batch, plan
-from layerfeed._cli import main
+from layerfeed.cli.main import main
 from layerfeed.models.speculation import costs
 from layerfeed.models.speculation.costs import PassCosts
 from tests.support.checkpoints import (

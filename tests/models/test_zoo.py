@@ -11,9 +11,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.pytorch_utils import Conv1D
 
 from layerfeed import generate_batch, score
-from layerfeed.models import fitting
 from layerfeed.models.speculation.costs import PassCosts
 from layerfeed.models.speculation.drafters import Calibration
+from layerfeed.weights import placement as fitting
 from tests.support.checkpoints import IDS, greedy, reference
 from tests.support.threads import at_once
 from tests.support.zoo import UnsuitableError, write_shrunken

@@ -1,7 +1,7 @@
+from layerfeed.common.spread import spread
 from layerfeed.pipeline.devices.free_memory import container_headroom
-from layerfeed.pipeline.order import Order
+from layerfeed.pipeline.forecast import Order
 from layerfeed.pipeline.units import Unit
-from layerfeed.storage._spread import spread
 
 UNITS = {name: Unit(name, []) for name in "abcdef"}
 

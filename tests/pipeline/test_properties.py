@@ -6,13 +6,14 @@ import random
 
 import pytest
 
+from layerfeed.checkpoint.source import Source
+from layerfeed.checkpoint.tensors import Extent
 from layerfeed.pipeline import budget as budgets
 from layerfeed.pipeline.pipeline import Pipeline, fetch
 from layerfeed.pipeline.units import Unit, Use
-from layerfeed.storage import FileInfo, _registry
-from layerfeed.storage._loop import StoreLoop
-from layerfeed.storage._source import Source
-from layerfeed.storage._tensors import Extent
+from layerfeed.storage import FileInfo
+from layerfeed.storage import registry as _registry
+from layerfeed.storage.loop import StoreLoop
 
 DATA = random.Random(0).randbytes(2_000_000)
 FILE = FileInfo("data", len(DATA), "1")
@@ -62,7 +63,9 @@ def check_random_demands(seed, monkeypatch, device=None):
     allocation = allocation or budgets.keep_some(units, budget)
     assert budget.covers(allocation.total)
 
-    monkeypatch.setattr("layerfeed.storage._retry._MOST_SECOND_REQUESTS", 0)  # Outside the budget.
+    monkeypatch.setattr(
+        "layerfeed.storage.network.retry._MOST_SECOND_REQUESTS", 0
+    )  # Outside the budget.
     monkeypatch.setitem(_registry._factories, "shuffle", ShufflingStore)
     loop = StoreLoop(_registry.Location("shuffle://", storage_options={"seed": seed}))
     pipeline = Pipeline(Source(loop), units, allocation, device)

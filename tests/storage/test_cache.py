@@ -10,10 +10,10 @@ import threading
 import pytest
 
 from layerfeed import LayerfeedError, pack, plan
-from layerfeed._cli import main
+from layerfeed.cli.main import main
 from layerfeed.storage import FileInfo
-from layerfeed.storage._cache_entries import Entry
-from layerfeed.storage._cache_folder import CacheFolder, key_of
+from layerfeed.storage.cache.entries import Entry
+from layerfeed.storage.cache.folder import CacheFolder, key_of
 from tests.support.checkpoints import (
     IDS,
     assert_right,
@@ -89,7 +89,7 @@ def test_a_later_run_reads_nothing_whatever_its_budget(cached, folder, later):
 def test_auto(cached, folder, monkeypatch, cache_dir):
     margin = 2 << 30
     monkeypatch.setattr(
-        "layerfeed.storage._cache.CacheFolder.free_bytes", lambda _: margin + 5_000_000
+        "layerfeed.storage.cache.disk_cache.CacheFolder.free_bytes", lambda _: margin + 5_000_000
     )
     run_once(cached("auto"), folder)
     assert 4_000_000 < disk_use(cache_dir) <= 5_000_000
@@ -99,7 +99,9 @@ def test_a_budget_beyond_the_free_disk_is_capped(
     cached, server, folder, monkeypatch, cache_dir, caplog
 ):
     run_once(cached("3MB"), folder)
-    monkeypatch.setattr("layerfeed.storage._cache.CacheFolder.free_bytes", lambda _: 2_000_000)
+    monkeypatch.setattr(
+        "layerfeed.storage.cache.disk_cache.CacheFolder.free_bytes", lambda _: 2_000_000
+    )
     options = {"device": "cpu", "host_memory": "2MB", "cache_dir": cache_dir}
     found = plan(server.url, disk_cache="500TB", **options)
     assert 4_000_000 < found.kept_on_disk <= 5_000_000

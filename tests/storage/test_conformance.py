@@ -6,8 +6,8 @@ import uuid
 import fsspec
 import pytest
 
-from layerfeed.storage._registry import Location, open_store
-from layerfeed.storage._retry import RetryingStore
+from layerfeed.storage.network.retry import RetryingStore
+from layerfeed.storage.registry import Location, open_store
 from layerfeed.storage.testing import StoreConformance
 from tests.support.file_server import FileServer
 from tests.support.hub_server import HubServer

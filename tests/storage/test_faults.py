@@ -17,8 +17,8 @@ import fsspec
 import pytest
 
 from layerfeed import LayerfeedError
-from layerfeed.storage import _concurrency
-from layerfeed.storage._client import retry_after
+from layerfeed.storage.network import concurrency as _concurrency
+from layerfeed.storage.network.client import retry_after
 from tests.support.checkpoints import IDS, assert_right, weight_files, write_llama, write_tokenizer
 from tests.support.fault_proxy import FaultProxy
 from tests.support.file_server import FileServer, Response, file_response, silence
@@ -225,7 +225,7 @@ def test_a_server_that_denies_what_it_lacks(stream, server):
 def test_short_waits_do_not_cut_the_patience(stream, server):
     model = stream(server.url, prefetching=False)
     server.fail(20, lambda *_: Response(503, {"Retry-After": "0.01"}))
-    with patch("layerfeed.storage._retry._LONGEST_BACKOFF", 0.01):
+    with patch("layerfeed.storage.network.retry._LONGEST_BACKOFF", 0.01):
         model(input_ids=IDS[:1, :1])
     assert_right(model, server.folder)
 
@@ -233,7 +233,7 @@ def test_short_waits_do_not_cut_the_patience(stream, server):
 def test_s3_credentials_that_are_replaced_mid_run(stream, tiny, s3, monkeypatch):
     if not s3.is_minio:
         pytest.skip("moto checks no signatures")
-    monkeypatch.setattr("layerfeed.storage._s3._RECONNECT_SECONDS", 0)
+    monkeypatch.setattr("layerfeed.storage.backends.s3._RECONNECT_SECONDS", 0)
     model = stream(s3.upload(tiny))
     store = model.feed._pipeline.loop.store.inner
     store._s3._request_signer._credentials.secret_key = "lapsed"
@@ -265,7 +265,7 @@ def test_s3_errors_are_distinct(stream, tiny, s3, monkeypatch, impatient):
 
 
 def test_a_signed_s3_url_that_expires_is_signed_again(stream, tiny, s3, monkeypatch, caplog):
-    monkeypatch.setattr("layerfeed.storage._s3._URL_SECONDS", 2)
+    monkeypatch.setattr("layerfeed.storage.backends.s3._URL_SECONDS", 2)
     caplog.set_level(logging.DEBUG, "layerfeed")
     model = stream(s3.upload(tiny))
     store = model.feed._pipeline.loop.store.inner

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from layerfeed import LayerfeedError, pack
-from layerfeed._cli import main
-from layerfeed.storage import _part_plans
+from layerfeed.checkpoint.packing import part_plans as _part_plans
+from layerfeed.cli.main import main
 from tests.support.checkpoints import assert_right, edit_json, weight_files, write_llama
 from tests.support.file_server import FileServer, Response
 from tests.support.hub_server import HubServer

@@ -11,10 +11,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from layerfeed import LayerfeedError
-from layerfeed.storage import _checkpoint
-from layerfeed.storage._local import LocalStore
-from layerfeed.storage._safetensors import read_safetensors
-from layerfeed.storage._tensors import read_bytes
+from layerfeed.checkpoint import index as _checkpoint
+from layerfeed.checkpoint.safetensors import read_safetensors
+from layerfeed.checkpoint.tensors import read_bytes
+from layerfeed.storage.backends.local import LocalStore
 from tests.support.checkpoints import write_llama
 
 SEEDED = settings(

@@ -8,7 +8,8 @@ import fsspec
 import pytest
 
 from layerfeed import LayerfeedError
-from layerfeed.storage import FileInfo, TransientError, _registry, register_store
+from layerfeed.storage import FileInfo, TransientError, register_store
+from layerfeed.storage import registry as _registry
 from tests.support.checkpoints import assert_right, weight_bytes
 from tests.support.s3_server import KEY, SECRET
 

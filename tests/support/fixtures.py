@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from layerfeed import AutoModel
-from layerfeed.batch import _room
+from layerfeed.batch.memory import room as _room
 from tests.support.checkpoints import write_confident, write_llama, write_tokenizer
 from tests.support.file_server import FileServer
 from tests.support.s3_server import S3Server

@@ -1,1 +1,1 @@
-"""Many prompts, one read of the model."""
+"""Many requests that share each read of the model. Start with `runner.py`."""

@@ -1,1 +1,1 @@
-"""The only code that knows transformers. Private to layerfeed."""
+"""Opening and running transformers' models with streamed weights. Start with `open.py`."""

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from layerfeed.storage._registry import Location
+from layerfeed.storage.registry import Location
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,4 @@
-"""Tensors in time: reading ahead within a memory budget. Private to layerfeed."""
+"""Bytes in time: reading ahead within a memory budget. It knows nothing of transformers.
+
+Start with `pipeline.py`.
+"""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from layerfeed.common.spread import spread
 from layerfeed.pipeline.units import (
     DEVICE_ALIGNMENT,
     Unit,
@@ -11,7 +12,6 @@ from layerfeed.pipeline.units import (
     round_up,
     split_experts,
 )
-from layerfeed.storage._spread import spread
 
 UNITS_IN_A_RING = 4
 _USUAL_RING, _LARGEST_RING = 256 << 20, 2 << 30

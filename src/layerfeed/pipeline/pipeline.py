@@ -10,21 +10,21 @@ from typing import Protocol
 
 import torch
 
-from layerfeed._errors import LayerfeedError
+from layerfeed.checkpoint.source import Source
+from layerfeed.checkpoint.tensors import Extent
+from layerfeed.common.errors import LayerfeedError
+from layerfeed.common.progress import ProgressBar
 from layerfeed.pipeline.budget import Allocation, Budget
+from layerfeed.pipeline.devices.host_memory import HostMemory
 from layerfeed.pipeline.devices.interface import Device, Event, TransferTimes, as_current
-from layerfeed.pipeline.expert_queue import ExpertQueue
-from layerfeed.pipeline.host_queue import HostQueue
-from layerfeed.pipeline.memory import HostMemory
-from layerfeed.pipeline.order import Order
-from layerfeed.pipeline.progress import ProgressBar
-from layerfeed.pipeline.queues import open_queues
+from layerfeed.pipeline.forecast import Order
+from layerfeed.pipeline.queues.experts import ExpertQueue
+from layerfeed.pipeline.queues.host import HostQueue
+from layerfeed.pipeline.queues.opening import open_queues
 from layerfeed.pipeline.reader import Reader, chunk_size_for
+from layerfeed.pipeline.scheduler import Call, Turns
 from layerfeed.pipeline.stats import Stats
-from layerfeed.pipeline.turns import Call, Turns
 from layerfeed.pipeline.units import Loaded, Unit, Use, picked_share, split_experts
-from layerfeed.storage._source import Source
-from layerfeed.storage._tensors import Extent
 
 _MOST_HELD = 32
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from layerfeed._errors import StoreError
+from layerfeed.checkpoint.source import Source
+from layerfeed.checkpoint.tensors import Extent
+from layerfeed.common.errors import StoreError
 from layerfeed.pipeline.units import Unit
-from layerfeed.storage._protocol import LocalFile
-from layerfeed.storage._source import Source
-from layerfeed.storage._tensors import Extent
+from layerfeed.storage.protocol import LocalFile
 
 LARGEST_CHUNK = 8 << 20
 _CHUNKS_IN_A_RING, _SMALLEST_CHUNK = 32, 1 << 20

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from layerfeed._sizes import format_size
+from layerfeed.common.sizes import format_size
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
+from layerfeed.checkpoint.source import Source
+from layerfeed.checkpoint.tensors import Extent
 from layerfeed.pipeline.budget import Allocation
 from layerfeed.pipeline.reader import chunk_size_for, chunks_of
 from layerfeed.pipeline.units import Unit, Use, picked_share, split_experts
-from layerfeed.storage._protocol import LocalFile
-from layerfeed.storage._source import Source
-from layerfeed.storage._tensors import Extent
+from layerfeed.storage.protocol import LocalFile
 
 
 class Traffic(NamedTuple):
@@ -69,8 +69,8 @@ def choose_cached(
     """In this order: what every token reads, experts, what a later run reads once, and tables."""
     if all(isinstance(span.extent.file, LocalFile) for unit in units for span in unit.spans):
         return
-    from layerfeed.storage._cache import DiskCache
-    from layerfeed.storage._cache_folder import CacheFolder
+    from layerfeed.storage.cache.disk_cache import DiskCache
+    from layerfeed.storage.cache.folder import CacheFolder
 
     streamed = dict.fromkeys(allocation.streamed(units))
     dense, experts = split_experts(units)

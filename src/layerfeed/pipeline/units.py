@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from layerfeed.storage._protocol import PAGE, PAGE_ALIGNED_FROM
-from layerfeed.storage._tensors import Extent
+from layerfeed.checkpoint.tensors import Extent
+from layerfeed.storage.protocol import PAGE, PAGE_ALIGNED_FROM
 
 CACHE_LINE = 64
 DEVICE_ALIGNMENT = 256

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 
 import pytest
 
-from layerfeed.storage._protocol import PAGE, FileInfo, Store
+from layerfeed.storage.protocol import PAGE, FileInfo, Store
 
 __all__ = ["StoreConformance"]
 

@@ -5,7 +5,7 @@ import logging
 
 import torch
 
-from layerfeed._errors import OptionError
+from layerfeed.common.errors import OptionError
 from layerfeed.pipeline.devices.blocking import BlockingDevice
 from layerfeed.pipeline.devices.cuda import CudaDevice
 from layerfeed.pipeline.devices.interface import Device

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from layerfeed._errors import LayerfeedError
+from layerfeed.common.errors import LayerfeedError
 from layerfeed.pipeline.devices.interface import Copies, Event, TransferTimes
 from layerfeed.pipeline.devices.pinning import cut_into_pieces
 

@@ -9,7 +9,7 @@ import os
 
 import torch
 
-from layerfeed._errors import LayerfeedError
+from layerfeed.common.errors import LayerfeedError
 from layerfeed.pipeline.devices.interface import Pinner
 
 # Pieces end at multiples of this in the address space. One that is refused slows only itself.

@@ -1,0 +1,86 @@
+"""The front door."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from layerfeed.api.options import parse_options
+from layerfeed.models.open import open_model
+
+
+class AutoModel:
+    """Opens a transformers model whose weights are streamed."""
+
+    @staticmethod
+    def from_pretrained(
+        source: str | os.PathLike[str] | None = None,
+        *,
+        device: str | int | torch.device = "auto",
+        dtype: str | torch.dtype | None = "auto",
+        host_memory: int | str = "auto",
+        device_memory: int | str = "auto",
+        disk_cache: int | str = 0,
+        cache_dir: str | os.PathLike[str] | None = None,
+        exact: bool = False,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        token: str | bool | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        trust_remote_code: bool | None = False,
+        adapter: str | os.PathLike[str] | None = None,
+        draft: str | os.PathLike[str] | None = None,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        """Return the transformers model that `source` holds, with `tokenizer` and `feed` added.
+
+        Only the headers are read now. The weights are read as the model runs.
+
+        Args:
+            source: A folder, `org/name`, `hf://org/name@revision`, `s3://…` or any fsspec URL.
+            device: Where to compute. "auto" is CUDA, else another accelerator, else the CPU.
+            dtype: The dtype to compute in. "auto" is the checkpoint's own.
+            host_memory: All the RAM that weights may take: bytes, "4GB", "512 MiB", "auto", or
+                "min" for the least that works.
+            device_memory: The same for the accelerator. It is ignored on the CPU.
+            disk_cache: The disk that remote weights may take: a size, or "auto" for what is free
+                less a margin.
+            cache_dir: Where they are kept. The default is the user's cache folder.
+            exact: Use only transformers' own kernels and shapes, for bit-identical logits.
+            revision: A branch, tag or commit on the Hub.
+            subfolder: The folder inside the source that holds config.json.
+            token: A Hub token.
+            storage_options: Passed to the store, as in fsspec.
+            trust_remote_code: Consent to run the repository's own Python code.
+            adapter: The source of a PEFT LoRA adapter. It stays in memory, outside the budgets.
+            draft: The source of a small model that lets `generate` make several tokens in a pass,
+                or "lookup" to guess from the prompt. It too stays in memory, outside the budgets.
+            progress: Show a bar on stderr. The default is on in a terminal or a notebook.
+            **options: What transformers takes, such as `attn_implementation` and config
+                overrides, and AirLLM's arguments. An unknown name is an error.
+
+        Raises:
+            LayerfeedError: With the cause and the cure.
+        """
+        if source is None:  # transformers' name for it.
+            source = options.pop("pretrained_model_name_or_path", None)
+        options |= {
+            "device": device,
+            "dtype": dtype,
+            "host_memory": host_memory,
+            "device_memory": device_memory,
+            "disk_cache": disk_cache,
+            "cache_dir": cache_dir,
+            "exact": exact,
+            "revision": revision,
+            "subfolder": subfolder,
+            "token": token,
+            "storage_options": storage_options,
+            "trust_remote_code": trust_remote_code,
+            "adapter": adapter,
+            "draft": draft,
+            "progress": progress,
+        }
+        return open_model(*parse_options(source, options))

@@ -1,0 +1,148 @@
+"""`layerfeed plan` and `layerfeed.plan`."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from layerfeed.api.options import parse_options
+from layerfeed.common.sizes import format_size
+from layerfeed.planning.estimate import Estimate, estimate
+
+_PACKED_SHARE = 0.68
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What a run would take. It prints as a table; docs/small-machines.md defines each field."""
+
+    source: str
+    model_class: str
+    device: str
+    dtype: str
+    model_bytes: int
+    least_host_memory: int
+    least_device_memory: int
+    host_bytes: int
+    device_bytes: int
+    kept_on_device: int
+    kept_on_host: int
+    kept_on_disk: int
+    bytes_per_token: int
+    network_bytes_per_token: int
+    first_token_network_bytes: int
+    requests_per_token: int
+    link_bytes_per_second: float
+    tokens_per_pass: float
+    seconds_per_token: float
+    first_token_seconds: float
+    bottleneck: str
+    advice: str
+
+    def __str__(self) -> str:
+        size, on_device = format_size, self.device != "cpu"
+        least = f"{size(self.least_host_memory)} on the host"
+        least += f", {size(self.least_device_memory)} on the device" if on_device else ""
+        per_token = f"{size(self.bytes_per_token)} in {self.requests_per_token:,} requests"
+        device = f"keeps {size(self.kept_on_device)}, takes {size(self.device_bytes)}"
+        each = _duration(self.seconds_per_token)
+        rows = {
+            "Source": self.source,
+            "Model": f"{self.model_class}, {size(self.model_bytes)}, {self.dtype} on {self.device}",
+            "Least memory": least,
+            "Device": on_device and device,
+            "Host": f"keeps {size(self.kept_on_host)}, takes {size(self.host_bytes)}",
+            "Disk cache": f"keeps {size(self.kept_on_disk)}",
+            "Read per token": f"{per_token}, at {size(self.link_bytes_per_second)}/s",
+            "With the draft": self.tokens_per_pass > 1
+            and f"about {self.tokens_per_pass:.1f} tokens a pass, if it is a good one",
+            "First token": _duration(self.first_token_seconds),
+            "Later tokens": f"{each} each, limited by {self.bottleneck}",
+            "100 tokens": _duration(self.first_token_seconds + 99 * self.seconds_per_token),
+            "Cost": self.first_token_network_bytes
+            and f"{size(self.first_token_network_bytes + 99 * self.network_bytes_per_token)} over "
+            "the network for 100 tokens. "
+            "A bucket may charge for every byte and request.",
+            "Would help most": self.advice,
+        }
+        return "\n".join(f"{name:<17}{text}" for name, text in rows.items() if text)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))  # For notebooks.
+
+
+def plan(source: str | os.PathLike[str], **options: Any) -> Plan:
+    """Estimate the memory, traffic and speed of `AutoModel.from_pretrained(source, **options)`.
+
+    It reads the headers, then probes the link and the device for a few seconds. The times are for
+    decoding one sequence.
+    """
+    location, settings = parse_options(source, options)
+    found = estimate(location, settings)
+    allocation, per_token = found.allocation, found.per_token
+    converted = sum(unit.stored_size for unit in allocation.converted)
+    on_host = sum(unit.stored_size for unit in allocation.host.kept)
+    on_device = sum(unit.stored_size for unit in allocation.device.kept) if allocation.device else 0
+    on_host += allocation.host_experts.slots * allocation.host_experts.slot_size
+    on_device += allocation.device_experts.slots * allocation.device_experts.slot_size
+    first, tokens = found.first_pass, found.tokens_per_pass
+    bottleneck = max(found.stages, key=found.stages.__getitem__)
+    return Plan(
+        source=str(location),
+        model_class=found.model_class,
+        device=str(settings.device),
+        dtype=str(found.dtype).removeprefix("torch."),
+        model_bytes=found.model_bytes,
+        least_host_memory=found.least.host,
+        least_device_memory=found.least.device or 0,
+        host_bytes=allocation.total.host,
+        device_bytes=allocation.total.device or 0,
+        kept_on_device=on_device + (converted if allocation.device else 0),
+        kept_on_host=on_host + (0 if allocation.device else converted),
+        kept_on_disk=first.cached_bytes,
+        bytes_per_token=round((per_token.network_bytes + per_token.local_bytes) / tokens),
+        network_bytes_per_token=round(per_token.network_bytes / tokens),
+        first_token_network_bytes=first.network_bytes + first.cached_bytes,
+        requests_per_token=round((per_token.network_requests + per_token.local_requests) / tokens),
+        tokens_per_pass=tokens,
+        link_bytes_per_second=found.link_bytes_per_second,
+        seconds_per_token=found.seconds_per_token,
+        first_token_seconds=max(
+            found.seconds_per_token * tokens, first.total / found.link_bytes_per_second
+        ),
+        bottleneck=bottleneck,
+        advice=_advise(found, bottleneck),
+    )
+
+
+def print_plan(source: str, *, as_json: bool = False, **options: Any) -> None:
+    result = plan(source, **options)
+    print(json.dumps(asdict(result), indent=2) if as_json else result)
+
+
+def _advise(found: Estimate, bottleneck: str) -> str:
+    per_token = found.per_token
+    batch = "A batch of prompts costs no more reading than one, and a draft shares it among tokens."
+    ring = found.allocation.host.ring
+    if per_token.total and ring < 4 * found.least.host and ring < per_token.total // 8:
+        return "More host_memory: there is too little room to read ahead of the computing."
+    if bottleneck == "network":
+        more = format_size(per_token.network_bytes)
+        advice = f"{more} more of disk_cache or host_memory would end the network reads."
+        if not found.packed and found.dtype.itemsize == 2:
+            advice += f" `layerfeed pack` cuts bfloat16 weights to about {_PACKED_SHARE:.0%}."
+        return advice
+    if bottleneck == "disk" and found.packed and per_token.local_bytes:
+        return "An unpacked copy, if the disk is fast: decoding can cost more than it saves."
+    if bottleneck == "disk":
+        more = format_size(per_token.local_bytes + per_token.cached_bytes)
+        return f"A faster disk, or more host_memory: {more} comes from the disk each token. {batch}"
+    if bottleneck == "transfer":
+        return f"More device_memory: copying weights to the device is the limit. {batch}"
+    return "A faster device: reading already keeps up."
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} minutes" if seconds < 6000 else f"{seconds / 3600:.1f} hours"

@@ -1,0 +1,1 @@
+"""Resumable jobs over files in OpenAI's Batch format. Start with `openai.py`."""

@@ -1,0 +1,1 @@
+"""Writing a packed copy of a checkpoint. Start with `writer.py`."""

@@ -1,0 +1,120 @@
+"""The header of a safetensors file. The reference library can only open whole local files."""
+
+import json
+from typing import Any
+
+from layerfeed.checkpoint.tensors import Extent, TensorEntry, read_bytes
+from layerfeed.common.errors import CheckpointError
+from layerfeed.storage.file_types import refuse_impostor
+from layerfeed.storage.protocol import FileInfo, Store
+
+MAX_HEADER_BYTES = 100_000_000
+_FIRST_READ = 256
+# torch's name and the bits of an element. torch has no type for the F6 pair.
+_DTYPES = {
+    "BOOL": ("bool", 8),
+    **{f"U{bits}": (f"uint{bits}", bits) for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": (f"int{bits}", bits) for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": (f"float{bits}", bits) for bits in (16, 32, 64)},
+    "BF16": ("bfloat16", 16),
+    "C64": ("complex64", 64),
+    "F8_E4M3": ("float8_e4m3fn", 8),
+    "F8_E5M2": ("float8_e5m2", 8),
+    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 8),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 8),
+    "F8_E8M0": ("float8_e8m0fnu", 8),
+    "F4": ("float4_e2m1fn_x2", 4),
+    "F6_E2M3": ("F6_E2M3", 6),
+    "F6_E3M2": ("F6_E3M2", 6),
+}
+
+
+async def read_safetensors(store: Store, file: FileInfo) -> dict[str, TensorEntry]:
+    start = await read_bytes(store, file, 0, min(file.size, _FIRST_READ))
+    length = int.from_bytes(start[:8], "little")
+    try:
+        if length > MAX_HEADER_BYTES or 8 + length > file.size:
+            refuse_impostor(file.name, start)
+            if length > MAX_HEADER_BYTES:
+                raise ValueError(f"its header claims {length} bytes, over the limit of 100 MB")
+            raise ValueError("it is truncated inside its header")
+        if bytes(start[8:]).lstrip()[:1] not in (b"{", b""):
+            raise ValueError("its header is not JSON")
+        rest = await read_bytes(store, file, len(start), max(0, 8 + length - len(start)))
+        text = (start[8 : 8 + length] + rest).decode()
+        return _parse(_load_strictly(text), file, 8 + length)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(
+            f"{file.name} is not a valid safetensors file: {error}. Download or save it again."
+        ) from None
+
+
+def _load_strictly(text: str) -> object:
+    """Python's JSON admits a few things that the format does not."""
+
+    def refuse(word: str) -> None:
+        raise ValueError(f"its header holds {word}")
+
+    whole = (lambda digits: -1 if digits == "-0" else int(digits)) if "-0" in text else int
+    header = json.loads(text, object_pairs_hook=_unique, parse_constant=refuse, parse_int=whole)
+    if "\\u" in text:
+        json.dumps(header, ensure_ascii=False).encode()  # Fails on a lone surrogate.
+    return header
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(table := dict(pairs)) != len(pairs):
+        raise ValueError("its header has a duplicate key")
+    return table
+
+
+def _parse(header: object, file: FileInfo, data_start: int) -> dict[str, TensorEntry]:
+    if not isinstance(header, dict):
+        raise ValueError("its header is not a JSON object")
+    notes = header.pop("__metadata__", None)
+    if notes is not None and not (
+        isinstance(notes, dict) and all(isinstance(note, str) for note in notes.values())
+    ):
+        raise ValueError("its __metadata__ is not a table of strings")
+    entries = {name: _parse_entry(name, about, file, data_start) for name, about in header.items()}
+
+    end = data_start
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].extent[1:]):
+        if entry.extent.offset != end:
+            fault = "overlap another tensor" if entry.extent.offset < end else "leave a gap"
+            raise ValueError(f"the offsets of {name} {fault}")
+        end += entry.extent.size
+    if end > file.size:
+        raise ValueError(f"it is truncated: it has {file.size} bytes, and its header needs {end}")
+    if end < file.size:
+        raise ValueError(f"it has {file.size - end} bytes after its last tensor")
+    return entries
+
+
+def _is_counts(value: object) -> bool:
+    return isinstance(value, list) and all(type(n) is int and 0 <= n < 2**63 for n in value)
+
+
+def _parse_entry(name: str, about: Any, file: FileInfo, data_start: int) -> TensorEntry:
+    if not (
+        isinstance(about, dict)
+        and _is_counts(shape := about.get("shape"))
+        and _is_counts(offsets := about.get("data_offsets"))
+    ):
+        raise ValueError(f"{name} has no valid shape and offsets")
+    assert isinstance(shape, list)
+    assert isinstance(offsets, list)
+    if not isinstance(kind := about.get("dtype"), str) or kind not in _DTYPES:
+        raise ValueError(f"{name} has the unknown dtype {str(kind)[:20]!r}")
+    dtype, bits = _DTYPES[kind]
+    for size in shape:
+        if (bits := bits * size) >= 2**64:
+            raise ValueError(f"the shape of {name} is out of range")
+    if len(offsets) != 2 or (offsets[1] - offsets[0]) * 8 != bits:
+        raise ValueError(f"the offsets of {name} do not match its shape")
+    if kind == "F4":  # torch counts pairs.
+        if shape[-1] % 2:
+            raise ValueError(f"{name} has an odd number of 4-bit columns")
+        shape[-1] //= 2
+    extent = Extent(file, data_start + offsets[0], bits // 8)
+    return TensorEntry(extent, dtype, max(1, _DTYPES[kind][1] // 8), tuple(shape))

@@ -1,0 +1,35 @@
+"""Byte counts as people write them."""
+
+import re
+from fractions import Fraction
+
+from layerfeed.common.errors import OptionError
+
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
+
+
+def parse_size(value: object, option: str) -> int:
+    """Bytes in a number or in text such as "4GB" (decimal) or "512 MiB" (binary)."""
+    if isinstance(value, str):
+        if match := _SIZE.fullmatch(" ".join(value.split())):
+            number, prefix, binary = match.groups()
+            power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+            return int(Fraction(number) * (1024 if binary else 1000) ** power)
+    elif not isinstance(value, bool):
+        try:
+            if (size := int(value)) >= 0:  # type: ignore[call-overload]
+                return int(size)
+        except (TypeError, ValueError, OverflowError):
+            pass
+    raise OptionError(
+        f'{option}={value!r} is not a size. Give bytes, or text such as "4GB" or "512 MiB".'
+    )
+
+
+def format_size(size: float) -> str:
+    """Three digits and a decimal unit."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.2f} TB"

@@ -1,0 +1,171 @@
+"""The transformers model with a recipe in place of each weight."""
+
+import contextlib
+import logging
+import re
+import threading
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.utils import logging as transformers_logging
+
+from layerfeed.checkpoint.index import (
+    Checkpoint,
+    read_checkpoint,
+    read_config,
+    weight_file_names,
+)
+from layerfeed.checkpoint.side_files import SideFiles
+from layerfeed.checkpoint.source import Source
+from layerfeed.common.errors import CheckpointError, LayerfeedError
+from layerfeed.models.loading.config import Architecture, find_architecture
+from layerfeed.models.loading.mismatch import explain_mismatch
+from layerfeed.models.settings import Settings
+from layerfeed.pipeline.reader import Reader
+from layerfeed.weights import provider as supply
+from layerfeed.weights.quantized import schemes as quantized
+from layerfeed.weights.quantized.builder import Table
+from layerfeed.weights.recipes.graph import Recipe, Stored
+from layerfeed.weights.recipes.recording import NoRandomWeights, Placeholder, ReadNow
+
+log = logging.getLogger("layerfeed")
+# `from_pretrained` changes torch's default dtype and patches its initialisers while it runs.
+_one_at_a_time = threading.RLock()
+
+
+def open_skeleton(
+    source: Source, side_files: SideFiles, settings: Settings
+) -> tuple[PreTrainedModel, dict[str, Any], Checkpoint]:
+    """The model, and the config and the headers that it was built from."""
+    loop = source.loop
+    stored = loop.run(read_config(source.files, loop.label))
+    architecture = find_architecture(
+        stored,
+        side_files,
+        settings.overrides,
+        trust_remote_code=settings.trust_remote_code,
+        option_names=settings.option_names,
+    )
+    names = weight_file_names(stored, settings.variant, settings.use_safetensors)
+    checkpoint = loop.run(read_checkpoint(source.files, loop.label, names))
+    if not source.packed:
+        side_files.witness = checkpoint.files[0]
+    model = _build(architecture, checkpoint, partial(supply.read_now, Reader(source)), settings)
+    model.name_or_path = model.config.name_or_path = loop.label
+    return model, stored, checkpoint
+
+
+def _build(
+    architecture: Architecture,
+    checkpoint: Checkpoint,
+    read_now: ReadNow,
+    settings: Settings,
+) -> PreTrainedModel:
+    _check_some_weights(checkpoint)
+    recipes: dict[str, Recipe] = {
+        name: Stored.of(name, entry) for name, entry in checkpoint.tensors.items()
+    }
+    dtype, scheme = settings.dtype, architecture.quantization
+    if scheme:
+        if not isinstance(dtype, torch.dtype):
+            dtype = _own_dtype(architecture, recipes)
+        table = Table(recipes, scheme, dtype, settings.exact, checkpoint.absent, read_now)
+        quantized.expand(table, architecture.model_class, architecture.config)
+    # A repository's own code may unpack its weights itself.
+    if scheme or architecture.model_class.__module__.startswith("transformers."):
+        quantized.refuse_leftovers(recipes, scheme["quant_method"] if scheme else None)
+    placeholders = {name: Placeholder.of(recipe, read_now) for name, recipe in recipes.items()}
+    with _one_at_a_time, _quietly() as said:
+        try:
+            with NoRandomWeights(read_now):
+                loaded: Any = architecture.model_class.from_pretrained(
+                    None,
+                    config=architecture.config,
+                    state_dict=placeholders,
+                    dtype=dtype,
+                    generation_config=architecture.generation_config,
+                    output_loading_info=True,
+                    ignore_mismatched_sizes=True,
+                    **settings.load_options,
+                )
+        except LayerfeedError:
+            raise
+        except Exception as error:
+            raise _explain_failure(error, said, checkpoint) from error
+        model: PreTrainedModel = loaded[0]
+        report = loaded[1]
+        if report["mismatched_keys"]:
+            raise explain_mismatch(model, sorted(report["mismatched_keys"]))
+    # transformers would quietly tie a weight whose shard is missing to its twin.
+    tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
+    prefix = f"{model.base_model_prefix}."
+    lost = {name for name in tied if checkpoint.absent.keys() & {name, name.removeprefix(prefix)}}
+    if missing := sorted(lost.union(report["missing_keys"])):
+        raise CheckpointError(
+            f"{type(model).__name__} needs {_some_of(missing)}, which the checkpoint lacks. "
+            + (_absent_shards(checkpoint) or "Check that config.json belongs to these weights.")
+        )
+    if unused := sorted(report["unexpected_keys"]):
+        log.warning("%s does not use the checkpoint's %s.", type(model).__name__, _some_of(unused))
+    return model
+
+
+def _own_dtype(architecture: Architecture, recipes: dict[str, Recipe]) -> torch.dtype:
+    named = [architecture.config.dtype, architecture.config.get_text_config().dtype]
+    stored = (recipe.meta.dtype for name, recipe in recipes.items() if name.endswith(".weight"))
+    plain = (torch.bfloat16, torch.float16, torch.float32)
+    return next((dtype for dtype in (*named, *stored) if dtype in plain), plain[0])
+
+
+def _some_of(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _absent_shards(checkpoint: Checkpoint) -> str:
+    absent = sorted(set(checkpoint.absent.values()))
+    return f"Restore the missing or unreadable {_some_of(absent)}." if absent else ""
+
+
+def _check_some_weights(checkpoint: Checkpoint) -> None:
+    if not checkpoint.tensors:
+        raise CheckpointError(
+            f"The checkpoint holds no tensors. {_absent_shards(checkpoint) or 'Download it again.'}"
+        )
+
+
+def _explain_failure(error: Exception, said: list[str], checkpoint: Checkpoint) -> CheckpointError:
+    cure = _absent_shards(checkpoint) or "Check config.json and the arguments."
+    # The tensors whose conversion failed are named only in the report that transformers logs.
+    report = re.sub(r"\x1b\[\d+m", "", "\n".join(said))
+    if failed := re.findall(r"^(\S+) *\| CONVERSION", report, re.MULTILINE):
+        return CheckpointError(
+            f"transformers cannot assemble {_some_of(failed)}: some of the parts in the checkpoint "
+            f"are missing or misshapen. {_absent_shards(checkpoint) or 'Download it again.'}"
+        )
+    return CheckpointError(f"transformers cannot load this model: {error} {cure}")
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[list[str]]:
+    """Hold back what would mislead: a bar for weights that are not loaded, and the load report."""
+    said: list[str] = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        text = record.getMessage()
+        said.append(text)
+        return "LOAD REPORT" not in text and "so we will NOT tie them" not in text
+
+    def without_bar(factory: Any, args: Any, kwargs: Any) -> Any:
+        return transformers_logging.EmptyTqdm(*args, **kwargs)
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(keep)
+    hook = transformers_logging.set_tqdm_hook(without_bar)
+    try:
+        yield said
+    finally:
+        transformers_logging.set_tqdm_hook(hook)
+        logger.removeFilter(keep)

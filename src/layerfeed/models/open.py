@@ -1,0 +1,150 @@
+"""From a source to a running model."""
+
+import contextlib
+import logging
+import weakref
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from layerfeed.checkpoint.source import Source
+from layerfeed.common.errors import OptionError
+from layerfeed.common.sizes import format_size
+from layerfeed.models.loading.adapter import apply_adapter, open_with_adapter
+from layerfeed.models.loading.draft import load_draft
+from layerfeed.models.loading.fingerprint import Fingerprint
+from layerfeed.models.loading.skeleton import open_skeleton
+from layerfeed.models.running import patches as facade
+from layerfeed.models.running.experts import route_experts
+from layerfeed.models.running.extensions import copy_weights_for_extensions
+from layerfeed.models.running.feed import Feed
+from layerfeed.models.running.logits import make_head_deferrable
+from layerfeed.models.running.module_state import CallState
+from layerfeed.models.settings import Settings
+from layerfeed.models.speculation.speculator import Speculation
+from layerfeed.pipeline.budget import Allocation
+from layerfeed.pipeline.devices.choice import open_device, warn_of_slow_bfloat16
+from layerfeed.pipeline.devices.free_memory import free_bytes, is_out_of_memory
+from layerfeed.pipeline.devices.interface import as_current
+from layerfeed.pipeline.pipeline import Pipeline
+from layerfeed.pipeline.traffic import choose_cached, traffic_per_token
+from layerfeed.storage.registry import Location
+from layerfeed.weights.partition import Partition, Tree
+from layerfeed.weights.placement import fit
+from layerfeed.weights.provider import Supply, Weight
+from layerfeed.weights.specs import Found, Piece, find_weights, replace_placeholders
+from layerfeed.weights.streamed import Streamed
+
+log = logging.getLogger("layerfeed")
+
+
+def open_model(location: Location, settings: Settings) -> PreTrainedModel:
+    with (
+        as_current(settings.device),
+        contextlib.ExitStack() as on_failure,
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        source, side_files, adapter = open_with_adapter(location, settings.adapter, on_failure)
+        model, stored, checkpoint = open_skeleton(source, side_files, settings)
+        weights = find_weights(model)
+        draft = None
+        if isinstance(settings.draft, Location):
+            draft = load_draft(settings.draft, model, side_files, settings)
+        tree = Tree(model, weights, settings)
+        partition, allocation = place(tree, source, _leaving_room_for(draft, settings))
+        if source.cache:
+            source.cache.claim()
+        pipeline = _open_pipeline(source, partition, allocation, settings)
+        on_failure.callback(pipeline.close)
+        supply = Supply(pipeline, partition.pieces_of_unit, settings.device, exact=settings.exact)
+        _install(model, weights, partition, supply)
+        route_experts(tree.expert_layers, partition.experts, pipeline, exact=settings.exact)
+        if adapter:
+            apply_adapter(adapter, model)
+        make_head_deferrable(model)
+        if settings.device.type == "cuda":
+            copy_weights_for_extensions(model)
+        call_state = CallState(model)
+        pipeline.call_state = weakref.ref(call_state)  # The finalizer must not hold the model.
+        feed = Feed(
+            supply,
+            side_files,
+            call_state,
+            Fingerprint.of(stored, checkpoint, adapter),
+            trust_remote_code=settings.trust_remote_code,
+            profile=settings.profile,
+        )
+        remote_bytes = traffic_per_token(source, partition.units, allocation).network_bytes
+        if draft or settings.draft == "lookup":
+            feed._speculation = Speculation(
+                draft, pipeline, is_remote=remote_bytes > 0, exact=settings.exact
+            )
+        facade.attach(model, feed)
+        on_failure.pop_all()
+    warn_of_slow_bfloat16(settings.device, model.dtype)
+    if remote_bytes:
+        log.warning(
+            "%s of %s will be read over the network again for every token, and a bucket may "
+            "charge for each byte. To read less, raise host_memory or disk_cache.",
+            format_size(remote_bytes),
+            source.loop.label,
+        )
+    return model
+
+
+def place(tree: Tree, source: Source, settings: Settings) -> tuple[Partition, Allocation]:
+    """Decide what the device, the host and the disk will keep. Nothing is taken yet."""
+    partition, allocation = fit(tree, settings)
+    if settings.disk_cache:
+        choose_cached(source, partition.units, allocation, settings.disk_cache, settings.cache_dir)
+    return partition, allocation
+
+
+def _open_pipeline(
+    source: Source, partition: Partition, allocation: Allocation, settings: Settings
+) -> Pipeline:
+    device = settings.device
+    free = free_bytes(device)
+    try:
+        return Pipeline(
+            source,
+            partition.units,
+            allocation,
+            open_device(device),
+            read_ahead=settings.read_ahead,
+            progress=settings.progress,
+        )
+    except RuntimeError as error:
+        if device.type == "cpu" or not is_out_of_memory(error):
+            raise
+    # Raised out here, so that no traceback keeps what had been allocated.
+    raise OptionError(
+        f"The weights would take {format_size(allocation.total.device or 0)} on {device}, where "
+        f"{format_size(free)} is free. Pass a smaller device_memory, or free some memory there."
+    )
+
+
+def _install(
+    model: PreTrainedModel, weights: dict[int, Found], partition: Partition, supply: Supply
+) -> None:
+    def streamed(found: Found) -> torch.Tensor:
+        pieces = partition.pieces.get(found) or [Piece(found.recipe)]
+        return Streamed.of(Weight(supply, found, pieces))
+
+    replace_placeholders(model, weights, streamed, supply.device)
+    for name, piece in partition.entries.items():
+        if isinstance(model.get_submodule(name.rpartition(".")[0]), torch.nn.ModuleList):
+            model.get_submodule(name).register_forward_pre_hook(partial(supply.wait_at, piece))
+
+
+def _leaving_room_for(draft: Any, settings: Settings) -> Settings:
+    """An automatic budget was worked out before the draft took its memory."""
+    name = "device_memory" if settings.device_memory else "host_memory"
+    if draft is None or (limit := getattr(settings, name)).chosen:
+        return settings
+    size = max(0, limit.size - draft.get_memory_footprint())
+    return replace(settings, **{name: replace(limit, size=size)})

@@ -1,0 +1,141 @@
+"""Mixtures of experts behind transformers' `ExpertsInterface`, read by routing.
+
+Their own eager code runs, since it touches one picked expert at a time.
+"""
+
+import inspect
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from layerfeed.models.settings import Settings
+from layerfeed.pipeline.pipeline import Pipeline
+from layerfeed.pipeline.units import Unit
+from layerfeed.weights.recipes.graph import Recipe
+from layerfeed.weights.recipes.rows import rows_of, without_needless_copies
+from layerfeed.weights.specs import Found, tensor_slots
+
+# When one layer's tokens pick this share of its experts, the next layer is read ahead whole.
+_NEARLY_ALL = 0.85
+_PICK_COUNTS = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+
+
+@dataclass(eq=False)
+class ExpertLayer:
+    """`recipes` has, for each weight, a recipe for each expert. It is empty if they cannot part."""
+
+    name: str
+    module: Any
+    recipes: dict[Found, list[Recipe]]
+    count: int
+    picks: int
+
+
+def find_expert_layers(
+    model: torch.nn.Module, weights: dict[int, Found], settings: Settings
+) -> list[ExpertLayer]:
+    """None for users who chose a kernel that takes all experts at once."""
+    if settings.load_options.get("experts_implementation") not in (None, "eager"):
+        return []
+    layers = []
+    for name, module in model.named_modules():
+        if not (hasattr(module, "is_concatenated") and hasattr(module.forward, "__wrapped__")):
+            continue
+        own = [weights[id(t)] for _, _, t in tensor_slots(module) if id(t) in weights]
+        count = max((len(w.recipe.meta) for w in own if w.recipe.meta.ndim == 3), default=0)
+        stacked = [w for w in own if w.recipe.meta.shape[:1] == (count,) and w.stored_size]
+        recipes = {weight: _each_expert(weight, exact=settings.exact) for weight in stacked}
+        if count < 2 or not all(recipes.values()):
+            recipes = {}
+        picks = _count_picks(model.get_submodule(name.rpartition(".")[0]), module)
+        layers.append(ExpertLayer(name, module, recipes, count, min(picks, count)))
+    return layers
+
+
+def _each_expert(weight: Found, *, exact: bool) -> list[Recipe]:
+    recipes = []
+    for number in range(len(weight.recipe.meta)):
+        if len(weight.holders) > 1 or not (recipe := rows_of(weight.recipe, number, number + 1)):
+            return []
+        recipes.append(recipe if exact else without_needless_copies(recipe))
+    return recipes
+
+
+def _count_picks(parent: torch.nn.Module, experts: torch.nn.Module) -> int:
+    """It only sizes the ring and the estimates, so a guess does no harm."""
+    for owner in (parent, *parent.children(), experts.config):
+        for name in _PICK_COUNTS:
+            if type(count := getattr(owner, name, None)) is int and count > 0:
+                return count
+    return 2
+
+
+def route_experts(
+    layers: list[ExpertLayer],
+    units: dict[ExpertLayer, list[Unit]],
+    pipeline: Pipeline,
+    *,
+    exact: bool,
+) -> None:
+    """Layers without `units` stream whole, or are kept whole."""
+    routed = list(units)
+    for layer in layers:
+        eager = partial(inspect.unwrap(type(layer.module).forward), layer.module)
+        if layer in units:
+            after = routed.index(layer) + 1
+            following = units[routed[after % len(routed)]]
+            vars(layer.module)["forward"] = _RoutedForward(
+                eager, pipeline, units[layer], following, is_last=after == len(routed)
+            )
+        elif exact:
+            vars(layer.module)["forward"] = eager
+        elif layer.module.config._experts_implementation in ("auto", "grouped_mm"):
+            vars(layer.module)["forward"] = partial(_kept_forward, layer.module, pipeline)
+
+
+def _kept_forward(module: Any, pipeline: Pipeline, *args: Any, **kwargs: Any) -> Any:
+    """On a GPU transformers may copy the experts of each token, for speed.
+
+    For a wide micro-batch that takes gigabytes, so a batch keeps to the kernel that copies none.
+    """
+    call = pipeline.turns.running()
+    if call and call.is_micro_batch and pipeline.allocation.device:
+        return ALL_EXPERTS_FUNCTIONS["grouped_mm"](module, *args, **kwargs)
+    return type(module).forward(module, *args, **kwargs)
+
+
+@dataclass(eq=False)
+class _RoutedForward:
+    eager: Any
+    pipeline: Pipeline
+    units: list[Unit]
+    following: list[Unit]
+    is_last: bool
+    was_crowded: bool = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tensors = [value for value in (*args, *kwargs.values()) if torch.is_tensor(value)]
+        choices = [value for value in tensors if not value.is_floating_point()]
+        numbers = choices[0].unique().tolist() if choices else []
+        with self.pipeline.turn():
+            turns, queue = self.pipeline.turns, self.pipeline.experts
+            assert queue
+            turns.together(self, numbers, self._expect)
+            output = self.eager(*args, **kwargs)
+            if not turns.others_may_need(queue.lent):
+                queue.release()
+            return output
+
+    def _expect(self, choices_of_calls: list[list[int]]) -> list[None]:
+        numbers = sorted({number for choices in choices_of_calls for number in choices})
+        picked = [self.units[number] for number in numbers if 0 <= number < len(self.units)]
+        crowded = len(picked) >= _NEARLY_ALL * len(self.units)
+        # A prompt's crowded pass is followed by sparse ones, and a large batch's is not.
+        goes_on = crowded and (self.was_crowded or not self.is_last)
+        self.was_crowded = crowded
+        assert self.pipeline.experts
+        self.pipeline.experts.expect(picked, self.following if goes_on else ())
+        return [None] * len(choices_of_calls)

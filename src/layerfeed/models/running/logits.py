@@ -1,0 +1,185 @@
+"""Log-probabilities from logits that never exist whole.
+
+The output head returns a stand-in that notes what the model does to it, such as capping or scaling.
+The head and those steps are then run on one tile at a time.
+"""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from layerfeed.weights.recipes.graph import COPIES, aten, leaves, map_leaves, meta_like
+from layerfeed.weights.streamed import Streamed
+
+_TILE_ON_CPU, _TILE_ON_DEVICE = 1 << 20, 1 << 26
+_deferring = contextvars.ContextVar("deferring", default=False)
+_ITSELF = object()
+
+
+@dataclass
+class _Pending:
+    """`steps` are (op, args, kwargs). Any other than an elementwise one sets `value` instead."""
+
+    head: Any
+    project: Callable[[Tensor], Tensor]
+    hidden: Tensor
+    steps: list[tuple[Any, Any, Any]] = field(default_factory=list)
+    value: Tensor | None = None
+
+    def finish(self, tile: Tensor, some: slice) -> Tensor:
+        def operand(value: Any) -> Any:
+            if value is _ITSELF:
+                return tile
+            if isinstance(value, Tensor) and value.ndim:
+                return value.flatten()[some] if value.numel() > 1 else value.flatten()
+            return value
+
+        for op, args, kwargs in self.steps:
+            tile = op(*map(operand, args), **kwargs)
+        return tile
+
+    def whole(self) -> Tensor:
+        if self.value is None:
+            self.value = self.finish(self.project(self.hidden), slice(None))
+        return self.value
+
+
+class _Deferred(Tensor):
+    pending: _Pending
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: Any, pending: _Pending, shape: Any, dtype: torch.dtype) -> Any:
+        tensor = Tensor._make_wrapper_subclass(
+            cls, shape, dtype=dtype, device=pending.hidden.device
+        )
+        tensor.pending = pending
+        return tensor
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        logits: _Deferred = leaves((args, kwargs), cls)[0]
+        pending, mutates = logits.pending, op._schema.is_mutable
+        if op in (aten.alias.default, aten.detach.default):
+            return cls(pending, logits.shape, logits.dtype)
+        if not logits._can_note(op, args, kwargs):
+            args, kwargs = map_leaves((args, kwargs), cls, lambda each: each.pending.whole())
+            return op(*args, **kwargs)
+        noted = [
+            _ITSELF if arg is logits else map_leaves(arg, Tensor, Tensor.clone) for arg in args
+        ]
+        steps = [*pending.steps, (op, noted, kwargs)]
+        if mutates:
+            pending.steps = steps
+            return logits
+        others = {key: value for key, value in kwargs.items() if key != "device"}
+        dtype = op(*map_leaves(args, Tensor, meta_like), **others).dtype
+        changed = _Pending(pending.head, pending.project, pending.hidden, steps)
+        return cls(changed, logits.shape, dtype)
+
+    def _can_note(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether each logit depends on itself alone, and perhaps on its token."""
+        others = [tensor for tensor in leaves((args, kwargs), Tensor) if tensor is not self]
+        return (
+            self.pending.value is None
+            and (op in COPIES or torch.Tag.pointwise in op.tags)
+            and (args[0] is self or not op._schema.is_mutable)
+            and not leaves(kwargs, Tensor)
+            and all(
+                not isinstance(t, _Deferred) and t.shape[-1:].numel() == t.numel() for t in others
+            )
+        )
+
+
+def make_head_deferrable(model: Any) -> None:
+    head = model.get_output_embeddings()
+    if isinstance(head, torch.nn.Module) and type(getattr(head, "out_features", None)) is int:
+        vars(head)["forward"] = partial(_project, head, head.forward)
+
+
+def _project(head: Any, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    if (
+        not _deferring.get()
+        or len(args) != 1
+        or kwargs
+        or torch.is_autocast_enabled(args[0].device.type)
+    ):
+        return forward(*args, **kwargs)
+    shape = (*args[0].shape[:-1], head.out_features)
+    deferred: Tensor = _Deferred(_Pending(head, forward, args[0]), shape, args[0].dtype)
+    return deferred
+
+
+@contextlib.contextmanager
+def deferred_head() -> Iterator[None]:
+    token = _deferring.set(True)
+    try:
+        yield
+    finally:
+        _deferring.reset(token)
+
+
+def log_probabilities(logits: Tensor, targets: Tensor, most_at_once: int) -> Tensor:
+    """Of the `targets`, which have the shape of the logits without their last dimension."""
+    wanted = targets.flatten()
+    totals = torch.full(wanted.shape, -torch.inf, device=wanted.device)
+    chosen = torch.zeros_like(totals)
+    for tokens, some, tile in _tiles(logits, most_at_once):
+        tile = tile.float()
+        totals[tokens] = torch.logaddexp(totals[tokens], tile.logsumexp(-1))
+        within = wanted[tokens] - some.start
+        found = tile.gather(1, within.clamp(0, tile.shape[1] - 1)[:, None])[:, 0]
+        chosen[tokens] = found.where((within >= 0) & (within < tile.shape[1]), chosen[tokens])
+        del tile  # Or each micro-batch would hold one while it waits for the next slice.
+    return (chosen - totals).view(targets.shape)
+
+
+def _tiles(logits: Tensor, most: int) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Some tokens, some of the vocabulary, and their logits."""
+    every = slice(0, logits.shape[-1])
+    pending = logits.pending if isinstance(logits, _Deferred) else None
+    if pending is None or pending.value is not None:
+        rows = (pending.whole() if pending else logits).flatten(0, -2)
+        yield from ((tokens, every, rows[tokens]) for tokens in _token_ranges(rows, every, most))
+        return
+    hidden = pending.hidden.flatten(0, -2)
+    for some, project in _head_slices(pending, every):
+        for tokens in _token_ranges(hidden, some, most):
+            yield tokens, some, pending.finish(project(hidden[tokens]), some)
+
+
+def _head_slices(pending: _Pending, every: slice) -> Iterator[tuple[slice, Callable[..., Tensor]]]:
+    """All tokens meet a slice while it is loaded, so that it is read once."""
+    head = pending.head
+    weight = head.weight if type(head) is torch.nn.Linear else None
+    if not (isinstance(weight, Streamed) and len(weight.cell.pieces) > 1 and not weight.views):
+        yield every, pending.project
+        return
+    bias = None if head.bias is None else head.bias.clone()
+    for some, part in weight.in_pieces():
+        yield some, partial(_linear, part, None if bias is None else bias[some])
+
+
+def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    return functional.linear(x, weight, bias)
+
+
+def _token_ranges(rows: Tensor, some: slice, most: int) -> Iterator[slice]:
+    size = _TILE_ON_CPU if rows.is_cpu else _TILE_ON_DEVICE
+    width = some.stop - some.start
+    step = max(64, size // width)  # The head is gone through for each step.
+    step = max(1, min(step, most // width))
+    return (slice(start, start + step) for start in range(0, len(rows), step))

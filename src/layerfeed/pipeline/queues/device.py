@@ -1,0 +1,177 @@
+"""The queue of units in device memory, fed from the host queue by the copy stream."""
+
+import os
+import time
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice
+
+import torch
+
+from layerfeed.common.timeline import Timeline
+from layerfeed.pipeline.budget import Tier
+from layerfeed.pipeline.devices.device_memory import DeviceMemory
+from layerfeed.pipeline.devices.host_memory import HostMemory
+from layerfeed.pipeline.devices.interface import Device, Event
+from layerfeed.pipeline.queues.expert_cache import Shelf
+from layerfeed.pipeline.queues.host import READ_AHEAD_OF_KEPT, HostQueue
+from layerfeed.pipeline.queues.ring import Ring
+from layerfeed.pipeline.units import DEVICE_ALIGNMENT, Loaded, Unit
+
+_HORIZON = 1024  # Units. It keeps the cost of a step apart from the size of the model.
+# The pattern is too large to travel inside a command, and is as badly aligned as weights can be.
+_PATTERN_BYTES, _PATTERN_OFFSET = 256 << 10, 8
+
+
+class DeviceQueue:
+    """Needs no thread: the compute thread queues copies ahead, and events keep them in order.
+
+    Three waits make it safe. A copy waits for the last kernel that read its target. A kernel
+    waits for the copy of its unit. Host memory is refilled only once its copy has ended.
+    """
+
+    def __init__(
+        self, host: HostQueue, device: Device, tier: Tier, timeline: Timeline, largest_unit: int
+    ) -> None:
+        self._host, self._device, self._timeline = host, device, timeline
+        ring_size = min(tier.ring, max(device.largest_block, largest_unit))
+        ring_size -= ring_size % DEVICE_ALIGNMENT  # The homes follow it.
+        self._ring = Ring(ring_size, lambda unit: unit.device, self._vacate)
+        self._homes: dict[Unit, range] = {}
+        end = ring_size
+        for unit in tier.kept:
+            self._homes[unit] = range(end, end := end + unit.device.size)
+        self._shelf = Shelf(tier, self._homes, self._vacate, start=end)
+        self._memory = DeviceMemory(
+            device, [range(ring_size), *self._homes.values(), *self._shelf.slots()]
+        )
+        # The allocator may have handed over memory that queued kernels still use.
+        device.copy_waits_for(device.mark_compute())
+        self._freed: list[tuple[range, Event]] = []
+        self._arrivals: dict[Unit, Event] = {}
+        self._leaving_host: dict[Unit, Event] = {}
+        self._left_host: list[Unit] = []
+        self._sent_at: dict[Unit, float] = {}
+
+    def copies_are_right(self) -> bool:
+        """Before any unit is read, send random bytes the way that units will go, and compare."""
+        ring, homes = self._host.ring_memory, self._host.home_memory
+        # Every streamed byte crosses the ring, so it has first call on what can be pinned.
+        ring.pin(range(len(ring.tensor)))
+        try:
+            # Twice, since a stale page or cache would still hold the pattern before.
+            return all(map(self._delivers_a_pattern, (ring, ring, homes, homes)))
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # The driver refuses such a copy.
+            return False
+
+    def get(self, unit: Unit, upcoming: Iterable[Unit], used: Iterable[Unit]) -> Loaded:
+        """Make a unit ready for the kernels that are queued next."""
+        upcoming = list(islice(upcoming, _HORIZON))
+        window = self._trim(chain([unit], upcoming), used)
+        if unit not in self._arrivals:
+            if not (source := self._host.get_if_ready(unit)):
+                self._collect_copies(wait=True)  # The read may need their room.
+                source = self._host.get(unit, self._not_here(upcoming), self._take_left())
+            if unit not in self._homes:
+                self._ring.force(unit, window)
+            self._send(unit, source)
+        self._top_up(window, upcoming)
+        self._device.compute_waits_for(self._arrivals[unit])
+        return Loaded(self._memory[self._find(unit)], unit.device)
+
+    def read_ahead(self, upcoming: Iterable[Unit], used: Iterable[Unit]) -> None:
+        upcoming = list(islice(upcoming, _HORIZON))
+        self._top_up(self._trim(upcoming, used), upcoming)
+
+    def expect(self, picked: Sequence[Unit], likely: Sequence[Unit]) -> None:
+        self._collect_copies(wait=True)  # The host may give their slots to others.
+        self._shelf.offer(picked, likely, self._ring.placed)
+        self._host.expect(
+            *([u for u in units if u not in self._homes] for units in (picked, likely))
+        )
+
+    def unfilled_host_bytes(self) -> int:
+        return self._host.unfilled_host_bytes()
+
+    def reset(self) -> None:
+        self._device.drain()
+        self._host.reset()
+        self._arrivals = {
+            unit: self._arrivals[unit] for unit in self._homes.keys() & self._arrivals
+        }
+        self._ring.placed.clear()
+        self._freed, self._leaving_host, self._left_host = [], {}, []
+
+    def close(self) -> None:
+        try:
+            self._device.drain()  # Kernels on any of the caller's streams may still read weights.
+        finally:
+            self._host.close()
+            del self._memory
+
+    def _delivers_a_pattern(self, memory: HostMemory) -> bool:
+        source = memory.tensor[_PATTERN_OFFSET:][:_PATTERN_BYTES]
+        target = self._memory.blocks[0][: len(source)]
+        if not (size := len(target)):
+            return True
+        memory.pin(range(_PATTERN_OFFSET, _PATTERN_OFFSET + size))
+        memory.buffer[_PATTERN_OFFSET:][:size] = pattern = os.urandom(size)
+        self._device.compute_waits_for(self._device.copy([(target, source[:size])]))
+        # A kernel reads it, as one will read the weights. Fetching the result waits for both.
+        return target.clone().cpu().numpy().tobytes() == pattern
+
+    def _trim(self, units: Iterable[Unit], used: Iterable[Unit]) -> list[Unit]:
+        needed = (unit for unit in units if not (unit in self._homes and unit in self._arrivals))
+        window = self._ring.window(needed, self._homes.__contains__, READ_AHEAD_OF_KEPT)
+        self._ring.evict_unwanted(window, used)
+        return window
+
+    def _top_up(self, window: list[Unit], upcoming: list[Unit]) -> None:
+        for unit in self._not_here(window):
+            source = self._host.get_if_ready(unit)
+            if not source or not (unit in self._homes or self._ring.place(unit)):
+                break
+            self._send(unit, source)
+        self._collect_copies(wait=False)
+        self._host.read_ahead(self._not_here(upcoming), self._take_left(), self._leaving_host)
+
+    def _send(self, unit: Unit, source: Loaded) -> None:
+        span = self._find(unit)
+        for freed, event in self._freed:
+            if freed.start < span.stop and span.start < freed.stop:
+                self._device.copy_waits_for(event)
+        # The copy stream is in order, so what it has waited for once is settled.
+        self._freed = [
+            (freed, event)
+            for freed, event in self._freed
+            if not (freed.start < span.stop and span.start < freed.stop)
+        ]
+        target = Loaded(self._memory[span], unit.device)
+        copies = [(target.bytes_of(extent), source.bytes_of(extent)) for extent in unit.extents]
+        self._sent_at[unit] = time.perf_counter()
+        self._arrivals[unit] = self._leaving_host[unit] = self._device.copy(copies)
+
+    def _collect_copies(self, *, wait: bool) -> None:
+        for unit, event in list(self._leaving_host.items()):
+            if wait:
+                self._device.host_waits_for(event)
+            elif not self._device.has_passed(event):
+                continue
+            del self._leaving_host[unit]
+            self._left_host.append(unit)
+            self._timeline.add("transfer", unit.name, self._sent_at[unit], unit.stored_size)
+
+    def _take_left(self) -> list[Unit]:
+        left, self._left_host = self._left_host, []
+        return left
+
+    def _not_here(self, units: Iterable[Unit]) -> Iterable[Unit]:
+        return (unit for unit in units if unit not in self._arrivals)
+
+    def _find(self, unit: Unit) -> range:
+        return self._homes[unit] if unit in self._homes else self._ring.placed[unit]
+
+    def _vacate(self, unit: Unit, span: range) -> None:
+        self._arrivals.pop(unit, None)
+        self._freed.append((span, self._device.mark_compute()))

@@ -1,0 +1,129 @@
+"""The bounded queue of units in host memory."""
+
+from collections.abc import Iterable, Sequence
+
+from layerfeed.pipeline.budget import Tier
+from layerfeed.pipeline.devices.host_memory import HostMemory
+from layerfeed.pipeline.devices.interface import Pinner
+from layerfeed.pipeline.queues.expert_cache import Shelf
+from layerfeed.pipeline.queues.ring import Ring
+from layerfeed.pipeline.reader import Read, Reader
+from layerfeed.pipeline.units import Loaded, Unit
+
+READ_AHEAD_OF_KEPT = 512 << 20
+
+
+class HostQueue:
+    """A ring that units pass through, and a home for each kept unit.
+
+    It is driven by the compute thread, so nothing is read unless the model has moved on. With a
+    `pinner`, memory is pinned just before it is first filled.
+    """
+
+    def __init__(self, reader: Reader, tier: Tier, pinner: Pinner | None = None) -> None:
+        self._reader = reader
+        self._ring = Ring(tier.ring, lambda unit: unit.host, self._vacate)
+        self._homes: dict[Unit, range] = {}
+        end = 0
+        for unit in sorted(tier.kept, key=lambda unit: -unit.host.alignment):
+            self._homes[unit] = range(end, end := end + unit.host.size)
+        self._shelf = Shelf(tier, self._homes, self._vacate, start=end)
+        self.ring_memory = HostMemory(tier.ring, pinner)
+        self.home_memory = HostMemory(self._shelf.end, pinner)
+        self._urgent = False
+        self._reads: dict[Unit, Read] = {}
+
+    def get(self, unit: Unit, upcoming: Iterable[Unit], used: Iterable[Unit]) -> Loaded:
+        """Wait for a unit. The `used` ones may be overwritten from now on."""
+        window = self._trim([unit], upcoming, used)
+        if (read := self._reads.get(unit)) and read.error:  # The fault may have passed since.
+            self._reader.cancel(read)
+            self._start(unit)
+        elif not read:
+            if unit not in self._homes:
+                self._ring.force(unit, window)
+            self._start(unit, urgent=bool(self._reads))
+        self._fill(window)
+        self._reader.wait(self._reads[unit])
+        return self._loaded(unit)
+
+    def read_ahead(
+        self, upcoming: Iterable[Unit], used: Iterable[Unit], held: Iterable[Unit] = ()
+    ) -> None:
+        """The `held` units stay where they are."""
+        self._fill(self._trim([unit for unit in held if unit not in self._homes], upcoming, used))
+
+    def expect(self, picked: Sequence[Unit], likely: Sequence[Unit]) -> None:
+        """A router has picked. Without others that are `likely`, computing waits for these."""
+        self._urgent = not likely
+        self._shelf.offer(picked, likely, self._ring.placed)
+
+    def get_if_ready(self, unit: Unit) -> Loaded | None:
+        read = self._reads.get(unit)
+        return self._loaded(unit) if read and read.done.is_set() and not read.error else None
+
+    def unfilled_host_bytes(self) -> int:
+        """The bytes of the homes that have yet to be read into, and so take no RAM for now."""
+        filled = sum(len(span) for unit, span in self._homes.items() if unit in self._reads)
+        return self._shelf.end - filled
+
+    def give_back_idle_pages(self) -> None:
+        if not self._ring.placed:
+            self.ring_memory.give_back_pages()
+
+    def reset(self) -> None:
+        """Forget all but the kept units that have arrived."""
+        self._reader.cancel_all()
+        self._reads = {
+            unit: read
+            for unit, read in self._reads.items()
+            if unit in self._homes and not read.error
+        }
+        self._ring.placed.clear()
+
+    def close(self) -> None:
+        self._reads.clear()
+        self.ring_memory.discard()
+        self.home_memory.discard()
+
+    def _trim(
+        self, first: list[Unit], upcoming: Iterable[Unit], used: Iterable[Unit]
+    ) -> list[Unit]:
+        def needed() -> Iterable[Unit]:
+            yield from first
+            for unit in upcoming:
+                if not (unit in self._homes and self._has_arrived(unit)):
+                    yield unit
+
+        window = self._ring.window(needed(), self._homes.__contains__, READ_AHEAD_OF_KEPT)
+        self._ring.evict_unwanted([*first, *window], used)
+        return window
+
+    def _has_arrived(self, unit: Unit) -> bool:
+        return unit in self._reads and self._reads[unit].done.is_set()
+
+    def _fill(self, window: list[Unit]) -> None:
+        for unit in window:
+            if unit not in self._reads:
+                if not (unit in self._homes or self._ring.place(unit)):
+                    return
+                self._start(unit)
+
+    def _start(self, unit: Unit, *, urgent: bool = False) -> None:
+        memory, span = self._find(unit)
+        memory.pin(span)
+        buffer = memory.buffer[span.start : span.stop]
+        self._reads[unit] = self._reader.start(unit, buffer, urgent=urgent or self._urgent)
+
+    def _loaded(self, unit: Unit) -> Loaded:
+        memory, span = self._find(unit)
+        return Loaded(memory.tensor[span.start : span.stop], unit.host)
+
+    def _find(self, unit: Unit) -> tuple[HostMemory, range]:
+        if unit in self._homes:
+            return self.home_memory, self._homes[unit]
+        return self.ring_memory, self._ring.placed[unit]
+
+    def _vacate(self, unit: Unit, _: range) -> None:
+        if read := self._reads.pop(unit, None):
+            self._reader.cancel(read)

@@ -1,0 +1,1 @@
+"""Estimating a run before it starts. Start with `estimate.py`."""

@@ -1,0 +1,1 @@
+"""One store for each kind of place. Start with `local.py`, the simplest."""

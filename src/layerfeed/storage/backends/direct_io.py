@@ -1,0 +1,95 @@
+"""Reading a local file around the page cache, where the system allows it."""
+
+import contextlib
+import ctypes
+import errno
+import mmap
+import os
+import sys
+import threading
+from pathlib import Path
+
+from layerfeed.common.errors import ChangedError
+from layerfeed.storage.protocol import PAGE
+
+_BOUNCE_BYTES = 1 << 20
+_per_thread = threading.local()
+
+
+def address_of(buffer: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+class DirectFile:
+    """Several threads may read at once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.raw = path.open("rb", buffering=0)
+        self.direct = self._set_direct(True)
+        self._position = threading.Lock()
+
+    def _set_direct(self, wanted: bool) -> bool:
+        """Switch the page cache off or on. Return whether reads must now be aligned."""
+        if sys.platform == "win32":
+            return False
+        import fcntl
+
+        with contextlib.suppress(OSError):  # Some file systems refuse, and are read buffered.
+            if sys.platform == "darwin":
+                fcntl.fcntl(self.raw, fcntl.F_NOCACHE, int(wanted))
+            elif hasattr(os, "O_DIRECT"):
+                flags = fcntl.fcntl(self.raw, fcntl.F_GETFL) & ~os.O_DIRECT
+                fcntl.fcntl(self.raw, fcntl.F_SETFL, flags | (os.O_DIRECT if wanted else 0))
+                return wanted
+        return False
+
+    def fill(self, offset: int, buffer: memoryview) -> None:
+        if not hasattr(_per_thread, "bounce"):
+            _per_thread.bounce = memoryview(mmap.mmap(-1, _BOUNCE_BYTES))
+        while buffer:
+            direct = self.direct
+            try:
+                count = (
+                    self._read_direct(offset, buffer, _per_thread.bounce)
+                    if direct
+                    else self._read_buffered(offset, buffer)
+                )
+            except OSError as error:
+                if not direct or error.errno not in (errno.EINVAL, errno.EFAULT):
+                    raise
+                count = 0
+            if count <= 0:
+                if not direct:
+                    raise ChangedError.of(str(self.path))
+                self.direct = self._set_direct(False)
+                continue
+            offset, buffer = offset + count, buffer[count:]
+
+    def _read_buffered(self, offset: int, buffer: memoryview) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self.raw.fileno(), [buffer], offset)
+        with self._position:
+            self.raw.seek(offset)
+            return self.raw.readinto(buffer) or 0
+
+    def _read_direct(self, offset: int, buffer: memoryview, bounce: memoryview) -> int:
+        """Read whole pages, as O_DIRECT demands. Return the bytes that reached the buffer."""
+        lead = offset % PAGE
+        if address_of(buffer) % PAGE != lead or len(buffer) < 2 * PAGE:
+            pages = bounce[: -(-(lead + len(buffer)) // PAGE) * PAGE]
+            count = min(os.preadv(self.raw.fileno(), [pages], offset - lead) - lead, len(buffer))
+            if count > 0:
+                buffer[:count] = pages[lead : lead + count]
+            return count
+
+        # One call: the partial pages at both ends go to the bounce buffer, the rest in place.
+        head = -offset % PAGE
+        tail = (len(buffer) - head) % PAGE
+        end = len(buffer) - tail
+        first, last = bounce[: PAGE if head else 0], bounce[PAGE : 2 * PAGE if tail else 0]
+        parts = [part for part in (first, buffer[head:end], last) if part]
+        count = min(os.preadv(self.raw.fileno(), parts, offset - lead) - lead, len(buffer))
+        buffer[:head] = first[lead:]
+        buffer[end:] = last[:tail]
+        return count

@@ -1,0 +1,1 @@
+"""The disk cache for remote weights. Start with `disk_cache.py`."""

@@ -1,0 +1,170 @@
+"""A folder or bucket that a job writes to, so that it can resume and harms nothing else."""
+
+import contextlib
+import io
+import json
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from layerfeed.checkpoint.index import JOURNAL
+from layerfeed.common.errors import LayerfeedError, OptionError, StoreError
+from layerfeed.storage.backends.fsspec import close_file_system
+from layerfeed.storage.urls import redact
+
+_UPLOAD_BLOCK = 16 << 20
+_UNFINISHED = ".unfinished"
+
+
+class Destination:
+    def __init__(self, dest: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
+        url = os.fspath(dest)
+        self.label = redact(url)
+        scheme, is_url, path = url.partition("://")
+        scheme = scheme.lower() if is_url else ""
+        chained = is_url and ("::" in scheme or re.search(r"::\w+://", path))
+        if not url or chained or scheme in ("http", "https", "hf") or (is_url and not path):
+            raise OptionError(f"Cannot write to {self.label!r}. Give a folder or a bucket.")
+        mistyped = not is_url and re.match(r"([a-zA-Z][\w+.-]+):([/\\]?)", url)
+        if mistyped and (mistyped[2] or mistyped[1].lower() in fsspec.available_protocols()):
+            raise OptionError(
+                f'The destination starts like a URL, but lacks "://". Write {mistyped[1]}://… as '
+                f"a string, or ./{mistyped[1]}:… for a folder."
+            )
+        with self._explained():
+            if is_url:
+                url = f"{scheme}://{path}"
+                self._fs, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)
+            else:
+                self._fs, root = LocalFileSystem(), url
+            # Resolved once, so that the place that is checked is the place that is written.
+            is_local = isinstance(self._fs, LocalFileSystem)
+            self.local = Path(root).expanduser().resolve() if is_local else None
+        self._root = (self.local.as_posix() if self.local else root).rstrip("/")
+        self.sizes: dict[str, int] = {}
+
+    def close(self) -> None:
+        close_file_system(self._fs)
+
+    def lies_in(self, url: str) -> bool:
+        """Whether it is that place or inside it, under any of the file system's schemes."""
+        scheme, _, path = url.partition("://")
+        schemes = self._fs.protocol
+        if scheme.lower() not in ([schemes] if isinstance(schemes, str) else schemes):
+            return False
+        if self.local:
+            return self.local.is_relative_to(Path(path).expanduser().resolve())
+        inner, outer = (
+            posixpath.normpath(each.strip("/")) for each in (self.label.partition("://")[2], path)
+        )
+        return f"{inner}/".startswith(f"{outer}/")
+
+    def look(self) -> None:
+        """Note what is there."""
+        with self._explained(), contextlib.suppress(FileNotFoundError):
+            if self._fs.isfile(self._root):
+                raise OptionError(f"{self.label} is a file. Give a new or empty folder.")
+            found = self._fs.find(self._root + "/", detail=True)
+            names = {path.removeprefix(self._root + "/"): about for path, about in found.items()}
+            self.sizes = {
+                name: about["size"] for name, about in names.items() if name and name[-1] != "/"
+            }
+
+    def begin(self, job: str, *, repair: bool = False) -> None:
+        """Start `job`, or take it up again. Anything else that is there is left alone."""
+        journal = json.dumps({"format": "layerfeed-unfinished", "version": 1, "job": job}).encode()
+        if JOURNAL in self.sizes:
+            if self.read(JOURNAL) != journal:
+                raise OptionError(
+                    f"{self.label} holds an unfinished copy of another model, or of an earlier "
+                    "version of this one. Delete it, or give another destination."
+                )
+        elif not repair and self.sizes.keys() - {JOURNAL + _UNFINISHED}:
+            raise OptionError(f"{self.label} is not empty. Give a new or empty destination.")
+        else:
+            self.write(JOURNAL, [journal])
+
+    def finish(self) -> None:
+        self.remove(JOURNAL)
+
+    def remove(self, name: str) -> None:
+        with self._explained():
+            self._fs.rm_file(self._path(name))
+
+    def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
+        if start == (end := self.sizes[name] if end is None else end):
+            return b""  # S3 refuses an empty range.
+        with self._explained():
+            return bytes(self._fs.cat_file(self._path(name), start=start, end=end))
+
+    def has_file(self, name: str) -> bool:
+        with self._explained():
+            try:
+                kind = self._fs.info(self._path(name))["type"]
+            except FileNotFoundError:
+                return False
+        if kind != "file":
+            raise OptionError(f"{self.label}/{name} is a folder. Give the name of a file.")
+        return True
+
+    def lines(self, name: str) -> Iterator[bytes]:
+        with self._explained(), self._fs.open(self._path(name), "rb", _UPLOAD_BLOCK) as file:
+            yield from io.BufferedReader(file, 1 << 20)
+
+    def write(self, name: str, pieces: Iterable[bytes | bytearray]) -> None:
+        """The file appears whole or not at all, wherever the file system can promise that."""
+        with self._explained():
+            if self.local:
+                _write_local(self.local / name, pieces)
+                return
+            if "/" in name or name == JOURNAL:
+                self._make_folder(self._path(name).rpartition("/")[0])
+            file = self._fs.open(self._path(name), "wb", block_size=_UPLOAD_BLOCK)
+            try:
+                for piece in pieces:
+                    file.write(piece)
+            except BaseException:
+                with contextlib.suppress(Exception):  # Closing would publish a cut file.
+                    file.discard()
+                    file.closed = True
+                raise
+            file.close()
+
+    def _make_folder(self, path: str) -> None:
+        if not self._fs.async_impl:  # Object stores have no folders, and would make a bucket.
+            self._fs.makedirs(path, exist_ok=True)
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except LayerfeedError:
+            raise
+        except Exception as error:
+            raise StoreError(
+                f"Cannot write to {self.label}: {redact(str(error)) or type(error).__name__}. "
+                "Check that it exists, the space and the credentials, then run the same command: "
+                "finished parts are kept."
+            ) from None
+
+
+def _write_local(path: Path, pieces: Iterable[bytes | bytearray]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(path.name + _UNFINISHED)
+    try:
+        with unfinished.open("wb") as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)

@@ -1,0 +1,125 @@
+"""A store together with the thread that runs its event loop."""
+
+import asyncio
+import contextlib
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from layerfeed.common.errors import LayerfeedError, StoreError
+from layerfeed.storage.network.retry import RetryingStore
+from layerfeed.storage.registry import Location, open_store
+from layerfeed.storage.urls import redact
+from layerfeed.storage.workers import Workers
+
+T = TypeVar("T")
+_CLOSE_SECONDS = 10.0
+
+
+class StoreLoop:
+    """A loop of our own works the same in scripts, in notebooks and inside the user's loop."""
+
+    def __init__(self, location: Location) -> None:
+        self.label = str(location)
+        self._process = os.getpid()
+        self.closed = False
+        self.workers = Workers("layerfeed-worker")
+        self._closing = threading.Lock()
+        self._loop = asyncio.new_event_loop()
+        self._stop = asyncio.Event()
+        self._thread = threading.Thread(target=self._serve, name="layerfeed-loop", daemon=True)
+        self._thread.start()
+        try:
+            self.store = self.run(self._open(location))
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def forked(self) -> bool:
+        return os.getpid() != self._process
+
+    def check_usable(self) -> None:
+        if self.forked:
+            raise LayerfeedError(
+                "This model was opened before a fork, and its reader did not come along. "
+                'Open it in the child process, or use the "spawn" start method.'
+            )
+        if self.closed:
+            raise LayerfeedError("This model's feed is closed. Open the model again.")
+
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> "Future[T]":
+        try:
+            with self._closing if not self.forked else contextlib.nullcontext():
+                self.check_usable()
+                return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        except LayerfeedError:
+            coroutine.close()
+            raise
+
+    def in_order(self, coroutines: Iterable[Coroutine[Any, Any, T]], ahead: int) -> Iterator[T]:
+        """Their results, with a bounded number running or waiting to be taken."""
+        running: deque[Future[T]] = deque()
+        for coroutine in coroutines:
+            running.append(self.submit(coroutine))
+            if len(running) >= ahead:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        future = self.submit(coroutine)
+        try:
+            return future.result()
+        except BaseException:
+            future.cancel()
+            self.check_usable()
+            raise
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        self.check_usable()
+        try:
+            self._loop.call_soon_threadsafe(callback)
+        except RuntimeError:
+            self.check_usable()
+            raise
+
+    def close(self) -> None:
+        if self.forked:
+            return
+        with self._closing:
+            if self.closed:
+                return
+            self.closed = True
+            self._loop.call_soon_threadsafe(self._stop.set)
+        # The garbage collector may run this on any thread, and ours cannot wait for themselves.
+        if not threading.current_thread().name.startswith("layerfeed-"):
+            self._thread.join(_CLOSE_SECONDS)
+
+    async def _open(self, location: Location) -> RetryingStore:
+        try:
+            return RetryingStore(open_store(location), self.label)
+        except LayerfeedError:
+            raise
+        except Exception as error:
+            raise StoreError(
+                f"Cannot open {self.label}: {type(error).__name__}: {redact(str(error))}. "
+                "Check the source and storage_options."
+            ) from None
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._live())
+
+    async def _live(self) -> None:
+        await self._stop.wait()
+        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        if hasattr(self, "store"):
+            await self.store.aclose()
+        self.workers.close()

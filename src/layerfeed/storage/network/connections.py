@@ -1,0 +1,117 @@
+"""Kept-alive HTTP connections, by way of the proxy and the certificates that the user has set."""
+
+import base64
+import http.client
+import os
+import ssl
+import threading
+import urllib.request
+from collections import defaultdict
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from layerfeed.common.errors import StoreError
+from layerfeed.storage.urls import origin
+
+_CONNECT_SECONDS = 10.0
+_CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+
+
+def basic_auth(url: SplitResult) -> str:
+    pair = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
+    return "Basic " + base64.b64encode(pair.encode()).decode()
+
+
+class Connection:
+    def __init__(self, url: str, pool: "ConnectionPool") -> None:
+        self.origin = scheme, host, port = origin(url)
+        self.reused = False
+        self.prefix = ""  # A proxy for plain HTTP wants the whole URL on the request line.
+        self.headers: dict[str, str] = {}
+        proxy = pool.proxy_for(scheme, host, port)
+        address = (proxy.hostname or "", proxy.port or 80) if proxy else (host, port)
+        login = {"Proxy-Authorization": basic_auth(proxy)} if proxy and proxy.username else {}
+        self.http: http.client.HTTPConnection
+        if scheme == "https":
+            self.http = http.client.HTTPSConnection(
+                *address, timeout=_CONNECT_SECONDS, context=pool.tls
+            )
+            if proxy:
+                self.http.set_tunnel(host, port, login)
+        else:
+            self.http = http.client.HTTPConnection(*address, timeout=_CONNECT_SECONDS)
+            if proxy:
+                self.prefix = "http://" + urlsplit(url).netloc.rpartition("@")[2]
+                self.headers = login
+
+
+class ConnectionPool:
+    """`verify` is a CA bundle, False for no check, or True for the usual settings."""
+
+    def __init__(self, verify: bool | str = True, proxies: dict[str, str] | None = None) -> None:
+        self._verify = verify
+        self._proxies = proxies
+        self._idle: defaultdict[tuple[str, str, int], list[Connection]] = defaultdict(list)
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def take(self, url: str, *, fresh: bool) -> Connection:
+        with self._lock:
+            idle = self._idle[origin(url)]
+            return idle.pop() if idle and not fresh else Connection(url, self)
+
+    def give_back(self, connection: Connection) -> None:
+        connection.reused = True
+        with self._lock:
+            if self._closed:
+                connection.http.close()
+            else:
+                self._idle[connection.origin].append(connection)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            while self._idle:
+                for connection in self._idle.popitem()[1]:
+                    connection.http.close()
+
+    def proxy_for(self, scheme: str, host: str, port: int) -> SplitResult | None:
+        proxies = self._proxies
+        if proxies is None:
+            proxies = urllib.request.getproxies()
+            if proxies and urllib.request.proxy_bypass(f"{host}:{port}"):
+                return None
+        if not (address := proxies.get(scheme) or proxies.get("all")):
+            return None
+        proxy = urlsplit(address if "://" in address else f"http://{address}")
+        if proxy.scheme != "http":
+            raise StoreError(
+                f"The proxy for {host} is of type {proxy.scheme}://, which is not supported. "
+                f"Set {scheme.upper()}_PROXY to an http:// proxy, or add the host to NO_PROXY."
+            )
+        return proxy
+
+    @cached_property
+    def tls(self) -> ssl.SSLContext:
+        import certifi
+
+        context = ssl.create_default_context()
+        if self._verify is False:
+            context.check_hostname = False
+            context.verify_mode = ssl.CERT_NONE
+            return context
+        chosen = [os.environ[name] for name in _CA_VARIABLES if os.environ.get(name)]
+        if self._verify is not True:
+            chosen = [self._verify]
+        for bundle in chosen or [certifi.where()]:
+            try:
+                context.load_verify_locations(
+                    *((None, bundle) if Path(bundle).is_dir() else (bundle,))
+                )
+            except OSError as error:
+                raise StoreError(
+                    f"Cannot load the CA bundle {bundle}: {error.strerror}. "
+                    "Correct the setting that names it."
+                ) from None
+        return context

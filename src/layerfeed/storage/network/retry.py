@@ -1,0 +1,286 @@
+"""The one retry layer, around every store."""
+
+import asyncio
+import builtins
+import contextlib
+import logging
+import os
+import random
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, TypeVar
+
+from layerfeed.common.errors import (
+    DeniedError,
+    LayerfeedError,
+    MissingFileError,
+    OptionError,
+    StoreError,
+    ThrottledError,
+    TransientError,
+    UnreachableError,
+)
+from layerfeed.storage.heartbeat import Progress, current_progress
+from layerfeed.storage.network.concurrency import Concurrency
+from layerfeed.storage.protocol import FileInfo, LocalFile, Store
+from layerfeed.storage.urls import redact
+
+T = TypeVar("T")
+log = logging.getLogger("layerfeed")
+
+PATIENCE_VARIABLE = "LAYERFEED_RETRY_SECONDS"
+_PATIENCE_SECONDS = 45.0
+_FIRST_CONTACT_SECONDS = 3.0  # A store that has never answered is more likely mistyped than down.
+_SILENCE_SECONDS = 15.0
+_SLOWEST_BYTES_PER_SECOND = 200_000  # For stores that report no progress.
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 8.0
+_LONGEST_PAUSE, _MOST_PAUSES = 900.0, 8
+# The least silence after which a read gets a second request.
+_WHEN_OVERTAKEN, _WHEN_ALONE, _WHEN_UNMEASURED = 0.05, 0.5, 2.0
+_MOST_SECOND_REQUESTS = 4
+_PASSING = (TransientError, ConnectionError, TimeoutError)
+
+
+class _Attempt(Generic[T]):
+    def __init__(self, call: Callable[[], Awaitable[T]], size: int = 0) -> None:
+        self.progress = Progress()
+        self._began = self.progress.heard_at
+        self._size = size
+        self.task = asyncio.create_task(self._run(call))
+
+    async def _run(self, call: Callable[[], Awaitable[T]]) -> T:
+        current_progress.set(self.progress)
+        return await call()
+
+    @property
+    def silence(self) -> float:
+        return time.monotonic() - self.progress.heard_at
+
+    @property
+    def succeeded(self) -> bool:
+        return self.task.done() and not self.task.cancelled() and not self.task.exception()
+
+    def check_alive(self, allowed: float) -> None:
+        if self.progress.heard_at == self._began:
+            allowed += self._size / _SLOWEST_BYTES_PER_SECOND
+        if self.silence > allowed:
+            raise TransientError(f"no answer for {self.silence:.0f} s (timed out)")
+
+    async def end(self) -> None:
+        """Return only when the store has let go of the buffer, even if cancelled meanwhile."""
+        self.task.cancel()
+        cancelled = None
+        while not self.task.done():
+            try:
+                await asyncio.wait([self.task])
+            except asyncio.CancelledError as error:
+                cancelled = error
+        if not self.task.cancelled():
+            self.task.exception()  # Marks it as seen.
+        if cancelled:
+            raise cancelled
+
+
+class RetryingStore:
+    """Adds timeouts, backoff, resumption and second requests, and raises `LayerfeedError` alone."""
+
+    def __init__(self, inner: Store, label: str) -> None:
+        self.inner = inner
+        self.concurrency = Concurrency()
+        self.retries = 0
+        self._label = label
+        self._patience = _read_patience()
+        self._silence_allowed = min(_SILENCE_SECONDS, max(self._patience, 1.0))
+        self._answered = False
+        self._paused_until = 0.0
+        self._silences: deque[float] = deque(maxlen=64)
+        self._last_success = self._awake_since = 0.0
+        self._second_requests = 0
+        self._jitter = random.Random()  # The global generator belongs to the user's seeds.
+
+    async def list(self) -> builtins.list[str]:
+        return await self._persist("the listing", lambda: self._call(self.inner.list))
+
+    async def stat(self, name: str) -> FileInfo:
+        return await self._persist(name, lambda: self._call(lambda: self.inner.stat(name)))
+
+    async def read_into(self, file: FileInfo, offset: int, buffer: memoryview) -> None:
+        if isinstance(file, LocalFile):
+            return await self.inner.read_into(file, offset, buffer)
+        filled = 0
+
+        async def read_rest() -> None:
+            nonlocal filled
+            if filled == len(buffer):
+                return
+            start, rest = offset + filled, buffer[filled:]
+            first = _Attempt(lambda: self.inner.read_into(file, start, rest), len(rest))
+            try:
+                await self._watch(first, file, start, rest)
+            finally:
+                await first.end()
+                filled += first.progress.filled
+
+        return await self._persist(file.name, read_rest, lambda: filled)
+
+    async def aclose(self) -> None:
+        await self.inner.aclose()
+
+    async def _call(self, call: Callable[[], Awaitable[T]]) -> T:
+        attempt = _Attempt(call)
+        try:
+            while not attempt.task.done():
+                attempt.check_alive(self._silence_allowed)
+                await asyncio.wait([attempt.task], timeout=0.5)
+            return attempt.task.result()
+        finally:
+            await attempt.end()
+
+    async def _watch(
+        self, first: _Attempt[None], file: FileInfo, offset: int, buffer: memoryview
+    ) -> None:
+        """Wait for a read. If it falls silent, race it with a second request for the rest."""
+        raced = False
+        while not first.task.done():
+            first.check_alive(self._silence_allowed)
+            if not raced and self._is_straggling(first) and self._may_race():
+                raced = True
+                if await self._race(first, file, offset, buffer):
+                    return
+            else:
+                asleep_at = time.monotonic()
+                await asyncio.wait([first.task], timeout=_WHEN_OVERTAKEN / 2)
+                if time.monotonic() - asleep_at > 1.5 * _WHEN_OVERTAKEN:
+                    self._awake_since = time.monotonic()  # This process stood still, not the read.
+        first.task.result()
+        self._last_success = time.monotonic()
+        if not raced:
+            first.progress.report(len(buffer))
+            self._silences.append(first.progress.longest_silence)
+
+    async def _race(
+        self, first: _Attempt[None], file: FileInfo, offset: int, buffer: memoryview
+    ) -> bool:
+        """Return whether the second request filled the buffer."""
+        done = first.progress.filled
+        spare = memoryview(bytearray(len(buffer) - done))
+        second = _Attempt(lambda: self.inner.read_into(file, offset + done, spare), len(spare))
+        self._second_requests += 1
+        self.retries += 1
+        try:
+            while not (first.task.done() or second.task.done()):
+                if self._is_straggling(second):
+                    first.check_alive(self._silence_allowed)
+                await asyncio.wait(
+                    [first.task, second.task], timeout=0.5, return_when=asyncio.FIRST_COMPLETED
+                )
+        finally:
+            self._second_requests -= 1
+            await second.end()
+        if second.succeeded:
+            await first.end()
+            buffer[done:] = spare
+            return True
+        if first.succeeded:  # The link has slowed as a whole, so expect longer silences.
+            first.progress.report(len(buffer))
+            self._silences.append(first.progress.longest_silence)
+        elif not second.task.cancelled():
+            self._heed(second.task.exception())
+        return False
+
+    def _may_race(self) -> bool:
+        paused = time.monotonic() < self._paused_until
+        return self._second_requests < _MOST_SECOND_REQUESTS and not paused
+
+    def _is_straggling(self, attempt: _Attempt[None]) -> bool:
+        silence = min(attempt.silence, time.monotonic() - self._awake_since)
+        return silence > _WHEN_OVERTAKEN and silence > self._straggler_seconds(attempt)
+
+    def _straggler_seconds(self, attempt: _Attempt[None]) -> float:
+        if len(self._silences) < 16:
+            return max(_WHEN_UNMEASURED, 3 * max(self._silences, default=0))
+        usual = sorted(self._silences)[len(self._silences) * 9 // 10]
+        # If other reads go on, the fault is this one's. If not, it may be the link's or our own.
+        if self._last_success > attempt.progress.heard_at + usual / 2:
+            return max(_WHEN_OVERTAKEN, 2 * usual)
+        return max(_WHEN_ALONE, 3 * usual)
+
+    async def _persist(
+        self, what: str, call: Callable[[], Awaitable[T]], progress: Callable[[], int] = lambda: 0
+    ) -> T:
+        began = failing_since = time.monotonic()
+        failures = pauses = reached = 0
+        while True:
+            while (pause := self._paused_until - time.monotonic()) > 0:
+                await asyncio.sleep(pause)
+                failing_since += pause
+            try:
+                result = await call()
+            except _PASSING as error:
+                fault: Exception = error
+            except NotImplementedError:
+                raise
+            except Exception as error:
+                self._answered = True
+                if isinstance(error, LayerfeedError):
+                    raise
+                raise self._translate(error, what) from None  # Its text may hold a signed URL.
+            else:
+                self._answered = True
+                return result
+
+            if progress() > reached:
+                failing_since, failures, reached = time.monotonic(), 0, progress()
+            failures += 1
+            pauses += self._heed(fault)
+            patience = self._patience
+            if not self._answered and not isinstance(fault, ThrottledError):
+                patience = min(patience, _FIRST_CONTACT_SECONDS)
+            left = patience - (time.monotonic() - failing_since)
+            reason = redact(str(fault)) or type(fault).__name__
+            waited_enough = pauses > _MOST_PAUSES and time.monotonic() - began > patience
+            if (left <= 0 and failures > 1) or waited_enough:
+                raise UnreachableError(
+                    f"Gave up on {what} of {self._label} after {failures} tries: {reason}. Check "
+                    f"the address and the network. {PATIENCE_VARIABLE} sets how long to try."
+                ) from None
+            self.retries += 1
+            log.info("Retrying %s: %s", what, reason)
+            backoff = min(_LONGEST_BACKOFF, _FIRST_BACKOFF * 2 ** min(failures - 1, 16))
+            await asyncio.sleep(min(backoff * self._jitter.uniform(0.5, 1), max(left, 0)))
+
+    def _heed(self, fault: BaseException | None) -> bool:
+        """Slow every reader down if the server asks. Return whether it named a wait."""
+        if isinstance(fault, ThrottledError):
+            self.concurrency.throttled()
+        if not (isinstance(fault, TransientError) and (wait := fault.retry_after)):
+            return False
+        if wait > _LONGEST_PAUSE:
+            raise StoreError(
+                f"{self._label} is rate-limited for {wait:.0f} s. Try again then, or use "
+                "credentials with a higher limit."
+            )
+        now = time.monotonic()
+        if wait > 5 and now >= self._paused_until:
+            log.warning("%s is rate-limited. Waiting %.0f s.", self._label, wait)
+        self._paused_until = max(self._paused_until, now + wait)
+        return True
+
+    def _translate(self, error: Exception, what: str) -> LayerfeedError:
+        if isinstance(error, FileNotFoundError):
+            return MissingFileError(f"{what} does not exist in {self._label}.")
+        if isinstance(error, PermissionError):
+            return DeniedError(
+                f"Access to {what} of {self._label} is denied. Check the credentials."
+            )
+        reason = f"{type(error).__name__}: {redact(str(error))}"
+        return StoreError(f"Cannot read {what} of {self._label}: {reason}")
+
+
+def _read_patience() -> float:
+    text: Any = os.environ.get(PATIENCE_VARIABLE) or _PATIENCE_SECONDS
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise OptionError(f"{PATIENCE_VARIABLE}={text!r} is not a number of seconds. Try 45.")

@@ -1,0 +1,114 @@
+"""The table of contents of a packed checkpoint. docs/formats.md specifies it."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, fields
+from typing import Any, TypeVar
+
+import xxhash
+
+from layerfeed.checkpoint.index import check_relative, weight_file_names
+from layerfeed.common.errors import CheckpointError
+
+MANIFEST = "layerfeed-pack.json"
+FORMAT, VERSION = "layerfeed-pack", 1
+REPAIR = "Copy it again, or run the `layerfeed pack` command that made this copy, which repairs it."
+
+
+@dataclass(frozen=True)
+class PartEntry:
+    name: str
+    size: int
+    raw_size: int
+    frames: int
+    table_checksum: str
+    raw_checksum: str
+
+
+@dataclass(frozen=True)
+class PackedEntry:
+    parts: list[PartEntry]
+
+
+@dataclass(frozen=True)
+class PlainEntry:
+    size: int
+    checksum: str
+
+    @classmethod
+    def of(cls, data: bytes) -> "PlainEntry":
+        return cls(len(data), xxhash.xxh3_64_hexdigest(data))
+
+
+Entry = TypeVar("Entry", PartEntry, PlainEntry)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    source: str
+    packed: dict[str, PackedEntry]
+    plain: dict[str, PlainEntry]
+
+    @property
+    def parts(self) -> list[PartEntry]:
+        return [part for entry in self.packed.values() for part in entry.parts]
+
+    def digest(self) -> str:
+        """It changes with the content, which `source` does only if the files had versions."""
+        return _checksum_of(asdict(self))
+
+    def rival_names(self) -> list[str]:
+        """Where transformers would find weights that were saved into the copy."""
+        indexes = [name for name in self.packed if name.endswith(".json")]
+        return sorted({*weight_file_names({}, None, None), *(indexes or self.packed)})
+
+    def to_bytes(self) -> bytes:
+        body = asdict(self)
+        table = {"format": FORMAT, "version": VERSION, **body, "checksum": _checksum_of(body)}
+        return json.dumps(table, indent=1).encode()
+
+    @classmethod
+    def parse(cls, table: dict[str, Any], label: str) -> "Manifest":
+        version = table.get("version")
+        if table.get("format") == FORMAT and isinstance(version, int) and version > VERSION:
+            raise CheckpointError(
+                f"{label} is packed in format version {version}, and this layerfeed reads version "
+                f"{VERSION}. Upgrade layerfeed."
+            )
+        try:
+            body = {key: table[key] for key in ("source", "packed", "plain")}
+            if (table["format"], table["version"]) != (FORMAT, VERSION):
+                raise ValueError
+            if table["checksum"] != _checksum_of(body):
+                raise ValueError
+            packed = {
+                name: PackedEntry([_known(PartEntry, part) for part in about["parts"]])
+                for name, about in body["packed"].items()
+            }
+            plain = {name: _known(PlainEntry, about) for name, about in body["plain"].items()}
+        except (KeyError, TypeError, ValueError, AttributeError):
+            raise CheckpointError(
+                f"{MANIFEST} of {label} is damaged. Copy it again, or pack to a new place."
+            ) from None
+        manifest = cls(body["source"], packed, plain)
+        for name in (*packed, *plain, *(part.name for part in manifest.parts)):
+            check_relative(name, MANIFEST)
+        return manifest
+
+
+def holds_both(label: str, rival: str) -> CheckpointError:
+    return CheckpointError(
+        f"{label} holds both a packed model and {rival}. Move {rival} away to use the packed "
+        f"model, or {MANIFEST} to use the other. Check that config.json belongs to that one."
+    )
+
+
+def _known(kind: type[Entry], table: dict[str, Any]) -> Entry:
+    """Later releases may add keys."""
+    return kind(**{field.name: table[field.name] for field in fields(kind)})
+
+
+def _checksum_of(body: dict[str, Any]) -> str:
+    return hashlib.sha256(
+        json.dumps(body, sort_keys=True, separators=(",", ":")).encode()
+    ).hexdigest()

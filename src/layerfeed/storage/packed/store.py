@@ -1,0 +1,154 @@
+"""A packed checkpoint, seen as the files that were packed."""
+
+import asyncio
+import builtins
+import os
+from bisect import bisect_right
+from collections.abc import Awaitable, Callable, Iterator
+from itertools import accumulate
+
+from layerfeed.checkpoint.index import for_each
+from layerfeed.checkpoint.tensors import Extent
+from layerfeed.common.errors import CheckpointError, DeniedOrMissingError, MissingFileError
+from layerfeed.common.timeline import Timeline
+from layerfeed.storage.backends.direct_io import address_of
+from layerfeed.storage.packed.frames import DamagedFrameError, Decoder
+from layerfeed.storage.packed.manifest import REPAIR, Manifest
+from layerfeed.storage.packed.parts import Part, damaged
+from layerfeed.storage.protocol import PAGE, FileInfo, LocalFile, Store, check_range
+from layerfeed.storage.workers import Workers
+
+ReadStored = Callable[[Extent, memoryview], Awaitable[None]]
+Forget = Callable[[Extent], Awaitable[None]]
+
+
+class PackedStore:
+    def __init__(self, inner: Store, manifest: Manifest, workers: Workers, timeline: Timeline):
+        self.manifest = manifest
+        self.version = manifest.digest()
+        self._inner, self._workers, self._timeline = inner, workers, timeline
+        self._parts: dict[str, builtins.list[Part]] = {}
+        self._decoders: asyncio.LifoQueue[Decoder] = asyncio.LifoQueue()
+        for _ in range(min(os.cpu_count() or 1, 16)):
+            self._decoders.put_nowait(Decoder())
+
+    async def list(self) -> builtins.list[str]:
+        return sorted([*self.manifest.packed, *self.manifest.plain])
+
+    async def stat(self, name: str) -> FileInfo:
+        try:
+            if name in self.manifest.packed:
+                return await self._stat_packed(name)
+            return await self._inner.stat(name)
+        except (MissingFileError, DeniedOrMissingError) as error:
+            if name not in self.manifest.packed and name not in self.manifest.plain:
+                raise
+            # Not a MissingFileError, which callers take to mean that the model has no such file.
+            raise CheckpointError(f"The packed copy is incomplete. {error} {REPAIR}") from None
+
+    async def _stat_packed(self, name: str) -> FileInfo:
+        entries = self.manifest.packed[name].parts
+        starts = [0, *accumulate(entry.raw_size for entry in entries)]
+        if name not in self._parts:
+            about = {entry.name: (entry, at) for entry, at in zip(entries, starts, strict=False)}
+            parts = await for_each(about, lambda part: Part.open(self._inner, *about[part]))
+            self._parts[name] = parts
+        local = all(isinstance(part.file, LocalFile) for part in self._parts[name])
+        return (LocalFile if local else FileInfo)(name, starts[-1], self.version)
+
+    async def read_into(self, file: FileInfo, offset: int, buffer: memoryview) -> None:
+        if file.name not in self._parts:
+            return await self._inner.read_into(file, offset, buffer)
+        check_range(file, offset, buffer)
+        return await self.decode_into(
+            Extent(file, offset, len(buffer)),
+            buffer,
+            lambda extent, into: self._inner.read_into(extent.file, extent.offset, into),
+        )
+
+    async def aclose(self) -> None:
+        """The inner store has its own owner."""
+
+    def stored(self, extent: Extent) -> builtins.list[Extent]:
+        """The ranges of parts that hold these bytes."""
+        return [part.stored_extent(frames) for part, frames in self._frames(extent)]
+
+    def frame_start(self, file: FileInfo, offset: int) -> int:
+        """Where the frame that holds this byte begins."""
+        part, frames = next(self._frames(Extent(file, offset, 1)))
+        return int(part.raw_starts[frames.start])
+
+    async def decode_into(
+        self, extent: Extent, buffer: memoryview, read: ReadStored, forget: Forget | None = None
+    ) -> None:
+        """`forget` drops the copies that `read` keeps of a range."""
+        for part, frames in self._frames(extent):
+            start = max(extent.offset, int(part.raw_starts[frames.start]))
+            stop = min(extent.end, int(part.raw_starts[frames.stop]))
+            out = buffer[start - extent.offset : stop - extent.offset]
+            for is_last_try in (False, True):  # A frame may have been damaged on the way.
+                try:
+                    await self._decode_run(part, frames, start, out, read)
+                    break
+                except CheckpointError:
+                    if forget:
+                        await forget(part.stored_extent(frames))
+                    if is_last_try:
+                        raise
+
+    def _frames(self, extent: Extent) -> Iterator[tuple[Part, range]]:
+        parts = self._parts[extent.file.name]
+        first = bisect_right(parts, extent.offset, key=lambda part: part.raw_starts[0]) - 1
+        for part in parts[first:] if extent.size else ():
+            if part.raw_starts[0] >= extent.end:
+                return
+            yield part, part.frames_over(extent.offset, extent.end)
+
+    async def _decode_run(
+        self, part: Part, frames: range, start: int, out: memoryview, read: ReadStored
+    ) -> None:
+        """The frames are read into the end of `out` itself, so they need no memory of their own."""
+        source = part.stored_extent(frames)
+        at: int | None = None
+        if (room := len(out) - source.size) >= PAGE:
+            at = room - (address_of(out) + room - source.offset) % PAGE  # As O_DIRECT likes it.
+        stored = memoryview(bytearray(source.size)) if at is None else out[at : at + source.size]
+        await read(source, stored)
+        decoder = await self._decoders.get()
+
+        def decode() -> None:
+            with self._timeline.span("decode", part.file.name, len(out)):
+                _decode_frames(decoder, part, frames, start, stored, at, out)
+
+        try:
+            await self._workers.run(decode)
+        finally:
+            self._decoders.put_nowait(decoder)
+
+
+def _decode_frames(
+    decoder: Decoder,
+    part: Part,
+    frames: range,
+    start: int,
+    stored: memoryview,
+    stored_at: int | None,
+    out: memoryview,
+) -> None:
+    """`out` begins at `start` of the original file. `stored` may lie in it, from `stored_at`."""
+    for number in frames:
+        frame = part.frame(number)
+        begin = int(part.raw_starts[number]) - start
+        end = begin + frame.raw_size
+        if stored_at is not None and end > stored_at:  # The output has caught up with the input.
+            stored, stored_at = memoryview(bytes(stored)), None
+        whole = begin >= 0 and end <= len(out)
+        target = out[begin:end] if whole else memoryview(bytearray(frame.raw_size))
+        try:
+            decoder.decode(frame, stored[: frame.stored_size], target)
+        except DamagedFrameError as error:
+            raise damaged(part.file.name, f"in frame {number}, {error}") from None
+        if not whole:
+            out[max(begin, 0) : end] = target[max(-begin, 0) : len(out) - begin]
+        stored = stored[frame.stored_size :]
+        stored_at = None if stored_at is None else stored_at + frame.stored_size

@@ -1,0 +1,172 @@
+"""From a source, as the user wrote it, to a store."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from layerfeed.common.errors import OptionError, StoreError
+from layerfeed.storage.backends.local import LocalStore
+from layerfeed.storage.protocol import Store
+from layerfeed.storage.urls import join, password_in, redact
+
+ENTRY_POINT_GROUP = "layerfeed.stores"
+_SCHEME = r"[a-zA-Z][a-zA-Z0-9+._-]*"
+_REPO = r"\w[\w.-]*(?:/\w[\w.-]*)?"
+_HUB_URL = re.compile(rf"hf://(?:models/)?({_REPO})(?:@(refs/\w+/\w+|[^/]+))?(?:/(.*))?", re.ASCII)
+_HUB_PAGE = re.compile(rf"https://(?:huggingface|hf)\.co/({_REPO})(?:/tree/([^/]+)(/.*)?)?/?")
+_factories: dict[str, Callable[..., Store]] = {}
+
+
+def register_store(scheme: str, factory: Callable[..., Store]) -> None:
+    """Open `scheme://…` sources with `factory(url, **storage_options)`.
+
+    It replaces any store that the scheme had. A package can do the same with an entry point in the
+    group `layerfeed.stores`, named after the scheme.
+    """
+    if not re.fullmatch(_SCHEME, scheme):
+        raise OptionError(f'{scheme!r} is not a URL scheme. Give the part before "://".')
+    _factories[scheme.lower()] = factory
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a checkpoint lies, and what it takes to get in."""
+
+    source: str | os.PathLike[str] = field(repr=False)
+    revision: str | None = None
+    subfolder: str = ""
+    token: str | bool | None = field(default=None, repr=False)
+    storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    offline: bool = False
+
+    @classmethod
+    def take_from(cls, source: object, options: dict[str, Any]) -> "Location":
+        """Remove from `options` those that concern the source."""
+        if not isinstance(source, str | os.PathLike):
+            raise OptionError(f"The source is a {type(source).__name__}. Give a path or a URL.")
+        if not isinstance(storage_options := options.pop("storage_options", None), Mapping | None):
+            raise OptionError("storage_options must be a dict.")
+        tokens = [options.pop(name, None) for name in ("token", "hf_token", "use_auth_token")]
+        return cls(
+            source,
+            revision=options.pop("revision", None),
+            subfolder=os.fspath(options.pop("subfolder", None) or ""),
+            token=next((token for token in tokens if token is not None), None),
+            storage_options=dict(storage_options or {}),
+            offline=options.pop("local_files_only", False),
+        )
+
+    def beside(self, source: str | os.PathLike[str]) -> "Location":
+        """Another source, with these credentials unless they were meant for another service."""
+        services = {_service(os.fspath(each)) for each in (self.source, source)} - {None}
+        options = self.storage_options if len(services) < 2 else {}
+        return Location(source, token=self.token, storage_options=options, offline=self.offline)
+
+    def __str__(self) -> str:
+        return redact(join(os.fspath(self.source), self.subfolder))
+
+
+def _service(source: str) -> str | None:
+    match = re.match(rf"https?://[^/?#]*|(?!hf:|file:){_SCHEME}://", source.lower())
+    return match[0].replace("s3a:", "s3:") if match else None
+
+
+def open_store(location: Location) -> Store:
+    """Call it on the event loop that will use the store."""
+    source = os.fspath(location.source)
+    steps = location.subfolder.replace("\\", "/").split("/")
+    subfolder = "/".join(step for step in steps if step not in ("", "."))
+    if not (match := re.match(rf"({_SCHEME})(://|::.*://)", source)):
+        folder = Path(source).expanduser()
+        could_be_repo = isinstance(location.source, str) and re.fullmatch(_REPO, source, re.ASCII)
+        if could_be_repo and not folder.exists():
+            return _open_hub(location, source, None, subfolder)
+        return _open_folder(folder / subfolder, source)
+
+    scheme = match[1].lower()
+    source = scheme + source[len(scheme) :]
+    if (password := password_in(source)) and (scheme == "s3" or re.search("[/?#]", password)):
+        raise OptionError(
+            "The URL holds a password that cannot be read from it. Percent-encode it, or for S3 "
+            "pass the keys in storage_options."
+        )
+    chained = "::" in source.partition("?")[0] and source.count("://") + (match[2] != "://") > 1
+    factory = None if chained else _factories.get(scheme) or _find_entry_point(scheme)
+    if factory is None and not chained:
+        if scheme == "file":
+            folder = Path(source.removeprefix("file://")).expanduser()
+            folder = folder if folder.exists() else Path(unquote(str(folder)))
+            return _open_folder(folder / subfolder, source)
+        hub = _HUB_URL.fullmatch(source) or _HUB_PAGE.fullmatch(source)
+        if hub and not hub[1].startswith(("datasets/", "spaces/", "buckets/")):
+            inside = "/".join(filter(None, [(hub[3] or "").strip("/"), subfolder]))
+            return _open_hub(location, hub[1], hub[2] and unquote(hub[2]), inside)
+    if location.revision not in (None, "main"):
+        raise OptionError(f"revision= is for Hub repositories, and {location} is not one. Drop it.")
+    factory = factory or _built_in("" if chained else scheme)
+    return factory(join(source, subfolder), **location.storage_options)
+
+
+def _built_in(scheme: str) -> Callable[..., Store]:
+    if scheme in ("s3", "s3a"):
+        from layerfeed.storage.backends.s3 import S3Store
+
+        return S3Store
+    if scheme in ("http", "https"):
+        from layerfeed.storage.backends.http import HttpStore
+
+        return HttpStore
+    from layerfeed.storage.backends.fsspec import FsspecStore
+
+    return FsspecStore
+
+
+def _find_entry_point(scheme: str) -> Callable[..., Store] | None:
+    for entry in entry_points(group=ENTRY_POINT_GROUP, name=scheme):
+        try:
+            factory: Callable[..., Store] = entry.load()
+        except Exception as error:
+            raise StoreError(
+                f"The store {entry.value} for {scheme}:// failed to load: {error}. "
+                "Reinstall or remove its package."
+            ) from error
+        return factory
+    return None
+
+
+def _open_folder(folder: Path, source: str) -> Store:
+    if not source:
+        raise OptionError("The source is empty. Give a folder, a Hub name or a URL.")
+    if folder.suffix.lower() == ".gguf" and folder.is_file():
+        raise StoreError(
+            f"{folder} is a GGUF file, which cannot be streamed. Run it with llama.cpp, or give "
+            "the model's safetensors checkpoint."
+        )
+    if folder.is_file():
+        raise StoreError(f"{folder} is a file. Give the folder that holds config.json.")
+    if not folder.is_dir():
+        raise StoreError(f"The folder {folder} does not exist. Give a folder, org/name or a URL.")
+    return LocalStore(folder)
+
+
+def _open_hub(location: Location, repo: str, revision: str | None, subfolder: str) -> Store:
+    from layerfeed.storage.backends.hub import HubStore
+
+    if revision and location.revision not in (None, revision):
+        raise OptionError(
+            f"The source names revision {revision!r} but revision={location.revision!r}. Give one."
+        )
+    token = location.storage_options.get("token") if location.token is None else location.token
+    return HubStore(
+        repo,
+        revision=revision or location.revision,
+        subfolder=subfolder,
+        token=token,
+        endpoint=location.storage_options.get("endpoint"),
+        offline=location.offline,
+    )

@@ -1,0 +1,1 @@
+"""Pre-quantized checkpoints, with a file for each format. Start with `schemes.py`."""

@@ -1,0 +1,114 @@
+"""bitsandbytes: NF4, FP4 and LLM.int8, by the library's own kernels."""
+
+import json
+import logging
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+import torch
+
+from layerfeed.common.extras import import_extra
+from layerfeed.weights.quantized.builder import ONE, Table, ceil_div
+from layerfeed.weights.recipes.graph import Codec, Parts, Step, aten, view_of
+
+_BLOCK_SIZES = [32 << shift for shift in range(8)]
+
+
+def read(table: Table) -> None:
+    bnb = import_extra("bitsandbytes", "bitsandbytes", "This checkpoint")
+    _read_4bit(table, bnb)
+    _read_8bit(table, bnb)
+
+
+@dataclass(frozen=True)
+class _FourBit:
+    bnb: Any
+    state: dict[str, Any]
+    compute_dtype: torch.dtype
+
+    def expand(self, parts: Parts, shape: torch.Size) -> torch.Tensor:
+        packed, state = self._arguments(parts, shape)
+        return self.bnb.functional.dequantize_4bit(packed, state)  # type: ignore[no-any-return]
+
+    def linear(self, x: torch.Tensor, parts: Parts, shape: torch.Size, bias: Any) -> Any:
+        packed, state = self._arguments(parts, shape)
+        bias = None if bias is None else bias.to(self.compute_dtype)
+        product = self.bnb.matmul_4bit(x.to(self.compute_dtype), packed, state, bias=bias)
+        return product.to(x.dtype)
+
+    def _arguments(self, parts: Parts, shape: torch.Size) -> tuple[torch.Tensor, Any]:
+        fields: dict[str, Any] = self.state | parts | {"shape": shape}
+        packed = fields.pop("weight")
+        return packed.view(-1, 1), self.bnb.functional.QuantState.from_dict(fields, packed.device)
+
+
+def _read_4bit(table: Table, bnb: Any) -> None:
+    keys = [name for name in table.recipes if ".quant_state.bitsandbytes__" in name]
+    compute_dtype = getattr(torch, table.scheme.get("bnb_4bit_compute_dtype") or "float32")
+    for key, text in zip(keys, table.read_now([table.take(key) for key in keys]), strict=True):
+        name, state = key.partition(".quant_state.")[0], json.loads(text.numpy().tobytes())
+        shape, block = state["shape"], state["blocksize"]
+        if state["quant_type"] not in ("nf4", "fp4") or block not in _BLOCK_SIZES:
+            raise table.refuse(f"the type {state['quant_type']} in blocks of {block}")
+        count, row = math.prod(shape), math.prod(shape[1:])
+        packed = view_of(table.take(name), Step(aten.view.default, ([-1],), {}))
+        packed = view_of(packed, Step(aten.view.dtype, (torch.uint8,), {}))
+        if len(packed.meta) != ceil_div(count, 2):
+            raise ValueError(f"{name} has {len(packed.meta)} bytes for the shape {shape}")
+        parts = {
+            "weight": packed,
+            "absmax": table.take(f"{name}.absmax", [ceil_div(count, block)]),
+            "quant_map": table.take(f"{name}.quant_map", [16]),
+        }
+        shares = {"weight": Fraction(row, 2), "absmax": Fraction(row, block)}
+        if "nested_blocksize" in state:
+            block *= state["nested_blocksize"]
+            parts["nested_absmax"] = table.take(f"{name}.nested_absmax", [ceil_div(count, block)])
+            parts["nested_quant_map"] = table.take(f"{name}.nested_quant_map", [256])
+            shares["nested_absmax"] = Fraction(row, block)
+        kernels = _FourBit(bnb, state, compute_dtype)
+        # On a CPU its product expands the whole matrix, often to float32, outside the budget.
+        codec = Codec(kernels.expand, kernels.linear if table.exact else None)
+        table.put(name, table.matrix(codec, shape, parts, shares))
+
+
+def _read_8bit(table: Table, bnb: Any) -> None:
+    formats = [f"{stem}.weight_format" for stem in table.stems(".weight_format")]
+    if any(layout.any() for layout in table.read_now([table.take(name) for name in formats])):
+        raise table.refuse("int8 weights in the tiled layout of an old GPU")
+    threshold = float(table.scheme.get("llm_int8_threshold", 6.0))
+    codec = Codec(partial(_expand_8bit, bnb), partial(_linear_8bit, bnb, threshold))
+    for stem in table.stems(".SCB"):
+        weight = table.take(f"{stem}.weight")
+        if weight.meta.dtype != torch.int8:
+            raise table.refuse(f"scales for the {weight.meta.dtype} tensor {stem}.weight")
+        parts = {"weight": weight, "scale": table.take(f"{stem}.SCB", weight.meta.shape[:1])}
+        shares = dict.fromkeys(parts, ONE)
+        table.put(f"{stem}.weight", table.matrix(codec, weight.meta.shape, parts, shares))
+
+
+def _expand_8bit(bnb: Any, parts: Parts, _: torch.Size) -> Any:
+    return bnb.functional.int8_vectorwise_dequant(parts["weight"], parts["scale"])
+
+
+def _linear_8bit(
+    bnb: Any, threshold: float, x: torch.Tensor, parts: Parts, _: torch.Size, bias: Any
+) -> Any:
+    """LLM.int8 quantizes the activations too, so an expanded weight would give other numbers."""
+    state = bnb.MatmulLtState(CB=parts["weight"], SCB=parts["scale"])
+    state.threshold, state.is_training, state.has_fp16_weights = threshold, False, False
+    logger = logging.getLogger("bitsandbytes.autograd._functions")
+    logger.addFilter(_is_news)
+    try:
+        product = bnb.matmul(x.reshape(-1, x.shape[-1]), parts["weight"], state=state, bias=bias)
+    finally:
+        logger.removeFilter(_is_news)
+    return product.reshape(*x.shape[:-1], -1)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """It would say for every slice of every layer that it casts its input to float16."""
+    return "inputs will be cast" not in str(record.msg)

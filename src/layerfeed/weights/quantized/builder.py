@@ -1,0 +1,85 @@
+"""What the readers of the formats share: the checkpoint's tensors, and checks on them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+import torch
+
+from layerfeed.common.errors import CheckpointError, UnsupportedError
+from layerfeed.weights.recipes.graph import Codec, Expanded, Recipe, Step, aten, view_of
+from layerfeed.weights.recipes.rows import call
+
+ONE = Fraction(1)
+
+
+@dataclass
+class Table:
+    """`dtype` is the one to compute in. `absent` maps tensors to shards that are missing."""
+
+    recipes: dict[str, Recipe]
+    scheme: dict[str, Any]
+    dtype: torch.dtype
+    exact: bool
+    absent: dict[str, str]
+    read_now: Callable[[Sequence[Recipe]], list[torch.Tensor]]
+    expanded: set[str] = field(default_factory=set)
+
+    def stems(self, ending: str) -> list[str]:
+        return [name.removesuffix(ending) for name in self.recipes if name.endswith(ending)]
+
+    def names(self, name: str) -> bool:
+        """Whether the checkpoint has this tensor, or should."""
+        return name in self.recipes or name in self.absent
+
+    def take(self, name: str, *shapes: Sequence[int]) -> Recipe:
+        """Remove a part, which must have one of the `shapes` if any are given."""
+        if name not in self.recipes:
+            cure = f"Restore {self.absent[name]}." if name in self.absent else "Download it again."
+            raise CheckpointError(f"The quantized checkpoint lacks {name}. {cure}")
+        part = self.recipes.pop(name)
+        if shapes and list(part.meta.shape) not in map(list, shapes):
+            raise CheckpointError(
+                f"{name} has the shape {list(part.meta.shape)}, and {self.scheme['quant_method']} "
+                f"needs {list(shapes[0])} here. Check that config.json belongs to these weights."
+            )
+        return part
+
+    def drop(self, *endings: str) -> None:
+        for name in [name for name in self.recipes if name.endswith(endings)]:
+            del self.recipes[name]
+
+    def matrix(
+        self,
+        codec: Codec,
+        shape: Sequence[int],
+        parts: Mapping[str, Recipe],
+        shares: Mapping[str, Fraction],
+    ) -> Expanded:
+        meta = torch.empty(shape, dtype=self.dtype, device="meta")
+        return Expanded(codec, dict(parts), shares, meta)
+
+    def put(self, name: str, recipe: Recipe) -> None:
+        self.recipes[name] = recipe
+        self.expanded.add(name)
+
+    def refuse(self, what: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"The checkpoint uses {self.scheme['quant_method']} with {what}, which layerfeed "
+            "cannot read. Use another quantization of the model, or the unquantized one."
+        )
+
+
+def each_matrix(convert: Callable[..., Recipe], weight: Recipe, scale: Recipe) -> Recipe:
+    """For a fused tensor of experts, whose parts all have one entry for each expert."""
+    count = len(weight.meta)
+    if scale.meta.shape[:1] != (count,):
+        raise ValueError(f"{count} experts have scales of the shape {list(scale.meta.shape)}")
+    steps = [Step(aten.select.int, (0, number), {}) for number in range(count)]
+    matrices = [convert(view_of(weight, step), view_of(scale, step)) for step in steps]
+    return call(matrices, Step(aten.stack.default, (), {}))
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)

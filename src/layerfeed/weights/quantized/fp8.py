@@ -1,0 +1,97 @@
+"""Small floats with a scale for each block: FP8, and MXFP4."""
+
+from fractions import Fraction
+from functools import partial
+
+import torch
+
+from layerfeed.weights.quantized.builder import ONE, Table, ceil_div, each_matrix
+from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step, aten, view_of
+from layerfeed.weights.recipes.rows import call
+
+_AS_BYTES = Step(aten.view.dtype, (torch.uint8,), {})
+_MX_BLOCK_BYTES = 16
+
+
+def read_fp8(table: Table) -> None:
+    for name, weight in list(table.recipes.items()):
+        stem = name.removesuffix("weight")
+        scales = [f"{name}_scale_inv", f"{name}_scale", f"{stem}scale", f"{stem}qscale_weight"]
+        key = next(filter(table.names, scales), None)
+        if key is None or weight.meta.ndim not in (2, 3):
+            continue
+        if weight.meta.itemsize > 1:
+            if key == scales[0]:
+                raise table.refuse(f"scales for the {weight.meta.dtype} tensor {name}")
+            continue
+        convert, scale = partial(_scaled_matrix, table, name), table.take(key)
+        is_fused = weight.meta.ndim == 3
+        table.put(name, each_matrix(convert, weight, scale) if is_fused else convert(weight, scale))
+    # As in transformers without FP8 kernels, the activations are not quantized.
+    table.drop("activation_scale", ".input_scale", ".kv_scale", ".k_scale", ".v_scale")
+
+
+def _scaled_matrix(table: Table, name: str, weight: Recipe, scale: Recipe) -> Recipe:
+    if weight.meta.dtype == torch.int8 or "float4" in str(weight.meta.dtype):
+        if scale.meta.itemsize != 1:
+            raise table.refuse(f"FP4 values and {scale.meta.dtype} scales in {name}")
+        return _mxfp4_matrix(table, name, weight, scale)
+    if not weight.meta.is_floating_point():
+        raise table.refuse(f"{weight.meta.dtype} values in {name}")
+    if scale.meta.shape == weight.meta.shape[:1]:
+        scale = view_of(scale, Step(aten.unsqueeze.default, (1,), {}))
+    shape, grid = weight.meta.shape, scale.meta.shape
+    if scale.meta.numel() == 1:
+        scale = view_of(scale, Step(aten.view.default, ([1, 1],), {}))
+        block, shares = list(shape), {"weight": ONE}
+    else:
+        block = list(table.scheme.get("weight_block_size") or shape)
+        if list(grid) != list(map(ceil_div, shape, block)):
+            if len(grid) != 2 or shape[0] % grid[0] or shape[1] % grid[1]:
+                raise ValueError(f"{name} is {list(shape)}, and its scales are {list(grid)}")
+            block = [shape[0] // grid[0], shape[1] // grid[1]]
+        shares = {"weight": ONE, "scale": Fraction(1, block[0])}
+    codec = Codec(partial(_expand_fp8, block[0], block[1]))
+    return table.matrix(codec, shape, {"weight": weight, "scale": scale}, shares)
+
+
+def _expand_fp8(height: int, width: int, parts: Parts, shape: torch.Size) -> torch.Tensor:
+    """Not by transformers' converter, which misplaces or refuses blocks that the edge cuts."""
+    scale = parts["scale"]
+    scale = (scale.float() - 127).exp2() if scale.dtype == torch.uint8 else scale.float()
+    scale = scale.repeat_interleave(min(height, shape[0]), 0)[: shape[0]]
+    values = parts["weight"].float()
+    if shape[1] % width:
+        return values.mul_(scale.repeat_interleave(width, 1)[:, : shape[1]])
+    return values.view(shape[0], -1, width).mul_(scale[..., None]).view(shape)
+
+
+def read_mxfp4(table: Table) -> None:
+    for stem in table.stems("_blocks"):
+        blocks = table.take(f"{stem}_blocks")
+        if blocks.meta.ndim != 4:
+            raise table.refuse(f"the shape {list(blocks.meta.shape)} for {stem}_blocks")
+        scales = table.take(f"{stem}_scales", blocks.meta.shape[:-1])
+        experts = each_matrix(partial(_mxfp4_matrix, table, stem), blocks, scales)
+        experts = view_of(experts, Step(aten.transpose.int, (1, 2), {}))
+        contiguous = Step(aten.clone.default, (), {"memory_format": torch.contiguous_format})
+        table.put(stem, call(experts, contiguous))
+
+
+def _mxfp4_matrix(table: Table, name: str, blocks: Recipe, scales: Recipe) -> Recipe:
+    rows, groups = scales.meta.shape
+    if (len(blocks.meta), blocks.meta.nbytes) != (rows, rows * groups * _MX_BLOCK_BYTES):
+        raise ValueError(f"{name} does not have one scale for each 32 values")
+    parts = {"blocks": view_of(blocks, _AS_BYTES), "scales": view_of(scales, _AS_BYTES)}
+    codec = Codec(partial(_expand_mxfp4, table.dtype))
+    shape = rows, groups * 2 * _MX_BLOCK_BYTES
+    return table.matrix(codec, shape, parts, dict.fromkeys(parts, ONE))
+
+
+def _expand_mxfp4(dtype: torch.dtype, parts: Parts, shape: torch.Size) -> torch.Tensor:
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    # Each row poses as an expert, so that the converter has nothing to transpose.
+    blocks = parts["blocks"].view(shape[0], 1, -1, _MX_BLOCK_BYTES)
+    values = convert_moe_packed_tensors(blocks, parts["scales"][:, None], dtype=dtype)
+    return values.view(shape)

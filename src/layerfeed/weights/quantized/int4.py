@@ -1,0 +1,133 @@
+"""AWQ and GPTQ: 4-bit integers, eight to a word, stored as the transposed matrix.
+
+They are unpacked here, since their libraries work on their own modules alone and pin torch.
+"""
+
+from fractions import Fraction
+from functools import partial
+
+import torch
+
+from layerfeed.common.errors import CheckpointError
+from layerfeed.weights.quantized.builder import ONE, Table, ceil_div
+from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step, aten, view_of
+
+_PER_WORD = 8
+_TRANSPOSE = Step(aten.t.default, (), {})
+
+
+def read_awq(table: Table) -> None:
+    _check_scheme(table, ("version", "format"), ("gemm",))
+    if table.scheme.get("zero_point") is False or table.scheme.get("backend") == "llm-awq":
+        raise table.refuse("no zero points, or the llm-awq layout")
+    for stem in table.stems(".qweight"):
+        weight = _take_words(table, stem)
+        shape = len(weight.meta), weight.meta.shape[1] * _PER_WORD
+        group, parts = _take_groups(table, stem, shape)
+        shares = dict.fromkeys(parts, Fraction(1, group)) | {"weight": ONE}
+        codec = Codec(partial(_expand_awq, group))
+        matrix = table.matrix(codec, shape, parts | {"weight": weight}, shares)
+        table.put(f"{stem}.weight", view_of(matrix, _TRANSPOSE))
+    if scaled := table.stems(".scales"):
+        raise table.refuse(f"a scaled activation ({scaled[0]})")
+
+
+def read_gptq(table: Table) -> None:
+    layout = _check_scheme(table, ("checkpoint_format", "format"), ("gptq", "gptq_v2"))
+    for stem in table.stems(".qweight"):
+        weight = _take_words(table, stem)
+        shape = len(weight.meta) * _PER_WORD, weight.meta.shape[1]
+        group, parts = _take_groups(table, stem, shape)
+        # With act-order any input may belong to any group, so each slice needs all the scales.
+        shuffled = bool(table.scheme.get("desc_act", True))
+        shares = {} if shuffled else dict.fromkeys(parts, Fraction(1, group))
+        if table.scheme.get("desc_act") or table.names(f"{stem}.g_idx"):
+            parts["groups"], shares["groups"] = table.take(f"{stem}.g_idx", shape[:1]), ONE
+        else:
+            shuffled, shares = False, dict.fromkeys(parts, Fraction(1, group))
+        parts["weight"], shares["weight"] = weight, Fraction(1, _PER_WORD)
+        codec = Codec(partial(_expand_gptq, group, shuffled, layout == "gptq"))
+        table.put(f"{stem}.weight", view_of(table.matrix(codec, shape, parts, shares), _TRANSPOSE))
+
+
+def _check_scheme(table: Table, keys: tuple[str, ...], layouts: tuple[str, ...]) -> str:
+    scheme = table.scheme
+    if (bits := scheme.get("bits", scheme.get("w_bit", 4))) != 4:
+        raise table.refuse(f"{bits} bits")
+    layout = str(next((scheme[key] for key in keys if scheme.get(key)), layouts[0])).lower()
+    if layout not in layouts or scheme.get("is_marlin_format"):
+        raise table.refuse(f"the {'marlin' if layout in layouts else layout} layout")
+    if feature := next((key for key in ("rotation", "adapter") if scheme.get(key)), None):
+        raise table.refuse(f"the setting {feature!r}")
+    return layout
+
+
+def _take_words(table: Table, stem: str) -> Recipe:
+    weight = table.take(f"{stem}.qweight")
+    if weight.meta.dtype != torch.int32 or weight.meta.ndim != 2:
+        raise table.refuse(f"{stem}.qweight in {weight.meta.ndim}-dimensional {weight.meta.dtype}")
+    return weight
+
+
+def _take_groups(table: Table, stem: str, shape: tuple[int, int]) -> tuple[int, dict[str, Recipe]]:
+    group = table.scheme.get("group_size", table.scheme.get("q_group_size", 128))
+    group = shape[0] if group == -1 else group
+    scales = table.recipes.get(f"{stem}.scales")
+    differs = scales and len(scales.meta) != ceil_div(shape[0], group)
+    if scales and differs and table.scheme.get("dynamic"):  # Modules may have a size of their own.
+        group = shape[0] // len(scales.meta)
+    count = ceil_div(shape[0], group)
+    return group, {
+        "scales": table.take(f"{stem}.scales", (count, shape[1])),
+        "zeros": table.take(f"{stem}.qzeros", (count, shape[1] // _PER_WORD)),
+    }
+
+
+def _nibbles(words: torch.Tensor, dim: int) -> torch.Tensor:
+    """Each word becomes eight values along `dim`, the lowest first."""
+    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=words.device)
+    spread = words.unsqueeze(dim + 1) >> shifts.view(-1, *[1] * (1 - dim))
+    return spread.bitwise_and_(15).flatten(dim, dim + 1)
+
+
+def _awq_columns(words: torch.Tensor) -> torch.Tensor:
+    """A word has its four even columns first, and then the odd ones."""
+    shifts = torch.tensor([0, 16, 4, 20, 8, 24, 12, 28], dtype=torch.int32, device=words.device)
+    return (words[..., None] >> shifts).bitwise_and_(15).flatten(1)
+
+
+def _scaled(
+    values: torch.Tensor, zeros: torch.Tensor, scales: torch.Tensor, groups: torch.Tensor | int
+) -> torch.Tensor:
+    """`groups` has the group of each row, or is the size of groups that follow one another."""
+    if isinstance(groups, int):
+        if len(values) % groups == 0:
+            grouped = values.view(-1, groups, values.shape[1]).sub_(zeros[:, None]).float()
+            return grouped.mul_(scales.float()[:, None]).view(values.shape)
+        groups = torch.arange(len(values), device=values.device) // groups
+    return values.sub_(zeros[groups]).float().mul_(scales[groups])
+
+
+def _expand_awq(group: int, parts: Parts, _: torch.Size) -> torch.Tensor:
+    values, zeros = _awq_columns(parts["weight"]), _awq_columns(parts["zeros"])
+    return _scaled(values, zeros, parts["scales"], group)
+
+
+def _expand_gptq(
+    group: int, shuffled: bool, zeros_less_one: bool, parts: Parts, _: torch.Size
+) -> torch.Tensor:
+    values, zeros = _nibbles(parts["weight"], 0), parts["zeros"]
+    zeros = _nibbles(zeros + 0x11111111 if zeros_less_one else zeros, 1)
+    if (groups := parts.get("groups")) is None:
+        return _scaled(values, zeros, parts["scales"], group)
+    if shuffled:
+        is_valid = bool(((groups >= 0) & (groups < len(zeros))).all())
+    else:
+        in_order = torch.arange(len(groups), device=groups.device) // group
+        is_valid = bool((groups - groups[0] == in_order).all())
+    if not is_valid:
+        raise CheckpointError(
+            "A g_idx tensor does not fit the group_size and desc_act of the quantization_config. "
+            "Check that config.json belongs to these weights."
+        )
+    return _scaled(values, zeros, parts["scales"], groups.long() if shuffled else group)

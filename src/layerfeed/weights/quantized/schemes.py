@@ -1,0 +1,91 @@
+"""Pre-quantized checkpoints. transformers is shown the plain weights that their parts stand for."""
+
+import sys
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from layerfeed.common.errors import CheckpointError, LayerfeedError, UnsupportedError
+from layerfeed.weights.quantized import bnb, compressed, int4
+from layerfeed.weights.quantized import fp8 as floats
+from layerfeed.weights.quantized.builder import Table
+from layerfeed.weights.recipes.graph import Recipe, Step, aten, view_of
+
+_READERS = {
+    "awq": int4.read_awq,
+    "bitsandbytes": bnb.read,
+    "compressed-tensors": compressed.read,
+    "fp8": floats.read_fp8,
+    "gptq": int4.read_gptq,
+    "mxfp4": floats.read_mxfp4,
+}
+_PACKED_NAMES = ("weight", "weight_packed", "_proj", "_blocks")
+_SCALE_ENDINGS = ("_scale", "_scale_inv")
+
+
+def take_scheme(stored_config: dict[str, Any]) -> dict[str, Any] | None:
+    """Remove the `quantization_config`, so that transformers builds ordinary layers."""
+    tables = [t for t in (stored_config, stored_config.get("text_config")) if isinstance(t, dict)]
+    keys = ("quantization_config", "compression_config")
+    if not (found := [about for t in tables for key in keys if (about := t.pop(key, None))]):
+        return None
+    scheme = dict(found[0]) if isinstance(found[0], dict) else {}
+    if scheme.get("load_in_4bit") or scheme.get("load_in_8bit"):
+        scheme["quant_method"] = "bitsandbytes"
+    if not scheme.get("quant_method"):
+        raise CheckpointError(
+            'The quantization_config has no "quant_method". Add it to config.json.'
+        )
+    scheme["quant_method"] = str(scheme["quant_method"]).lower()
+    if scheme["quant_method"] not in _READERS:
+        raise UnsupportedError(
+            f"The checkpoint is quantized with {scheme['quant_method']!r}, which layerfeed cannot "
+            f"read. Use the unquantized one, or one in: {', '.join(_READERS)}."
+        )
+    return scheme
+
+
+def expand(table: Table, model_class: Any, config: Any) -> None:
+    """Replace the parts of each quantized weight by its recipe."""
+    method = table.scheme["quant_method"]
+    try:
+        _READERS[method](table)
+    except LayerfeedError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"The quantization_config or the quantized tensors are not valid {method}: "
+            f"{type(error).__name__}: {error}. Download the checkpoint again."
+        ) from error
+    if method in ("awq", "bitsandbytes", "gptq"):
+        _transpose_conv1d(table, model_class, config)
+
+
+def refuse_leftovers(recipes: dict[str, Recipe], method: str | None) -> None:
+    """Packed values must never be cast as if they were weights."""
+    for name, recipe in recipes.items():
+        meta = recipe.meta
+        if meta.ndim < 2 or not name.endswith(_PACKED_NAMES):
+            continue
+        scaled = any(name + ending in recipes for ending in _SCALE_ENDINGS)
+        if not meta.is_floating_point() or (meta.itemsize == 1 and (method or scaled)):
+            cause = (
+                f"the checkpoint lacks the scales that {method} needs for it. Download it again"
+                if method
+                else "config.json has no quantization_config. Restore that part of it"
+            )
+            raise CheckpointError(f"{name} holds quantized values ({meta.dtype}), but {cause}.")
+
+
+def _transpose_conv1d(table: Table, model_class: Any, config: Any) -> None:
+    """These formats store GPT-2's transposed layers as ordinary linear ones."""
+    if not hasattr(sys.modules[model_class.__module__], Conv1D.__name__):
+        return
+    with torch.device("meta"):
+        model = model_class(config)
+    for path, module in model.named_modules():
+        name = f"{path}.weight"
+        for key in {name, name.removeprefix(f"{model.base_model_prefix}.")} & table.expanded:
+            if isinstance(module, Conv1D):
+                table.recipes[key] = view_of(table.recipes[key], Step(aten.t.default, (), {}))

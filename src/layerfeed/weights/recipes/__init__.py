@@ -1,0 +1,1 @@
+"""How each tensor is made from the checkpoint's bytes. Start with `graph.py`."""

@@ -1,0 +1,164 @@
+"""Replaying a recipe on real bytes."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from layerfeed.checkpoint.tensors import Extent, elements_spanned
+from layerfeed.common.errors import CheckpointError
+from layerfeed.pipeline.devices.choice import has_dtype
+from layerfeed.pipeline.units import CACHE_LINE, DEVICE_ALIGNMENT, round_up
+from layerfeed.weights.recipes.graph import (
+    COPIES,
+    Call,
+    Constant,
+    Edit,
+    Expanded,
+    Parts,
+    Recipe,
+    Step,
+    Stored,
+    aten,
+    is_misaligned,
+    map_leaves,
+    walk,
+)
+
+_JOINS = (aten.cat, aten.stack)
+# Expanding makes temporaries, so it is done in tiles. On a CPU they stay in the cache.
+_TILE_ON_CPU, _TILE_ON_DEVICE = 1 << 19, 1 << 22
+_CPU = torch.device("cpu")
+# Some devices lack these.
+_RARE_DTYPES = (
+    *(torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz),
+    *(torch.float64, getattr(torch, "float8_e8m0fnu", None)),
+)
+
+
+def scratch_needed(size: int) -> int:
+    return round_up(size, DEVICE_ALIGNMENT)
+
+
+def _shaped(memory: torch.Tensor, meta: torch.Tensor) -> torch.Tensor:
+    if not memory.numel():
+        return torch.empty(meta.shape, dtype=meta.dtype, device=memory.device)
+    return memory.view(meta.dtype).as_strided(meta.shape, meta.stride())
+
+
+def _bytes_spanned(tensor: torch.Tensor) -> int:
+    return elements_spanned(tuple(tensor.shape), tensor.stride()) * tensor.itemsize
+
+
+def private_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy at the same place in a cache line, so that kernels round it the same way."""
+    if not tensor.is_cpu or not tensor.is_contiguous() or not tensor.data_ptr() % CACHE_LINE:
+        return tensor.clone()
+    memory = torch.empty(tensor.nbytes + CACHE_LINE, dtype=torch.uint8, device="cpu")
+    start = (tensor.data_ptr() - memory.data_ptr()) % CACHE_LINE
+    return _shaped(memory[start : start + tensor.nbytes], tensor).copy_(tensor)
+
+
+class Evaluator:
+    """New tensors are cut from `scratch` while it lasts, so they live only as long as it does."""
+
+    def __init__(
+        self,
+        bytes_of: Callable[[Extent], torch.Tensor],
+        device: torch.device,
+        scratch: torch.Tensor | None = None,
+    ) -> None:
+        self._bytes_of, self._device, self._scratch = bytes_of, device, scratch
+
+    def __call__(self, recipe: Recipe) -> torch.Tensor:
+        if isinstance(recipe, Stored):
+            memory = self._bytes_of(recipe.extent)
+            if is_misaligned(recipe):
+                memory = self._take(len(memory)).copy_(memory)
+            return _shaped(memory, recipe.meta)
+        if isinstance(recipe, Constant):
+            return recipe.value.to(self._device)
+        if isinstance(recipe, Call):
+            return self._call(recipe)
+        if isinstance(recipe, Expanded):
+            return self._expand(recipe)
+        if isinstance(recipe, Edit):
+            return self.edit(private_copy(self(recipe.first)), recipe)
+        raise CheckpointError(
+            "The model uses a weight that the checkpoint lacks, and that transformers would fill "
+            "with random numbers. Use a complete checkpoint."
+        )
+
+    def edit(self, value: torch.Tensor, edit: Edit) -> torch.Tensor:
+        part = value
+        for view in edit.views:
+            part = view(part)
+        self._resolve(edit.step)(part)
+        return value
+
+    def parts_of(self, recipe: Expanded) -> Parts:
+        return {name: self(part) for name, part in recipe.parts.items()}
+
+    def _expand(self, recipe: Expanded) -> torch.Tensor:
+        parts, out = self.parts_of(recipe), self._empty(recipe.meta)
+        elements = _TILE_ON_CPU if out.is_cpu else _TILE_ON_DEVICE
+        step = round_up(max(1, elements * len(out) // max(1, out.numel())), recipe.granule)
+        for start in range(0, len(out), step):
+            tile = out[start : start + step]
+            some = {
+                name: parts[name][recipe.rows_of_part(name, start, start + len(tile))]
+                for name in recipe.shares
+            }
+            tile.copy_(recipe.codec.expand(parts | some, tile.shape))
+        return out
+
+    def _call(self, call: Call) -> torch.Tensor:
+        first, step = map_leaves(call.first, Recipe, self), self._resolve(call.step)
+        if step.op in COPIES:
+            return self._empty(call.meta).copy_(first)
+        if step.op.overloadpacket in _JOINS:
+            out = self._empty(call.meta)
+            step.op.overloadpacket.out(first, *step.args, **step.kwargs, out=out)
+            return out
+        return step(first)
+
+    def _resolve(self, step: Step) -> Step:
+        arguments: Any = map_leaves((step.args, step.kwargs), Recipe, self)
+        return Step(step.op, arguments[0], arguments[1], step.output)
+
+    def _empty(self, meta: torch.Tensor) -> torch.Tensor:
+        return _shaped(self._take(_bytes_spanned(meta)), meta)
+
+    def _take(self, size: int) -> torch.Tensor:
+        if self._scratch is None or len(self._scratch) < size:
+            return torch.empty(size, dtype=torch.uint8, device=self._device)
+        memory, self._scratch = self._scratch[:size], self._scratch[scratch_needed(size) :]
+        return memory
+
+
+class HostEvaluator(Evaluator):
+    """For a device that lacks a stored dtype. The CPU evaluates the recipes that have it."""
+
+    def __call__(self, recipe: Recipe) -> torch.Tensor:
+        if not _lacks_a_dtype(self._device, recipe):
+            return super().__call__(recipe)
+        return self._empty(recipe.meta).copy_(self._on_host()(recipe))
+
+    def parts_of(self, recipe: Expanded) -> Parts:
+        if not _lacks_a_dtype(self._device, recipe):
+            return super().parts_of(recipe)
+        return self._on_host().parts_of(recipe)
+
+    def _on_host(self) -> Evaluator:
+        return Evaluator(lambda extent: self._bytes_of(extent).cpu(), _CPU)
+
+
+def evaluator_for(recipes: Iterable[Recipe], device: torch.device) -> type[Evaluator]:
+    if device.type != "cpu" and any(_lacks_a_dtype(device, recipe) for recipe in recipes):
+        return HostEvaluator
+    return Evaluator
+
+
+def _lacks_a_dtype(device: torch.device, recipe: Recipe) -> bool:
+    stored = {node.meta.dtype for node in walk(recipe) if isinstance(node, Stored)}
+    return not all(has_dtype(device, dtype) for dtype in stored.intersection(_RARE_DTYPES))

@@ -1,0 +1,208 @@
+"""A recipe is a graph that says how a tensor is made from the checkpoint's bytes.
+
+Each node has a `meta` tensor with the shape, strides and dtype of its value.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from layerfeed.checkpoint.tensors import Extent, TensorEntry, elements_spanned
+from layerfeed.common.errors import CheckpointError
+
+aten = torch.ops.aten
+COPIES = (aten._to_copy.default, aten.clone.default)
+
+
+def map_leaves(value: Any, kind: Any, convert: Callable[[Any], Any]) -> Any:
+    """Convert the instances of `kind` in nested arguments."""
+    if isinstance(value, kind):
+        return convert(value)
+    if type(value) in (tuple, list):
+        return type(value)([map_leaves(item, kind, convert) for item in value])
+    if type(value) is dict:
+        return {key: map_leaves(item, kind, convert) for key, item in value.items()}
+    return value
+
+
+def leaves(value: Any, kind: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(value, kind, found.append)
+    return found
+
+
+def meta_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return bool(torch._C._is_alias_of(one, other))  # type: ignore[attr-defined]
+
+
+class Step(NamedTuple):
+    """An aten operation on a first argument. `output` picks one of several results."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: int | None = None
+
+    def __call__(self, first: Any) -> torch.Tensor:
+        if self.op is aten.as_strided.default:
+            # Its offset is kept relative to `first`, whose storage may be the whole ring.
+            size, stride, offset = self.args
+            return first.as_strided(size, stride, first.storage_offset() + offset)  # type: ignore[no-any-return]
+        result = self.op(first, *self.args, **self.kwargs)
+        return result if self.output is None else result[self.output]  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Stored:
+    """Bytes of the checkpoint, as they are."""
+
+    extent: Extent
+    meta: torch.Tensor
+
+    @classmethod
+    def of(cls, name: str, entry: TensorEntry) -> "Stored":
+        if not isinstance(dtype := getattr(torch, entry.dtype, None), torch.dtype):
+            raise CheckpointError(
+                f"{name} in {entry.extent.file.name} has the dtype {entry.dtype}, which torch "
+                f"{torch.__version__} lacks. Upgrade torch, or use another checkpoint."
+            )
+        if entry.strides is None:
+            return cls(entry.extent, torch.empty(entry.shape, dtype=dtype, device="meta"))
+        meta = torch.empty_strided(entry.shape, entry.strides, dtype=dtype, device="meta")
+        return cls(entry.extent, meta)
+
+    def narrowed(self, view: torch.Tensor) -> "Stored":
+        """The bytes under a view of `meta`."""
+        file, offset, _ = self.extent
+        size = elements_spanned(tuple(view.shape), view.stride()) * view.itemsize
+        offset += int(view.storage_offset()) * view.itemsize if size else 0
+        return Stored(Extent(file, offset, size), meta_like(view))
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Constant:
+    value: torch.Tensor
+
+    @property
+    def meta(self) -> torch.Tensor:
+        return meta_like(self.value)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Unset:
+    """What transformers would fill with random numbers. It has no value here."""
+
+    meta: torch.Tensor
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Call:
+    """A step on `first`, which is a recipe or a list of them. Its arguments may hold more."""
+
+    first: Any
+    step: Step
+    meta: torch.Tensor
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Edit:
+    """`first` after an in-place step on the part of it that `views` select."""
+
+    first: "Recipe"
+    views: tuple[Step, ...]
+    step: Step
+
+    @property
+    def meta(self) -> torch.Tensor:
+        return self.first.meta
+
+
+Parts: TypeAlias = dict[str, torch.Tensor]
+
+
+class Codec(NamedTuple):
+    """`expand(parts, shape)` gives the matrix.
+
+    A format whose product is not that of its expanded matrix has `linear(x, parts, shape, bias)`.
+    """
+
+    expand: Callable[[Parts, torch.Size], torch.Tensor]
+    linear: Callable[[torch.Tensor, Parts, torch.Size, Any], torch.Tensor] | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Expanded:
+    """A quantized matrix.
+
+    `shares` says how many rows of a part belong to one row of the matrix. Every row needs the whole
+    of the other parts.
+    """
+
+    codec: Codec
+    parts: dict[str, "Recipe"]
+    shares: Mapping[str, Fraction]
+    meta: torch.Tensor
+
+    @property
+    def granule(self) -> int:
+        """All parts can be cut at multiples of this many rows."""
+        return math.lcm(*(share.denominator for share in self.shares.values()))
+
+    def rows_of_part(self, name: str, start: int, stop: int) -> slice:
+        share = self.shares[name]
+        return slice(int(start * share), math.ceil(stop * share))
+
+
+Recipe: TypeAlias = Stored | Constant | Unset | Call | Edit | Expanded
+
+
+def view_of(recipe: Recipe, step: Step) -> Recipe:
+    meta = step(recipe.meta)
+    return recipe.narrowed(meta) if isinstance(recipe, Stored) else Call(recipe, step, meta)
+
+
+def walk(recipe: Recipe) -> Iterator[Recipe]:
+    yield recipe
+    if isinstance(recipe, Call | Edit):
+        for source in leaves((recipe.first, recipe.step.args, recipe.step.kwargs), Recipe):
+            yield from walk(source)
+    elif isinstance(recipe, Expanded):
+        for source in recipe.parts.values():
+            yield from walk(source)
+
+
+def is_quantized(recipe: Recipe) -> bool:
+    return any(isinstance(node, Expanded) for node in walk(recipe))
+
+
+def extents_of(recipe: Recipe) -> list[Extent]:
+    return [node.extent for node in walk(recipe) if isinstance(node, Stored)]
+
+
+def is_random(recipe: Recipe) -> bool:
+    return isinstance(recipe, Edit) and torch.Tag.nondeterministic_seeded in recipe.step.op.tags
+
+
+def is_misaligned(stored: Stored) -> bool:
+    return stored.extent.offset % stored.meta.itemsize != 0
+
+
+def allocations_of(recipe: Recipe) -> list[int]:
+    """The size of each new tensor that evaluating it makes. None, if the bytes are the value."""
+    sizes = []
+    for node in walk(recipe):
+        if isinstance(node, Stored):
+            sizes += [node.extent.size] if is_misaligned(node) else []
+        elif isinstance(node, Edit | Expanded) or (
+            isinstance(node, Call) and not node.step.op.is_view
+        ):
+            sizes.append(node.meta.nbytes)
+    return sizes

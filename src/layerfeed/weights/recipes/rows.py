@@ -1,0 +1,153 @@
+"""From the recipe of a tensor to the recipe of some of its rows, which reads only their bytes."""
+
+import functools
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from layerfeed.weights.recipes.graph import (
+    COPIES,
+    Call,
+    Constant,
+    Edit,
+    Expanded,
+    Recipe,
+    Step,
+    Stored,
+    aten,
+    leaves,
+    map_leaves,
+    meta_like,
+    view_of,
+    walk,
+)
+
+_JOINS = (aten.cat.default, aten.stack.default)
+
+
+def rows_of(recipe: Recipe, start: int, stop: int) -> Recipe | None:
+    """None if those rows cannot be made without the others."""
+    if recipe.meta.ndim == 0:
+        return None
+    if (start, stop) == (0, len(recipe.meta)):
+        return recipe
+    if isinstance(recipe, Stored):
+        strides = recipe.meta.stride()
+        return recipe.narrowed(recipe.meta[start:stop]) if strides[0] == max(strides) else None
+    if isinstance(recipe, Constant):
+        return Constant(recipe.value[start:stop])
+    if isinstance(recipe, Edit):
+        if recipe.views or not _is_elementwise(recipe):
+            return None
+        first = rows_of(recipe.first, start, stop)
+        return first and replace(recipe, first=first)
+    if isinstance(recipe, Expanded):
+        return _rows_of_expanded(recipe, start, stop)
+    if not isinstance(recipe, Call):
+        return None
+    if _is_elementwise(recipe) or _permutes_within_rows(recipe):
+        first = rows_of(recipe.first, start, stop)
+        return first and call(first, recipe.step)
+    if recipe.step.op in _JOINS:
+        return _rows_of_joined(recipe, start, stop)
+    if recipe.step.op.is_view:
+        return _rows_of_view(recipe, start, stop)
+    return None
+
+
+def row_granule(recipe: Recipe) -> int:
+    """Slices that meet at multiples of this many rows share no bytes."""
+    return math.lcm(*(node.granule for node in walk(recipe) if isinstance(node, Expanded)))
+
+
+def without_needless_copies(recipe: Recipe) -> Recipe:
+    """The same values, though perhaps with other strides and alignment."""
+    if not isinstance(recipe, Call):
+        return recipe
+    first, op = map_leaves(recipe.first, Recipe, without_needless_copies), recipe.step.op
+    if op is aten.clone.default:
+        return first  # type: ignore[no-any-return]
+    if op is aten.stack.default and len(first) == 1:
+        return view_of(first[0], Step(aten.unsqueeze.default, (_joined_dim(recipe),), {}))
+    # Other views depend on the strides of what they view.
+    keeps_meaning = not op.is_view or _permutes_within_rows(recipe)
+    return call(first, recipe.step) if keeps_meaning else recipe
+
+
+def call(first: Recipe | list[Recipe], step: Step) -> Call:
+    if isinstance(first, list) and step.op in _JOINS:
+        layouts = tuple((part.meta.shape, part.meta.stride(), part.meta.dtype) for part in first)
+        dim = step.args[0] if step.args else step.kwargs.get("dim", 0)
+        return Call(first, step, meta_like(_joined_meta(step.op, dim, layouts)))
+    return Call(first, step, step(map_leaves(first, Recipe, lambda recipe: recipe.meta)))
+
+
+@functools.lru_cache(maxsize=64)
+def _joined_meta(op: Any, dim: int, layouts: tuple[Any, ...]) -> torch.Tensor:
+    """torch works this out slowly, in Python, and it is the same for every expert."""
+    parts = [torch.empty_strided(*where, dtype=dtype, device="meta") for *where, dtype in layouts]
+    joined: torch.Tensor = op(parts, dim)
+    return joined
+
+
+def _is_elementwise(recipe: Call | Edit) -> bool:
+    op, args, kwargs, _ = recipe.step
+    alone = isinstance(recipe.first, Recipe) and not leaves((args, kwargs), Recipe)
+    return alone and (op in COPIES or torch.Tag.pointwise in op.tags)
+
+
+def _permutes_within_rows(recipe: Call) -> bool:
+    op, args, _, _ = recipe.step
+    if op is aten.transpose.int:
+        return all(dim % recipe.meta.ndim for dim in args)
+    return op is aten.permute.default and args[0][0] % recipe.meta.ndim == 0
+
+
+def _rows_of_expanded(recipe: Expanded, start: int, stop: int) -> Recipe | None:
+    granule, parts = recipe.granule, dict(recipe.parts)
+    first, last = start - start % granule, min(stop + -stop % granule, len(recipe.meta))
+    for name in recipe.shares:
+        some = recipe.rows_of_part(name, first, last)
+        if (part := rows_of(parts[name], some.start, some.stop)) is None:
+            return None
+        parts[name] = part
+    covering = replace(recipe, parts=parts, meta=recipe.meta[: last - first])
+    if (first, last) == (start, stop):
+        return covering
+    return view_of(covering, Step(aten.slice.Tensor, (0, start - first, stop - first), {}))
+
+
+def _joined_dim(recipe: Call) -> int:
+    _, args, kwargs, _ = recipe.step
+    return int(args[0] if args else kwargs.get("dim", 0)) % recipe.meta.ndim
+
+
+def _rows_of_joined(recipe: Call, start: int, stop: int) -> Recipe | None:
+    op = recipe.step.op
+    parts: list[Recipe | None] = []
+    if _joined_dim(recipe):
+        parts = [rows_of(part, start, stop) for part in recipe.first]
+    elif op is aten.stack.default:
+        parts = list(recipe.first[start:stop])
+    else:
+        for part in recipe.first:
+            length = len(part.meta)
+            if max(start, 0) < min(stop, length):
+                parts.append(rows_of(part, max(start, 0), min(stop, length)))
+            start, stop = start - length, stop - length
+    found = [part for part in parts if part]
+    return call(found, recipe.step) if len(found) == len(parts) else None
+
+
+def _rows_of_view(recipe: Call, start: int, stop: int) -> Recipe | None:
+    """A view that is itself a run of whole rows, as splitting a fused matrix gives."""
+    whole = recipe.first.meta
+    part = recipe.step(whole)
+    if whole.ndim == 0 or whole.dtype != part.dtype or not whole.stride(0):
+        return None
+    skipped, rest = divmod(part.storage_offset() - whole.storage_offset(), whole.stride(0))
+    if rest or part.shape[1:] != whole.shape[1:] or part.stride() != whole.stride():
+        return None
+    return rows_of(recipe.first, skipped + start, skipped + stop)
