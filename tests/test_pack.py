@@ -16,10 +16,10 @@ from safetensors.torch import save_file
 from layerfeed import LayerfeedError, pack
 from layerfeed.checkpoint.packing import part_plans as _part_plans
 from layerfeed.checkpoint.source import Source
-from layerfeed.checkpoint.tensors import read_bytes
 from layerfeed.cli.main import main
+from layerfeed.storage.extents import read_bytes
+from layerfeed.storage.location import Location
 from layerfeed.storage.loop import StoreLoop
-from layerfeed.storage.registry import Location
 from tests.models.test_checkpoints import to_pickle
 from tests.support.checkpoints import (
     IDS,

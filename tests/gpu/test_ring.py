@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from layerfeed.checkpoint.source import Source
-from layerfeed.checkpoint.tensors import Extent
 from layerfeed.pipeline.budget import Allocation, Tier
 from layerfeed.pipeline.devices import pinning
 from layerfeed.pipeline.devices.blocking import BlockingDevice
 from layerfeed.pipeline.devices.cuda import CudaDevice, CudaPinner
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.units import Unit
+from layerfeed.storage.extents import Extent
+from layerfeed.storage.location import Location
 from layerfeed.storage.loop import StoreLoop
-from layerfeed.storage.registry import Location
 from tests.pipeline.test_properties import check_random_demands
 
 CUDA = torch.device("cuda", 0)

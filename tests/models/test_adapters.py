@@ -10,7 +10,7 @@ import transformers
 
 from layerfeed import LayerfeedError, plan
 from layerfeed.cli.main import main
-from layerfeed.storage.registry import Location
+from layerfeed.storage.location import Location
 from tests.support.checkpoints import (
     IDS,
     bytes_per_pass,

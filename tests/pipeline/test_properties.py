@@ -7,12 +7,13 @@ import random
 import pytest
 
 from layerfeed.checkpoint.source import Source
-from layerfeed.checkpoint.tensors import Extent
 from layerfeed.pipeline import budget as budgets
-from layerfeed.pipeline.pipeline import Pipeline, fetch
+from layerfeed.pipeline.pipeline import Pipeline
+from layerfeed.pipeline.reader import fetch
 from layerfeed.pipeline.units import Unit, Use
 from layerfeed.storage import FileInfo
 from layerfeed.storage import registry as _registry
+from layerfeed.storage.extents import Extent
 from layerfeed.storage.loop import StoreLoop
 
 DATA = random.Random(0).randbytes(2_000_000)

@@ -6,8 +6,9 @@ import uuid
 import fsspec
 import pytest
 
+from layerfeed.storage.location import Location
 from layerfeed.storage.network.retry import RetryingStore
-from layerfeed.storage.registry import Location, open_store
+from layerfeed.storage.registry import open_store
 from layerfeed.storage.testing import StoreConformance
 from tests.support.file_server import FileServer
 from tests.support.hub_server import HubServer

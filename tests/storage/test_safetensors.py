@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from layerfeed import LayerfeedError
 from layerfeed.checkpoint import index as _checkpoint
 from layerfeed.checkpoint.safetensors import read_safetensors
-from layerfeed.checkpoint.tensors import read_bytes
 from layerfeed.storage.backends.local import LocalStore
+from layerfeed.storage.extents import read_bytes
 from tests.support.checkpoints import write_llama
 
 SEEDED = settings(

@@ -10,10 +10,11 @@ import torch
 from layerfeed.common.errors import OptionError
 from layerfeed.common.progress import wants_progress
 from layerfeed.common.sizes import parse_size
-from layerfeed.models.settings import Limit, Settings
+from layerfeed.models.settings import Settings
 from layerfeed.pipeline.devices.choice import choose_device
 from layerfeed.pipeline.devices.free_memory import auto_budgets, auto_host_budget
-from layerfeed.storage.registry import Location
+from layerfeed.storage.location import Location
+from layerfeed.weights.placement import Limit
 
 _FOR_TRANSFORMERS = ("attn_implementation", "experts_implementation", "key_mapping")
 _OWN_NAMES = """device dtype host_memory device_memory disk_cache cache_dir exact revision subfolder

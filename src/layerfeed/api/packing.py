@@ -8,16 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from layerfeed.checkpoint.index import (
-    MAX_JSON_BYTES,
-    Checkpoint,
-    check_relative,
-    for_each,
-    read_checkpoint,
-    read_config,
-    stat_if_present,
-    weight_file_names,
-)
+from layerfeed.checkpoint.index import Checkpoint, read_checkpoint, read_config, weight_file_names
 from layerfeed.checkpoint.packing import writer as _packing
 from layerfeed.checkpoint.side_files import SideFiles, open_source
 from layerfeed.checkpoint.source import Source
@@ -26,8 +17,9 @@ from layerfeed.common.progress import byte_bar, wants_progress
 from layerfeed.common.sizes import format_size
 from layerfeed.storage.backends.local import LocalStore
 from layerfeed.storage.destination import Destination
+from layerfeed.storage.files import MAX_JSON_BYTES, check_relative, for_each, stat_if_present
+from layerfeed.storage.location import Location
 from layerfeed.storage.protocol import FileInfo
-from layerfeed.storage.registry import Location
 
 log = logging.getLogger("layerfeed")
 _OTHER_WEIGHTS = re.compile(

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import xxhash
 
 from layerfeed.checkpoint.source import Source
-from layerfeed.checkpoint.tensors import Extent, read_bytes
 from layerfeed.common.errors import CheckpointError
+from layerfeed.storage.extents import Extent, read_bytes
 from layerfeed.storage.packed.manifest import PlainEntry
 from layerfeed.storage.packed.parts import damaged
 from layerfeed.storage.protocol import FileInfo

@@ -3,8 +3,9 @@
 import json
 from typing import Any
 
-from layerfeed.checkpoint.tensors import Extent, TensorEntry, read_bytes
+from layerfeed.checkpoint.tensors import TensorEntry
 from layerfeed.common.errors import CheckpointError
+from layerfeed.storage.extents import Extent, read_bytes
 from layerfeed.storage.file_types import refuse_impostor
 from layerfeed.storage.protocol import FileInfo, Store
 

@@ -10,7 +10,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from layerfeed.checkpoint.index import (
+from layerfeed.checkpoint.source import Source
+from layerfeed.common.errors import ChangedError, CheckpointError
+from layerfeed.storage.extents import read_bytes
+from layerfeed.storage.file_types import refuse_impostor
+from layerfeed.storage.files import (
     MAX_JSON_BYTES,
     check_relative,
     for_each,
@@ -18,13 +22,9 @@ from layerfeed.checkpoint.index import (
     read_json,
     stat_if_present,
 )
-from layerfeed.checkpoint.source import Source
-from layerfeed.checkpoint.tensors import read_bytes
-from layerfeed.common.errors import ChangedError, CheckpointError
-from layerfeed.storage.file_types import refuse_impostor
+from layerfeed.storage.location import Location
 from layerfeed.storage.loop import StoreLoop
 from layerfeed.storage.protocol import FileInfo
-from layerfeed.storage.registry import Location
 
 # Tried by name where a store cannot list.
 _USUAL_FILES = (

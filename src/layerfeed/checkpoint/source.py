@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
-from layerfeed.checkpoint.index import for_each, read_json, stat_if_present
-from layerfeed.checkpoint.tensors import Extent
 from layerfeed.common.errors import UnreachableError
 from layerfeed.common.timeline import Timeline
+from layerfeed.storage.extents import Extent
+from layerfeed.storage.files import for_each, read_json, stat_if_present
 from layerfeed.storage.loop import StoreLoop
 from layerfeed.storage.packed.manifest import MANIFEST, Manifest, holds_both
 from layerfeed.storage.protocol import PAGE, FileInfo, LocalFile, Store

@@ -8,8 +8,9 @@ import zipfile
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from layerfeed.checkpoint.tensors import Extent, TensorEntry, elements_spanned, read_bytes
+from layerfeed.checkpoint.tensors import TensorEntry, elements_spanned
 from layerfeed.common.errors import CheckpointError, LayerfeedError
+from layerfeed.storage.extents import Extent, read_bytes
 from layerfeed.storage.file_types import refuse_impostor
 from layerfeed.storage.protocol import FileInfo, Store
 

@@ -22,7 +22,7 @@ from layerfeed.batch.prompts import check_model
 from layerfeed.batch.runner import Finished, Runner
 from layerfeed.common.errors import LayerfeedError, OptionError
 from layerfeed.common.progress import Bar, wants_progress
-from layerfeed.storage.registry import Location
+from layerfeed.storage.location import Location
 
 _LOG_SECONDS = 60
 

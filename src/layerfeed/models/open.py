@@ -29,9 +29,10 @@ from layerfeed.pipeline.budget import Allocation
 from layerfeed.pipeline.devices.choice import open_device, warn_of_slow_bfloat16
 from layerfeed.pipeline.devices.free_memory import free_bytes, is_out_of_memory
 from layerfeed.pipeline.devices.interface import as_current
+from layerfeed.pipeline.disk_placement import choose_cached
 from layerfeed.pipeline.pipeline import Pipeline
-from layerfeed.pipeline.traffic import choose_cached, traffic_per_token
-from layerfeed.storage.registry import Location
+from layerfeed.pipeline.traffic import traffic_per_token
+from layerfeed.storage.location import Location
 from layerfeed.weights.partition import Partition, Tree
 from layerfeed.weights.placement import fit
 from layerfeed.weights.provider import Supply, Weight

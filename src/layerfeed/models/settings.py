@@ -6,15 +6,8 @@ from typing import Any, Literal
 
 import torch
 
-from layerfeed.storage.registry import Location
-
-
-@dataclass(frozen=True)
-class Limit:
-    """What the user allows. One that was not `chosen` by them gives way to the least that works."""
-
-    size: int | Literal["min"]
-    chosen: bool = True
+from layerfeed.storage.location import Location
+from layerfeed.weights.placement import Limit
 
 
 @dataclass(frozen=True, kw_only=True)

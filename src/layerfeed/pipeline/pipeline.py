@@ -11,7 +11,6 @@ from typing import Protocol
 import torch
 
 from layerfeed.checkpoint.source import Source
-from layerfeed.checkpoint.tensors import Extent
 from layerfeed.common.errors import LayerfeedError
 from layerfeed.common.progress import ProgressBar
 from layerfeed.pipeline.budget import Allocation, Budget
@@ -27,15 +26,6 @@ from layerfeed.pipeline.stats import Stats
 from layerfeed.pipeline.units import Loaded, Unit, Use, picked_share, split_experts
 
 _MOST_HELD = 32
-
-
-def fetch(reader: Reader, extents: Iterable[Extent]) -> Loaded:
-    """Read now, ahead of everything else, into host memory that belongs to the caller."""
-    unit = Unit("on demand", extents)
-    memory = HostMemory(unit.host.size)
-    read = reader.start(unit, memory.buffer, urgent=True)
-    reader.wait(read)
-    return Loaded(memory.tensor, unit.host)
 
 
 class CallState(Protocol):

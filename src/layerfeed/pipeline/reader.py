@@ -4,14 +4,15 @@ import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 from layerfeed.checkpoint.source import Source
-from layerfeed.checkpoint.tensors import Extent
 from layerfeed.common.errors import StoreError
-from layerfeed.pipeline.units import Unit
+from layerfeed.pipeline.devices.host_memory import HostMemory
+from layerfeed.pipeline.units import Loaded, Unit
+from layerfeed.storage.extents import Extent
 from layerfeed.storage.protocol import LocalFile
 
 LARGEST_CHUNK = 8 << 20
@@ -165,3 +166,12 @@ class Reader:
         if not read.chunks_left:
             self._reads.discard(read)
             read.done.set()
+
+
+def fetch(reader: Reader, extents: Iterable[Extent]) -> Loaded:
+    """Read now, ahead of everything else, into host memory that belongs to the caller."""
+    unit = Unit("on demand", extents)
+    memory = HostMemory(unit.host.size)
+    read = reader.start(unit, memory.buffer, urgent=True)
+    reader.wait(read)
+    return Loaded(memory.tensor, unit.host)

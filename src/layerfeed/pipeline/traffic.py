@@ -1,14 +1,13 @@
 """What a pass reads, and which part of that the disk keeps."""
 
-import os
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from layerfeed.checkpoint.source import Source
-from layerfeed.checkpoint.tensors import Extent
 from layerfeed.pipeline.budget import Allocation
 from layerfeed.pipeline.reader import chunk_size_for, chunks_of
-from layerfeed.pipeline.units import Unit, Use, picked_share, split_experts
+from layerfeed.pipeline.units import Unit, picked_share, split_experts
+from layerfeed.storage.extents import Extent
 from layerfeed.storage.protocol import LocalFile
 
 
@@ -57,29 +56,3 @@ def traffic_per_token(source: Source, units: Sequence[Unit], allocation: Allocat
         return sure
     routed = traffic(source, experts, allocation)
     return Traffic(*(one + round(share * other) for one, other in zip(sure, routed, strict=True)))
-
-
-def choose_cached(
-    source: Source,
-    units: Sequence[Unit],
-    allocation: Allocation,
-    budget: int | Literal["auto"],
-    cache_dir: str | os.PathLike[str] | None,
-) -> None:
-    """In this order: what every token reads, experts, what a later run reads once, and tables."""
-    if all(isinstance(span.extent.file, LocalFile) for unit in units for span in unit.spans):
-        return
-    from layerfeed.storage.cache.disk_cache import DiskCache
-    from layerfeed.storage.cache.folder import CacheFolder
-
-    streamed = dict.fromkeys(allocation.streamed(units))
-    dense, experts = split_experts(units)
-    once = [unit for unit in dense if unit not in streamed and unit.use is not Use.LOOKUP]
-    tables = [unit for unit in units if unit.use is Use.LOOKUP]
-    loop = source.loop
-    source.cache = DiskCache(
-        CacheFolder(cache_dir), budget, loop.label, loop.workers, source.timeline
-    )
-    source.cache.choose(
-        [stored_chunks(source, tier, allocation) for tier in (streamed, experts, once, tables)]
-    )

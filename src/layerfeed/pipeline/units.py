@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from layerfeed.checkpoint.tensors import Extent
+from layerfeed.storage.extents import Extent
 from layerfeed.storage.protocol import PAGE, PAGE_ALIGNED_FROM
 
 CACHE_LINE = 64

@@ -20,15 +20,11 @@ from layerfeed.models.speculation.costs import usual_gain
 from layerfeed.pipeline.budget import Allocation, Budget, Tier
 from layerfeed.pipeline.devices.choice import warn_of_slow_bfloat16
 from layerfeed.pipeline.devices.interface import as_current, synchronize
-from layerfeed.pipeline.traffic import (
-    Traffic,
-    choose_cached,
-    traffic,
-    traffic_per_token,
-)
+from layerfeed.pipeline.disk_placement import choose_cached
+from layerfeed.pipeline.traffic import Traffic, traffic, traffic_per_token
 from layerfeed.pipeline.units import Unit, picked_share, split_experts
 from layerfeed.planning.probes import Rehearsal, Timing, Workload
-from layerfeed.storage.registry import Location
+from layerfeed.storage.location import Location
 from layerfeed.weights.partition import Partition, Tree
 from layerfeed.weights.placement import least_budget
 from layerfeed.weights.recipes.evaluation import evaluator_for, scratch_needed

@@ -13,9 +13,9 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from layerfeed.checkpoint.index import JOURNAL
 from layerfeed.common.errors import LayerfeedError, OptionError, StoreError
 from layerfeed.storage.backends.fsspec import close_file_system
+from layerfeed.storage.files import JOURNAL
 from layerfeed.storage.urls import redact
 
 _UPLOAD_BLOCK = 16 << 20

@@ -10,8 +10,9 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from layerfeed.common.errors import LayerfeedError, StoreError
+from layerfeed.storage.location import Location
 from layerfeed.storage.network.retry import RetryingStore
-from layerfeed.storage.registry import Location, open_store
+from layerfeed.storage.registry import open_store
 from layerfeed.storage.urls import redact
 from layerfeed.storage.workers import Workers
 

@@ -2,20 +2,18 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 from layerfeed.common.errors import OptionError, StoreError
 from layerfeed.storage.backends.local import LocalStore
+from layerfeed.storage.location import SCHEME, Location
 from layerfeed.storage.protocol import Store
-from layerfeed.storage.urls import join, password_in, redact
+from layerfeed.storage.urls import join, password_in
 
 ENTRY_POINT_GROUP = "layerfeed.stores"
-_SCHEME = r"[a-zA-Z][a-zA-Z0-9+._-]*"
 _REPO = r"\w[\w.-]*(?:/\w[\w.-]*)?"
 _HUB_URL = re.compile(rf"hf://(?:models/)?({_REPO})(?:@(refs/\w+/\w+|[^/]+))?(?:/(.*))?", re.ASCII)
 _HUB_PAGE = re.compile(rf"https://(?:huggingface|hf)\.co/({_REPO})(?:/tree/([^/]+)(/.*)?)?/?")
@@ -28,52 +26,9 @@ def register_store(scheme: str, factory: Callable[..., Store]) -> None:
     It replaces any store that the scheme had. A package can do the same with an entry point in the
     group `layerfeed.stores`, named after the scheme.
     """
-    if not re.fullmatch(_SCHEME, scheme):
+    if not re.fullmatch(SCHEME, scheme):
         raise OptionError(f'{scheme!r} is not a URL scheme. Give the part before "://".')
     _factories[scheme.lower()] = factory
-
-
-@dataclass(frozen=True)
-class Location:
-    """Where a checkpoint lies, and what it takes to get in."""
-
-    source: str | os.PathLike[str] = field(repr=False)
-    revision: str | None = None
-    subfolder: str = ""
-    token: str | bool | None = field(default=None, repr=False)
-    storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    offline: bool = False
-
-    @classmethod
-    def take_from(cls, source: object, options: dict[str, Any]) -> "Location":
-        """Remove from `options` those that concern the source."""
-        if not isinstance(source, str | os.PathLike):
-            raise OptionError(f"The source is a {type(source).__name__}. Give a path or a URL.")
-        if not isinstance(storage_options := options.pop("storage_options", None), Mapping | None):
-            raise OptionError("storage_options must be a dict.")
-        tokens = [options.pop(name, None) for name in ("token", "hf_token", "use_auth_token")]
-        return cls(
-            source,
-            revision=options.pop("revision", None),
-            subfolder=os.fspath(options.pop("subfolder", None) or ""),
-            token=next((token for token in tokens if token is not None), None),
-            storage_options=dict(storage_options or {}),
-            offline=options.pop("local_files_only", False),
-        )
-
-    def beside(self, source: str | os.PathLike[str]) -> "Location":
-        """Another source, with these credentials unless they were meant for another service."""
-        services = {_service(os.fspath(each)) for each in (self.source, source)} - {None}
-        options = self.storage_options if len(services) < 2 else {}
-        return Location(source, token=self.token, storage_options=options, offline=self.offline)
-
-    def __str__(self) -> str:
-        return redact(join(os.fspath(self.source), self.subfolder))
-
-
-def _service(source: str) -> str | None:
-    match = re.match(rf"https?://[^/?#]*|(?!hf:|file:){_SCHEME}://", source.lower())
-    return match[0].replace("s3a:", "s3:") if match else None
 
 
 def open_store(location: Location) -> Store:
@@ -81,7 +36,7 @@ def open_store(location: Location) -> Store:
     source = os.fspath(location.source)
     steps = location.subfolder.replace("\\", "/").split("/")
     subfolder = "/".join(step for step in steps if step not in ("", "."))
-    if not (match := re.match(rf"({_SCHEME})(://|::.*://)", source)):
+    if not (match := re.match(rf"({SCHEME})(://|::.*://)", source)):
         folder = Path(source).expanduser()
         could_be_repo = isinstance(location.source, str) and re.fullmatch(_REPO, source, re.ASCII)
         if could_be_repo and not folder.exists():

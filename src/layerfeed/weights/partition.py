@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from layerfeed.models.running.experts import ExpertLayer, find_expert_layers
+from layerfeed.models.loading.experts import find_expert_layers
 from layerfeed.models.settings import Settings
 from layerfeed.pipeline.units import Unit, Use
+from layerfeed.weights.experts import ExpertLayer
 from layerfeed.weights.recipes.evaluation import scratch_needed
 from layerfeed.weights.recipes.graph import allocations_of, extents_of, is_quantized
 from layerfeed.weights.recipes.rows import row_granule, rows_of

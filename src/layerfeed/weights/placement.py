@@ -1,10 +1,11 @@
 """Choosing the units and their places, for a budget."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from layerfeed.common.errors import OptionError
 from layerfeed.common.sizes import format_size
-from layerfeed.models.settings import Limit, Settings
+from layerfeed.models.settings import Settings
 from layerfeed.pipeline import budget as budgets
 from layerfeed.pipeline.budget import Allocation, Budget
 from layerfeed.weights.kernels.upcast import HALF, LARGEST_TILE
@@ -88,3 +89,11 @@ def _resolve(option: str, limit: Limit, least: int, exact: bool) -> int:
             f'({format_size(least)}). Pass {option}={least} or more, or "min".{why}'
         )
     return limit.size
+
+
+@dataclass(frozen=True)
+class Limit:
+    """What the user allows. One that was not `chosen` by them gives way to the least that works."""
+
+    size: int | Literal["min"]
+    chosen: bool = True

@@ -6,8 +6,7 @@ from functools import partial
 
 import torch
 
-from layerfeed.pipeline.pipeline import Pipeline, fetch
-from layerfeed.pipeline.reader import Reader
+from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.units import Loaded, Unit, Use
 from layerfeed.weights.kernels.upcast import Upcaster
 from layerfeed.weights.recipes.evaluation import (
@@ -28,21 +27,15 @@ from layerfeed.weights.recipes.graph import (
     shares_memory,
     walk,
 )
+from layerfeed.weights.recipes.reading import read_now
 from layerfeed.weights.recipes.rows import rows_of
 from layerfeed.weights.recipes.symbolic import Cell
 from layerfeed.weights.specs import Found, Piece
 
 log = logging.getLogger("layerfeed")
-_CPU = torch.device("cpu")
 _MOST_EDITS = 16
 # A request costs about as much as this many bytes, so past some count it is cheaper to read all.
 _BYTES_PER_REQUEST, _FEW_ROWS = 1 << 18, 256
-
-
-def read_now(reader: Reader, recipes: Sequence[Recipe]) -> list[torch.Tensor]:
-    """Values on the CPU, in memory of their own."""
-    loaded = fetch(reader, [extent for recipe in recipes for extent in extents_of(recipe)])
-    return list(map(Evaluator(loaded.bytes_of, _CPU), recipes))
 
 
 class Weight(Cell):

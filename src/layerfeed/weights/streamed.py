@@ -13,19 +13,12 @@ from torch.nn import functional
 
 from layerfeed.checkpoint.tensors import elements_spanned
 from layerfeed.common.errors import LayerfeedError
+from layerfeed.common.nested import leaves, map_leaves
 from layerfeed.common.sizes import format_size
 from layerfeed.weights.kernels import dispatch as products
 from layerfeed.weights.provider import Weight
 from layerfeed.weights.recipes.evaluation import private_copy
-from layerfeed.weights.recipes.graph import (
-    Constant,
-    Recipe,
-    Step,
-    aten,
-    leaves,
-    map_leaves,
-    shares_memory,
-)
+from layerfeed.weights.recipes.graph import Constant, Recipe, Step, aten, shares_memory
 from layerfeed.weights.recipes.symbolic import Symbolic
 from layerfeed.weights.specs import Found, Piece
 

@@ -14,13 +14,14 @@ from layerfeed.checkpoint.digests import (
     read_plain,
     stream_file,
 )
-from layerfeed.checkpoint.index import JOURNAL, Checkpoint
+from layerfeed.checkpoint.index import Checkpoint
 from layerfeed.checkpoint.packing.part_plans import Batch, PartPlan, plan_parts
 from layerfeed.checkpoint.packing.resume import finished_part, is_intact, manifest_at
 from layerfeed.checkpoint.source import Source
-from layerfeed.checkpoint.tensors import read_bytes
 from layerfeed.common.errors import CheckpointError, OptionError
 from layerfeed.storage.destination import Destination
+from layerfeed.storage.extents import read_bytes
+from layerfeed.storage.files import JOURNAL
 from layerfeed.storage.packed.frames import Frame, encode
 from layerfeed.storage.packed.manifest import (
     MANIFEST,

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from layerfeed.checkpoint.index import read_checkpoint, read_json, stat_if_present
+from layerfeed.checkpoint.index import read_checkpoint
 from layerfeed.checkpoint.side_files import SideFiles, open_source
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import CheckpointError, LayerfeedError, OptionError, UnsupportedError
 from layerfeed.common.extras import import_extra
 from layerfeed.pipeline.reader import Reader
-from layerfeed.storage.registry import Location
-from layerfeed.weights.provider import read_now
+from layerfeed.storage.files import read_json, stat_if_present
+from layerfeed.storage.location import Location
 from layerfeed.weights.recipes.graph import Call, Constant, Step, Stored, aten, meta_like
+from layerfeed.weights.recipes.reading import read_now
 from layerfeed.weights.streamed import Streamed
 
 CONFIG = "adapter_config.json"

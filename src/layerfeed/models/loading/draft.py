@@ -16,8 +16,8 @@ from layerfeed.models.running.attention import keep_attention_fused
 from layerfeed.models.settings import Settings
 from layerfeed.pipeline.devices.free_memory import free_bytes
 from layerfeed.pipeline.reader import Reader
-from layerfeed.storage.registry import Location
-from layerfeed.weights.provider import read_now
+from layerfeed.storage.location import Location
+from layerfeed.weights.recipes.reading import read_now
 from layerfeed.weights.specs import Found, find_weights, replace_placeholders
 
 log = logging.getLogger("layerfeed")

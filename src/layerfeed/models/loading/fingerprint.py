@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 from layerfeed.checkpoint.index import Checkpoint
-from layerfeed.checkpoint.tensors import Extent
 from layerfeed.models.loading.adapter import Adapter
-from layerfeed.pipeline.pipeline import fetch
-from layerfeed.pipeline.reader import Reader
+from layerfeed.pipeline.reader import Reader, fetch
+from layerfeed.storage.extents import Extent
 
 # Stored batch output depends on these, and on all that `digest` hashes.
 _TENSORS, _BYTES = 64, 1024

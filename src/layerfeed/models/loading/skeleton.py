@@ -25,9 +25,9 @@ from layerfeed.models.loading.config import Architecture, find_architecture
 from layerfeed.models.loading.mismatch import explain_mismatch
 from layerfeed.models.settings import Settings
 from layerfeed.pipeline.reader import Reader
-from layerfeed.weights import provider as supply
 from layerfeed.weights.quantized import schemes as quantized
 from layerfeed.weights.quantized.builder import Table
+from layerfeed.weights.recipes import reading
 from layerfeed.weights.recipes.graph import Recipe, Stored
 from layerfeed.weights.recipes.recording import NoRandomWeights, Placeholder, ReadNow
 
@@ -53,7 +53,7 @@ def open_skeleton(
     checkpoint = loop.run(read_checkpoint(source.files, loop.label, names))
     if not source.packed:
         side_files.witness = checkpoint.files[0]
-    model = _build(architecture, checkpoint, partial(supply.read_now, Reader(source)), settings)
+    model = _build(architecture, checkpoint, partial(reading.read_now, Reader(source)), settings)
     model.name_or_path = model.config.name_or_path = loop.label
     return model, stored, checkpoint
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from layerfeed.common.errors import LayerfeedError
-from layerfeed.weights.recipes.graph import map_leaves
+from layerfeed.common.nested import map_leaves
 from layerfeed.weights.streamed import Streamed
 
 # Model code hands weights through these to causal-conv1d, mamba-ssm and RWKV's kernel.

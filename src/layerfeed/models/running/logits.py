@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from layerfeed.weights.recipes.graph import COPIES, aten, leaves, map_leaves, meta_like
+from layerfeed.common.nested import leaves, map_leaves
+from layerfeed.weights.recipes.graph import COPIES, aten, meta_like
 from layerfeed.weights.streamed import Streamed
 
 _TILE_ON_CPU, _TILE_ON_DEVICE = 1 << 20, 1 << 26

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -11,16 +10,13 @@ from typing import Any
 import torch
 from transformers import Cache
 
-from layerfeed.common.errors import LayerfeedError, NotNumbersError
-from layerfeed.common.sizes import format_size
+from layerfeed.common.nested import leaves
 from layerfeed.models.running.attention import fused_attention
 from layerfeed.models.running.extensions import explain_missing_address
 from layerfeed.models.running.feed import Feed
-from layerfeed.pipeline.devices.free_memory import free_bytes
-from layerfeed.weights.recipes.graph import leaves
+from layerfeed.models.running.guards import refuse_huge_logits, refuse_overflow
 
 IS_WHOLE = "_layerfeed_is_whole"
-_SURELY_FITS = 64 << 20
 
 
 @contextlib.contextmanager
@@ -57,7 +53,7 @@ def as_one_pass(forward: Callable[..., Any]) -> Callable[..., Any]:
         if pipeline.is_my_pass():
             return forward(self, *args, **kwargs)
         inputs = dict(zip(names, args, strict=False)) | kwargs
-        _refuse_huge_logits(self, inputs)
+        refuse_huge_logits(self, inputs)
         is_outermost = pipeline.turns.mine() is None
         with pipeline.turn(), one_pass(self, inputs):
             if is_outermost:
@@ -104,31 +100,3 @@ def in_turn(method: Callable[..., Any]) -> Callable[..., Any]:
 def _cache_in(*groups: Any) -> Cache | None:
     found = leaves([list(g.values()) if isinstance(g, dict) else g for g in groups], Cache)
     return found[0] if found else None
-
-
-def _refuse_huge_logits(model: Any, inputs: dict[str, Any]) -> None:
-    given = inputs.get("input_ids")
-    given = inputs.get("inputs_embeds") if given is None else given
-    if not isinstance(given, torch.Tensor) or given.ndim < 2 or model.config.is_encoder_decoder:
-        return
-    kept = inputs.get("logits_to_keep", 0)
-    kept = kept if isinstance(kept, int) else 0 if kept is None else len(kept)
-    tokens = len(given) * min(kept or given.shape[1], given.shape[1])
-    if tokens < 64 or not isinstance(head := model.get_output_embeddings(), torch.nn.Module):
-        return
-    size = tokens * getattr(head, "out_features", 0) * model.dtype.itemsize
-    if size > _SURELY_FITS and size > (free := free_bytes(model.device)):
-        raise LayerfeedError(
-            f"The logits of {tokens:,} tokens would take {format_size(size)}, and "
-            f"{format_size(free)} is free. Use layerfeed.score for log-probabilities, or pass "
-            "logits_to_keep=1 for the last token's logits alone."
-        )
-
-
-def refuse_overflow(output: Any) -> None:
-    """float16 ends at 65,504, and models that were trained in bfloat16 often go beyond."""
-    values = output.values() if isinstance(output, dict) else leaves(output, torch.Tensor)
-    for value in values:
-        is_half = isinstance(value, torch.Tensor) and value.dtype == torch.float16
-        if is_half and value.numel() and not value.max() < math.inf:  # NaN fails it too.
-            raise NotNumbersError.of(value.dtype)

@@ -13,6 +13,7 @@ import torch
 from transformers.cache_utils import DynamicLayer
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from layerfeed.common.nested import map_leaves
 from layerfeed.models.speculation import eligibility as obstacles
 from layerfeed.models.speculation.chain import LONGEST, Chain
 from layerfeed.models.speculation.costs import PassCosts
@@ -21,7 +22,6 @@ from layerfeed.models.speculation.drafters import Calibration, Drafter, LookupDr
 from layerfeed.models.speculation.tree import Context
 from layerfeed.models.traits import CACHE
 from layerfeed.pipeline.pipeline import Pipeline
-from layerfeed.weights.recipes.graph import map_leaves
 
 log = logging.getLogger("layerfeed")
 # They may hold tensors that are where the prompt is.

@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import Literal
 
-from layerfeed.checkpoint.tensors import Extent
 from layerfeed.common.errors import OptionError
 from layerfeed.common.sizes import format_size
 from layerfeed.common.spread import spread
@@ -22,6 +21,7 @@ from layerfeed.storage.cache.folder import (
     disk_use,
     key_of,
 )
+from layerfeed.storage.extents import Extent
 from layerfeed.storage.protocol import FileInfo, LocalFile
 from layerfeed.storage.workers import Workers
 

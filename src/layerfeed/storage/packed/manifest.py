@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 import xxhash
 
-from layerfeed.checkpoint.index import check_relative, weight_file_names
+from layerfeed.checkpoint.index import weight_file_names
 from layerfeed.common.errors import CheckpointError
+from layerfeed.storage.files import check_relative
 
 MANIFEST = "layerfeed-pack.json"
 FORMAT, VERSION = "layerfeed-pack", 1

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from layerfeed.checkpoint.tensors import Extent, read_bytes
 from layerfeed.common.errors import CheckpointError
+from layerfeed.storage.extents import Extent, read_bytes
 from layerfeed.storage.packed.frames import FRAME_BYTES, WIDTHS, Frame, checksum
 from layerfeed.storage.packed.manifest import REPAIR, VERSION, PartEntry
 from layerfeed.storage.protocol import FileInfo, Store

@@ -7,11 +7,11 @@ from bisect import bisect_right
 from collections.abc import Awaitable, Callable, Iterator
 from itertools import accumulate
 
-from layerfeed.checkpoint.index import for_each
-from layerfeed.checkpoint.tensors import Extent
 from layerfeed.common.errors import CheckpointError, DeniedOrMissingError, MissingFileError
 from layerfeed.common.timeline import Timeline
 from layerfeed.storage.backends.direct_io import address_of
+from layerfeed.storage.extents import Extent
+from layerfeed.storage.files import for_each
 from layerfeed.storage.packed.frames import DamagedFrameError, Decoder
 from layerfeed.storage.packed.manifest import REPAIR, Manifest
 from layerfeed.storage.packed.parts import Part, damaged

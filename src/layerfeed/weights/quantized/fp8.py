@@ -6,11 +6,10 @@ from functools import partial
 import torch
 
 from layerfeed.weights.quantized.builder import ONE, Table, ceil_div, each_matrix
+from layerfeed.weights.quantized.mxfp4 import (
+    mxfp4_matrix,
+)
 from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step, aten, view_of
-from layerfeed.weights.recipes.rows import call
-
-_AS_BYTES = Step(aten.view.dtype, (torch.uint8,), {})
-_MX_BLOCK_BYTES = 16
 
 
 def read_fp8(table: Table) -> None:
@@ -35,7 +34,7 @@ def _scaled_matrix(table: Table, name: str, weight: Recipe, scale: Recipe) -> Re
     if weight.meta.dtype == torch.int8 or "float4" in str(weight.meta.dtype):
         if scale.meta.itemsize != 1:
             raise table.refuse(f"FP4 values and {scale.meta.dtype} scales in {name}")
-        return _mxfp4_matrix(table, name, weight, scale)
+        return mxfp4_matrix(table, name, weight, scale)
     if not weight.meta.is_floating_point():
         raise table.refuse(f"{weight.meta.dtype} values in {name}")
     if scale.meta.shape == weight.meta.shape[:1]:
@@ -64,34 +63,3 @@ def _expand_fp8(height: int, width: int, parts: Parts, shape: torch.Size) -> tor
     if shape[1] % width:
         return values.mul_(scale.repeat_interleave(width, 1)[:, : shape[1]])
     return values.view(shape[0], -1, width).mul_(scale[..., None]).view(shape)
-
-
-def read_mxfp4(table: Table) -> None:
-    for stem in table.stems("_blocks"):
-        blocks = table.take(f"{stem}_blocks")
-        if blocks.meta.ndim != 4:
-            raise table.refuse(f"the shape {list(blocks.meta.shape)} for {stem}_blocks")
-        scales = table.take(f"{stem}_scales", blocks.meta.shape[:-1])
-        experts = each_matrix(partial(_mxfp4_matrix, table, stem), blocks, scales)
-        experts = view_of(experts, Step(aten.transpose.int, (1, 2), {}))
-        contiguous = Step(aten.clone.default, (), {"memory_format": torch.contiguous_format})
-        table.put(stem, call(experts, contiguous))
-
-
-def _mxfp4_matrix(table: Table, name: str, blocks: Recipe, scales: Recipe) -> Recipe:
-    rows, groups = scales.meta.shape
-    if (len(blocks.meta), blocks.meta.nbytes) != (rows, rows * groups * _MX_BLOCK_BYTES):
-        raise ValueError(f"{name} does not have one scale for each 32 values")
-    parts = {"blocks": view_of(blocks, _AS_BYTES), "scales": view_of(scales, _AS_BYTES)}
-    codec = Codec(partial(_expand_mxfp4, table.dtype))
-    shape = rows, groups * 2 * _MX_BLOCK_BYTES
-    return table.matrix(codec, shape, parts, dict.fromkeys(parts, ONE))
-
-
-def _expand_mxfp4(dtype: torch.dtype, parts: Parts, shape: torch.Size) -> torch.Tensor:
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    # Each row poses as an expert, so that the converter has nothing to transpose.
-    blocks = parts["blocks"].view(shape[0], 1, -1, _MX_BLOCK_BYTES)
-    values = convert_moe_packed_tensors(blocks, parts["scales"][:, None], dtype=dtype)
-    return values.view(shape)

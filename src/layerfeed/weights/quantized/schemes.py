@@ -7,8 +7,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from layerfeed.common.errors import CheckpointError, LayerfeedError, UnsupportedError
-from layerfeed.weights.quantized import bnb, compressed, int4
-from layerfeed.weights.quantized import fp8 as floats
+from layerfeed.weights.quantized import bnb, compressed, fp8, int4, mxfp4
 from layerfeed.weights.quantized.builder import Table
 from layerfeed.weights.recipes.graph import Recipe, Step, aten, view_of
 
@@ -16,9 +15,9 @@ _READERS = {
     "awq": int4.read_awq,
     "bitsandbytes": bnb.read,
     "compressed-tensors": compressed.read,
-    "fp8": floats.read_fp8,
+    "fp8": fp8.read_fp8,
     "gptq": int4.read_gptq,
-    "mxfp4": floats.read_mxfp4,
+    "mxfp4": mxfp4.read_mxfp4,
 }
 _PACKED_NAMES = ("weight", "weight_packed", "_proj", "_blocks")
 _SCALE_ENDINGS = ("_scale", "_scale_inv")

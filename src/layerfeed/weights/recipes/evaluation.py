@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
-from layerfeed.checkpoint.tensors import Extent, elements_spanned
+from layerfeed.checkpoint.tensors import elements_spanned
 from layerfeed.common.errors import CheckpointError
+from layerfeed.common.nested import map_leaves
 from layerfeed.pipeline.devices.choice import has_dtype
 from layerfeed.pipeline.units import CACHE_LINE, DEVICE_ALIGNMENT, round_up
+from layerfeed.storage.extents import Extent
 from layerfeed.weights.recipes.graph import (
     COPIES,
     Call,
@@ -21,7 +23,6 @@ from layerfeed.weights.recipes.graph import (
     Stored,
     aten,
     is_misaligned,
-    map_leaves,
     walk,
 )
 

@@ -11,28 +11,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from layerfeed.checkpoint.tensors import Extent, TensorEntry, elements_spanned
+from layerfeed.checkpoint.tensors import TensorEntry, elements_spanned
 from layerfeed.common.errors import CheckpointError
+from layerfeed.common.nested import leaves
+from layerfeed.storage.extents import Extent
 
 aten = torch.ops.aten
 COPIES = (aten._to_copy.default, aten.clone.default)
-
-
-def map_leaves(value: Any, kind: Any, convert: Callable[[Any], Any]) -> Any:
-    """Convert the instances of `kind` in nested arguments."""
-    if isinstance(value, kind):
-        return convert(value)
-    if type(value) in (tuple, list):
-        return type(value)([map_leaves(item, kind, convert) for item in value])
-    if type(value) is dict:
-        return {key: map_leaves(item, kind, convert) for key, item in value.items()}
-    return value
-
-
-def leaves(value: Any, kind: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(value, kind, found.append)
-    return found
 
 
 def meta_like(tensor: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from layerfeed.common.errors import CheckpointError
+from layerfeed.common.nested import leaves, map_leaves
 from layerfeed.common.sizes import format_size
 from layerfeed.weights.recipes.graph import (
     Call,
@@ -18,8 +19,6 @@ from layerfeed.weights.recipes.graph import (
     aten,
     extents_of,
     is_random,
-    leaves,
-    map_leaves,
     meta_like,
 )
 from layerfeed.weights.recipes.symbolic import Cell, Symbolic

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from layerfeed.common.nested import leaves, map_leaves
 from layerfeed.weights.recipes.graph import (
     COPIES,
     Call,
@@ -17,8 +18,6 @@ from layerfeed.weights.recipes.graph import (
     Step,
     Stored,
     aten,
-    leaves,
-    map_leaves,
     meta_like,
     view_of,
     walk,

@@ -5,6 +5,7 @@ from typing import Any, Self
 import torch
 
 from layerfeed.common.errors import LayerfeedError
+from layerfeed.common.nested import leaves, map_leaves
 from layerfeed.weights.recipes.graph import (
     Constant,
     Edit,
@@ -12,8 +13,6 @@ from layerfeed.weights.recipes.graph import (
     Step,
     Unset,
     aten,
-    leaves,
-    map_leaves,
     shares_memory,
     view_of,
 )

@@ -1,0 +1,21 @@
+"""Finding and replacing values inside nested tuples, lists and dicts."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def map_leaves(value: Any, kind: Any, convert: Callable[[Any], Any]) -> Any:
+    """Convert the instances of `kind` in nested arguments."""
+    if isinstance(value, kind):
+        return convert(value)
+    if type(value) in (tuple, list):
+        return type(value)([map_leaves(item, kind, convert) for item in value])
+    if type(value) is dict:
+        return {key: map_leaves(item, kind, convert) for key, item in value.items()}
+    return value
+
+
+def leaves(value: Any, kind: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(value, kind, found.append)
+    return found

@@ -1,0 +1,55 @@
+"""Where a checkpoint lies, as the user wrote it."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from layerfeed.common.errors import OptionError
+from layerfeed.storage.urls import join, redact
+
+SCHEME = r"[a-zA-Z][a-zA-Z0-9+._-]*"
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a checkpoint lies, and what it takes to get in."""
+
+    source: str | os.PathLike[str] = field(repr=False)
+    revision: str | None = None
+    subfolder: str = ""
+    token: str | bool | None = field(default=None, repr=False)
+    storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    offline: bool = False
+
+    @classmethod
+    def take_from(cls, source: object, options: dict[str, Any]) -> "Location":
+        """Remove from `options` those that concern the source."""
+        if not isinstance(source, str | os.PathLike):
+            raise OptionError(f"The source is a {type(source).__name__}. Give a path or a URL.")
+        if not isinstance(storage_options := options.pop("storage_options", None), Mapping | None):
+            raise OptionError("storage_options must be a dict.")
+        tokens = [options.pop(name, None) for name in ("token", "hf_token", "use_auth_token")]
+        return cls(
+            source,
+            revision=options.pop("revision", None),
+            subfolder=os.fspath(options.pop("subfolder", None) or ""),
+            token=next((token for token in tokens if token is not None), None),
+            storage_options=dict(storage_options or {}),
+            offline=options.pop("local_files_only", False),
+        )
+
+    def beside(self, source: str | os.PathLike[str]) -> "Location":
+        """Another source, with these credentials unless they were meant for another service."""
+        services = {_service(os.fspath(each)) for each in (self.source, source)} - {None}
+        options = self.storage_options if len(services) < 2 else {}
+        return Location(source, token=self.token, storage_options=options, offline=self.offline)
+
+    def __str__(self) -> str:
+        return redact(join(os.fspath(self.source), self.subfolder))
+
+
+def _service(source: str) -> str | None:
+    match = re.match(rf"https?://[^/?#]*|(?!hf:|file:){SCHEME}://", source.lower())
+    return match[0].replace("s3a:", "s3:") if match else None

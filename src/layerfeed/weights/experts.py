@@ -1,0 +1,28 @@
+"""A layer of experts, with a recipe for each expert's share of its weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from layerfeed.weights.recipes.graph import Recipe
+from layerfeed.weights.recipes.rows import rows_of, without_needless_copies
+from layerfeed.weights.specs import Found
+
+
+@dataclass(eq=False)
+class ExpertLayer:
+    """`recipes` has, for each weight, a recipe for each expert. It is empty if they cannot part."""
+
+    name: str
+    module: Any
+    recipes: dict[Found, list[Recipe]]
+    count: int
+    picks: int
+
+
+def recipes_by_expert(weight: Found, *, exact: bool) -> list[Recipe]:
+    recipes = []
+    for number in range(len(weight.recipe.meta)):
+        if len(weight.holders) > 1 or not (recipe := rows_of(weight.recipe, number, number + 1)):
+            return []
+        recipes.append(recipe if exact else without_needless_copies(recipe))
+    return recipes
