@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 from layerfeed import LayerfeedError, pack
-from layerfeed.checkpoint.packing import part_plans as _part_plans
+from layerfeed.checkpoint.packing import part_plans
 from layerfeed.checkpoint.source import Source
 from layerfeed.cli.main import main
 from layerfeed.storage.extents import read_bytes
@@ -61,7 +61,7 @@ def plain(tmp_path_factory):
 
 @pytest.fixture
 def packed(plain, tmp_path, monkeypatch):
-    monkeypatch.setattr(_part_plans, "_SMALLEST_PART", 1_500_000)
+    monkeypatch.setattr(part_plans, "_SMALLEST_PART", 1_500_000)
     pack(plain, tmp_path / "packed")
     return tmp_path / "packed"
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from layerfeed import generate_batch, pack
-from layerfeed.batch import generation as _generating
+from layerfeed.batch import generation
 from layerfeed.cli.main import main
 from tests.support.checkpoints import (
     edit_json,
@@ -238,9 +238,9 @@ def test_places_that_cannot_work(batch, tmp_path, tiny, s3, capsys):
 
 
 def during_the_job(monkeypatch, event):
-    run = _generating.Generating.__call__
+    run = generation.Generating.__call__
     monkeypatch.setattr(
-        _generating.Generating, "__call__", lambda *args, **more: (event(), run(*args, **more))
+        generation.Generating, "__call__", lambda *args, **more: (event(), run(*args, **more))
     )
 
 
@@ -287,14 +287,14 @@ def test_rows_that_fill_the_context_and_one_that_overflows(batch, tmp_path, caps
 
 
 def test_max_active_caps_the_rows_in_flight(batch, monkeypatch):
-    active, most, run = set(), [], _generating.Generating.__call__
+    active, most, run = set(), [], generation.Generating.__call__
 
     def counting(self, micro_batch, finish):
         active.update(micro_batch.rows)
         most.append(len(active))
         run(self, micro_batch, lambda row, result: (active.remove(row), finish(row, result)))
 
-    monkeypatch.setattr(_generating.Generating, "__call__", counting)
+    monkeypatch.setattr(generation.Generating, "__call__", counting)
     assert len(batch(map(chat, range(40)), "--max-active", "8")) == 40
     assert max(most) == 8
 

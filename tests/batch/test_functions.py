@@ -14,7 +14,7 @@ import transformers
 
 from layerfeed import LayerfeedError, generate_batch, score
 from layerfeed.models.running import logits
-from layerfeed.weights.kernels import upcast as upcasting
+from layerfeed.weights.kernels import upcast
 from tests.support.checkpoints import (
     TINY,
     edit_json,
@@ -239,20 +239,20 @@ def test_a_batch_gives_freed_memory_back(stream, tiny):
 @pytest.mark.parametrize("shape", [(), (1,), (3, 1)])
 def test_a_bias_broadcasts_over_slices(stream, tiny, shape):
     weight, whole = stream(tiny).lm_head.weight, reference(tiny).lm_head.weight
-    assert len(weight.cell.pieces) > 1
+    assert len(weight.state.pieces) > 1
     x, bias = torch.randn(3, whole.shape[1]), torch.randn(shape)
     torch.testing.assert_close(*(torch.nn.functional.linear(x, w, bias) for w in (weight, whole)))
 
 
 def test_products_are_timed_before_reading_competes_for_the_cores(stream, tmp_path):
     folder = write_llama(tmp_path, dtype=torch.bfloat16, hidden_size=256, intermediate_size=512)
-    upcasting._is_faster.cache_clear()
+    upcast._is_faster.cache_clear()
     model = stream(folder)
-    at_open = upcasting._is_faster.cache_info()
+    at_open = upcast._is_faster.cache_info()
     assert model.feed.stats().bytes_read == 0
     for tokens in (4, 9, 20, 50, 64, 200):
         model(torch.full((1, tokens), 5))
-    later = upcasting._is_faster.cache_info()
+    later = upcast._is_faster.cache_info()
     assert later.misses == at_open.misses
     assert later.hits > at_open.hits
 
@@ -263,9 +263,9 @@ def test_products_are_timed_before_reading_competes_for_the_cores(stream, tmp_pa
 def test_upcasting_in_tiles(stream, tmp_path, monkeypatch, kind, budget, dtype):
     fields = TINY | {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
     folder = write_llama(tmp_path, kind=kind, dtype=dtype, **fields)
-    tiles, cut = [], upcasting.Upcaster.tiles
-    monkeypatch.setattr(upcasting, "_is_faster", lambda *_: True)
-    monkeypatch.setattr(upcasting.Upcaster, "tiles", lambda *a: tiles.append(0) or cut(*a))
+    tiles, cut = [], upcast.Upcaster.tiles
+    monkeypatch.setattr(upcast, "_is_faster", lambda *_: True)
+    monkeypatch.setattr(upcast.Upcaster, "tiles", lambda *a: tiles.append(0) or cut(*a))
     ids = torch.randint(3, 259, (2, 40), generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         truth, native = (reference(folder, dtype=d)(ids).logits for d in (torch.float32, dtype))

@@ -11,7 +11,7 @@ from transformers.generation.utils import DeferredStopCheck
 
 from layerfeed import plan
 from layerfeed.models import open as opening
-from layerfeed.pipeline import scheduler as turns
+from layerfeed.pipeline import scheduler
 from layerfeed.pipeline.devices.blocking import BlockingDevice
 from layerfeed.pipeline.devices.choice import has_dtype
 from tests.gpu.test_formats import check
@@ -60,9 +60,9 @@ def test_fp8_on_a_device_that_lacks_it(on_gpu, tmp_path, simulator, caplog, requ
 
 @pytest.mark.parametrize("exclusive", [False, True])
 def test_calls_need_not_use_the_device_at_once(on_gpu, tiny, monkeypatch, exclusive):
-    monkeypatch.setattr(turns, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(scheduler, "_PATIENCE_SECONDS", 0.01)
     model, busy, overlaps = on_gpu(tiny), threading.Lock(), []
-    model.feed._pipeline.turns._exclusive = exclusive
+    model.feed._pipeline.scheduler._exclusive = exclusive
     model.model.norm.register_forward_hook(lambda *_: overlaps.append(busy.locked()))
 
     def dawdle(_, scores):

@@ -25,7 +25,7 @@ PRODUCTS = {
 def test_a_sliced_matrix_is_not_assembled(on_gpu, tiny, caplog, name):
     weight = on_gpu(tiny, dtype="float16").lm_head.weight
     whole = reference(tiny, dtype="float16").lm_head.weight.detach().cuda()
-    assert len(weight.cell.pieces) > 1
+    assert len(weight.state.pieces) > 1
     x = torch.randn(3, whole.shape[1]).half().cuda()
     torch.testing.assert_close(PRODUCTS[name](x, weight), PRODUCTS[name](x, whole))
     assert "needed whole" not in caplog.text

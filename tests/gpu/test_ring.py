@@ -67,7 +67,7 @@ def open_pipeline(folder, device, chance):
         Unit(str(n), [Extent(file, n * 30_000 + at, chance.randint(1, 9000)) for at in (3, 15_000)])
         for n in range(12)
     ]
-    largest = max(max(unit.host.size, unit.device.size) for unit in units)
+    largest = max(max(unit.host_layout.size, unit.device_layout.size) for unit in units)
     kept = chance.sample(units, 4)
     allocation = Allocation(
         Tier(largest * chance.randint(1, 4), kept[:2]),

@@ -206,7 +206,7 @@ def test_awq_and_gptq(stream, name, exact):
 def test_awq_and_gptq_in_slices(stream, name, monkeypatch):
     monkeypatch.setattr("layerfeed.weights.placement.least_cap", lambda *_, **__: 4096)
     whole, model = (stream(FIXTURES / name, dtype="float32", exact=e) for e in (True, False))
-    assert len(model.model.layers[0].mlp.down_proj.weight.cell.pieces) >= 4
+    assert len(model.model.layers[0].mlp.down_proj.weight.state.pieces) >= 4
     torch.testing.assert_close(model(input_ids=IDS).logits, whole(input_ids=IDS).logits)
 
 

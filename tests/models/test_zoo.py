@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from layerfeed import generate_batch, score
 from layerfeed.models.speculation.costs import PassCosts
 from layerfeed.models.speculation.drafters import Calibration
-from layerfeed.weights import placement as fitting
+from layerfeed.weights import placement
 from tests.support.checkpoints import IDS, greedy, reference
 from tests.support.threads import at_once
 from tests.support.zoo import UnsuitableError, write_shrunken
@@ -72,7 +72,7 @@ def check_shared_passes(exact, default, loaded):
 @torch.no_grad()
 def check_slices_and_drafts(model, loaded):
     linear = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear | Conv1D)]
-    assert any(len(weight.cell.pieces) > 2 for weight in linear)
+    assert any(len(weight.state.pieces) > 2 for weight in linear)
     assert_near(model(input_ids=IDS).logits, loaded(input_ids=IDS).logits)
     check_drafts(model, loaded)
 
@@ -111,7 +111,7 @@ def test_architecture(model_type, stream, tmp_path):
     models = check_against_transformers(stream, folder, torch.float32, loaded)
     check_shared_passes(*models, loaded)
     with forcing_trees() as forcing:
-        forcing.setattr(fitting, "least_cap", lambda *_, **__: 6000)
+        forcing.setattr(placement, "least_cap", lambda *_, **__: 6000)
         check_slices_and_drafts(stream(folder, draft=folder), loaded)
 
     loaded = reference(folder, dtype=torch.bfloat16, experts_implementation="eager")

@@ -1,13 +1,13 @@
 from layerfeed.common.spread import spread
 from layerfeed.pipeline.devices.free_memory import container_headroom
-from layerfeed.pipeline.forecast import Order
+from layerfeed.pipeline.forecast import Forecast
 from layerfeed.pipeline.units import Unit
 
 UNITS = {name: Unit(name, []) for name in "abcdef"}
 
 
 def forecast_after(*passes):
-    order = Order(list(UNITS.values()))
+    order = Forecast(list(UNITS.values()))
     for number, names in enumerate(passes):
         if number:
             order.finish_pass()

@@ -11,8 +11,7 @@ from layerfeed.pipeline import budget as budgets
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.reader import fetch
 from layerfeed.pipeline.units import Unit, Use
-from layerfeed.storage import FileInfo
-from layerfeed.storage import registry as _registry
+from layerfeed.storage import FileInfo, registry
 from layerfeed.storage.extents import Extent
 from layerfeed.storage.loop import StoreLoop
 
@@ -67,8 +66,8 @@ def check_random_demands(seed, monkeypatch, device=None):
     monkeypatch.setattr(
         "layerfeed.storage.network.retry._MOST_SECOND_REQUESTS", 0
     )  # Outside the budget.
-    monkeypatch.setitem(_registry._factories, "shuffle", ShufflingStore)
-    loop = StoreLoop(_registry.Location("shuffle://", storage_options={"seed": seed}))
+    monkeypatch.setitem(registry._factories, "shuffle", ShufflingStore)
+    loop = StoreLoop(registry.Location("shuffle://", storage_options={"seed": seed}))
     pipeline = Pipeline(Source(loop), units, allocation, device)
     pipeline.reader._chunk_size = chance.choice([4096, 10_000, 1 << 20])
     disorder = chance.choice([0, 0.1, 0.6])
@@ -85,8 +84,8 @@ def check_random_demands(seed, monkeypatch, device=None):
                         likely = chance.sample(experts, chance.randrange(len(experts)))
                         pipeline.experts.expect([unit, *likely[:1]], likely[1:])
                     unit = chance.choice(units) if chance.random() < disorder else unit
-                    detour = chance.choices(units, k=2) if chance.random() < disorder / 2 else None
-                    loaded = pipeline.acquire(unit, detour)
+                    one_off = chance.choices(units, k=2) if chance.random() < disorder / 2 else None
+                    loaded = pipeline.acquire(unit, one_off)
                     for extent in unit.extents:
                         check(loaded, extent)
         assert loop.store.inner.bytes_touched() <= budget.host

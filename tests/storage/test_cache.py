@@ -259,8 +259,8 @@ def test_a_bad_response_does_not_poison_the_cache(cached, folder, tmp_path, hit)
     spoiled = []
 
     def spoil(request, response):
-        is_table = response.body.endswith(b"LFZP")
-        wanted = is_table if hit == "a table" else len(response.body) > 100_000
+        is_embedding = response.body.endswith(b"LFZP")
+        wanted = is_embedding if hit == "a table" else len(response.body) > 100_000
         if request.path.endswith(".lfz") and wanted and (hit == "every frame" or not spoiled):
             spoiled.append(request)
             response.body = bytes([response.body[0] ^ 1]) + response.body[1:]

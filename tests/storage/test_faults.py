@@ -17,7 +17,7 @@ import fsspec
 import pytest
 
 from layerfeed import LayerfeedError
-from layerfeed.storage.network import concurrency as _concurrency
+from layerfeed.storage.network import concurrency
 from layerfeed.storage.network.client import retry_after
 from tests.support.checkpoints import IDS, assert_right, weight_files, write_llama, write_tokenizer
 from tests.support.fault_proxy import FaultProxy
@@ -365,8 +365,8 @@ def test_https_through_a_tunnel(stream, tls_server, tiny, tmp_path, monkeypatch)
 @pytest.mark.parametrize(("saturating", "settled"), [(8, 16), (30, 36), (500, 64)])
 def test_concurrency_settles_where_the_link_is_full(monkeypatch, saturating, settled):
     now, limits = [0.0], []
-    monkeypatch.setattr(_concurrency, "monotonic", lambda: now[0])
-    concurrency = _concurrency.Concurrency()
+    monkeypatch.setattr(concurrency, "monotonic", lambda: now[0])
+    concurrency = concurrency.Concurrency()
     for _ in range(20_000):
         now[0] += 0.2 / min(concurrency.limit, saturating)
         concurrency.finished(1000, backlog=True)

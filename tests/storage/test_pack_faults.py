@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from layerfeed import LayerfeedError, pack
-from layerfeed.checkpoint.packing import part_plans as _part_plans
+from layerfeed.checkpoint.packing import part_plans
 from layerfeed.cli.main import main
 from tests.support.checkpoints import assert_right, edit_json, weight_files, write_llama
 from tests.support.file_server import FileServer, Response
@@ -24,7 +24,7 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:aa\nsize 3\n"
 
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
-    monkeypatch.setattr(_part_plans, "_SMALLEST_PART", 100_000)
+    monkeypatch.setattr(part_plans, "_SMALLEST_PART", 100_000)
 
 
 @pytest.fixture

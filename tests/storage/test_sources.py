@@ -8,8 +8,7 @@ import fsspec
 import pytest
 
 from layerfeed import LayerfeedError
-from layerfeed.storage import FileInfo, TransientError, register_store
-from layerfeed.storage import registry as _registry
+from layerfeed.storage import FileInfo, TransientError, register_store, registry
 from tests.support.checkpoints import assert_right, weight_bytes
 from tests.support.s3_server import KEY, SECRET
 
@@ -93,7 +92,7 @@ def test_chained_url(stream, tiny, tmp_path):
 
 
 def test_store_registered_in_code(stream, tiny, monkeypatch):
-    monkeypatch.setattr(_registry, "_factories", {})
+    monkeypatch.setattr(registry, "_factories", {})
     register_store("mine", FolderStore)
     model = stream(f"mine://{tiny.name}", storage_options={"folder": tiny.parent})
     assert_right(model, tiny)

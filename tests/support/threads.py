@@ -11,6 +11,6 @@ def at_once(model, calls):
         futures = []
         for call in calls:
             futures.append(pool.submit(call))
-            while len(pipeline.turns._calls) + sum(f.done() for f in futures) <= len(futures):
+            while len(pipeline.scheduler._calls) + sum(f.done() for f in futures) <= len(futures):
                 time.sleep(0.001)
     return futures

@@ -139,9 +139,9 @@ def _limits(options: dict[str, Any], device: torch.device) -> tuple[Limit, Limit
     host = _limit(options.pop("host_memory", None), "host_memory")
     on_device = _limit(options.pop("device_memory", None), "device_memory")
     if device.type == "cpu":
-        return host or Limit(auto_host_budget(), chosen=False), None
+        return host or Limit(auto_host_budget(), explicit=False), None
     auto_host, auto_device = auto_budgets(device, _bytes_in(host), _bytes_in(on_device))
-    return host or Limit(auto_host, chosen=False), on_device or Limit(auto_device, chosen=False)
+    return host or Limit(auto_host, explicit=False), on_device or Limit(auto_device, explicit=False)
 
 
 def _bytes_in(limit: Limit | None) -> int | None:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from layerfeed.checkpoint.index import Checkpoint, read_checkpoint, read_config, weight_file_names
-from layerfeed.checkpoint.packing import writer as _packing
+from layerfeed.checkpoint.packing import writer
 from layerfeed.checkpoint.side_files import SideFiles, open_source
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import CheckpointError, DeniedError, OptionError
@@ -101,9 +101,9 @@ def _copy(
         label = "unpacking" if unpack else "packing"
         with byte_bar(label, size, enabled=wants_progress(progress)) as bar:
             if unpack:
-                _packing.unpack(source, files, destination, bar.update)
+                writer.unpack(source, files, destination, bar.update)
             else:
-                _packing.pack(source, checkpoint, plain, destination, bar.update)
+                writer.pack(source, checkpoint, plain, destination, bar.update)
         destination.look()
     return size, destination
 

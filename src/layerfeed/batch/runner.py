@@ -11,7 +11,7 @@ from typing import Any, Protocol, Self
 
 from layerfeed.batch.admission import PADDING_SHARE, Admission, MicroBatch, Row, TooLargeError
 from layerfeed.batch.memory.heap import HeapTrimmer
-from layerfeed.common.errors import LayerfeedError, NotNumbersError
+from layerfeed.common.errors import LayerfeedError, NonFiniteError
 from layerfeed.pipeline.devices.free_memory import is_out_of_memory
 
 _MOST_THREADS = 256
@@ -136,7 +136,7 @@ class Runner:
                     target=self._run, args=(batch,), name="layerfeed-batch", daemon=True
                 )
                 thread.start()
-                while thread.is_alive() and not self._pipeline.turns.knows(thread.ident):
+                while thread.is_alive() and not self._pipeline.scheduler.knows(thread.ident):
                     time.sleep(0.0002)
 
     def _draw(self) -> list[Row]:
@@ -191,7 +191,7 @@ def _free_activations(error: BaseException) -> None:
 
 def _ends_the_job(error: BaseException | None) -> bool:
     """The fault of a store or of the machine must never be saved as that of a row."""
-    if error is None or isinstance(error, NotNumbersError) or is_out_of_memory(error):
+    if error is None or isinstance(error, NonFiniteError) or is_out_of_memory(error):
         return False
     if isinstance(error, RuntimeError):
         return bool(_OF_THE_MACHINE.search(str(error)))

@@ -11,7 +11,7 @@ from transformers import DynamicCache
 from layerfeed.batch.admission import MicroBatch, Row
 from layerfeed.batch.prompts import check_model, encode_each
 from layerfeed.batch.runner import in_order
-from layerfeed.common.errors import NotNumbersError, OptionError
+from layerfeed.common.errors import NonFiniteError, OptionError
 from layerfeed.models.running.logits import deferred_head, log_probabilities
 from layerfeed.models.running.passes import one_pass
 from layerfeed.models.traits import CACHE
@@ -57,5 +57,5 @@ def _score_rows(model: Any, batch: MicroBatch, finish: Callable[[Row, Any], None
     values = torch.cat(parts, 1)
     for row, logprobs in zip(rows, values, strict=True):
         if (logprobs := logprobs[: len(row.ids) - 1]).isnan().any():
-            raise NotNumbersError.of(model.dtype)
+            raise NonFiniteError.of(model.dtype)
         finish(row, Score(token_ids=row.ids, logprobs=logprobs.tolist()))

@@ -6,7 +6,7 @@ from typing import Any
 from layerfeed.checkpoint.tensors import TensorEntry
 from layerfeed.common.errors import CheckpointError
 from layerfeed.storage.extents import Extent, read_bytes
-from layerfeed.storage.file_types import refuse_impostor
+from layerfeed.storage.file_types import check_file_type
 from layerfeed.storage.protocol import FileInfo, Store
 
 MAX_HEADER_BYTES = 100_000_000
@@ -35,7 +35,7 @@ async def read_safetensors(store: Store, file: FileInfo) -> dict[str, TensorEntr
     length = int.from_bytes(start[:8], "little")
     try:
         if length > MAX_HEADER_BYTES or 8 + length > file.size:
-            refuse_impostor(file.name, start)
+            check_file_type(file.name, start)
             if length > MAX_HEADER_BYTES:
                 raise ValueError(f"its header claims {length} bytes, over the limit of 100 MB")
             raise ValueError("it is truncated inside its header")

@@ -13,7 +13,7 @@ from typing import Any
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import ChangedError, CheckpointError
 from layerfeed.storage.extents import read_bytes
-from layerfeed.storage.file_types import refuse_impostor
+from layerfeed.storage.file_types import check_file_type
 from layerfeed.storage.files import (
     MAX_JSON_BYTES,
     check_relative,
@@ -70,7 +70,7 @@ class SideFiles:
         self.folder = self._temporary / "checkpoint"
         self.folder.mkdir()
         self.impostors: list[str] = []
-        self.witness: FileInfo | None = None
+        self.pinned_file: FileInfo | None = None
         self._has_tokenizer = False
 
     def write_json(self, name: str, table: dict[str, Any]) -> None:
@@ -98,8 +98,11 @@ class SideFiles:
             return
         store = self._loop.store
         # These files are fetched late, and must still belong to the weights that were opened.
-        if self.witness and self._loop.run(store.stat(self.witness.name)) != self.witness:
-            raise ChangedError.of(f"{self._loop.label}/{self.witness.name}")
+        if (
+            self.pinned_file
+            and self._loop.run(store.stat(self.pinned_file.name)) != self.pinned_file
+        ):
+            raise ChangedError.of(f"{self._loop.label}/{self.pinned_file.name}")
         names = self._loop.run(list_if_possible(store))
         listed = self._source.packed.manifest.plain if self._source.packed else ()
         names = [*(_USUAL_FILES if names is None else names), *listed]
@@ -155,7 +158,7 @@ class SideFiles:
         data = await read_bytes(store, file, 0, file.size)
         try:
             if data and not name.endswith(".jinja"):
-                refuse_impostor(name, data[:256])
+                check_file_type(name, data[:256])
         except CheckpointError as error:  # Often the tokenizer has no need of this file.
             self.impostors.append(str(error))
             return

@@ -47,7 +47,7 @@ class Source:
             file = await stat_if_present(store, MANIFEST)
         if file:
             manifest = Manifest.parse(await read_json(store, file), self.loop.label)
-            rivals = await for_each(manifest.rival_names(), partial(stat_if_present, store))
+            rivals = await for_each(manifest.conflicting_names(), partial(stat_if_present, store))
             if rival := next(filter(None, rivals), None):
                 raise holds_both(self.loop.label, rival.name)
             from layerfeed.storage.packed.store import PackedStore

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from layerfeed.checkpoint.tensors import TensorEntry, elements_spanned
 from layerfeed.common.errors import CheckpointError, LayerfeedError
 from layerfeed.storage.extents import Extent, read_bytes
-from layerfeed.storage.file_types import refuse_impostor
+from layerfeed.storage.file_types import check_file_type
 from layerfeed.storage.protocol import FileInfo, Store
 
 T = TypeVar("T")
@@ -145,7 +145,7 @@ class _SparseFile(io.RawIOBase):
 
 async def read_torch_pickle(store: Store, file: FileInfo) -> dict[str, TensorEntry]:
     start = await read_bytes(store, file, 0, min(file.size, 256))
-    refuse_impostor(file.name, start)
+    check_file_type(file.name, start)
     try:
         if start.startswith(b"PK"):
             state, starts = await _read_zip(store, file)

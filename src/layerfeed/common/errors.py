@@ -17,11 +17,11 @@ class UnsupportedError(CheckpointError):
     """The checkpoint may be sound, but cannot be run as things are."""
 
 
-class NotNumbersError(LayerfeedError):
+class NonFiniteError(LayerfeedError):
     """The model's output has overflowed, perhaps for one input alone."""
 
     @classmethod
-    def of(cls, dtype: object) -> "NotNumbersError":
+    def of(cls, dtype: object) -> "NonFiniteError":
         return cls(
             f"The model overflowed {str(dtype).removeprefix('torch.')}, so its output is not "
             'numbers. Open it with dtype="bfloat16" or dtype="float32".'

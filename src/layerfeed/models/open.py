@@ -17,12 +17,12 @@ from layerfeed.models.loading.adapter import apply_adapter, open_with_adapter
 from layerfeed.models.loading.draft import load_draft
 from layerfeed.models.loading.fingerprint import Fingerprint
 from layerfeed.models.loading.skeleton import open_skeleton
-from layerfeed.models.running import patches as facade
+from layerfeed.models.running import patches
 from layerfeed.models.running.experts import route_experts
 from layerfeed.models.running.extensions import copy_weights_for_extensions
 from layerfeed.models.running.feed import Feed
 from layerfeed.models.running.logits import make_head_deferrable
-from layerfeed.models.running.module_state import CallState
+from layerfeed.models.running.module_state import ModuleState
 from layerfeed.models.settings import Settings
 from layerfeed.models.speculation.speculator import Speculation
 from layerfeed.pipeline.budget import Allocation
@@ -33,10 +33,10 @@ from layerfeed.pipeline.disk_placement import choose_cached
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.traffic import traffic_per_token
 from layerfeed.storage.location import Location
-from layerfeed.weights.partition import Partition, Tree
+from layerfeed.weights.partition import ModuleTree, Partition
 from layerfeed.weights.placement import fit
-from layerfeed.weights.provider import Supply, Weight
-from layerfeed.weights.specs import Found, Piece, find_weights, replace_placeholders
+from layerfeed.weights.provider import WeightProvider, WeightState
+from layerfeed.weights.specs import Piece, WeightSpec, find_weights, replace_placeholders
 from layerfeed.weights.streamed import Streamed
 
 log = logging.getLogger("layerfeed")
@@ -55,26 +55,28 @@ def open_model(location: Location, settings: Settings) -> PreTrainedModel:
         draft = None
         if isinstance(settings.draft, Location):
             draft = load_draft(settings.draft, model, side_files, settings)
-        tree = Tree(model, weights, settings)
+        tree = ModuleTree(model, weights, settings)
         partition, allocation = place(tree, source, _leaving_room_for(draft, settings))
         if source.cache:
             source.cache.claim()
         pipeline = _open_pipeline(source, partition, allocation, settings)
         on_failure.callback(pipeline.close)
-        supply = Supply(pipeline, partition.pieces_of_unit, settings.device, exact=settings.exact)
-        _install(model, weights, partition, supply)
+        provider = WeightProvider(
+            pipeline, partition.pieces_of_unit, settings.device, exact=settings.exact
+        )
+        _install(model, weights, partition, provider)
         route_experts(tree.expert_layers, partition.experts, pipeline, exact=settings.exact)
         if adapter:
             apply_adapter(adapter, model)
         make_head_deferrable(model)
         if settings.device.type == "cuda":
             copy_weights_for_extensions(model)
-        call_state = CallState(model)
-        pipeline.call_state = weakref.ref(call_state)  # The finalizer must not hold the model.
+        module_state = ModuleState(model)
+        pipeline.module_state = weakref.ref(module_state)  # The finalizer must not hold the model.
         feed = Feed(
-            supply,
+            provider,
             side_files,
-            call_state,
+            module_state,
             Fingerprint.of(stored, checkpoint, adapter),
             trust_remote_code=settings.trust_remote_code,
             profile=settings.profile,
@@ -84,7 +86,7 @@ def open_model(location: Location, settings: Settings) -> PreTrainedModel:
             feed._speculation = Speculation(
                 draft, pipeline, is_remote=remote_bytes > 0, exact=settings.exact
             )
-        facade.attach(model, feed)
+        patches.attach(model, feed)
         on_failure.pop_all()
     warn_of_slow_bfloat16(settings.device, model.dtype)
     if remote_bytes:
@@ -97,7 +99,7 @@ def open_model(location: Location, settings: Settings) -> PreTrainedModel:
     return model
 
 
-def place(tree: Tree, source: Source, settings: Settings) -> tuple[Partition, Allocation]:
+def place(tree: ModuleTree, source: Source, settings: Settings) -> tuple[Partition, Allocation]:
     """Decide what the device, the host and the disk will keep. Nothing is taken yet."""
     partition, allocation = fit(tree, settings)
     if settings.disk_cache:
@@ -130,22 +132,25 @@ def _open_pipeline(
 
 
 def _install(
-    model: PreTrainedModel, weights: dict[int, Found], partition: Partition, supply: Supply
+    model: PreTrainedModel,
+    weights: dict[int, WeightSpec],
+    partition: Partition,
+    provider: WeightProvider,
 ) -> None:
-    def streamed(found: Found) -> torch.Tensor:
+    def streamed(found: WeightSpec) -> torch.Tensor:
         pieces = partition.pieces.get(found) or [Piece(found.recipe)]
-        return Streamed.of(Weight(supply, found, pieces))
+        return Streamed.of(WeightState(provider, found, pieces))
 
-    replace_placeholders(model, weights, streamed, supply.device)
+    replace_placeholders(model, weights, streamed, provider.device)
     for name, piece in partition.entries.items():
         if isinstance(model.get_submodule(name.rpartition(".")[0]), torch.nn.ModuleList):
-            model.get_submodule(name).register_forward_pre_hook(partial(supply.wait_at, piece))
+            model.get_submodule(name).register_forward_pre_hook(partial(provider.wait_at, piece))
 
 
 def _leaving_room_for(draft: Any, settings: Settings) -> Settings:
     """An automatic budget was worked out before the draft took its memory."""
     name = "device_memory" if settings.device_memory else "host_memory"
-    if draft is None or (limit := getattr(settings, name)).chosen:
+    if draft is None or (limit := getattr(settings, name)).explicit:
         return settings
     size = max(0, limit.size - draft.get_memory_footprint())
     return replace(settings, **{name: replace(limit, size=size)})

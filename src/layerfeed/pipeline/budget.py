@@ -101,11 +101,11 @@ def _missed_share(experts: Sequence[Unit], slots: int) -> float:
 
 
 def _host_size(unit: Unit) -> int:
-    return unit.host.size
+    return unit.host_layout.size
 
 
 def _device_size(unit: Unit) -> int:
-    return unit.device.size
+    return unit.device_layout.size
 
 
 def _largest(units: Sequence[Unit], size_of: Callable[[Unit], int]) -> int:
@@ -161,8 +161,8 @@ def keep_some(units: Sequence[Unit], budget: Budget) -> Allocation | None:
         device, device_experts = _share(room, dense, [], experts, len(experts), _device_size)
     on_device = dict.fromkeys(device.kept if device else ())
     others = [unit for unit in dense if unit not in on_device]
-    homeless = len(experts) - device_experts.slots
-    host, host_experts = _share(host_room, others, [*on_device], experts, homeless, _host_size)
+    uncached = len(experts) - device_experts.slots
+    host, host_experts = _share(host_room, others, [*on_device], experts, uncached, _host_size)
     return Allocation(
         host, device, floor.scratch, floor.companion, [], host_experts, device_experts
     )
@@ -173,21 +173,23 @@ def _share(
     dense: Sequence[Unit],
     passing: Sequence[Unit],
     experts: Sequence[Unit],
-    homeless: int,
+    uncached: int,
     size_of: Callable[[Unit], int],
 ) -> tuple[Tier, Tier]:
     """What every token uses is worth more than any expert, and an expert more than the rest."""
     if not experts:
         return _divide(budget, dense, passing, size_of), Tier()
     largest, least_dense = _largest(experts, size_of), _largest([*dense, *passing], size_of)
-    slot = round_up(largest, max(DEVICE_ALIGNMENT, *(unit.host.alignment for unit in experts)))
+    slot = round_up(
+        largest, max(DEVICE_ALIGNMENT, *(unit.host_layout.alignment for unit in experts))
+    )
     picks = max(unit.picks for unit in experts)
     wanted = max((picks + 1) * slot, min(_USUAL_EXPERT_RING, budget // 8))
     ring = max(largest, min(wanted, budget // 2, budget - least_dense))
     usual = sum(size_of(unit) for unit in dense if unit.recurs) + least_dense
-    room = min(budget - ring, max(usual, budget - ring - homeless * slot))
+    room = min(budget - ring, max(usual, budget - ring - uncached * slot))
     tier = _divide(room, dense, passing, size_of)
-    slots = min(homeless, (budget - ring - tier.size(size_of)) // slot)
+    slots = min(uncached, (budget - ring - tier.size(size_of)) // slot)
     return tier, Tier(ring, [], slots, slot)
 
 
@@ -202,7 +204,7 @@ def _divide(
         spare = budget - sum(map(size_of, kept))
         if spare >= (largest := _largest(streamed, size_of)):
             ring = min(spare, UNITS_IN_A_RING * largest)
-            preludes = [unit for unit in rare if unit.use is Use.PRELUDE and kept is usual]
+            preludes = [unit for unit in rare if unit.use is Use.ONCE and kept is usual]
             return Tier(ring, kept + spread(preludes, spare - ring, size_of))
 
     largest = _largest(every, size_of)

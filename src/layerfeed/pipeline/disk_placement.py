@@ -19,7 +19,7 @@ def choose_cached(
     cache_dir: str | os.PathLike[str] | None,
 ) -> None:
     """In this order: what every token reads, experts, what a later run reads once, and tables."""
-    if all(isinstance(span.extent.file, LocalFile) for unit in units for span in unit.spans):
+    if all(isinstance(span.extent.file, LocalFile) for unit in units for span in unit.reads):
         return
     from layerfeed.storage.cache.disk_cache import DiskCache
     from layerfeed.storage.cache.folder import CacheFolder

@@ -11,7 +11,7 @@ def _recurring(units: list[Unit]) -> list[Unit]:
     return [unit for unit in units if unit.recurs]
 
 
-class Order:
+class Forecast:
     """Starts from a guess, and then expects each pass to repeat the one before."""
 
     def __init__(self, guess: list[Unit]) -> None:
@@ -42,7 +42,7 @@ class Order:
         self._last_pass = _recurring(self._seen) or self._last_pass
         self.restart_pass()
 
-    def finish_prelude(self) -> None:
+    def finish_one_off(self) -> None:
         """What ran so far, such as an encoder, is not part of the passes that follow."""
         self._seen = []
 

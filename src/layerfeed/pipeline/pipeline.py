@@ -16,22 +16,22 @@ from layerfeed.common.progress import ProgressBar
 from layerfeed.pipeline.budget import Allocation, Budget
 from layerfeed.pipeline.devices.host_memory import HostMemory
 from layerfeed.pipeline.devices.interface import Device, Event, TransferTimes, as_current
-from layerfeed.pipeline.forecast import Order
+from layerfeed.pipeline.forecast import Forecast
 from layerfeed.pipeline.queues.experts import ExpertQueue
 from layerfeed.pipeline.queues.host import HostQueue
 from layerfeed.pipeline.queues.opening import open_queues
 from layerfeed.pipeline.reader import Reader, chunk_size_for
-from layerfeed.pipeline.scheduler import Call, Turns
+from layerfeed.pipeline.scheduler import Request, Scheduler
 from layerfeed.pipeline.stats import Stats
 from layerfeed.pipeline.units import Loaded, Unit, Use, picked_share, split_experts
 
 _MOST_HELD = 32
 
 
-class CallState(Protocol):
+class ModuleState(Protocol):
     """What the model itself keeps for the call that is running."""
 
-    def switch_to(self, call: Call, *, alone: bool) -> None: ...
+    def switch_to(self, call: Request, *, alone: bool) -> None: ...
 
     def save(self) -> None: ...
 
@@ -70,44 +70,44 @@ class Pipeline:
         self.streamed_bytes += round(missed * sum(unit.stored_size for unit in experts))
         self.transferred_bytes = allocation.transferred_bytes(units, experts)
         self.recurring = [unit for unit in units if unit.recurs]
-        self._order = Order([unit for unit in units if unit.use is not Use.LOOKUP])
+        self._order = Forecast([unit for unit in units if unit.use is not Use.LOOKUP])
         # If all is kept, it is loaded in one fixed order, so that no forecast can waste a read.
         self._load_order: list[Unit] = []
         if len(self.resident) == len(units):
-            self._load_order = sorted(units, key=lambda u: (u.use is Use.PRELUDE, not u.is_table))
+            self._load_order = sorted(units, key=lambda u: (u.use is Use.ONCE, not u.is_embedding))
         self._wants_prelude = False
         self._read_ahead = read_ahead
         self._companion: tuple[Unit, Loaded] | None = None
         self._loaded: Loaded | None = None
         self._settled: dict[Unit, Loaded | None] = {}
         # Two threads must not use Apple's GPU at once.
-        self.turns = Turns(self, exclusive=self._torch_device.type == "mps")
-        self.call_state: Callable[[], CallState | None] = lambda: None
+        self.scheduler = Scheduler(self, exclusive=self._torch_device.type == "mps")
+        self.module_state: Callable[[], ModuleState | None] = lambda: None
         self._entries: dict[object, bool] = {}
         self._last_entries: dict[object, bool] = {}
         self._pass_began = (0.0, 0.0)
         self._last_turn: Event = None
-        self._torn = False
+        self._needs_reset = False
         self._held: deque[torch.Tensor] = deque(maxlen=_MOST_HELD)
         self._compute_seconds = 0.0
         self._computing: tuple[str, float] | None = None
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[Call]:
+    def turn(self) -> Iterator[Request]:
         self.check_usable()  # Before any lock, which a fork may have copied while held.
-        if call := self.turns.running():
+        if call := self.scheduler.running():
             yield call
             return
-        if call := self.turns.mine():
-            self.turns.arrive(call)
+        if call := self.scheduler.mine():
+            self.scheduler.arrive(call)
             yield call
-            self.turns.step_away()
+            self.scheduler.step_away()
             return
         # An exception, Ctrl-C above all, can land between any two lines of bookkeeping.
-        call = Call()
+        call = Request()
         with as_current(self._torch_device):
             try:
-                self.turns.arrive(call)
+                self.scheduler.arrive(call)
                 yield call
                 self._leave(call, None)
             except BaseException as error:
@@ -117,52 +117,54 @@ class Pipeline:
     @contextlib.contextmanager
     def one_pass(self, entry: object, *, whole: bool) -> Iterator[None]:
         """A trip through the weights by `entry`, the `whole` model or a part. Calls share it."""
-        call = self.turns.running()
+        call = self.scheduler.running()
         assert call
         try:
-            if self.turns.join_pass(call):
+            if self.scheduler.join_pass(call):
                 self._begin_pass()
-            self.turns.let_others_join(call)
+            self.scheduler.let_others_join(call)
             yield
             self._entries[entry] = whole
         except BaseException as error:
-            self._torn |= self.turns.running() is call and not isinstance(error, Exception)
+            self._needs_reset |= self.scheduler.running() is call and not isinstance(
+                error, Exception
+            )
             raise
         finally:
-            self.turns.close_gate()
-            if is_last := self.turns.is_last_in_pass(call):
+            self.scheduler.close_gate()
+            if is_last := self.scheduler.is_last_in_pass(call):
                 self._end_pass()
             call.in_pass = False
         if is_last:
-            self._put_down()
-        self.turns.step_away()
+            self._release_all()
+        self.scheduler.step_away()
 
     def is_my_pass(self) -> bool:
         """Whether the calling thread is inside a pass. Needs no turn."""
-        return bool((call := self.turns.running()) and call.in_pass)
+        return bool((call := self.scheduler.running()) and call.in_pass)
 
-    def wait_for(self, unit: Unit, *, is_detour: bool = False) -> None:
+    def wait_for(self, unit: Unit, *, is_one_off: bool = False) -> None:
         """Let other calls finish with the unit in hand. Every loan of this call ends."""
         if not (self._companion and self._companion[0] is unit):
-            in_order = unit.recurs and not is_detour and self.is_my_pass()
-            self.turns.wait_for(unit, (int(in_order), self._positions[unit]))
+            in_order = unit.recurs and not is_one_off and self.is_my_pass()
+            self.scheduler.wait_for(unit, (int(in_order), self._positions[unit]))
 
     def check_usable(self) -> None:
         self.loop.check_usable()
 
-    def resumes(self, call: Call) -> None:
-        if self._torn:
+    def resumes(self, call: Request) -> None:
+        if self._needs_reset:
             self._reset()
         if self._device and self._last_turn:  # It may have run on another stream.
             self._device.compute_waits_for(self._last_turn)
-        if call_state := self.call_state():
-            call_state.switch_to(call, alone=not self.turns.is_shared)
+        if module_state := self.module_state():
+            module_state.switch_to(call, alone=not self.scheduler.is_shared)
 
     def pauses(self) -> None:
         self._last_turn = self._device and self._device.mark_compute()
 
-    def acquire(self, unit: Unit, detour: Sequence[Unit] | None = None) -> Loaded:
-        """With a `detour`, this unit and those are wanted just this once, before all others."""
+    def acquire(self, unit: Unit, one_off: Sequence[Unit] | None = None) -> Loaded:
+        """With a `one_off`, this unit and those are wanted just this once, before all others."""
         if self.experts and unit.use is Use.ROUTED:
             self._computing_on(None)
             expert = self.experts.acquire(unit)
@@ -178,11 +180,11 @@ class Pipeline:
         if unit.companion and unit.companion not in self._settled:
             self.acquire(unit.companion)
 
-        if detour is None and self.is_my_pass():
+        if one_off is None and self.is_my_pass():
             self._order.advance(unit)
         used, self.current = [self.current] if self.current else [], None
         self._computing_on(None)
-        loaded = self._queue.get(unit, self._upcoming(detour or ()), used)
+        loaded = self._queue.get(unit, self._upcoming(one_off or ()), used)
         self._computing_on(unit.name)
         self.progress.advance(unit.stored_size)
         self.current, self._loaded = unit, loaded
@@ -199,20 +201,20 @@ class Pipeline:
         """Resident units that the caller is to acquire first."""
         if not (self._load_order and self.is_my_pass()) or unit in self._settled or unit.picks:
             return []
-        self._wants_prelude |= unit.use is Use.PRELUDE
+        self._wants_prelude |= unit.use is Use.ONCE
         earlier = self._load_order[: self._load_order.index(unit)]
         return [other for other in earlier if other not in self._settled]
 
     def moved_on_to(self, unit: Unit | None) -> None:
         """A resident unit is in use."""
         moved = self.current and unit and not unit.is_companion
-        if moved and not self.turns.others_may_need(self.current):
+        if moved and not self.scheduler.others_may_need(self.current):
             self.release()
 
     def release(self) -> None:
         """The current unit is not needed for now, so reading can go on into its room."""
         if self.current:
-            self.turns.close_gate()
+            self.scheduler.close_gate()
             used, self.current = [self.current], None
             self._queue.read_ahead(self._upcoming(), used)
             self._computing_on("kept weights")
@@ -267,7 +269,7 @@ class Pipeline:
         # Our own threads cannot wait for the others. The memory unpins itself when it is collected.
         if self.loop.forked or threading.current_thread().name.startswith("layerfeed-"):
             return
-        self.turns.wait_until_idle()
+        self.scheduler.wait_until_idle()
         self.progress.close()
         if hasattr(self, "_queue"):
             queues, self.experts = self._queues, None
@@ -312,45 +314,47 @@ class Pipeline:
         if any(self._entries.values()) or self._entries.keys() & self._last_entries.keys():
             self._order.finish_pass()
         else:
-            self._order.finish_prelude()
+            self._order.finish_one_off()
         self._last_entries = self._entries
         self.passes += 1
-        if self._load_order and isinstance(self._queue, HostQueue) and not self._torn:
+        if self._load_order and isinstance(self._queue, HostQueue) and not self._needs_reset:
             self.release()
             self._queue.give_back_idle_pages()
             self._computing_on(None)
 
-    def _put_down(self) -> None:
+    def _release_all(self) -> None:
         """Nothing is on loan, so reading goes on into the next pass."""
         self._companion = None
         self.release()
         if self.experts:
             self.experts.release()
 
-    def _leave(self, call: Call, error: BaseException | None) -> None:
+    def _leave(self, call: Request, error: BaseException | None) -> None:
         try:
-            if self.turns.reclaim(call) and not self.loop.closed:
-                alone = not self.turns.is_shared
-                self._torn |= error is not None and (alone or not isinstance(error, Exception))
-                if call_state := self.call_state():
-                    call_state.save()
+            if self.scheduler.reclaim(call) and not self.loop.closed:
+                alone = not self.scheduler.is_shared
+                self._needs_reset |= error is not None and (
+                    alone or not isinstance(error, Exception)
+                )
+                if module_state := self.module_state():
+                    module_state.save()
                 if alone and error is None:
-                    self._put_down()
+                    self._release_all()
                 elif alone and isinstance(error, Exception):
                     with contextlib.suppress(LayerfeedError):
                         self._reset()  # Stops the reads. If it is cut short, the next turn does it.
                 self.pauses()
         finally:
-            self.turns.depart(call)
+            self.scheduler.depart(call)
 
-    def _upcoming(self, detour: Sequence[Unit] = ()) -> Iterator[Unit]:
+    def _upcoming(self, one_off: Sequence[Unit] = ()) -> Iterator[Unit]:
         if not self._read_ahead:
             return iter(())
-        units: Iterable[Unit] = detour
+        units: Iterable[Unit] = one_off
         if self._load_order and self.is_my_pass():
-            units = (u for u in self._load_order if self._wants_prelude or u.use is not Use.PRELUDE)
+            units = (u for u in self._load_order if self._wants_prelude or u.use is not Use.ONCE)
         elif not self._load_order and (self.is_my_pass() or self.passes):
-            units = chain(detour, self._order.upcoming())
+            units = chain(one_off, self._order.upcoming())
         return (unit for unit in units if unit not in self._settled)
 
     def _computing_on(self, name: str | None) -> None:
@@ -364,7 +368,7 @@ class Pipeline:
         self._queue.reset()
         if self.experts:
             self.experts.reset()
-        self._torn = False
+        self._needs_reset = False
 
     def _empty(self, size: int) -> torch.Tensor:
         return self._device.empty(size) if self._device else HostMemory(size).tensor

@@ -116,7 +116,7 @@ class Reader:
         self._loop.check_usable()
 
     def _cut(self, unit: Unit, buffer: memoryview) -> Iterator[tuple[Extent, memoryview]]:
-        for extent, start in unit.spans:
+        for extent, start in unit.reads:
             for chunk in chunks_of(self._source, extent, self._chunk_size):
                 yield chunk, buffer[start + chunk.offset - extent.offset :][: chunk.size]
 
@@ -171,7 +171,7 @@ class Reader:
 def fetch(reader: Reader, extents: Iterable[Extent]) -> Loaded:
     """Read now, ahead of everything else, into host memory that belongs to the caller."""
     unit = Unit("on demand", extents)
-    memory = HostMemory(unit.host.size)
+    memory = HostMemory(unit.host_layout.size)
     read = reader.start(unit, memory.buffer, urgent=True)
     reader.wait(read)
-    return Loaded(memory.tensor, unit.host)
+    return Loaded(memory.tensor, unit.host_layout)

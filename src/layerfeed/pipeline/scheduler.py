@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.1
 _PATIENCE_SECONDS = 1.0
 
 
-class Call:
+class Request:
     """A thread's outermost use of the model."""
 
     def __init__(self) -> None:
@@ -41,22 +41,22 @@ class Call:
         self.answer: list[Any] = []
 
 
-class Host(Protocol):
+class SchedulerHooks(Protocol):
     def check_usable(self) -> None: ...
 
-    def resumes(self, call: Call) -> None: ...
+    def resumes(self, call: Request) -> None: ...
 
     def pauses(self) -> None: ...
 
 
-class Turns:
+class Scheduler:
     """With `exclusive`, every call keeps its turn between its passes, however long that takes."""
 
-    def __init__(self, host: Host, *, exclusive: bool = False) -> None:
+    def __init__(self, host: SchedulerHooks, *, exclusive: bool = False) -> None:
         self._host, self._exclusive = host, exclusive
         self._mutex = threading.RLock()
-        self._calls: dict[int, Call] = {}
-        self._holder: Call | None = None
+        self._calls: dict[int, Request] = {}
+        self._holder: Request | None = None
         self._tickets = itertools.count()
         self._present: object = None
         self._steps: float = 0
@@ -65,10 +65,10 @@ class Turns:
     def is_shared(self) -> bool:
         return len(self._calls) > 1
 
-    def mine(self) -> Call | None:
+    def mine(self) -> Request | None:
         return self._calls.get(threading.get_ident())
 
-    def running(self) -> Call | None:
+    def running(self) -> Request | None:
         """The calling thread's call, if it has the turn."""
         call = self._holder
         is_mine = call and call.thread == threading.get_ident() and call.away_since is None
@@ -77,7 +77,7 @@ class Turns:
     def knows(self, thread: int | None) -> bool:
         return thread in self._calls
 
-    def arrive(self, call: Call) -> None:
+    def arrive(self, call: Request) -> None:
         """Wait for the turn, as a new call or as one that was away."""
         with self._mutex:
             self._calls[call.thread], call.away_since = call, None
@@ -86,13 +86,13 @@ class Turns:
                 self._pass_on(None)
         self._await_turn(call)
 
-    def reclaim(self, call: Call) -> bool:
+    def reclaim(self, call: Request) -> bool:
         """Whether it still has the turn, which nobody can then take away."""
         with self._mutex:
             call.away_since = None
             return self._holder is call
 
-    def depart(self, call: Call) -> None:
+    def depart(self, call: Request) -> None:
         """It may be repeated, should Ctrl-C cut it short."""
         with self._mutex:
             self._calls.pop(call.thread, None)
@@ -104,7 +104,7 @@ class Turns:
             self._host.pauses()
             call.away_since = time.monotonic()
 
-    def join_pass(self, call: Call) -> bool:
+    def join_pass(self, call: Request) -> bool:
         """Wait until a pass can be joined. Return whether this call is the first in it."""
         if self.is_shared and not self._gate_is_open():
             call.at_gate = True
@@ -115,10 +115,10 @@ class Turns:
         call.in_pass = True
         return first
 
-    def let_others_join(self, call: Call) -> None:
+    def let_others_join(self, call: Request) -> None:
         self._park(call)
 
-    def is_last_in_pass(self, call: Call) -> bool:
+    def is_last_in_pass(self, call: Request) -> bool:
         return self.running() is call and self._in_pass() == [call]
 
     def close_gate(self) -> None:
@@ -137,7 +137,7 @@ class Turns:
             self._present = wanted
             self._steps += place[0] > 0
 
-    def together(self, key: object, request: Any, serve: Callable[[list[Any]], list[Any]]) -> Any:
+    def rendezvous(self, key: object, request: Any, serve: Callable[[list[Any]], list[Any]]) -> Any:
         """One of the calls that meet at `key` serves the requests of all, in one go."""
         call = self._holder
         assert call
@@ -171,7 +171,7 @@ class Turns:
         while (call := self._holder) and call.away_since is None and not self.running():
             time.sleep(0.01)
 
-    def _park(self, call: Call) -> None:
+    def _park(self, call: Request) -> None:
         if self.is_shared:
             with self._mutex:
                 call.ticket = next(self._tickets)
@@ -184,7 +184,7 @@ class Turns:
                 self._await_turn(call)
         _check_wanted(call)
 
-    def _await_turn(self, call: Call) -> None:
+    def _await_turn(self, call: Request) -> None:
         while self._holder is not call:
             if call.woken.wait(_POLL_SECONDS):
                 call.woken.clear()
@@ -204,7 +204,7 @@ class Turns:
         away_since = holder.away_since
         return away_since is not None and time.monotonic() - away_since > _PATIENCE_SECONDS
 
-    def _pass_on(self, holder: Call | None) -> None:
+    def _pass_on(self, holder: Request | None) -> None:
         """Give the turn to the next call, if `holder` has it. Needs the mutex."""
         if self._holder is holder:
             self._holder = chosen = self._choose()
@@ -212,30 +212,30 @@ class Turns:
                 chosen.ticket = None
                 chosen.woken.set()
 
-    def _choose(self) -> Call | None:
+    def _choose(self) -> Request | None:
         waiting = [call for call in self._calls.values() if call.ticket is not None]
         gate_is_open = self._gate_is_open()
         able = [call for call in waiting if gate_is_open or not call.at_gate]
         return min(able, key=self._rank, default=None)
 
-    def _rank(self, call: Call) -> tuple[Place, int]:
+    def _rank(self, call: Request) -> tuple[Place, int]:
         is_ready = call.wants is None or call.wants is self._present
         return (-1, 0) if is_ready else call.place, call.ticket or 0
 
-    def _is_ready(self, call: Call) -> bool:
+    def _is_ready(self, call: Request) -> bool:
         waits = call.ticket is not None and call.wants is None
         return waits and (call.in_pass or self._steps <= 1)
 
     def _gate_is_open(self) -> bool:
         return self._steps <= 1 or not self._in_pass()
 
-    def _in_pass(self) -> list[Call]:
+    def _in_pass(self) -> list[Request]:
         return [call for call in list(self._calls.values()) if call.in_pass]
 
-    def _others(self, one: Call | None) -> list[Call]:
+    def _others(self, one: Request | None) -> list[Request]:
         return [call for call in list(self._calls.values()) if call is not one]
 
 
-def _check_wanted(call: Call) -> None:
+def _check_wanted(call: Request) -> None:
     if call.cancelled.is_set():
         raise LayerfeedError("The call was cancelled.")

@@ -31,7 +31,7 @@ def stored_chunks(source: Source, units: Iterable[Unit], allocation: Allocation)
     chunks = (
         chunk
         for unit in units
-        for span in unit.spans
+        for span in unit.reads
         for chunk in chunks_of(source, span.extent, size)
     )
     return [stored for chunk in chunks for stored in source.stored(chunk)]

@@ -24,7 +24,7 @@ class Layout(NamedTuple):
     starts: dict[Extent, int]
 
 
-class Span(NamedTuple):
+class MergedRead(NamedTuple):
     """Neighbouring extents, read as one to `start` in the unit's host memory."""
 
     extent: Extent
@@ -33,7 +33,7 @@ class Span(NamedTuple):
 
 class Use(Enum):
     EVERY_PASS = auto()
-    PRELUDE = auto()  # Once before a run of passes, as an encoder or a vision tower is.
+    ONCE = auto()  # Once before a run of passes, as an encoder or a vision tower is.
     LOOKUP = auto()  # Rows are read from the source one by one, and the unit itself seldom.
     ROUTED = auto()  # An expert, in the passes whose router picks it.
 
@@ -57,21 +57,21 @@ class Unit:
         is_companion: bool = False,
         companion: "Unit | None" = None,
         use: Use = Use.EVERY_PASS,
-        is_table: bool = False,
+        is_embedding: bool = False,
         picks: int = 0,
         choices: int = 1,
     ) -> None:
-        self.name, self.is_table = name, is_table
+        self.name, self.is_embedding = name, is_embedding
         self.picks, self.choices = picks, choices
         self.scratch, self.converted_size = scratch, converted_size
         self.is_companion, self.companion = is_companion, companion
         self.use, self.recurs = use, use is Use.EVERY_PASS
         self.extents = sorted(set(extents), key=lambda extent: (extent.file.name, *extent[1:]))
-        self.spans, self.host = _lay_out_on_host(self.extents)
-        self.stored_size = sum(span.extent.size for span in self.spans)
+        self.reads, self.host_layout = _lay_out_on_host(self.extents)
+        self.stored_size = sum(span.extent.size for span in self.reads)
 
     @cached_property
-    def device(self) -> Layout:
+    def device_layout(self) -> Layout:
         starts, end = {}, 0
         for extent in self.extents:
             starts[extent] = end
@@ -92,7 +92,7 @@ def picked_share(experts: Sequence[Unit]) -> float:
     return sum(unit.picks / unit.choices for unit in experts) / max(1, len(experts))
 
 
-def _lay_out_on_host(extents: list[Extent]) -> tuple[list[Span], Layout]:
+def _lay_out_on_host(extents: list[Extent]) -> tuple[list[MergedRead], Layout]:
     """Give each byte the address, modulo a cache line or a page, that it has in its file.
 
     O_DIRECT then needs no copy. And transformers computes on memory-mapped files, so kernels whose
@@ -114,7 +114,7 @@ def _lay_out_on_host(extents: list[Extent]) -> tuple[list[Span], Layout]:
         step = PAGE if end - offset >= PAGE_ALIGNED_FROM else CACHE_LINE
         alignment = max(alignment, step)
         position += (offset - position) % step
-        spans.append(Span(Extent(file, offset, end - offset), position))
+        spans.append(MergedRead(Extent(file, offset, end - offset), position))
         starts.update({extent: position + extent.offset - offset for extent in run})
         position += end - offset
     return spans, Layout(round_up(position, alignment), alignment, starts)

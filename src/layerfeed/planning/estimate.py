@@ -23,9 +23,9 @@ from layerfeed.pipeline.devices.interface import as_current, synchronize
 from layerfeed.pipeline.disk_placement import choose_cached
 from layerfeed.pipeline.traffic import Traffic, traffic, traffic_per_token
 from layerfeed.pipeline.units import Unit, picked_share, split_experts
-from layerfeed.planning.probes import Rehearsal, Timing, Workload
+from layerfeed.planning.probes import PipelineProbe, Timing, Workload
 from layerfeed.storage.location import Location
-from layerfeed.weights.partition import Partition, Tree
+from layerfeed.weights.partition import ModuleTree, Partition
 from layerfeed.weights.placement import least_budget
 from layerfeed.weights.recipes.evaluation import evaluator_for, scratch_needed
 from layerfeed.weights.recipes.graph import Recipe, allocations_of, extents_of
@@ -63,7 +63,7 @@ def estimate(location: Location, settings: Settings) -> Estimate:
         source, side_files, _ = open_with_adapter(location, settings.adapter, cleanup)
         model = open_skeleton(source, side_files, settings)[0]
         warn_of_slow_bfloat16(settings.device, model.dtype)
-        tree = Tree(model, find_weights(model), settings)
+        tree = ModuleTree(model, find_weights(model), settings)
         partition, allocation = place(tree, source, settings)
         recurring = [unit for unit in partition.units if unit.recurs] or partition.units
         streamed = allocation.streamed(recurring)
@@ -84,8 +84,8 @@ def estimate(location: Location, settings: Settings) -> Estimate:
         # Some of a Hub model's files may be local, and the network is what needs measuring.
         units = streamed or recurring
         source.cache, cache = None, source.cache
-        remote = [unit for unit in units if not source.is_on_disk(unit.spans[0].extent)]
-        rehearsal = Rehearsal(
+        remote = [unit for unit in units if not source.is_on_disk(unit.reads[0].extent)]
+        rehearsal = PipelineProbe(
             source,
             remote or units,
             allocation.host.ring if streamed else 1 << 30,
@@ -173,7 +173,7 @@ def _seconds_to_make(recipes: list[Recipe], device: torch.device) -> float:
 
 
 def _rehearse_cached(
-    rehearsal: Rehearsal, source: Source, allocation: Allocation, folder: Path
+    rehearsal: PipelineProbe, source: Source, allocation: Allocation, folder: Path
 ) -> Timing:
     """Through a cache of its own, on the same disk, which goes afterwards."""
     try:

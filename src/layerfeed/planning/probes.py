@@ -83,7 +83,7 @@ class Timing(NamedTuple):
     reading: float
 
 
-class Rehearsal:
+class PipelineProbe:
     """Passes the first units through a ring like the real one, while the workload runs.
 
     Reading, unpacking and computing share cores and memory, so they cannot be timed apart.
@@ -101,7 +101,9 @@ class Rehearsal:
         self.sample: list[Unit] = []
         self._units, self._compute, self._read_ahead = units, compute, read_ahead
         self._ring_size = min(max(ring_size, 1 << 16), _LARGEST_RING)
-        self._overlaps = read_ahead and ring_size >= 3 * max(unit.host.size for unit in units)
+        self._overlaps = read_ahead and ring_size >= 3 * max(
+            unit.host_layout.size for unit in units
+        )
         self._reader = Reader(source, chunk_size_for(ring_size))
         self._queue = HostQueue(self._reader, Tier(self._ring_size))
         self._queue.ring_memory.tensor.zero_()  # Page faults are not the link's doing.
@@ -142,9 +144,9 @@ class Rehearsal:
         """The first `size` bytes, in units that fit the ring."""
         sample = []
         for unit in self._units:
-            fits = unit.host.size <= self._ring_size
+            fits = unit.host_layout.size <= self._ring_size
             extents, room = [], min(size, unit.stored_size if fits else self._ring_size // 4)
-            for span in unit.spans:
+            for span in unit.reads:
                 if taken := min(span.extent.size, room):
                     extents.append(span.extent._replace(size=taken))
                     room, size = room - taken, size - taken

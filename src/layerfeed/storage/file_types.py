@@ -3,7 +3,7 @@
 from layerfeed.common.errors import CheckpointError
 
 
-def refuse_impostor(name: str, start: bytes | bytearray) -> None:
+def check_file_type(name: str, start: bytes | bytearray) -> None:
     """Raise if the first bytes show the file to be something else altogether."""
     text = bytes(start).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not start:

@@ -12,7 +12,7 @@ from layerfeed.common.errors import (
     StoreError,
 )
 from layerfeed.storage.extents import read_bytes
-from layerfeed.storage.file_types import refuse_impostor
+from layerfeed.storage.file_types import check_file_type
 from layerfeed.storage.protocol import FileInfo, Store
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ async def read_json(store: Store, file: FileInfo) -> dict[str, Any]:
             "right file."
         )
     data = await read_bytes(store, file, 0, file.size)
-    refuse_impostor(file.name, data[:256])
+    check_file_type(file.name, data[:256])
     try:
         if not isinstance(table := json.loads(data), dict):  # Detects a BOM, and UTF-16.
             raise ValueError("it is not an object")

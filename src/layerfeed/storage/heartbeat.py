@@ -4,7 +4,7 @@ import time
 from contextvars import ContextVar
 
 
-class Progress:
+class Heartbeat:
     """One attempt at one call. For a store that never reports, the whole call is one silence."""
 
     def __init__(self) -> None:
@@ -19,4 +19,4 @@ class Progress:
         self.heard_at, self.filled = now, filled
 
 
-current_progress: ContextVar[Progress | None] = ContextVar("progress", default=None)
+current_heartbeat: ContextVar[Heartbeat | None] = ContextVar("heartbeat", default=None)

@@ -5,7 +5,7 @@ from typing import Any
 
 from layerfeed.weights.recipes.graph import Recipe
 from layerfeed.weights.recipes.rows import rows_of, without_needless_copies
-from layerfeed.weights.specs import Found
+from layerfeed.weights.specs import WeightSpec
 
 
 @dataclass(eq=False)
@@ -14,12 +14,12 @@ class ExpertLayer:
 
     name: str
     module: Any
-    recipes: dict[Found, list[Recipe]]
+    recipes: dict[WeightSpec, list[Recipe]]
     count: int
     picks: int
 
 
-def recipes_by_expert(weight: Found, *, exact: bool) -> list[Recipe]:
+def recipes_by_expert(weight: WeightSpec, *, exact: bool) -> list[Recipe]:
     recipes = []
     for number in range(len(weight.recipe.meta)):
         if len(weight.holders) > 1 or not (recipe := rows_of(weight.recipe, number, number + 1)):

@@ -15,7 +15,7 @@ from layerfeed.weights.experts import ExpertLayer
 from layerfeed.weights.recipes.evaluation import scratch_needed
 from layerfeed.weights.recipes.graph import allocations_of, extents_of, is_quantized
 from layerfeed.weights.recipes.rows import row_granule, rows_of
-from layerfeed.weights.specs import Found, Piece, tensor_slots
+from layerfeed.weights.specs import Piece, WeightSpec, tensor_slots
 
 _LISTS = (torch.nn.ModuleList, torch.nn.Sequential)
 # Kernels work on tiles of rows, and whole tiles round as they do in the whole matrix.
@@ -28,11 +28,11 @@ class _Node:
 
     name: str
     is_list: bool
-    own: list[Found] = field(default_factory=list)
-    shared: list[Found] = field(default_factory=list)
+    own: list[WeightSpec] = field(default_factory=list)
+    shared: list[WeightSpec] = field(default_factory=list)
     children: list["_Node"] = field(default_factory=list)
 
-    def weights(self) -> Iterator[Found]:
+    def weights(self) -> Iterator[WeightSpec]:
         yield from self.own
         for child in self.children:
             yield from child.weights()
@@ -44,7 +44,7 @@ class _Node:
 
 
 def _grow(
-    name: str, module: torch.nn.Module, weights: dict[int, Found], met: dict[Found, int]
+    name: str, module: torch.nn.Module, weights: dict[int, WeightSpec], met: dict[WeightSpec, int]
 ) -> _Node:
     node = _Node(name, isinstance(module, _LISTS))
     for _, _, tensor in tensor_slots(module):
@@ -53,7 +53,7 @@ def _grow(
             if len(weight.holders) == 1:
                 node.own.append(weight)
             # A tied table is looked up at the start of a pass, and read whole as the head.
-            elif met[weight] == (len(weight.holders) if weight.is_table else 1):
+            elif met[weight] == (len(weight.holders) if weight.is_embedding else 1):
                 node.shared.append(weight)
     for key, child in module._modules.items():
         if child is not None:
@@ -76,11 +76,11 @@ def _prelude_modules(model: Any) -> set[torch.nn.Module]:
     return {module for stack in stacks for module in stack.modules()}
 
 
-class Tree:
+class ModuleTree:
     """`dense_root` and `dense` leave out the experts that can be read by routing."""
 
     def __init__(
-        self, model: torch.nn.Module, weights: dict[int, Found], settings: Settings
+        self, model: torch.nn.Module, weights: dict[int, WeightSpec], settings: Settings
     ) -> None:
         self.prelude = _prelude_modules(model)
         self.weights = [weight for weight in weights.values() if weight.stored_size]
@@ -100,9 +100,11 @@ class Partition:
     `routing`, each expert is a unit.
     """
 
-    def __init__(self, tree: Tree, cap: int, *, whole_matrices: bool, routing: bool = True) -> None:
+    def __init__(
+        self, tree: ModuleTree, cap: int, *, whole_matrices: bool, routing: bool = True
+    ) -> None:
         self.units: list[Unit] = []
-        self.pieces: dict[Found, list[Piece]] = {}
+        self.pieces: dict[WeightSpec, list[Piece]] = {}
         self.pieces_of_unit: dict[Unit, list[Piece]] = {}
         self._cap, self._whole_matrices = cap, whole_matrices
         self._prelude = tree.prelude
@@ -133,16 +135,16 @@ class Partition:
 
     def _divide_outside_blocks(self, node: _Node, *, is_root: bool = False) -> None:
         family = [node, *node.descendants()]
-        has_table = any(weight.is_table for weight in node.weights())
+        has_table = any(weight.is_embedding for weight in node.weights())
         if not (is_root or has_table or any(member.is_list for member in family)):
             self._divide_block(node)
             return
-        for weight in node.shared + [weight for weight in node.own if weight.is_table]:
+        for weight in node.shared + [weight for weight in node.own if weight.is_embedding]:
             self._add_alone(weight)
-        self._add_group(node.name, [weight for weight in node.own if not weight.is_table])
+        self._add_group(node.name, [weight for weight in node.own if not weight.is_embedding])
         for child in node.children:
-            large_table = any(w.is_table and w.size > self._cap for w in child.weights())
-            if node.is_list and not large_table and not any(w.is_table for w in child.own):
+            large_table = any(w.is_embedding and w.size > self._cap for w in child.weights())
+            if node.is_list and not large_table and not any(w.is_embedding for w in child.own):
                 self._divide_block(child)
             else:
                 self._divide_outside_blocks(child)
@@ -171,21 +173,21 @@ class Partition:
         for child in node.children:
             self._divide_module(child)
 
-    def _fits(self, weights: list[Found]) -> bool:
+    def _fits(self, weights: list[WeightSpec]) -> bool:
         return sum(weight.size for weight in weights) <= self._cap
 
-    def _add_group(self, name: str, weights: list[Found]) -> None:
+    def _add_group(self, name: str, weights: list[WeightSpec]) -> None:
         if len(weights) > 1 and self._fits(weights):
             self._add(name, weights)
             return
         for weight in weights:
             self._add_alone(weight)
 
-    def _add_alone(self, weight: Found) -> None:
+    def _add_alone(self, weight: WeightSpec) -> None:
         use = Use.LOOKUP if weight.only_looked_up else self._use_of(weight)
         must_stay_whole = self._whole_matrices and use is not Use.LOOKUP
         if self._fits([weight]) or not weight.has_rows or must_stay_whole:
-            self._add(weight.name, [weight], use, is_table=weight.is_table)
+            self._add(weight.name, [weight], use, is_embedding=weight.is_embedding)
             return
         count = len(weight.recipe.meta)
         granule = row_granule(weight.recipe)
@@ -200,14 +202,19 @@ class Partition:
                 raise AssertionError(f"the rows of {weight.name} are not all alike")
             self.pieces[weight].append(piece := Piece(recipe, rows=rows))
             self._add_unit(
-                f"{weight.name}[{rows.start}:{rows.stop}]", [piece], use, is_table=weight.is_table
+                f"{weight.name}[{rows.start}:{rows.stop}]",
+                [piece],
+                use,
+                is_embedding=weight.is_embedding,
             )
 
-    def _use_of(self, weight: Found) -> Use:
+    def _use_of(self, weight: WeightSpec) -> Use:
         once = all(module in self._prelude for module, _ in weight.holders)
-        return Use.PRELUDE if once else Use.EVERY_PASS
+        return Use.ONCE if once else Use.EVERY_PASS
 
-    def _add(self, name: str, weights: list[Found], use: Use | None = None, **traits: bool) -> None:
+    def _add(
+        self, name: str, weights: list[WeightSpec], use: Use | None = None, **traits: bool
+    ) -> None:
         if weights:
             pieces = [Piece(weight.recipe) for weight in weights]
             self.pieces.update({w: [piece] for w, piece in zip(weights, pieces, strict=True)})

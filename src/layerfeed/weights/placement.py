@@ -9,13 +9,13 @@ from layerfeed.models.settings import Settings
 from layerfeed.pipeline import budget as budgets
 from layerfeed.pipeline.budget import Allocation, Budget
 from layerfeed.weights.kernels.upcast import HALF, LARGEST_TILE
-from layerfeed.weights.partition import Partition, Tree
+from layerfeed.weights.partition import ModuleTree, Partition
 
 # Finer slices than these would cost many requests and save little.
 _SLICES_OF_LARGEST, _SMALLEST_CAP, _LARGEST_LEAST_CAP = 8, 16 << 10, 8 << 20
 
 
-def least_cap(tree: Tree, *, exact: bool) -> int:
+def least_cap(tree: ModuleTree, *, exact: bool) -> int:
     """There is no use in units smaller than the largest weight that cannot be sliced."""
     largest = max(weight.size for weight in tree.dense)
     whole = [
@@ -26,11 +26,11 @@ def least_cap(tree: Tree, *, exact: bool) -> int:
     return max([min(max(largest // _SLICES_OF_LARGEST, _SMALLEST_CAP), _LARGEST_LEAST_CAP), *whole])
 
 
-def least_budget(tree: Tree, settings: Settings) -> Budget:
+def least_budget(tree: ModuleTree, settings: Settings) -> Budget:
     return _finest(tree, settings)[1].total
 
 
-def _finest(tree: Tree, settings: Settings) -> tuple[Partition, Allocation]:
+def _finest(tree: ModuleTree, settings: Settings) -> tuple[Partition, Allocation]:
     cap = least_cap(tree, exact=settings.exact)
     partition = Partition(tree, cap, whole_matrices=settings.exact)
     allocation = budgets.least(partition.units, on_device=settings.device_memory is not None)
@@ -39,7 +39,7 @@ def _finest(tree: Tree, settings: Settings) -> tuple[Partition, Allocation]:
     return partition, replace(allocation, tile=min(cap, LARGEST_TILE) if upcasts else 0)
 
 
-def fit(tree: Tree, settings: Settings) -> tuple[Partition, Allocation]:
+def fit(tree: ModuleTree, settings: Settings) -> tuple[Partition, Allocation]:
     finest, floor = _finest(tree, settings)
     device, exact = settings.device_memory, settings.exact
     budget = Budget(
@@ -54,7 +54,7 @@ def fit(tree: Tree, settings: Settings) -> tuple[Partition, Allocation]:
 
 
 def _spend(
-    tree: Tree, finest: Partition, budget: Budget, *, exact: bool
+    tree: ModuleTree, finest: Partition, budget: Budget, *, exact: bool
 ) -> tuple[Partition, Allocation]:
     floor_cap = least_cap(tree, exact=exact)
     size = sum(weight.stored_size for weight in tree.weights)
@@ -80,7 +80,7 @@ def _spend(
 
 
 def _resolve(option: str, limit: Limit, least: int, exact: bool) -> int:
-    if limit.size == "min" or (limit.size < least and not limit.chosen):
+    if limit.size == "min" or (limit.size < least and not limit.explicit):
         return least
     if limit.size < least:
         why = " exact=True needs whole matrices: without it, less may do." if exact else ""
@@ -93,7 +93,7 @@ def _resolve(option: str, limit: Limit, least: int, exact: bool) -> int:
 
 @dataclass(frozen=True)
 class Limit:
-    """What the user allows. One that was not `chosen` by them gives way to the least that works."""
+    """What the user allows. One that was not `explicit` by them gives way to the least that works."""
 
     size: int | Literal["min"]
-    chosen: bool = True
+    explicit: bool = True

@@ -18,8 +18,8 @@ from layerfeed.weights.recipes.evaluation import (
 from layerfeed.weights.recipes.graph import (
     Constant,
     Edit,
-    Expanded,
     Parts,
+    Quantized,
     Recipe,
     allocations_of,
     extents_of,
@@ -29,8 +29,8 @@ from layerfeed.weights.recipes.graph import (
 )
 from layerfeed.weights.recipes.reading import read_now
 from layerfeed.weights.recipes.rows import rows_of
-from layerfeed.weights.recipes.symbolic import Cell
-from layerfeed.weights.specs import Found, Piece
+from layerfeed.weights.recipes.symbolic import SharedRecipe
+from layerfeed.weights.specs import Piece, WeightSpec
 
 log = logging.getLogger("layerfeed")
 _MOST_EDITS = 16
@@ -38,26 +38,26 @@ _MOST_EDITS = 16
 _BYTES_PER_REQUEST, _FEW_ROWS = 1 << 18, 256
 
 
-class Weight(Cell):
+class WeightState(SharedRecipe):
     """A weight of the running model."""
 
-    def __init__(self, supply: "Supply", found: Found, pieces: list[Piece]) -> None:
+    def __init__(self, provider: "WeightProvider", found: WeightSpec, pieces: list[Piece]) -> None:
         super().__init__(found.recipe)
-        self.supply, self.pieces = supply, pieces
+        self.provider, self.pieces = provider, pieces
         self.name = found.name
         # A small table inside a block arrives with that block.
         with_block = found.only_looked_up and all(
             p.unit and p.unit.use is not Use.LOOKUP for p in pieces
         )
-        self.is_table = found.is_table and not with_block
+        self.is_embedding = found.is_embedding and not with_block
         self.is_routed = any(piece.unit and piece.unit.use is Use.ROUTED for piece in pieces)
         self.needs_grad = found.is_parameter and found.recipe.meta.is_floating_point()
 
     def change(self, recipe: Recipe) -> None:
-        self.supply.change(self, recipe)
+        self.provider.change(self, recipe)
 
 
-class Supply:
+class WeightProvider:
     """Every method but `close` needs the pipeline's turn, with autograd off."""
 
     def __init__(
@@ -87,16 +87,16 @@ class Supply:
         self._made: dict[Recipe, torch.Tensor] = {}
         self._evaluate: Evaluator | None = None
 
-    def borrow(self, piece: Piece, detour: Sequence[Unit] | None = None) -> torch.Tensor:
+    def borrow(self, piece: Piece, one_off: Sequence[Unit] | None = None) -> torch.Tensor:
         """Its value, which may be overwritten once another piece is borrowed."""
         if piece.value is None and piece.unit:
-            self.pipeline.wait_for(piece.unit, is_detour=detour is not None)
+            self.pipeline.wait_for(piece.unit, is_one_off=one_off is not None)
         if piece.value is not None:
             return piece.value
         if (unit := piece.unit) is None:
             piece.value = Evaluator(self._no_bytes, self.device)(piece.recipe)
             return piece.value
-        if (loaded := self._acquire_in_order(unit, detour)) is None:
+        if (loaded := self._acquire_in_order(unit, one_off)) is None:
             return self.borrow(piece)
         if unit in self.pipeline.resident and not allocations_of(piece.recipe):
             piece.value = self._evaluator(loaded.bytes_of, self.device)(piece.recipe)
@@ -111,10 +111,10 @@ class Supply:
             self._made[piece.recipe] = self._evaluate(piece.recipe)
         return self._made[piece.recipe]
 
-    def borrow_packed(self, piece: Piece) -> Parts:
+    def borrow_quantized(self, piece: Piece) -> Parts:
         """The parts of a quantized piece, on the same terms."""
         assert piece.unit
-        assert isinstance(piece.recipe, Expanded)
+        assert isinstance(piece.recipe, Quantized)
         self.pipeline.wait_for(piece.unit)
         loaded = self._acquire_in_order(piece.unit)
         assert loaded
@@ -122,11 +122,11 @@ class Supply:
 
     def wait_at(self, piece: Piece, *_: object) -> None:
         """A hook for a block: calls that wait at its start hold less than those inside it."""
-        if self.pipeline.turns.is_shared and self.pipeline.is_my_pass():
+        if self.pipeline.scheduler.is_shared and self.pipeline.is_my_pass():
             with torch.inference_mode(False), torch.no_grad():
                 self.borrow(piece)
 
-    def own(self, weight: Weight) -> torch.Tensor:
+    def materialize(self, weight: WeightState) -> torch.Tensor:
         """The whole weight, in memory that nothing overwrites."""
         if len(weight.pieces) == 1:
             return private_copy(self.borrow(weight.pieces[0]))
@@ -136,10 +136,10 @@ class Supply:
             whole[_rows(piece).start : _rows(piece).stop] = self.borrow(piece)
         return whole
 
-    def is_resident(self, weight: Weight) -> bool:
+    def is_resident(self, weight: WeightState) -> bool:
         return all(p.unit is None or p.unit in self.pipeline.resident for p in weight.pieces)
 
-    def look_up(self, table: Weight, ids: torch.Tensor) -> torch.Tensor:
+    def look_up(self, table: WeightState, ids: torch.Tensor) -> torch.Tensor:
         """Rows of a table, reading only those unless they are most of it."""
         meta = table.recipe.meta
         wanted, positions = ids.cpu().unique(return_inverse=True)
@@ -148,14 +148,14 @@ class Supply:
                 f"index out of range in self: {table.name} has {len(meta)} rows, and the input "
                 f"asks for row {int(wanted[0] if wanted[0] < 0 else wanted[-1])}"
             )
-        rows: torch.Tensor = self.pipeline.turns.together(
+        rows: torch.Tensor = self.pipeline.scheduler.rendezvous(
             table, wanted, partial(self._serve, table)
         )
         if rows.is_cuda:  # Another call may have made them, on a stream that could reuse them.
             rows.record_stream(torch.cuda.current_stream(self.device))
         return rows[positions.to(self.device)]
 
-    def _serve(self, table: Weight, requests: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _serve(self, table: WeightState, requests: list[torch.Tensor]) -> list[torch.Tensor]:
         """The rows that each of several calls wants, from one read."""
         if len(requests) == 1:
             return [self._read_rows(table, requests[0])]
@@ -163,7 +163,7 @@ class Supply:
         rows = self._read_rows(table, wanted)
         return [rows[some.to(self.device)] for some in positions.split([*map(len, requests)])]
 
-    def _read_rows(self, table: Weight, wanted: torch.Tensor) -> torch.Tensor:
+    def _read_rows(self, table: WeightState, wanted: torch.Tensor) -> torch.Tensor:
         runs = _runs(wanted.tolist())
         scan = len(runs) > max(_FEW_ROWS, table.recipe.meta.nbytes // _BYTES_PER_REQUEST)
         if runs and not scan and not self.is_resident(table):
@@ -172,7 +172,7 @@ class Supply:
                 return torch.cat(read_now(self.pipeline.reader, found)).to(self.device)
         return self._gather(table, wanted)
 
-    def change(self, weight: Weight, recipe: Recipe) -> None:
+    def change(self, weight: WeightState, recipe: Recipe) -> None:
         """Make an in-place change part of the recipe, so that no later read undoes it."""
         self.pipeline.release()
         recipes = [
@@ -190,7 +190,7 @@ class Supply:
 
         evaluate = Evaluator(self._no_bytes, self.device)
         if isinstance(recipe, Edit) and recipe.first is weight.recipe:
-            value = evaluate.edit(self.own(weight), recipe)
+            value = evaluate.edit(self.materialize(weight), recipe)
         else:
             value = evaluate(recipe)
         for piece in weight.pieces:
@@ -205,7 +205,7 @@ class Supply:
             for piece in pieces:
                 piece.value = None
 
-    def _gather(self, table: Weight, wanted: torch.Tensor) -> torch.Tensor:
+    def _gather(self, table: WeightState, wanted: torch.Tensor) -> torch.Tensor:
         meta = table.recipe.meta
         rows = torch.empty((len(wanted), meta.shape[1]), dtype=meta.dtype, device=self.device)
         edges = [_rows(piece).start for piece in table.pieces] + [len(meta)]
@@ -221,17 +221,17 @@ class Supply:
             rows[start:stop] = self.borrow(piece, units[number:])[within]
         return rows
 
-    def _acquire_in_order(self, unit: Unit, detour: Sequence[Unit] | None = None) -> Loaded | None:
+    def _acquire_in_order(self, unit: Unit, one_off: Sequence[Unit] | None = None) -> Loaded | None:
         for earlier in self.pipeline.due_before(unit):
             self._acquire(earlier)
-        return self._acquire(unit, detour)
+        return self._acquire(unit, one_off)
 
-    def _acquire(self, unit: Unit, detour: Sequence[Unit] | None = None) -> Loaded | None:
+    def _acquire(self, unit: Unit, one_off: Sequence[Unit] | None = None) -> Loaded | None:
         """None for a converted unit, whose pieces have their values from now on."""
         if unit.companion in self._converted:  # The pipeline cannot keep that one by itself.
-            with self.pipeline.turns.without_parking():
+            with self.pipeline.scheduler.without_parking():
                 self.borrow(self._pieces_of_unit[unit.companion][0])
-        loaded = self.pipeline.acquire(unit, detour)
+        loaded = self.pipeline.acquire(unit, one_off)
         if unit not in self._converted:
             return loaded
         evaluate = self._evaluator(loaded.bytes_of, self.device)

@@ -9,8 +9,8 @@ from transformers.pytorch_utils import Conv1D
 
 from layerfeed.pipeline.units import Unit
 from layerfeed.weights.recipes.graph import (
-    Call,
-    Expanded,
+    Op,
+    Quantized,
     Recipe,
     allocations_of,
     aten,
@@ -20,11 +20,11 @@ from layerfeed.weights.recipes.graph import (
 from layerfeed.weights.recipes.recording import Placeholder
 from layerfeed.weights.recipes.rows import rows_of
 
-Table = dict[str, torch.Tensor | None]
+TensorDict = dict[str, torch.Tensor | None]
 
 
 @dataclass(eq=False)
-class Found:
+class WeightSpec:
     """One tensor of the skeleton, and each module that holds it.
 
     With `is_transposed`, the recipe gives its transpose, since that is what has rows in the file.
@@ -61,7 +61,7 @@ class Found:
         )
 
     @cached_property
-    def is_table(self) -> bool:
+    def is_embedding(self) -> bool:
         return self.has_rows and any(isinstance(m, torch.nn.Embedding) for m, _ in self.holders)
 
     @cached_property
@@ -79,9 +79,9 @@ class Piece:
     value: torch.Tensor | None = None
 
 
-def tensor_slots(module: torch.nn.Module) -> Iterator[tuple[Table, str, torch.Tensor]]:
+def tensor_slots(module: torch.nn.Module) -> Iterator[tuple[TensorDict, str, torch.Tensor]]:
     """A module's own parameters and buffers, with the table that holds each."""
-    tables: tuple[Table, Table] = (module._parameters, module._buffers)  # type: ignore[assignment]
+    tables: tuple[TensorDict, TensorDict] = (module._parameters, module._buffers)  # type: ignore[assignment]
     for table in tables:
         for name, tensor in list(table.items()):
             if tensor is not None:
@@ -89,14 +89,14 @@ def tensor_slots(module: torch.nn.Module) -> Iterator[tuple[Table, str, torch.Te
 
 
 def _untransposed(recipe: Recipe) -> Recipe | None:
-    if isinstance(recipe, Call) and recipe.step.op is aten.t.default:
-        return recipe.first if isinstance(recipe.first, Expanded) else None
+    if isinstance(recipe, Op) and recipe.step.op is aten.t.default:
+        return recipe.first if isinstance(recipe.first, Quantized) else None
     return None
 
 
-def find_weights(model: torch.nn.Module) -> dict[int, Found]:
+def find_weights(model: torch.nn.Module) -> dict[int, WeightSpec]:
     """By the id of their placeholder, in the order of the module tree."""
-    found: dict[int, Found] = {}
+    found: dict[int, WeightSpec] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         for table, name, tensor in tensor_slots(module):
             if isinstance(tensor, Placeholder):
@@ -104,7 +104,7 @@ def find_weights(model: torch.nn.Module) -> dict[int, Found]:
                     is_parameter = table is module._parameters
                     full_name = f"{path}.{name}" if path else name
                     recipe, stored = tensor.recipe, _untransposed(tensor.recipe)
-                    found[id(tensor)] = Found(
+                    found[id(tensor)] = WeightSpec(
                         full_name, stored or recipe, is_parameter, is_transposed=bool(stored)
                     )
                 found[id(tensor)].holders.append((module, name))
@@ -113,8 +113,8 @@ def find_weights(model: torch.nn.Module) -> dict[int, Found]:
 
 def replace_placeholders(
     model: torch.nn.Module,
-    weights: dict[int, Found],
-    make: Callable[[Found], torch.Tensor],
+    weights: dict[int, WeightSpec],
+    make: Callable[[WeightSpec], torch.Tensor],
     device: torch.device,
 ) -> None:
     """The model's other tensors move to the device."""
@@ -135,5 +135,5 @@ def replace_placeholders(
         for name, value in vars(module).items():
             if isinstance(value, Placeholder):  # Derived from a weight while loading.
                 known = installed.get(id(value))
-                real = known[1] if known else value.cell.read_now([value.recipe])[0].to(device)
+                real = known[1] if known else value.state.read_now([value.recipe])[0].to(device)
                 vars(module)[name] = real

@@ -15,12 +15,12 @@ from layerfeed.checkpoint.tensors import elements_spanned
 from layerfeed.common.errors import LayerfeedError
 from layerfeed.common.nested import leaves, map_leaves
 from layerfeed.common.sizes import format_size
-from layerfeed.weights.kernels import dispatch as products
-from layerfeed.weights.provider import Weight
+from layerfeed.weights.kernels import dispatch
+from layerfeed.weights.provider import WeightState
 from layerfeed.weights.recipes.evaluation import private_copy
 from layerfeed.weights.recipes.graph import Constant, Recipe, Step, aten, shares_memory
 from layerfeed.weights.recipes.symbolic import Symbolic
-from layerfeed.weights.specs import Found, Piece
+from layerfeed.weights.specs import Piece, WeightSpec
 
 log = logging.getLogger("layerfeed")
 Tensor = torch.Tensor
@@ -42,25 +42,25 @@ _COMMON = frozenset((functional.linear, Tensor.mul, Tensor.__mul__, torch.addmm)
 
 
 class Streamed(Symbolic):
-    cell: Weight
+    state: WeightState
 
     def __init__(self, *_: object) -> None:
         # C++ code that asks for its address gets an error, and not a null pointer to read from.
         torch._C._set_throw_on_mutable_data_ptr(self)
 
     @classmethod
-    def of(cls, weight: Weight) -> Self:
-        return cls(weight, (), weight.recipe.meta, weight.supply.device)
+    def of(cls, weight: WeightState) -> Self:
+        return cls(weight, (), weight.recipe.meta, weight.provider.device)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Streamed({self.cell.name}, shape={tuple(self.shape)}, dtype={self.dtype})"
+        return f"Streamed({self.state.name}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.ndim == 0 else format(repr(self), spec)
 
     def _refuse_saving(self, *_: Any) -> Any:
         raise LayerfeedError(
-            f"{self.cell.name} is streamed, so it cannot be pickled or saved. "
+            f"{self.state.name} is streamed, so it cannot be pickled or saved. "
             "Its `.clone()` is an ordinary tensor."
         )
 
@@ -75,7 +75,7 @@ class Streamed(Symbolic):
         # They will go by this tensor's strides, so the copy has its gaps and its repeats.
         span = elements_spanned(tuple(self.shape), self.stride())
         copy = self.as_strided((span,), (1,)).clone()
-        self.cell.supply.pipeline.hold(copy)
+        self.state.provider.pipeline.hold(copy)
         return copy.data_ptr()
 
     @classmethod
@@ -104,18 +104,18 @@ class Streamed(Symbolic):
                 return func(*args, **kwargs)
 
     def _holding(self, value: Tensor) -> Self:
-        found = Found(self.cell.name, Constant(value), self.cell.needs_grad)
-        return self.of(Weight(self.cell.supply, found, [Piece(found.recipe)]))
+        found = WeightSpec(self.state.name, Constant(value), self.state.needs_grad)
+        return self.of(WeightState(self.state.provider, found, [Piece(found.recipe)]))
 
     def _as_argument(self) -> Recipe:
         return Constant(self.clone())
 
     def _edit(self, *arguments: Any) -> Self:
-        pipeline = self.cell.supply.pipeline
+        pipeline = self.state.provider.pipeline
         # Another call must not find the model half way through changing its weights.
         with (
             pipeline.turn(),
-            pipeline.turns.without_parking(),
+            pipeline.scheduler.without_parking(),
             torch.inference_mode(False),
             torch.no_grad(),
         ):
@@ -125,17 +125,19 @@ class Streamed(Symbolic):
     def _compute(cls, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         weights: list[Streamed] = leaves((args, kwargs), cls)
         main = max(weights, key=lambda tensor: tensor.meta.numel())
-        with main.cell.supply.pipeline.turn(), torch.no_grad():
+        with main.state.provider.pipeline.turn(), torch.no_grad():
             if op is functional.embedding and (rows := main._embed(*args, **kwargs)) is not None:
                 return rows
-            if main.cell.pieces[0].value is not None and len(main.cell.pieces) == 1:
-                main.cell.supply.pipeline.moved_on_to(main.cell.pieces[0].unit)
-            if (product := products.multiply(main, op, args, kwargs)) is not None:
+            if main.state.pieces[0].value is not None and len(main.state.pieces) == 1:
+                main.state.provider.pipeline.moved_on_to(main.state.pieces[0].unit)
+            if (product := dispatch.multiply(main, op, args, kwargs)) is not None:
                 return product
 
             # Only one unit is in memory for sure, so weights from the others are copied first.
             unit = place[0].unit if (place := main._place()) else None
-            values = {id(tensor): tensor._own() for tensor in weights if not tensor._lies_in(unit)}
+            values = {
+                id(tensor): tensor.materialize() for tensor in weights if not tensor._lies_in(unit)
+            }
             lent = {id(tensor): tensor._borrow() for tensor in weights if id(tensor) not in values}
             values |= lent
             args, kwargs = map_leaves((args, kwargs), cls, lambda tensor: values[id(tensor)])
@@ -154,10 +156,10 @@ class Streamed(Symbolic):
 
     def _place(self) -> tuple[Piece, tuple[Step, ...]] | None:
         """The one piece that holds this tensor, if there is one, and the views of it."""
-        pieces, views = self.cell.pieces, self.views
+        pieces, views = self.state.pieces, self.views
         if len(pieces) == 1:
             return pieces[0], views
-        if self.cell.is_routed and views and views[0].op is aten.select.int:
+        if self.state.is_routed and views and views[0].op is aten.select.int:
             dim, expert = views[0].args
             if dim == 0:
                 return pieces[expert], (Step(aten.select.int, (0, 0), {}), *views[1:])
@@ -167,29 +169,29 @@ class Streamed(Symbolic):
         place = self._place()
         assert place
         with torch.inference_mode(False), torch.no_grad():
-            return self._as_loaded(self.cell.supply.borrow(place[0]), place[1])
+            return self._as_loaded(self.state.provider.borrow(place[0]), place[1])
 
-    def _own(self) -> Tensor:
-        weight, supply = self.cell, self.cell.supply
+    def materialize(self) -> Tensor:
+        weight, provider = self.state, self.state.provider
         with torch.inference_mode(False), torch.no_grad():
             if len(weight.pieces) > 1:
                 if self._place():
                     return private_copy(self._borrow())
                 if (part := self._from_some_rows()) is not None:
                     return part
-                if not supply.warned_of_whole:
-                    supply.warned_of_whole = True
+                if not provider.warned_of_whole:
+                    provider.warned_of_whole = True
                     size = format_size(weight.recipe.meta.nbytes)
                     log.warning(
                         "%s is needed whole, so it takes %s beyond the budget.", weight.name, size
                     )
-            return self._as_loaded(supply.own(weight), self.views)
+            return self._as_loaded(provider.materialize(weight), self.views)
 
     def _from_some_rows(self) -> Tensor | None:
         """A view that lies within a few rows of a sliced matrix needs only those."""
-        whole, view = self.cell.recipe.meta, self.meta
+        whole, view = self.state.recipe.meta, self.meta
         if (
-            self.cell.is_routed
+            self.state.is_routed
             or not whole.is_contiguous()
             or view.dtype != whole.dtype
             or not view.numel()
@@ -199,7 +201,7 @@ class Streamed(Symbolic):
         count = -(-(offset + elements_spanned(tuple(view.shape), view.stride())) // whole.shape[1])
         if count == len(whole):
             return None
-        rows = self.cell.supply.look_up(self.cell, torch.arange(first, first + count))
+        rows = self.state.provider.look_up(self.state, torch.arange(first, first + count))
         return rows.as_strided(view.shape, view.stride(), offset)
 
     def _as_loaded(self, value: Tensor, views: tuple[Step, ...]) -> Tensor:
@@ -210,7 +212,7 @@ class Streamed(Symbolic):
 
     def _as_parameter(self, value: Tensor) -> Tensor:
         """matmul picks its kernel by `requires_grad`. A view, since autocast would cache a leaf."""
-        return value.detach().requires_grad_().view_as(value) if self.cell.needs_grad else value
+        return value.detach().requires_grad_().view_as(value) if self.state.needs_grad else value
 
     def _embed(
         self,
@@ -221,30 +223,32 @@ class Streamed(Symbolic):
         *_: Any,
         **__: Any,
     ) -> Tensor | None:
-        table, supply = self.cell, self.cell.supply
+        table, provider = self.state, self.state.provider
         if max_norm is not None:
             raise LayerfeedError(
                 f"{table.name} is renormalised in place (max_norm), which cannot be streamed. "
                 "Load this model with transformers."
             )
-        if weight is not self or self.views or not table.is_table:
+        if weight is not self or self.views or not table.is_embedding:
             return None
         if isinstance(input, Streamed):
             input = input.clone()  # noqa: A001
         if input.dtype not in (torch.int32, torch.int64):
             raise RuntimeError(f"Expected indices of type Long or Int, but got {input.dtype}")
         with torch.inference_mode(False), torch.no_grad():
-            if len(table.pieces) == 1 and supply.is_resident(table):
-                supply.borrow(table.pieces[0], detour=())  # A tied table is forecast as the head.
+            if len(table.pieces) == 1 and provider.is_resident(table):
+                provider.borrow(
+                    table.pieces[0], one_off=()
+                )  # A tied table is forecast as the head.
                 return None
-            return supply.look_up(table, input)
+            return provider.look_up(table, input)
 
     def in_pieces(self) -> Iterator[tuple[slice, "Streamed"]]:
         """Each slice of a sliced weight, as a weight of its own."""
-        for piece in self.cell.pieces:
-            found = Found(self.cell.name, piece.recipe, self.cell.needs_grad)
-            part = self.of(Weight(self.cell.supply, found, [piece]))
-            yield products.rows_in(piece), part
+        for piece in self.state.pieces:
+            found = WeightSpec(self.state.name, piece.recipe, self.state.needs_grad)
+            part = self.of(WeightState(self.state.provider, found, [piece]))
+            yield dispatch.rows_in(piece), part
 
 
 def _with_kept_values(args: tuple[Any, ...]) -> list[Any] | None:
@@ -252,11 +256,11 @@ def _with_kept_values(args: tuple[Any, ...]) -> list[Any] | None:
     real = list(args)
     for position, tensor in enumerate(args):
         if type(tensor) is Streamed:
-            pieces, pipeline = tensor.cell.pieces, tensor.cell.supply.pipeline
+            pieces, pipeline = tensor.state.pieces, tensor.state.provider.pipeline
             value = pieces[0].value
             if value is None or len(pieces) > 1 or tensor.views or not pipeline.is_my_pass():
                 return None
-            upcaster = tensor.cell.supply.upcaster
+            upcaster = tensor.state.provider.upcaster
             if upcaster and position and upcaster.pays(args[position - 1], value):
                 return None
             pipeline.moved_on_to(pieces[0].unit)
@@ -265,8 +269,8 @@ def _with_kept_values(args: tuple[Any, ...]) -> list[Any] | None:
 
 
 def _is_row_lookup(table: Any, ids: Any) -> bool:
-    is_table = isinstance(table, Streamed) and table.cell.is_table and not table.views
-    return is_table and type(ids) is Tensor and ids.dtype in (torch.int32, torch.int64)
+    is_embedding = isinstance(table, Streamed) and table.state.is_embedding and not table.views
+    return is_embedding and type(ids) is Tensor and ids.dtype in (torch.int32, torch.int64)
 
 
 def _is_plain_use(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

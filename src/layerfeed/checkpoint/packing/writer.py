@@ -107,7 +107,7 @@ def _check_repairable(earlier: Manifest, files: Sequence[FileInfo], dest: Destin
             f"{dest.label} holds a finished copy that may be out of date: the source gives no "
             f"version of {unversioned[0]}, such as an ETag. Delete it, or give another destination."
         )
-    if rivals := dest.sizes.keys() & earlier.rival_names():
+    if rivals := dest.sizes.keys() & earlier.conflicting_names():
         raise holds_both(dest.label, min(rivals))
 
 

@@ -18,7 +18,7 @@ from layerfeed.common.extras import import_extra
 from layerfeed.pipeline.reader import Reader
 from layerfeed.storage.files import read_json, stat_if_present
 from layerfeed.storage.location import Location
-from layerfeed.weights.recipes.graph import Call, Constant, Step, Stored, aten, meta_like
+from layerfeed.weights.recipes.graph import Constant, Op, Step, Stored, aten, meta_like
 from layerfeed.weights.recipes.reading import read_now
 from layerfeed.weights.streamed import Streamed
 
@@ -173,10 +173,10 @@ def _fold_into_experts(model: torch.nn.Module) -> None:
         if not (isinstance(weight := wrapped.get_param(), Streamed) and weight.ndim == 3):
             continue
         left, right, scaling = wrapped.get_delta_factors(wrapped.active_adapters[0])
-        holders: list[Any] = [weight.cell, *weight.cell.pieces]
+        holders: list[Any] = [weight.state, *weight.state.pieces]
         for holder in holders:
             rows = getattr(holder, "rows", None) or range(len(weight))
             factors = (Constant(each.detach()[rows.start : rows.stop]) for each in (left, right))
             step = Step(aten.baddbmm.default, tuple(factors), {"alpha": scaling})
-            holder.recipe = Call(holder.recipe, step, meta_like(holder.recipe.meta.contiguous()))
+            holder.recipe = Op(holder.recipe, step, meta_like(holder.recipe.meta.contiguous()))
         model.set_submodule(name, wrapped.base_layer)

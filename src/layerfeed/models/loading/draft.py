@@ -18,7 +18,7 @@ from layerfeed.pipeline.devices.free_memory import free_bytes
 from layerfeed.pipeline.reader import Reader
 from layerfeed.storage.location import Location
 from layerfeed.weights.recipes.reading import read_now
-from layerfeed.weights.specs import Found, find_weights, replace_placeholders
+from layerfeed.weights.specs import WeightSpec, find_weights, replace_placeholders
 
 log = logging.getLogger("layerfeed")
 _READ_AT_ONCE = 128 << 20
@@ -56,7 +56,7 @@ def load_draft(location: Location, model: Any, model_files: SideFiles, settings:
                 f"The draft takes {format_size(size)}, and {format_size(free)} is free. "
                 'Give a smaller one, or draft="lookup".'
             )
-        values: dict[Found, torch.Tensor] = {}
+        values: dict[WeightSpec, torch.Tensor] = {}
         for group in _groups(list(weights.values())):
             for weight, value in zip(
                 group, read_now(reader, [w.recipe for w in group]), strict=True
@@ -68,8 +68,8 @@ def load_draft(location: Location, model: Any, model_files: SideFiles, settings:
     return draft
 
 
-def _groups(weights: list[Found]) -> list[list[Found]]:
-    groups: list[list[Found]] = []
+def _groups(weights: list[WeightSpec]) -> list[list[WeightSpec]]:
+    groups: list[list[WeightSpec]] = []
     room = 0
     for weight in weights:
         if (room := room - weight.size) < 0 or not groups:

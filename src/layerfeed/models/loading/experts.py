@@ -4,13 +4,13 @@ import torch
 
 from layerfeed.models.settings import Settings
 from layerfeed.weights.experts import ExpertLayer, recipes_by_expert
-from layerfeed.weights.specs import Found, tensor_slots
+from layerfeed.weights.specs import WeightSpec, tensor_slots
 
 _PICK_COUNTS = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 
 def find_expert_layers(
-    model: torch.nn.Module, weights: dict[int, Found], settings: Settings
+    model: torch.nn.Module, weights: dict[int, WeightSpec], settings: Settings
 ) -> list[ExpertLayer]:
     """None for users who chose a kernel that takes all experts at once."""
     if settings.load_options.get("experts_implementation") not in (None, "eager"):

@@ -25,8 +25,8 @@ from layerfeed.models.loading.config import Architecture, find_architecture
 from layerfeed.models.loading.mismatch import explain_mismatch
 from layerfeed.models.settings import Settings
 from layerfeed.pipeline.reader import Reader
-from layerfeed.weights.quantized import schemes as quantized
-from layerfeed.weights.quantized.builder import Table
+from layerfeed.weights.quantized import schemes
+from layerfeed.weights.quantized.builder import QuantizedBuilder
 from layerfeed.weights.recipes import reading
 from layerfeed.weights.recipes.graph import Recipe, Stored
 from layerfeed.weights.recipes.recording import NoRandomWeights, Placeholder, ReadNow
@@ -52,7 +52,7 @@ def open_skeleton(
     names = weight_file_names(stored, settings.variant, settings.use_safetensors)
     checkpoint = loop.run(read_checkpoint(source.files, loop.label, names))
     if not source.packed:
-        side_files.witness = checkpoint.files[0]
+        side_files.pinned_file = checkpoint.files[0]
     model = _build(architecture, checkpoint, partial(reading.read_now, Reader(source)), settings)
     model.name_or_path = model.config.name_or_path = loop.label
     return model, stored, checkpoint
@@ -72,11 +72,13 @@ def _build(
     if scheme:
         if not isinstance(dtype, torch.dtype):
             dtype = _own_dtype(architecture, recipes)
-        table = Table(recipes, scheme, dtype, settings.exact, checkpoint.absent, read_now)
-        quantized.expand(table, architecture.model_class, architecture.config)
+        builder = QuantizedBuilder(
+            recipes, scheme, dtype, settings.exact, checkpoint.absent, read_now
+        )
+        schemes.expand(builder, architecture.model_class, architecture.config)
     # A repository's own code may unpack its weights itself.
     if scheme or architecture.model_class.__module__.startswith("transformers."):
-        quantized.refuse_leftovers(recipes, scheme["quant_method"] if scheme else None)
+        schemes.refuse_leftovers(recipes, scheme["quant_method"] if scheme else None)
     placeholders = {name: Placeholder.of(recipe, read_now) for name, recipe in recipes.items()}
     with _one_at_a_time, _quietly() as said:
         try:

@@ -47,7 +47,7 @@ def _kept_forward(module: Any, pipeline: Pipeline, *args: Any, **kwargs: Any) ->
 
     For a wide micro-batch that takes gigabytes, so a batch keeps to the kernel that copies none.
     """
-    call = pipeline.turns.running()
+    call = pipeline.scheduler.running()
     if call and call.is_micro_batch and pipeline.allocation.device:
         return ALL_EXPERTS_FUNCTIONS["grouped_mm"](module, *args, **kwargs)
     return type(module).forward(module, *args, **kwargs)
@@ -67,9 +67,9 @@ class _RoutedForward:
         choices = [value for value in tensors if not value.is_floating_point()]
         numbers = choices[0].unique().tolist() if choices else []
         with self.pipeline.turn():
-            turns, queue = self.pipeline.turns, self.pipeline.experts
+            turns, queue = self.pipeline.scheduler, self.pipeline.experts
             assert queue
-            turns.together(self, numbers, self._expect)
+            turns.rendezvous(self, numbers, self._expect)
             output = self.eager(*args, **kwargs)
             if not turns.others_may_need(queue.lent):
                 queue.release()

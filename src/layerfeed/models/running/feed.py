@@ -9,15 +9,15 @@ from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.common.errors import OptionError
 from layerfeed.models.loading.fingerprint import Fingerprint
 from layerfeed.models.loading.tokenizer import load_preprocessor
-from layerfeed.models.running.module_state import CallState
+from layerfeed.models.running.module_state import ModuleState
 from layerfeed.models.speculation.speculator import Speculation
 from layerfeed.pipeline.stats import Stats
-from layerfeed.weights.provider import Supply
+from layerfeed.weights.provider import WeightProvider
 
 
-def _release(supply: Supply, side_files: SideFiles) -> None:
+def _release(provider: WeightProvider, side_files: SideFiles) -> None:
     side_files.remove()
-    supply.close()
+    provider.close()
 
 
 class Feed:
@@ -25,23 +25,27 @@ class Feed:
 
     def __init__(
         self,
-        supply: Supply,
+        provider: WeightProvider,
         side_files: SideFiles,
-        call_state: CallState,
+        module_state: ModuleState,
         fingerprint: Fingerprint,
         *,
         trust_remote_code: bool,
         profile: bool,
     ) -> None:
-        self._pipeline = supply.pipeline
-        self._device, self._exact = supply.device, supply.exact
-        self._side_files, self._call_state, self._fingerprint = side_files, call_state, fingerprint
+        self._pipeline = provider.pipeline
+        self._device, self._exact = provider.device, provider.exact
+        self._side_files, self._module_state, self._fingerprint = (
+            side_files,
+            module_state,
+            fingerprint,
+        )
         self._trust_remote_code = trust_remote_code
         self._profile = profile
         self._generating = 0
         self._speculation: Speculation | None = None
         self._preprocessors: dict[str, Any] = {}
-        self._finalizer = weakref.finalize(self, _release, supply, side_files)
+        self._finalizer = weakref.finalize(self, _release, provider, side_files)
 
     def stats(self) -> Stats:
         """Totals since the model was opened."""

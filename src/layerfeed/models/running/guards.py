@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from layerfeed.common.errors import LayerfeedError, NotNumbersError
+from layerfeed.common.errors import LayerfeedError, NonFiniteError
 from layerfeed.common.nested import leaves
 from layerfeed.common.sizes import format_size
 from layerfeed.pipeline.devices.free_memory import free_bytes
@@ -38,4 +38,4 @@ def refuse_overflow(output: Any) -> None:
     for value in values:
         is_half = isinstance(value, torch.Tensor) and value.dtype == torch.float16
         if is_half and value.numel() and not value.max() < math.inf:  # NaN fails it too.
-            raise NotNumbersError.of(value.dtype)
+            raise NonFiniteError.of(value.dtype)

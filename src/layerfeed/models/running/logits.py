@@ -166,7 +166,7 @@ def _head_slices(pending: _Pending, every: slice) -> Iterator[tuple[slice, Calla
     """All tokens meet a slice while it is loaded, so that it is read once."""
     head = pending.head
     weight = head.weight if type(head) is torch.nn.Linear else None
-    if not (isinstance(weight, Streamed) and len(weight.cell.pieces) > 1 and not weight.views):
+    if not (isinstance(weight, Streamed) and len(weight.state.pieces) > 1 and not weight.views):
         yield every, pending.project
         return
     bias = None if head.bias is None else head.bias.clone()

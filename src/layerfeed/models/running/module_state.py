@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import Cache
 
-from layerfeed.pipeline.scheduler import Call
+from layerfeed.pipeline.scheduler import Request
 
 _ABSENT = object()
 _Key = tuple[int, str]
@@ -22,7 +22,7 @@ def _belongs_to_a_call(value: object) -> bool:
     return not (isinstance(value, bool) or callable(value))
 
 
-class CallState:
+class ModuleState:
     """Finds such attributes by comparing the modules before and after each turn."""
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -37,7 +37,7 @@ class CallState:
         self._of_cache: weakref.WeakKeyDictionary[Cache, dict[_Key, Any]]
         self._of_cache = weakref.WeakKeyDictionary()
 
-    def switch_to(self, call: Call, *, alone: bool) -> None:
+    def switch_to(self, call: Request, *, alone: bool) -> None:
         """A call that starts alone finds the modules as the last one left them."""
         if call.state is not None and call.state is self._owner:
             return

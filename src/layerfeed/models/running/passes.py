@@ -49,12 +49,12 @@ def as_one_pass(forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(forward)
     def in_a_pass(self: Any, *args: Any, **kwargs: Any) -> Any:
         feed: Feed = self.feed
-        pipeline, state = feed._pipeline, feed._call_state
+        pipeline, state = feed._pipeline, feed._module_state
         if pipeline.is_my_pass():
             return forward(self, *args, **kwargs)
         inputs = dict(zip(names, args, strict=False)) | kwargs
         refuse_huge_logits(self, inputs)
-        is_outermost = pipeline.turns.mine() is None
+        is_outermost = pipeline.scheduler.mine() is None
         with pipeline.turn(), one_pass(self, inputs):
             if is_outermost:
                 state.continue_from(_cache_in(inputs))

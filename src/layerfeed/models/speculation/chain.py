@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from layerfeed.models.speculation.costs import PassCosts
-from layerfeed.models.speculation.decoding import Pace
+from layerfeed.models.speculation.decoding import DraftBackoff
 
 LONGEST = 24
 
@@ -13,7 +13,7 @@ LONGEST = 24
 class Chain:
     """For models that cannot check a tree. It learns the odds that one more token is accepted."""
 
-    def __init__(self, costs: PassCosts, pace: Pace) -> None:
+    def __init__(self, costs: PassCosts, pace: DraftBackoff) -> None:
         self._costs, self._pace = costs, pace
         self._accepted, self._offered = 3.0, 4.0
 

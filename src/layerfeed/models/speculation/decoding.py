@@ -13,7 +13,7 @@ import torch
 
 from layerfeed.models.speculation.costs import PassCosts
 from layerfeed.models.speculation.drafters import Drafter
-from layerfeed.models.speculation.tree import Context, Node
+from layerfeed.models.speculation.tree import Node, TreeCache
 
 _WIDTH, _MOST_DEPTH, _LEAST_ODDS = 32, 64, 2e-4
 _PASSED_ON = 0.8  # Of a node's odds, about this much goes to children that make the cut.
@@ -26,7 +26,7 @@ class IgnoresTreesError(Exception):
 
 
 @dataclass
-class Pace:
+class DraftBackoff:
     """What outlasts a call: the time of a drafting step, and the rests of a poor draft."""
 
     on_rest: Callable[[], None] | None
@@ -62,7 +62,9 @@ class Rules:
 
 
 class TreeDecoder:
-    def __init__(self, context: Context, drafter: Drafter, costs: PassCosts, pace: Pace) -> None:
+    def __init__(
+        self, context: TreeCache, drafter: Drafter, costs: PassCosts, pace: DraftBackoff
+    ) -> None:
         self._context, self._drafter, self._costs, self._pace = context, drafter, costs, pace
         self._most_nodes = 256
         self.scores: list[torch.Tensor] = []

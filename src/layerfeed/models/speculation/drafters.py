@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
-from layerfeed.models.speculation.tree import Context, Node
+from layerfeed.models.speculation.tree import Node, TreeCache
 
 _TEMPERATURES = torch.tensor([0.25, 0.35, 0.5, 0.7, 1.0, 1.4])
 _TRUSTS = torch.tensor([0.02, 0.1, 0.3, 0.5, 0.7, 0.85, 0.93, 0.98])
@@ -40,7 +40,7 @@ class Calibration:
 
 class ModelDrafter:
     def __init__(self, draft: Any, calibration: Calibration, vocabulary: int) -> None:
-        self._context, self._calibration = Context(draft), calibration
+        self._context, self._calibration = TreeCache(draft), calibration
         self._known = len(draft.get_input_embeddings().weight)
         # Models of one family often pad their vocabularies to different sizes.
         self._vocabulary = min(vocabulary, self._known)

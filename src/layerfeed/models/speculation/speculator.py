@@ -14,12 +14,17 @@ from transformers.cache_utils import DynamicLayer
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from layerfeed.common.nested import map_leaves
-from layerfeed.models.speculation import eligibility as obstacles
+from layerfeed.models.speculation import eligibility
 from layerfeed.models.speculation.chain import LONGEST, Chain
 from layerfeed.models.speculation.costs import PassCosts
-from layerfeed.models.speculation.decoding import IgnoresTreesError, Pace, Rules, TreeDecoder
+from layerfeed.models.speculation.decoding import (
+    DraftBackoff,
+    IgnoresTreesError,
+    Rules,
+    TreeDecoder,
+)
 from layerfeed.models.speculation.drafters import Calibration, Drafter, LookupDrafter, ModelDrafter
-from layerfeed.models.speculation.tree import Context
+from layerfeed.models.speculation.tree import TreeCache
 from layerfeed.models.traits import CACHE
 from layerfeed.pipeline.pipeline import Pipeline
 
@@ -59,7 +64,7 @@ class Speculation:
         self._costs = PassCosts(pipeline, is_remote=is_remote)
         self._said: set[str] = set()
         rests = partial(_say, self._said, "it does not pay here, and is only tried now and then")
-        self._pace = Pace(rests if draft else None)
+        self._pace = DraftBackoff(rests if draft else None)
         self._calibrations = {
             sampling: Calibration(sampling=sampling) for sampling in (False, True)
         }
@@ -96,7 +101,7 @@ class Speculation:
         if rules.config.max_length - ids.shape[1] < 2:
             return plain()
         reason = "a batch shares its passes already" if len(ids) > 1 or _in_a_batch.get() else None
-        if not (reason := reason or obstacles.to_any_draft(model, ids, rules.config, inputs)):
+        if not (reason := reason or eligibility.to_any_draft(model, ids, rules.config, inputs)):
             if context := self._context_for_trees(model, inputs[CACHE]):
                 held = context.cache.get_seq_length()
                 try:
@@ -106,7 +111,7 @@ class Speculation:
                     if not isinstance(error, IgnoresTreesError):
                         raise
                     self._takes_trees = False
-            reason = obstacles.to_chains(model, self._draft, ids, rules, inputs[CACHE])
+            reason = eligibility.to_chains(model, self._draft, ids, rules, inputs[CACHE])
         if reason:
             self.decline(reason)
             return plain()
@@ -115,18 +120,18 @@ class Speculation:
     def _can_use_trees(self, model: Any) -> bool:
         if self._takes_trees is None:
             models = filter(None, (model, self._draft))
-            self._takes_trees = not self._exact and all(map(obstacles.takes_trees, models))
+            self._takes_trees = not self._exact and all(map(eligibility.takes_trees, models))
         return self._takes_trees
 
-    def _context_for_trees(self, model: Any, cache: Any) -> Context | None:
+    def _context_for_trees(self, model: Any, cache: Any) -> TreeCache | None:
         if not self._can_use_trees(model):
             return None
         if not (getattr(cache, "_is_user_defined", False) or cache.get_seq_length()):
-            return Context(model)
+            return TreeCache(model)
         slides = any(type(layer) is not DynamicLayer for layer in cache.layers)
-        return None if slides else Context(model, cache)
+        return None if slides else TreeCache(model, cache)
 
-    def _by_trees(self, model: Any, context: Context, ids: torch.Tensor, rules: Rules) -> Any:
+    def _by_trees(self, model: Any, context: TreeCache, ids: torch.Tensor, rules: Rules) -> Any:
         drafter: Drafter = LookupDrafter()
         if self._draft:
             calibration = self._calibrations[bool(rules.config.do_sample)]

@@ -42,7 +42,7 @@ def window_of(model: Any) -> int | None:
     return setting(config, "sliding_window") or None if "sliding_attention" in kinds else None
 
 
-class Context:
+class TreeCache:
     """A model with the cache of one sequence. The nodes that it has run follow the sequence."""
 
     def __init__(self, model: Any, cache: Any = None) -> None:

@@ -12,7 +12,7 @@ from layerfeed.pipeline.budget import Tier
 from layerfeed.pipeline.devices.device_memory import DeviceMemory
 from layerfeed.pipeline.devices.host_memory import HostMemory
 from layerfeed.pipeline.devices.interface import Device, Event
-from layerfeed.pipeline.queues.expert_cache import Shelf
+from layerfeed.pipeline.queues.expert_cache import ExpertCache
 from layerfeed.pipeline.queues.host import READ_AHEAD_OF_KEPT, HostQueue
 from layerfeed.pipeline.queues.ring import Ring
 from layerfeed.pipeline.units import DEVICE_ALIGNMENT, Loaded, Unit
@@ -35,14 +35,14 @@ class DeviceQueue:
         self._host, self._device, self._timeline = host, device, timeline
         ring_size = min(tier.ring, max(device.largest_block, largest_unit))
         ring_size -= ring_size % DEVICE_ALIGNMENT  # The homes follow it.
-        self._ring = Ring(ring_size, lambda unit: unit.device, self._vacate)
+        self._ring = Ring(ring_size, lambda unit: unit.device_layout, self._vacate)
         self._homes: dict[Unit, range] = {}
         end = ring_size
         for unit in tier.kept:
-            self._homes[unit] = range(end, end := end + unit.device.size)
-        self._shelf = Shelf(tier, self._homes, self._vacate, start=end)
+            self._homes[unit] = range(end, end := end + unit.device_layout.size)
+        self._experts = ExpertCache(tier, self._homes, self._vacate, start=end)
         self._memory = DeviceMemory(
-            device, [range(ring_size), *self._homes.values(), *self._shelf.slots()]
+            device, [range(ring_size), *self._homes.values(), *self._experts.slots()]
         )
         # The allocator may have handed over memory that queued kernels still use.
         device.copy_waits_for(device.mark_compute())
@@ -78,7 +78,7 @@ class DeviceQueue:
             self._send(unit, source)
         self._top_up(window, upcoming)
         self._device.compute_waits_for(self._arrivals[unit])
-        return Loaded(self._memory[self._find(unit)], unit.device)
+        return Loaded(self._memory[self._find(unit)], unit.device_layout)
 
     def read_ahead(self, upcoming: Iterable[Unit], used: Iterable[Unit]) -> None:
         upcoming = list(islice(upcoming, _HORIZON))
@@ -86,7 +86,7 @@ class DeviceQueue:
 
     def expect(self, picked: Sequence[Unit], likely: Sequence[Unit]) -> None:
         self._collect_copies(wait=True)  # The host may give their slots to others.
-        self._shelf.offer(picked, likely, self._ring.placed)
+        self._experts.offer(picked, likely, self._ring.placed)
         self._host.expect(
             *([u for u in units if u not in self._homes] for units in (picked, likely))
         )
@@ -147,7 +147,7 @@ class DeviceQueue:
             for freed, event in self._freed
             if not (freed.start < span.stop and span.start < freed.stop)
         ]
-        target = Loaded(self._memory[span], unit.device)
+        target = Loaded(self._memory[span], unit.device_layout)
         copies = [(target.bytes_of(extent), source.bytes_of(extent)) for extent in unit.extents]
         self._sent_at[unit] = time.perf_counter()
         self._arrivals[unit] = self._leaving_host[unit] = self._device.copy(copies)

@@ -12,7 +12,7 @@ _HALVED_AT = 64
 _LEAD = 2
 
 
-class Shelf:
+class ExpertCache:
     """Gives homes of equal size, from `start` to `end`, by frequency.
 
     Recency would never hit when a pass picks more experts than there are slots.

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from layerfeed.pipeline.budget import Tier
 from layerfeed.pipeline.devices.host_memory import HostMemory
 from layerfeed.pipeline.devices.interface import Pinner
-from layerfeed.pipeline.queues.expert_cache import Shelf
+from layerfeed.pipeline.queues.expert_cache import ExpertCache
 from layerfeed.pipeline.queues.ring import Ring
 from layerfeed.pipeline.reader import Read, Reader
 from layerfeed.pipeline.units import Loaded, Unit
@@ -22,14 +22,14 @@ class HostQueue:
 
     def __init__(self, reader: Reader, tier: Tier, pinner: Pinner | None = None) -> None:
         self._reader = reader
-        self._ring = Ring(tier.ring, lambda unit: unit.host, self._vacate)
+        self._ring = Ring(tier.ring, lambda unit: unit.host_layout, self._vacate)
         self._homes: dict[Unit, range] = {}
         end = 0
-        for unit in sorted(tier.kept, key=lambda unit: -unit.host.alignment):
-            self._homes[unit] = range(end, end := end + unit.host.size)
-        self._shelf = Shelf(tier, self._homes, self._vacate, start=end)
+        for unit in sorted(tier.kept, key=lambda unit: -unit.host_layout.alignment):
+            self._homes[unit] = range(end, end := end + unit.host_layout.size)
+        self._experts = ExpertCache(tier, self._homes, self._vacate, start=end)
         self.ring_memory = HostMemory(tier.ring, pinner)
-        self.home_memory = HostMemory(self._shelf.end, pinner)
+        self.home_memory = HostMemory(self._experts.end, pinner)
         self._urgent = False
         self._reads: dict[Unit, Read] = {}
 
@@ -56,7 +56,7 @@ class HostQueue:
     def expect(self, picked: Sequence[Unit], likely: Sequence[Unit]) -> None:
         """A router has picked. Without others that are `likely`, computing waits for these."""
         self._urgent = not likely
-        self._shelf.offer(picked, likely, self._ring.placed)
+        self._experts.offer(picked, likely, self._ring.placed)
 
     def get_if_ready(self, unit: Unit) -> Loaded | None:
         read = self._reads.get(unit)
@@ -65,7 +65,7 @@ class HostQueue:
     def unfilled_host_bytes(self) -> int:
         """The bytes of the homes that have yet to be read into, and so take no RAM for now."""
         filled = sum(len(span) for unit, span in self._homes.items() if unit in self._reads)
-        return self._shelf.end - filled
+        return self._experts.end - filled
 
     def give_back_idle_pages(self) -> None:
         if not self._ring.placed:
@@ -117,7 +117,7 @@ class HostQueue:
 
     def _loaded(self, unit: Unit) -> Loaded:
         memory, span = self._find(unit)
-        return Loaded(memory.tensor[span.start : span.stop], unit.host)
+        return Loaded(memory.tensor[span.start : span.stop], unit.host_layout)
 
     def _find(self, unit: Unit) -> tuple[HostMemory, range]:
         if unit in self._homes:

@@ -71,7 +71,7 @@ def _open_and_check(
         queue: Queue = HostQueue(reader, host, device.pinner if device else None)
         if device and on_device:
             assert isinstance(queue, HostQueue)
-            largest_unit = max((unit.device.size for unit in members), default=0)
+            largest_unit = max((unit.device_layout.size for unit in members), default=0)
             queue = DeviceQueue(queue, device, on_device, timeline, largest_unit)
         on_failure.callback(queue.close)
         return queue

@@ -25,7 +25,7 @@ from layerfeed.common.errors import (
     ThrottledError,
     TransientError,
 )
-from layerfeed.storage.heartbeat import Progress, current_progress
+from layerfeed.storage.heartbeat import Heartbeat, current_heartbeat
 from layerfeed.storage.network.connections import Connection, ConnectionPool
 from layerfeed.storage.urls import origin, redact
 from layerfeed.storage.workers import Workers
@@ -132,7 +132,7 @@ class _Exchange:
 
     def __init__(self, pool: ConnectionPool, method: str, url: str, headers: dict[str, str]):
         self._pool, self._method, self._url, self._headers = pool, method, url, headers
-        self._progress = current_progress.get() or Progress()
+        self._heartbeat = current_heartbeat.get() or Heartbeat()
         self._lock = threading.Lock()
         self._socket: socket.socket | None = None
         self._stopped = False
@@ -190,7 +190,7 @@ class _Exchange:
                 if connection.reused and not self._stopped:
                     return None
                 raise
-            self._progress.report(0)
+            self._heartbeat.report(0)
             body = b""
             if wanted and response.status in (200, 206):
                 self._fill(response, wanted)
@@ -224,7 +224,7 @@ class _Exchange:
             if not count:
                 raise TransientError(f"{wanted.where}: the connection was cut mid-body")
             filled += count
-            self._progress.report(filled)
+            self._heartbeat.report(filled)
 
 
 class HttpClient:

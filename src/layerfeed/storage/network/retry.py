@@ -21,7 +21,7 @@ from layerfeed.common.errors import (
     TransientError,
     UnreachableError,
 )
-from layerfeed.storage.heartbeat import Progress, current_progress
+from layerfeed.storage.heartbeat import Heartbeat, current_heartbeat
 from layerfeed.storage.network.concurrency import Concurrency
 from layerfeed.storage.protocol import FileInfo, LocalFile, Store
 from layerfeed.storage.urls import redact
@@ -33,7 +33,7 @@ PATIENCE_VARIABLE = "LAYERFEED_RETRY_SECONDS"
 _PATIENCE_SECONDS = 45.0
 _FIRST_CONTACT_SECONDS = 3.0  # A store that has never answered is more likely mistyped than down.
 _SILENCE_SECONDS = 15.0
-_SLOWEST_BYTES_PER_SECOND = 200_000  # For stores that report no progress.
+_SLOWEST_BYTES_PER_SECOND = 200_000  # For stores that report no heartbeat.
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 8.0
 _LONGEST_PAUSE, _MOST_PAUSES = 900.0, 8
 # The least silence after which a read gets a second request.
@@ -44,25 +44,25 @@ _PASSING = (TransientError, ConnectionError, TimeoutError)
 
 class _Attempt(Generic[T]):
     def __init__(self, call: Callable[[], Awaitable[T]], size: int = 0) -> None:
-        self.progress = Progress()
-        self._began = self.progress.heard_at
+        self.heartbeat = Heartbeat()
+        self._began = self.heartbeat.heard_at
         self._size = size
         self.task = asyncio.create_task(self._run(call))
 
     async def _run(self, call: Callable[[], Awaitable[T]]) -> T:
-        current_progress.set(self.progress)
+        current_heartbeat.set(self.heartbeat)
         return await call()
 
     @property
     def silence(self) -> float:
-        return time.monotonic() - self.progress.heard_at
+        return time.monotonic() - self.heartbeat.heard_at
 
     @property
     def succeeded(self) -> bool:
         return self.task.done() and not self.task.cancelled() and not self.task.exception()
 
     def check_alive(self, allowed: float) -> None:
-        if self.progress.heard_at == self._began:
+        if self.heartbeat.heard_at == self._began:
             allowed += self._size / _SLOWEST_BYTES_PER_SECOND
         if self.silence > allowed:
             raise TransientError(f"no answer for {self.silence:.0f} s (timed out)")
@@ -100,10 +100,10 @@ class RetryingStore:
         self._jitter = random.Random()  # The global generator belongs to the user's seeds.
 
     async def list(self) -> builtins.list[str]:
-        return await self._persist("the listing", lambda: self._call(self.inner.list))
+        return await self._with_retries("the listing", lambda: self._call(self.inner.list))
 
     async def stat(self, name: str) -> FileInfo:
-        return await self._persist(name, lambda: self._call(lambda: self.inner.stat(name)))
+        return await self._with_retries(name, lambda: self._call(lambda: self.inner.stat(name)))
 
     async def read_into(self, file: FileInfo, offset: int, buffer: memoryview) -> None:
         if isinstance(file, LocalFile):
@@ -120,9 +120,9 @@ class RetryingStore:
                 await self._watch(first, file, start, rest)
             finally:
                 await first.end()
-                filled += first.progress.filled
+                filled += first.heartbeat.filled
 
-        return await self._persist(file.name, read_rest, lambda: filled)
+        return await self._with_retries(file.name, read_rest, lambda: filled)
 
     async def aclose(self) -> None:
         await self.inner.aclose()
@@ -144,9 +144,9 @@ class RetryingStore:
         raced = False
         while not first.task.done():
             first.check_alive(self._silence_allowed)
-            if not raced and self._is_straggling(first) and self._may_race():
+            if not raced and self._is_straggling(first) and self._may_hedge():
                 raced = True
-                if await self._race(first, file, offset, buffer):
+                if await self._hedge(first, file, offset, buffer):
                     return
             else:
                 asleep_at = time.monotonic()
@@ -156,14 +156,14 @@ class RetryingStore:
         first.task.result()
         self._last_success = time.monotonic()
         if not raced:
-            first.progress.report(len(buffer))
-            self._silences.append(first.progress.longest_silence)
+            first.heartbeat.report(len(buffer))
+            self._silences.append(first.heartbeat.longest_silence)
 
-    async def _race(
+    async def _hedge(
         self, first: _Attempt[None], file: FileInfo, offset: int, buffer: memoryview
     ) -> bool:
         """Return whether the second request filled the buffer."""
-        done = first.progress.filled
+        done = first.heartbeat.filled
         spare = memoryview(bytearray(len(buffer) - done))
         second = _Attempt(lambda: self.inner.read_into(file, offset + done, spare), len(spare))
         self._second_requests += 1
@@ -183,13 +183,13 @@ class RetryingStore:
             buffer[done:] = spare
             return True
         if first.succeeded:  # The link has slowed as a whole, so expect longer silences.
-            first.progress.report(len(buffer))
-            self._silences.append(first.progress.longest_silence)
+            first.heartbeat.report(len(buffer))
+            self._silences.append(first.heartbeat.longest_silence)
         elif not second.task.cancelled():
-            self._heed(second.task.exception())
+            self._apply_throttle(second.task.exception())
         return False
 
-    def _may_race(self) -> bool:
+    def _may_hedge(self) -> bool:
         paused = time.monotonic() < self._paused_until
         return self._second_requests < _MOST_SECOND_REQUESTS and not paused
 
@@ -202,12 +202,12 @@ class RetryingStore:
             return max(_WHEN_UNMEASURED, 3 * max(self._silences, default=0))
         usual = sorted(self._silences)[len(self._silences) * 9 // 10]
         # If other reads go on, the fault is this one's. If not, it may be the link's or our own.
-        if self._last_success > attempt.progress.heard_at + usual / 2:
+        if self._last_success > attempt.heartbeat.heard_at + usual / 2:
             return max(_WHEN_OVERTAKEN, 2 * usual)
         return max(_WHEN_ALONE, 3 * usual)
 
-    async def _persist(
-        self, what: str, call: Callable[[], Awaitable[T]], progress: Callable[[], int] = lambda: 0
+    async def _with_retries(
+        self, what: str, call: Callable[[], Awaitable[T]], heartbeat: Callable[[], int] = lambda: 0
     ) -> T:
         began = failing_since = time.monotonic()
         failures = pauses = reached = 0
@@ -230,10 +230,10 @@ class RetryingStore:
                 self._answered = True
                 return result
 
-            if progress() > reached:
-                failing_since, failures, reached = time.monotonic(), 0, progress()
+            if heartbeat() > reached:
+                failing_since, failures, reached = time.monotonic(), 0, heartbeat()
             failures += 1
-            pauses += self._heed(fault)
+            pauses += self._apply_throttle(fault)
             patience = self._patience
             if not self._answered and not isinstance(fault, ThrottledError):
                 patience = min(patience, _FIRST_CONTACT_SECONDS)
@@ -250,7 +250,7 @@ class RetryingStore:
             backoff = min(_LONGEST_BACKOFF, _FIRST_BACKOFF * 2 ** min(failures - 1, 16))
             await asyncio.sleep(min(backoff * self._jitter.uniform(0.5, 1), max(left, 0)))
 
-    def _heed(self, fault: BaseException | None) -> bool:
+    def _apply_throttle(self, fault: BaseException | None) -> bool:
         """Slow every reader down if the server asks. Return whether it named a wait."""
         if isinstance(fault, ThrottledError):
             self.concurrency.throttled()

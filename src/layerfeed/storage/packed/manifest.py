@@ -58,7 +58,7 @@ class Manifest:
         """It changes with the content, which `source` does only if the files had versions."""
         return _checksum_of(asdict(self))
 
-    def rival_names(self) -> list[str]:
+    def conflicting_names(self) -> list[str]:
         """Where transformers would find weights that were saved into the copy."""
         indexes = [name for name in self.packed if name.endswith(".json")]
         return sorted({*weight_file_names({}, None, None), *(indexes or self.packed)})

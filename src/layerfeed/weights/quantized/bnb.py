@@ -11,16 +11,16 @@ from typing import Any
 import torch
 
 from layerfeed.common.extras import import_extra
-from layerfeed.weights.quantized.builder import ONE, Table, ceil_div
+from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, ceil_div
 from layerfeed.weights.recipes.graph import Codec, Parts, Step, aten, view_of
 
 _BLOCK_SIZES = [32 << shift for shift in range(8)]
 
 
-def read(table: Table) -> None:
+def read(builder: QuantizedBuilder) -> None:
     bnb = import_extra("bitsandbytes", "bitsandbytes", "This checkpoint")
-    _read_4bit(table, bnb)
-    _read_8bit(table, bnb)
+    _read_4bit(builder, bnb)
+    _read_8bit(builder, bnb)
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class _FourBit:
     state: dict[str, Any]
     compute_dtype: torch.dtype
 
-    def expand(self, parts: Parts, shape: torch.Size) -> torch.Tensor:
+    def dequantize(self, parts: Parts, shape: torch.Size) -> torch.Tensor:
         packed, state = self._arguments(parts, shape)
         return self.bnb.functional.dequantize_4bit(packed, state)  # type: ignore[no-any-return]
 
@@ -45,52 +45,52 @@ class _FourBit:
         return packed.view(-1, 1), self.bnb.functional.QuantState.from_dict(fields, packed.device)
 
 
-def _read_4bit(table: Table, bnb: Any) -> None:
-    keys = [name for name in table.recipes if ".quant_state.bitsandbytes__" in name]
-    compute_dtype = getattr(torch, table.scheme.get("bnb_4bit_compute_dtype") or "float32")
-    for key, text in zip(keys, table.read_now([table.take(key) for key in keys]), strict=True):
+def _read_4bit(builder: QuantizedBuilder, bnb: Any) -> None:
+    keys = [name for name in builder.recipes if ".quant_state.bitsandbytes__" in name]
+    compute_dtype = getattr(torch, builder.scheme.get("bnb_4bit_compute_dtype") or "float32")
+    for key, text in zip(keys, builder.read_now([builder.take(key) for key in keys]), strict=True):
         name, state = key.partition(".quant_state.")[0], json.loads(text.numpy().tobytes())
         shape, block = state["shape"], state["blocksize"]
         if state["quant_type"] not in ("nf4", "fp4") or block not in _BLOCK_SIZES:
-            raise table.refuse(f"the type {state['quant_type']} in blocks of {block}")
+            raise builder.refuse(f"the type {state['quant_type']} in blocks of {block}")
         count, row = math.prod(shape), math.prod(shape[1:])
-        packed = view_of(table.take(name), Step(aten.view.default, ([-1],), {}))
+        packed = view_of(builder.take(name), Step(aten.view.default, ([-1],), {}))
         packed = view_of(packed, Step(aten.view.dtype, (torch.uint8,), {}))
         if len(packed.meta) != ceil_div(count, 2):
             raise ValueError(f"{name} has {len(packed.meta)} bytes for the shape {shape}")
         parts = {
             "weight": packed,
-            "absmax": table.take(f"{name}.absmax", [ceil_div(count, block)]),
-            "quant_map": table.take(f"{name}.quant_map", [16]),
+            "absmax": builder.take(f"{name}.absmax", [ceil_div(count, block)]),
+            "quant_map": builder.take(f"{name}.quant_map", [16]),
         }
         shares = {"weight": Fraction(row, 2), "absmax": Fraction(row, block)}
         if "nested_blocksize" in state:
             block *= state["nested_blocksize"]
-            parts["nested_absmax"] = table.take(f"{name}.nested_absmax", [ceil_div(count, block)])
-            parts["nested_quant_map"] = table.take(f"{name}.nested_quant_map", [256])
+            parts["nested_absmax"] = builder.take(f"{name}.nested_absmax", [ceil_div(count, block)])
+            parts["nested_quant_map"] = builder.take(f"{name}.nested_quant_map", [256])
             shares["nested_absmax"] = Fraction(row, block)
         kernels = _FourBit(bnb, state, compute_dtype)
         # On a CPU its product expands the whole matrix, often to float32, outside the budget.
-        codec = Codec(kernels.expand, kernels.linear if table.exact else None)
-        table.put(name, table.matrix(codec, shape, parts, shares))
+        codec = Codec(kernels.dequantize, kernels.linear if builder.exact else None)
+        builder.put(name, builder.matrix(codec, shape, parts, shares))
 
 
-def _read_8bit(table: Table, bnb: Any) -> None:
-    formats = [f"{stem}.weight_format" for stem in table.stems(".weight_format")]
-    if any(layout.any() for layout in table.read_now([table.take(name) for name in formats])):
-        raise table.refuse("int8 weights in the tiled layout of an old GPU")
-    threshold = float(table.scheme.get("llm_int8_threshold", 6.0))
-    codec = Codec(partial(_expand_8bit, bnb), partial(_linear_8bit, bnb, threshold))
-    for stem in table.stems(".SCB"):
-        weight = table.take(f"{stem}.weight")
+def _read_8bit(builder: QuantizedBuilder, bnb: Any) -> None:
+    formats = [f"{stem}.weight_format" for stem in builder.stems(".weight_format")]
+    if any(layout.any() for layout in builder.read_now([builder.take(name) for name in formats])):
+        raise builder.refuse("int8 weights in the tiled layout of an old GPU")
+    threshold = float(builder.scheme.get("llm_int8_threshold", 6.0))
+    codec = Codec(partial(_dequantize_8bit, bnb), partial(_linear_8bit, bnb, threshold))
+    for stem in builder.stems(".SCB"):
+        weight = builder.take(f"{stem}.weight")
         if weight.meta.dtype != torch.int8:
-            raise table.refuse(f"scales for the {weight.meta.dtype} tensor {stem}.weight")
-        parts = {"weight": weight, "scale": table.take(f"{stem}.SCB", weight.meta.shape[:1])}
+            raise builder.refuse(f"scales for the {weight.meta.dtype} tensor {stem}.weight")
+        parts = {"weight": weight, "scale": builder.take(f"{stem}.SCB", weight.meta.shape[:1])}
         shares = dict.fromkeys(parts, ONE)
-        table.put(f"{stem}.weight", table.matrix(codec, weight.meta.shape, parts, shares))
+        builder.put(f"{stem}.weight", builder.matrix(codec, weight.meta.shape, parts, shares))
 
 
-def _expand_8bit(bnb: Any, parts: Parts, _: torch.Size) -> Any:
+def _dequantize_8bit(bnb: Any, parts: Parts, _: torch.Size) -> Any:
     return bnb.functional.int8_vectorwise_dequant(parts["weight"], parts["scale"])
 
 

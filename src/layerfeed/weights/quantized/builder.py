@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from layerfeed.common.errors import CheckpointError, UnsupportedError
-from layerfeed.weights.recipes.graph import Codec, Expanded, Recipe, Step, aten, view_of
+from layerfeed.weights.recipes.graph import Codec, Quantized, Recipe, Step, aten, view_of
 from layerfeed.weights.recipes.rows import call
 
 ONE = Fraction(1)
 
 
 @dataclass
-class Table:
+class QuantizedBuilder:
     """`dtype` is the one to compute in. `absent` maps tensors to shards that are missing."""
 
     recipes: dict[str, Recipe]
@@ -56,9 +56,9 @@ class Table:
         shape: Sequence[int],
         parts: Mapping[str, Recipe],
         shares: Mapping[str, Fraction],
-    ) -> Expanded:
+    ) -> Quantized:
         meta = torch.empty(shape, dtype=self.dtype, device="meta")
-        return Expanded(codec, dict(parts), shares, meta)
+        return Quantized(codec, dict(parts), shares, meta)
 
     def put(self, name: str, recipe: Recipe) -> None:
         self.recipes[name] = recipe

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 from layerfeed.common.extras import import_extra
-from layerfeed.weights.quantized.builder import ONE, Table, ceil_div
+from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, ceil_div
 from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step, aten
 from layerfeed.weights.recipes.rows import call
 
@@ -33,7 +33,7 @@ class _Kernels:
     quantize_activations: Any
     status: Any
 
-    def expand(self, parts: Parts, shape: torch.Size) -> Any:
+    def dequantize(self, parts: Parts, shape: torch.Size) -> Any:
         scheme, state = self.scheme, parts | {"weight_shape": torch.tensor(shape)}
         if (groups := state.pop("weight_g_idx", None)) is not None:
             # Newer versions of the library ignore act-order, so each column becomes a group.
@@ -47,38 +47,38 @@ class _Kernels:
         """The activations are rounded as the scheme says, as they are in transformers."""
         holder = SimpleNamespace(**parts, quantization_status=self.status)
         x = self.quantize_activations(holder, x, "input", self.scheme.input_activations)
-        return functional.linear(x, self.expand(parts, shape).to(x.dtype), bias)
+        return functional.linear(x, self.dequantize(parts, shape).to(x.dtype), bias)
 
 
-def read(table: Table) -> None:
-    config = _parse(table)
+def read(builder: QuantizedBuilder) -> None:
+    config = _parse(builder)
     schemes = {target: group for group in config.config_groups.values() for target in group.targets}
-    keys = [f"{stem}.weight_shape" for stem in table.stems(".weight_shape")]
-    shapes = dict(zip(keys, table.read_now([table.take(key) for key in keys]), strict=True))
+    keys = [f"{stem}.weight_shape" for stem in builder.stems(".weight_shape")]
+    shapes = dict(zip(keys, builder.read_now([builder.take(key) for key in keys]), strict=True))
     with torch.device("meta"):
         kinds = [torch.nn.Linear(1, 1), torch.nn.Embedding(1, 1)]
     match, kernels_of = _module("utils").match_targets, {}
-    for stem in table.stems(".weight_scale"):
+    for stem in builder.stems(".weight_scale"):
         likely = kinds[::-1] if "embed" in stem.rpartition(".")[2] else kinds
         targets = [target for kind in likely for target in match(stem, kind, schemes)]
         if not targets and len(config.config_groups) > 1:
-            raise table.refuse(f"no config group that names {stem}")
+            raise builder.refuse(f"no config group that names {stem}")
         scheme = schemes[(targets or list(schemes))[0]]
         if id(scheme) not in kernels_of:
-            kernels_of[id(scheme)] = _find_kernels(table, scheme, config)
+            kernels_of[id(scheme)] = _find_kernels(builder, scheme, config)
         shape = shapes.get(f"{stem}.weight_shape")
-        table.put(f"{stem}.weight", _matrix(table, stem, kernels_of[id(scheme)], shape))
+        builder.put(f"{stem}.weight", _matrix(builder, stem, kernels_of[id(scheme)], shape))
 
 
-def _parse(table: Table) -> Any:
-    fields = copy.deepcopy(table.scheme)
+def _parse(builder: QuantizedBuilder) -> Any:
+    fields = copy.deepcopy(builder.scheme)
     if (fields.pop("sparsity_config", None) or {}).get("format", "dense") != "dense":
-        raise table.refuse("compressed sparsity")
+        raise builder.refuse("compressed sparsity")
     for feature in ("transform_config", "kv_cache_scheme"):
         if fields.pop(feature, None):
-            raise table.refuse(f"a {feature}")
+            raise builder.refuse(f"a {feature}")
     if (status := fields.get("quantization_status", "compressed")) not in _STATUSES:
-        raise table.refuse(f"weights that are {status} and not compressed")
+        raise builder.refuse(f"weights that are {status} and not compressed")
     for group in fields["config_groups"].values():
         if isinstance(group, dict) and group.get("weights"):
             group["weights"].pop("actorder", None)  # The tensors tell.
@@ -87,12 +87,12 @@ def _parse(table: Table) -> Any:
     return _module("quantization").QuantizationConfig.model_validate(known)
 
 
-def _find_kernels(table: Table, scheme: Any, config: Any) -> _Kernels:
+def _find_kernels(builder: QuantizedBuilder, scheme: Any, config: Any) -> _Kernels:
     layout = scheme.format or config.format
     if (layout := getattr(layout, "value", layout)) not in _FORMATS:
-        raise table.refuse(f"the format {layout}")
+        raise builder.refuse(f"the format {layout}")
     if scheme.output_activations:
-        raise table.refuse("quantized outputs")
+        raise builder.refuse("quantized outputs")
     return _Kernels(
         scheme,
         _module("compressors").BaseCompressor.get_value_from_registry(layout),
@@ -101,25 +101,29 @@ def _find_kernels(table: Table, scheme: Any, config: Any) -> _Kernels:
     )
 
 
-def _matrix(table: Table, stem: str, kernels: _Kernels, logical: torch.Tensor | None) -> Recipe:
+def _matrix(
+    builder: QuantizedBuilder, stem: str, kernels: _Kernels, logical: torch.Tensor | None
+) -> Recipe:
     about, inputs = kernels.scheme.weights, kernels.scheme.input_activations
     parts: dict[str, Recipe] = {}
 
     def take(name: str, *shapes: Any) -> None:
-        parts[name] = table.take(f"{stem}.{name}", *shapes)
+        parts[name] = builder.take(f"{stem}.{name}", *shapes)
         if (
-            name.endswith("_scale") and parts[name].meta.dtype != table.dtype
+            name.endswith("_scale") and parts[name].meta.dtype != builder.dtype
         ):  # As transformers does.
-            parts[name] = call(parts[name], Step(aten._to_copy.default, (), {"dtype": table.dtype}))
+            parts[name] = call(
+                parts[name], Step(aten._to_copy.default, (), {"dtype": builder.dtype})
+            )
 
     per_word = Fraction(about.num_bits, 32) if logical is not None else ONE
-    if logical is None and table.names(f"{stem}.weight_packed"):
+    if logical is None and builder.names(f"{stem}.weight_packed"):
         take("weight_shape")
     if logical is None:
         take("weight")
         rows, columns = parts["weight"].meta.shape
         if parts["weight"].meta.itemsize > 1:
-            raise table.refuse(f"scales for the uncompressed {stem}.weight")
+            raise builder.refuse(f"scales for the uncompressed {stem}.weight")
     else:
         rows, columns = logical.tolist()
         take("weight_packed", (rows, ceil_div(columns * about.num_bits, 32)))
@@ -133,10 +137,10 @@ def _matrix(table: Table, stem: str, kernels: _Kernels, logical: torch.Tensor | 
         grids = [(ceil_div(rows, block[0]), ceil_div(columns, block[1]))]
         shares["weight_scale"] = Fraction(1, block[0])
     else:
-        raise table.refuse(f"the strategy {strategy}")
+        raise builder.refuse(f"the strategy {strategy}")
     take("weight_scale", *grids)
     if about.symmetric:
-        table.recipes.pop(f"{stem}.weight_zero_point", None)
+        builder.recipes.pop(f"{stem}.weight_zero_point", None)
     elif strategy in blocks:
         height = ceil_div(rows * per_word.numerator, per_word.denominator)
         take("weight_zero_point", (height, grids[0][1]))
@@ -144,11 +148,11 @@ def _matrix(table: Table, stem: str, kernels: _Kernels, logical: torch.Tensor | 
     else:
         take("weight_zero_point", *grids)
         shares |= {"weight_zero_point": shares["weight_scale"]} if strategy == "block" else {}
-    if table.names(f"{stem}.weight_g_idx"):
+    if builder.names(f"{stem}.weight_g_idx"):
         take("weight_g_idx", (columns,))
     if inputs and inputs.dynamic is not True:
         take("input_scale")
-        if not inputs.symmetric or table.names(f"{stem}.input_zero_point"):
+        if not inputs.symmetric or builder.names(f"{stem}.input_zero_point"):
             take("input_zero_point")
-    codec = Codec(kernels.expand, kernels.linear if inputs else None)
-    return table.matrix(codec, (rows, columns), parts, shares)
+    codec = Codec(kernels.dequantize, kernels.linear if inputs else None)
+    return builder.matrix(codec, (rows, columns), parts, shares)

@@ -5,38 +5,40 @@ from functools import partial
 
 import torch
 
-from layerfeed.weights.quantized.builder import ONE, Table, ceil_div, each_matrix
+from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, ceil_div, each_matrix
 from layerfeed.weights.quantized.mxfp4 import (
     mxfp4_matrix,
 )
 from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step, aten, view_of
 
 
-def read_fp8(table: Table) -> None:
-    for name, weight in list(table.recipes.items()):
+def read_fp8(builder: QuantizedBuilder) -> None:
+    for name, weight in list(builder.recipes.items()):
         stem = name.removesuffix("weight")
         scales = [f"{name}_scale_inv", f"{name}_scale", f"{stem}scale", f"{stem}qscale_weight"]
-        key = next(filter(table.names, scales), None)
+        key = next(filter(builder.names, scales), None)
         if key is None or weight.meta.ndim not in (2, 3):
             continue
         if weight.meta.itemsize > 1:
             if key == scales[0]:
-                raise table.refuse(f"scales for the {weight.meta.dtype} tensor {name}")
+                raise builder.refuse(f"scales for the {weight.meta.dtype} tensor {name}")
             continue
-        convert, scale = partial(_scaled_matrix, table, name), table.take(key)
+        convert, scale = partial(_scaled_matrix, builder, name), builder.take(key)
         is_fused = weight.meta.ndim == 3
-        table.put(name, each_matrix(convert, weight, scale) if is_fused else convert(weight, scale))
+        builder.put(
+            name, each_matrix(convert, weight, scale) if is_fused else convert(weight, scale)
+        )
     # As in transformers without FP8 kernels, the activations are not quantized.
-    table.drop("activation_scale", ".input_scale", ".kv_scale", ".k_scale", ".v_scale")
+    builder.drop("activation_scale", ".input_scale", ".kv_scale", ".k_scale", ".v_scale")
 
 
-def _scaled_matrix(table: Table, name: str, weight: Recipe, scale: Recipe) -> Recipe:
+def _scaled_matrix(builder: QuantizedBuilder, name: str, weight: Recipe, scale: Recipe) -> Recipe:
     if weight.meta.dtype == torch.int8 or "float4" in str(weight.meta.dtype):
         if scale.meta.itemsize != 1:
-            raise table.refuse(f"FP4 values and {scale.meta.dtype} scales in {name}")
-        return mxfp4_matrix(table, name, weight, scale)
+            raise builder.refuse(f"FP4 values and {scale.meta.dtype} scales in {name}")
+        return mxfp4_matrix(builder, name, weight, scale)
     if not weight.meta.is_floating_point():
-        raise table.refuse(f"{weight.meta.dtype} values in {name}")
+        raise builder.refuse(f"{weight.meta.dtype} values in {name}")
     if scale.meta.shape == weight.meta.shape[:1]:
         scale = view_of(scale, Step(aten.unsqueeze.default, (1,), {}))
     shape, grid = weight.meta.shape, scale.meta.shape
@@ -44,17 +46,17 @@ def _scaled_matrix(table: Table, name: str, weight: Recipe, scale: Recipe) -> Re
         scale = view_of(scale, Step(aten.view.default, ([1, 1],), {}))
         block, shares = list(shape), {"weight": ONE}
     else:
-        block = list(table.scheme.get("weight_block_size") or shape)
+        block = list(builder.scheme.get("weight_block_size") or shape)
         if list(grid) != list(map(ceil_div, shape, block)):
             if len(grid) != 2 or shape[0] % grid[0] or shape[1] % grid[1]:
                 raise ValueError(f"{name} is {list(shape)}, and its scales are {list(grid)}")
             block = [shape[0] // grid[0], shape[1] // grid[1]]
         shares = {"weight": ONE, "scale": Fraction(1, block[0])}
-    codec = Codec(partial(_expand_fp8, block[0], block[1]))
-    return table.matrix(codec, shape, {"weight": weight, "scale": scale}, shares)
+    codec = Codec(partial(_dequantize_fp8, block[0], block[1]))
+    return builder.matrix(codec, shape, {"weight": weight, "scale": scale}, shares)
 
 
-def _expand_fp8(height: int, width: int, parts: Parts, shape: torch.Size) -> torch.Tensor:
+def _dequantize_fp8(height: int, width: int, parts: Parts, shape: torch.Size) -> torch.Tensor:
     """Not by transformers' converter, which misplaces or refuses blocks that the edge cuts."""
     scale = parts["scale"]
     scale = (scale.float() - 127).exp2() if scale.dtype == torch.uint8 else scale.float()

@@ -9,77 +9,87 @@ from functools import partial
 import torch
 
 from layerfeed.common.errors import CheckpointError
-from layerfeed.weights.quantized.builder import ONE, Table, ceil_div
+from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, ceil_div
 from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step, aten, view_of
 
 _PER_WORD = 8
 _TRANSPOSE = Step(aten.t.default, (), {})
 
 
-def read_awq(table: Table) -> None:
-    _check_scheme(table, ("version", "format"), ("gemm",))
-    if table.scheme.get("zero_point") is False or table.scheme.get("backend") == "llm-awq":
-        raise table.refuse("no zero points, or the llm-awq layout")
-    for stem in table.stems(".qweight"):
-        weight = _take_words(table, stem)
+def read_awq(builder: QuantizedBuilder) -> None:
+    _check_scheme(builder, ("version", "format"), ("gemm",))
+    if builder.scheme.get("zero_point") is False or builder.scheme.get("backend") == "llm-awq":
+        raise builder.refuse("no zero points, or the llm-awq layout")
+    for stem in builder.stems(".qweight"):
+        weight = _take_words(builder, stem)
         shape = len(weight.meta), weight.meta.shape[1] * _PER_WORD
-        group, parts = _take_groups(table, stem, shape)
+        group, parts = _take_groups(builder, stem, shape)
         shares = dict.fromkeys(parts, Fraction(1, group)) | {"weight": ONE}
-        codec = Codec(partial(_expand_awq, group))
-        matrix = table.matrix(codec, shape, parts | {"weight": weight}, shares)
-        table.put(f"{stem}.weight", view_of(matrix, _TRANSPOSE))
-    if scaled := table.stems(".scales"):
-        raise table.refuse(f"a scaled activation ({scaled[0]})")
+        codec = Codec(partial(_dequantize_awq, group))
+        matrix = builder.matrix(codec, shape, parts | {"weight": weight}, shares)
+        builder.put(f"{stem}.weight", view_of(matrix, _TRANSPOSE))
+    if scaled := builder.stems(".scales"):
+        raise builder.refuse(f"a scaled activation ({scaled[0]})")
 
 
-def read_gptq(table: Table) -> None:
-    layout = _check_scheme(table, ("checkpoint_format", "format"), ("gptq", "gptq_v2"))
-    for stem in table.stems(".qweight"):
-        weight = _take_words(table, stem)
+def read_gptq(builder: QuantizedBuilder) -> None:
+    layout = _check_scheme(builder, ("checkpoint_format", "format"), ("gptq", "gptq_v2"))
+    for stem in builder.stems(".qweight"):
+        weight = _take_words(builder, stem)
         shape = len(weight.meta) * _PER_WORD, weight.meta.shape[1]
-        group, parts = _take_groups(table, stem, shape)
+        group, parts = _take_groups(builder, stem, shape)
         # With act-order any input may belong to any group, so each slice needs all the scales.
-        shuffled = bool(table.scheme.get("desc_act", True))
+        shuffled = bool(builder.scheme.get("desc_act", True))
         shares = {} if shuffled else dict.fromkeys(parts, Fraction(1, group))
-        if table.scheme.get("desc_act") or table.names(f"{stem}.g_idx"):
-            parts["groups"], shares["groups"] = table.take(f"{stem}.g_idx", shape[:1]), ONE
+        if builder.scheme.get("desc_act") or builder.names(f"{stem}.g_idx"):
+            parts["groups"], shares["groups"] = builder.take(f"{stem}.g_idx", shape[:1]), ONE
         else:
             shuffled, shares = False, dict.fromkeys(parts, Fraction(1, group))
         parts["weight"], shares["weight"] = weight, Fraction(1, _PER_WORD)
-        codec = Codec(partial(_expand_gptq, group, shuffled, layout == "gptq"))
-        table.put(f"{stem}.weight", view_of(table.matrix(codec, shape, parts, shares), _TRANSPOSE))
+        codec = Codec(partial(_dequantize_gptq, group, shuffled, layout == "gptq"))
+        builder.put(
+            f"{stem}.weight", view_of(builder.matrix(codec, shape, parts, shares), _TRANSPOSE)
+        )
 
 
-def _check_scheme(table: Table, keys: tuple[str, ...], layouts: tuple[str, ...]) -> str:
-    scheme = table.scheme
+def _check_scheme(
+    builder: QuantizedBuilder, keys: tuple[str, ...], layouts: tuple[str, ...]
+) -> str:
+    scheme = builder.scheme
     if (bits := scheme.get("bits", scheme.get("w_bit", 4))) != 4:
-        raise table.refuse(f"{bits} bits")
+        raise builder.refuse(f"{bits} bits")
     layout = str(next((scheme[key] for key in keys if scheme.get(key)), layouts[0])).lower()
     if layout not in layouts or scheme.get("is_marlin_format"):
-        raise table.refuse(f"the {'marlin' if layout in layouts else layout} layout")
+        raise builder.refuse(f"the {'marlin' if layout in layouts else layout} layout")
     if feature := next((key for key in ("rotation", "adapter") if scheme.get(key)), None):
-        raise table.refuse(f"the setting {feature!r}")
+        raise builder.refuse(f"the setting {feature!r}")
     return layout
 
 
-def _take_words(table: Table, stem: str) -> Recipe:
-    weight = table.take(f"{stem}.qweight")
+def _take_words(builder: QuantizedBuilder, stem: str) -> Recipe:
+    weight = builder.take(f"{stem}.qweight")
     if weight.meta.dtype != torch.int32 or weight.meta.ndim != 2:
-        raise table.refuse(f"{stem}.qweight in {weight.meta.ndim}-dimensional {weight.meta.dtype}")
+        raise builder.refuse(
+            f"{stem}.qweight in {weight.meta.ndim}-dimensional {weight.meta.dtype}"
+        )
     return weight
 
 
-def _take_groups(table: Table, stem: str, shape: tuple[int, int]) -> tuple[int, dict[str, Recipe]]:
-    group = table.scheme.get("group_size", table.scheme.get("q_group_size", 128))
+def _take_groups(
+    builder: QuantizedBuilder, stem: str, shape: tuple[int, int]
+) -> tuple[int, dict[str, Recipe]]:
+    group = builder.scheme.get("group_size", builder.scheme.get("q_group_size", 128))
     group = shape[0] if group == -1 else group
-    scales = table.recipes.get(f"{stem}.scales")
+    scales = builder.recipes.get(f"{stem}.scales")
     differs = scales and len(scales.meta) != ceil_div(shape[0], group)
-    if scales and differs and table.scheme.get("dynamic"):  # Modules may have a size of their own.
+    if (
+        scales and differs and builder.scheme.get("dynamic")
+    ):  # Modules may have a size of their own.
         group = shape[0] // len(scales.meta)
     count = ceil_div(shape[0], group)
     return group, {
-        "scales": table.take(f"{stem}.scales", (count, shape[1])),
-        "zeros": table.take(f"{stem}.qzeros", (count, shape[1] // _PER_WORD)),
+        "scales": builder.take(f"{stem}.scales", (count, shape[1])),
+        "zeros": builder.take(f"{stem}.qzeros", (count, shape[1] // _PER_WORD)),
     }
 
 
@@ -108,12 +118,12 @@ def _scaled(
     return values.sub_(zeros[groups]).float().mul_(scales[groups])
 
 
-def _expand_awq(group: int, parts: Parts, _: torch.Size) -> torch.Tensor:
+def _dequantize_awq(group: int, parts: Parts, _: torch.Size) -> torch.Tensor:
     values, zeros = _awq_columns(parts["weight"]), _awq_columns(parts["zeros"])
     return _scaled(values, zeros, parts["scales"], group)
 
 
-def _expand_gptq(
+def _dequantize_gptq(
     group: int, shuffled: bool, zeros_less_one: bool, parts: Parts, _: torch.Size
 ) -> torch.Tensor:
     values, zeros = _nibbles(parts["weight"], 0), parts["zeros"]

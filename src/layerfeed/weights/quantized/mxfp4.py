@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from layerfeed.weights.quantized.builder import ONE, Table, each_matrix
+from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, each_matrix
 from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step, aten, view_of
 from layerfeed.weights.recipes.rows import call
 
@@ -12,29 +12,29 @@ _AS_BYTES = Step(aten.view.dtype, (torch.uint8,), {})
 _MX_BLOCK_BYTES = 16
 
 
-def read_mxfp4(table: Table) -> None:
-    for stem in table.stems("_blocks"):
-        blocks = table.take(f"{stem}_blocks")
+def read_mxfp4(builder: QuantizedBuilder) -> None:
+    for stem in builder.stems("_blocks"):
+        blocks = builder.take(f"{stem}_blocks")
         if blocks.meta.ndim != 4:
-            raise table.refuse(f"the shape {list(blocks.meta.shape)} for {stem}_blocks")
-        scales = table.take(f"{stem}_scales", blocks.meta.shape[:-1])
-        experts = each_matrix(partial(mxfp4_matrix, table, stem), blocks, scales)
+            raise builder.refuse(f"the shape {list(blocks.meta.shape)} for {stem}_blocks")
+        scales = builder.take(f"{stem}_scales", blocks.meta.shape[:-1])
+        experts = each_matrix(partial(mxfp4_matrix, builder, stem), blocks, scales)
         experts = view_of(experts, Step(aten.transpose.int, (1, 2), {}))
         contiguous = Step(aten.clone.default, (), {"memory_format": torch.contiguous_format})
-        table.put(stem, call(experts, contiguous))
+        builder.put(stem, call(experts, contiguous))
 
 
-def mxfp4_matrix(table: Table, name: str, blocks: Recipe, scales: Recipe) -> Recipe:
+def mxfp4_matrix(builder: QuantizedBuilder, name: str, blocks: Recipe, scales: Recipe) -> Recipe:
     rows, groups = scales.meta.shape
     if (len(blocks.meta), blocks.meta.nbytes) != (rows, rows * groups * _MX_BLOCK_BYTES):
         raise ValueError(f"{name} does not have one scale for each 32 values")
     parts = {"blocks": view_of(blocks, _AS_BYTES), "scales": view_of(scales, _AS_BYTES)}
-    codec = Codec(partial(_expand_mxfp4, table.dtype))
+    codec = Codec(partial(_dequantize_mxfp4, builder.dtype))
     shape = rows, groups * 2 * _MX_BLOCK_BYTES
-    return table.matrix(codec, shape, parts, dict.fromkeys(parts, ONE))
+    return builder.matrix(codec, shape, parts, dict.fromkeys(parts, ONE))
 
 
-def _expand_mxfp4(dtype: torch.dtype, parts: Parts, shape: torch.Size) -> torch.Tensor:
+def _dequantize_mxfp4(dtype: torch.dtype, parts: Parts, shape: torch.Size) -> torch.Tensor:
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     # Each row poses as an expert, so that the converter has nothing to transpose.

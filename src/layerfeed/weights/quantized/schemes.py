@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from layerfeed.common.errors import CheckpointError, LayerfeedError, UnsupportedError
 from layerfeed.weights.quantized import bnb, compressed, fp8, int4, mxfp4
-from layerfeed.weights.quantized.builder import Table
+from layerfeed.weights.quantized.builder import QuantizedBuilder
 from layerfeed.weights.recipes.graph import Recipe, Step, aten, view_of
 
 _READERS = {
@@ -45,11 +45,11 @@ def take_scheme(stored_config: dict[str, Any]) -> dict[str, Any] | None:
     return scheme
 
 
-def expand(table: Table, model_class: Any, config: Any) -> None:
+def expand(builder: QuantizedBuilder, model_class: Any, config: Any) -> None:
     """Replace the parts of each quantized weight by its recipe."""
-    method = table.scheme["quant_method"]
+    method = builder.scheme["quant_method"]
     try:
-        _READERS[method](table)
+        _READERS[method](builder)
     except LayerfeedError:
         raise
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -58,7 +58,7 @@ def expand(table: Table, model_class: Any, config: Any) -> None:
             f"{type(error).__name__}: {error}. Download the checkpoint again."
         ) from error
     if method in ("awq", "bitsandbytes", "gptq"):
-        _transpose_conv1d(table, model_class, config)
+        _transpose_conv1d(builder, model_class, config)
 
 
 def refuse_leftovers(recipes: dict[str, Recipe], method: str | None) -> None:
@@ -77,7 +77,7 @@ def refuse_leftovers(recipes: dict[str, Recipe], method: str | None) -> None:
             raise CheckpointError(f"{name} holds quantized values ({meta.dtype}), but {cause}.")
 
 
-def _transpose_conv1d(table: Table, model_class: Any, config: Any) -> None:
+def _transpose_conv1d(builder: QuantizedBuilder, model_class: Any, config: Any) -> None:
     """These formats store GPT-2's transposed layers as ordinary linear ones."""
     if not hasattr(sys.modules[model_class.__module__], Conv1D.__name__):
         return
@@ -85,6 +85,6 @@ def _transpose_conv1d(table: Table, model_class: Any, config: Any) -> None:
         model = model_class(config)
     for path, module in model.named_modules():
         name = f"{path}.weight"
-        for key in {name, name.removeprefix(f"{model.base_model_prefix}.")} & table.expanded:
+        for key in {name, name.removeprefix(f"{model.base_model_prefix}.")} & builder.expanded:
             if isinstance(module, Conv1D):
-                table.recipes[key] = view_of(table.recipes[key], Step(aten.t.default, (), {}))
+                builder.recipes[key] = view_of(builder.recipes[key], Step(aten.t.default, (), {}))

@@ -13,11 +13,11 @@ from layerfeed.pipeline.units import CACHE_LINE, DEVICE_ALIGNMENT, round_up
 from layerfeed.storage.extents import Extent
 from layerfeed.weights.recipes.graph import (
     COPIES,
-    Call,
     Constant,
     Edit,
-    Expanded,
+    Op,
     Parts,
+    Quantized,
     Recipe,
     Step,
     Stored,
@@ -79,10 +79,10 @@ class Evaluator:
             return _shaped(memory, recipe.meta)
         if isinstance(recipe, Constant):
             return recipe.value.to(self._device)
-        if isinstance(recipe, Call):
+        if isinstance(recipe, Op):
             return self._call(recipe)
-        if isinstance(recipe, Expanded):
-            return self._expand(recipe)
+        if isinstance(recipe, Quantized):
+            return self._dequantize(recipe)
         if isinstance(recipe, Edit):
             return self.edit(private_copy(self(recipe.first)), recipe)
         raise CheckpointError(
@@ -97,10 +97,10 @@ class Evaluator:
         self._resolve(edit.step)(part)
         return value
 
-    def parts_of(self, recipe: Expanded) -> Parts:
+    def parts_of(self, recipe: Quantized) -> Parts:
         return {name: self(part) for name, part in recipe.parts.items()}
 
-    def _expand(self, recipe: Expanded) -> torch.Tensor:
+    def _dequantize(self, recipe: Quantized) -> torch.Tensor:
         parts, out = self.parts_of(recipe), self._empty(recipe.meta)
         elements = _TILE_ON_CPU if out.is_cpu else _TILE_ON_DEVICE
         step = round_up(max(1, elements * len(out) // max(1, out.numel())), recipe.granule)
@@ -110,10 +110,10 @@ class Evaluator:
                 name: parts[name][recipe.rows_of_part(name, start, start + len(tile))]
                 for name in recipe.shares
             }
-            tile.copy_(recipe.codec.expand(parts | some, tile.shape))
+            tile.copy_(recipe.codec.dequantize(parts | some, tile.shape))
         return out
 
-    def _call(self, call: Call) -> torch.Tensor:
+    def _call(self, call: Op) -> torch.Tensor:
         first, step = map_leaves(call.first, Recipe, self), self._resolve(call.step)
         if step.op in COPIES:
             return self._empty(call.meta).copy_(first)
@@ -145,7 +145,7 @@ class HostEvaluator(Evaluator):
             return super().__call__(recipe)
         return self._empty(recipe.meta).copy_(self._on_host()(recipe))
 
-    def parts_of(self, recipe: Expanded) -> Parts:
+    def parts_of(self, recipe: Quantized) -> Parts:
         if not _lacks_a_dtype(self._device, recipe):
             return super().parts_of(recipe)
         return self._on_host().parts_of(recipe)

@@ -89,7 +89,7 @@ class Unset:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Call:
+class Op:
     """A step on `first`, which is a recipe or a list of them. Its arguments may hold more."""
 
     first: Any
@@ -114,17 +114,17 @@ Parts: TypeAlias = dict[str, torch.Tensor]
 
 
 class Codec(NamedTuple):
-    """`expand(parts, shape)` gives the matrix.
+    """`dequantize(parts, shape)` gives the matrix.
 
     A format whose product is not that of its expanded matrix has `linear(x, parts, shape, bias)`.
     """
 
-    expand: Callable[[Parts, torch.Size], torch.Tensor]
+XXable[[Parts, torch.Size], torch.Tensor]
     linear: Callable[[torch.Tensor, Parts, torch.Size, Any], torch.Tensor] | None = None
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Expanded:
+class Quantized:
     """A quantized matrix.
 
     `shares` says how many rows of a part belong to one row of the matrix. Every row needs the whole
@@ -146,26 +146,26 @@ class Expanded:
         return slice(int(start * share), math.ceil(stop * share))
 
 
-Recipe: TypeAlias = Stored | Constant | Unset | Call | Edit | Expanded
+Recipe: TypeAlias = Stored | Constant | Unset | Op | Edit | Quantized
 
 
 def view_of(recipe: Recipe, step: Step) -> Recipe:
     meta = step(recipe.meta)
-    return recipe.narrowed(meta) if isinstance(recipe, Stored) else Call(recipe, step, meta)
+    return recipe.narrowed(meta) if isinstance(recipe, Stored) else Op(recipe, step, meta)
 
 
 def walk(recipe: Recipe) -> Iterator[Recipe]:
     yield recipe
-    if isinstance(recipe, Call | Edit):
+    if isinstance(recipe, Op | Edit):
         for source in leaves((recipe.first, recipe.step.args, recipe.step.kwargs), Recipe):
             yield from walk(source)
-    elif isinstance(recipe, Expanded):
+    elif isinstance(recipe, Quantized):
         for source in recipe.parts.values():
             yield from walk(source)
 
 
 def is_quantized(recipe: Recipe) -> bool:
-    return any(isinstance(node, Expanded) for node in walk(recipe))
+    return any(isinstance(node, Quantized) for node in walk(recipe))
 
 
 def extents_of(recipe: Recipe) -> list[Extent]:
@@ -186,8 +186,8 @@ def allocations_of(recipe: Recipe) -> list[int]:
     for node in walk(recipe):
         if isinstance(node, Stored):
             sizes += [node.extent.size] if is_misaligned(node) else []
-        elif isinstance(node, Edit | Expanded) or (
-            isinstance(node, Call) and not node.step.op.is_view
+        elif isinstance(node, Edit | Quantized) or (
+            isinstance(node, Op) and not node.step.op.is_view
         ):
             sizes.append(node.meta.nbytes)
     return sizes

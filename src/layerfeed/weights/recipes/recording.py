@@ -10,8 +10,8 @@ from layerfeed.common.errors import CheckpointError
 from layerfeed.common.nested import leaves, map_leaves
 from layerfeed.common.sizes import format_size
 from layerfeed.weights.recipes.graph import (
-    Call,
     Constant,
+    Op,
     Recipe,
     Step,
     Stored,
@@ -21,14 +21,14 @@ from layerfeed.weights.recipes.graph import (
     is_random,
     meta_like,
 )
-from layerfeed.weights.recipes.symbolic import Cell, Symbolic
+from layerfeed.weights.recipes.symbolic import SharedRecipe, Symbolic
 
 ReadNow = Callable[[Sequence[Recipe]], list[torch.Tensor]]
 _MOST_READ_AT_OPEN = 16 << 20
 _CPU = torch.device("cpu")
 
 
-class _RecordingCell(Cell):
+class _RecordedRecipe(SharedRecipe):
     def __init__(self, recipe: Recipe, read_now: ReadNow) -> None:
         super().__init__(recipe)
         self.read_now = read_now
@@ -38,17 +38,17 @@ class _RecordingCell(Cell):
 
 
 class Placeholder(Symbolic):
-    cell: _RecordingCell
+    state: _RecordedRecipe
 
     @classmethod
     def of(cls, recipe: Recipe, read_now: ReadNow) -> Self:
-        return cls(_RecordingCell(recipe, read_now), (), recipe.meta, _CPU)
+        return cls(_RecordedRecipe(recipe, read_now), (), recipe.meta, _CPU)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Placeholder({tuple(self.shape)}, {self.dtype})"
 
     def _holding(self, value: torch.Tensor) -> Self:
-        return self.of(Constant(value), self.cell.read_now)
+        return self.of(Constant(value), self.state.read_now)
 
     def _as_argument(self) -> Recipe:
         return self.recipe
@@ -59,7 +59,7 @@ class Placeholder(Symbolic):
             # transformers compares a stored head with the embedding before it ties them. Left
             # untied, each is read from its own bytes, which is right whatever they hold.
             return _same_bytes(args[0].recipe, args[1].recipe)
-        read_now: ReadNow = leaves((args, kwargs), cls)[0].cell.read_now
+        read_now: ReadNow = leaves((args, kwargs), cls)[0].state.read_now
         if not op._schema.is_mutable and (recorded := cls._record(op, args, kwargs, read_now)):
             return recorded[0]
 
@@ -93,7 +93,7 @@ class Placeholder(Symbolic):
             return None
 
         def wrap(meta: torch.Tensor, output: int | None) -> Placeholder:
-            return cls.of(Call(frozen[0], Step(op, frozen[1:], named, output), meta), read_now)
+            return cls.of(Op(frozen[0], Step(op, frozen[1:], named, output), meta), read_now)
 
         if isinstance(result, torch.Tensor):
             return (wrap(result, None),)
@@ -103,7 +103,7 @@ class Placeholder(Symbolic):
 
 
 def _same_bytes(one: Recipe, other: Recipe) -> bool:
-    if isinstance(one, Call) and isinstance(other, Call):
+    if isinstance(one, Op) and isinstance(other, Op):
         casts = one.step.op is other.step.op is aten._to_copy.default
         return casts and one.meta.dtype == other.meta.dtype and _same_bytes(one.first, other.first)
     if isinstance(one, Stored) and isinstance(other, Stored):

@@ -10,10 +10,10 @@ import torch
 from layerfeed.common.nested import leaves, map_leaves
 from layerfeed.weights.recipes.graph import (
     COPIES,
-    Call,
     Constant,
     Edit,
-    Expanded,
+    Op,
+    Quantized,
     Recipe,
     Step,
     Stored,
@@ -42,9 +42,9 @@ def rows_of(recipe: Recipe, start: int, stop: int) -> Recipe | None:
             return None
         first = rows_of(recipe.first, start, stop)
         return first and replace(recipe, first=first)
-    if isinstance(recipe, Expanded):
-        return _rows_of_expanded(recipe, start, stop)
-    if not isinstance(recipe, Call):
+    if isinstance(recipe, Quantized):
+        return _rows_of_quantized(recipe, start, stop)
+    if not isinstance(recipe, Op):
         return None
     if _is_elementwise(recipe) or _permutes_within_rows(recipe):
         first = rows_of(recipe.first, start, stop)
@@ -58,12 +58,12 @@ def rows_of(recipe: Recipe, start: int, stop: int) -> Recipe | None:
 
 def row_granule(recipe: Recipe) -> int:
     """Slices that meet at multiples of this many rows share no bytes."""
-    return math.lcm(*(node.granule for node in walk(recipe) if isinstance(node, Expanded)))
+    return math.lcm(*(node.granule for node in walk(recipe) if isinstance(node, Quantized)))
 
 
 def without_needless_copies(recipe: Recipe) -> Recipe:
     """The same values, though perhaps with other strides and alignment."""
-    if not isinstance(recipe, Call):
+    if not isinstance(recipe, Op):
         return recipe
     first, op = map_leaves(recipe.first, Recipe, without_needless_copies), recipe.step.op
     if op is aten.clone.default:
@@ -75,12 +75,12 @@ def without_needless_copies(recipe: Recipe) -> Recipe:
     return call(first, recipe.step) if keeps_meaning else recipe
 
 
-def call(first: Recipe | list[Recipe], step: Step) -> Call:
+def call(first: Recipe | list[Recipe], step: Step) -> Op:
     if isinstance(first, list) and step.op in _JOINS:
         layouts = tuple((part.meta.shape, part.meta.stride(), part.meta.dtype) for part in first)
         dim = step.args[0] if step.args else step.kwargs.get("dim", 0)
-        return Call(first, step, meta_like(_joined_meta(step.op, dim, layouts)))
-    return Call(first, step, step(map_leaves(first, Recipe, lambda recipe: recipe.meta)))
+        return Op(first, step, meta_like(_joined_meta(step.op, dim, layouts)))
+    return Op(first, step, step(map_leaves(first, Recipe, lambda recipe: recipe.meta)))
 
 
 @functools.lru_cache(maxsize=64)
@@ -91,20 +91,20 @@ def _joined_meta(op: Any, dim: int, layouts: tuple[Any, ...]) -> torch.Tensor:
     return joined
 
 
-def _is_elementwise(recipe: Call | Edit) -> bool:
+def _is_elementwise(recipe: Op | Edit) -> bool:
     op, args, kwargs, _ = recipe.step
     alone = isinstance(recipe.first, Recipe) and not leaves((args, kwargs), Recipe)
     return alone and (op in COPIES or torch.Tag.pointwise in op.tags)
 
 
-def _permutes_within_rows(recipe: Call) -> bool:
+def _permutes_within_rows(recipe: Op) -> bool:
     op, args, _, _ = recipe.step
     if op is aten.transpose.int:
         return all(dim % recipe.meta.ndim for dim in args)
     return op is aten.permute.default and args[0][0] % recipe.meta.ndim == 0
 
 
-def _rows_of_expanded(recipe: Expanded, start: int, stop: int) -> Recipe | None:
+def _rows_of_quantized(recipe: Quantized, start: int, stop: int) -> Recipe | None:
     granule, parts = recipe.granule, dict(recipe.parts)
     first, last = start - start % granule, min(stop + -stop % granule, len(recipe.meta))
     for name in recipe.shares:
@@ -118,12 +118,12 @@ def _rows_of_expanded(recipe: Expanded, start: int, stop: int) -> Recipe | None:
     return view_of(covering, Step(aten.slice.Tensor, (0, start - first, stop - first), {}))
 
 
-def _joined_dim(recipe: Call) -> int:
+def _joined_dim(recipe: Op) -> int:
     _, args, kwargs, _ = recipe.step
     return int(args[0] if args else kwargs.get("dim", 0)) % recipe.meta.ndim
 
 
-def _rows_of_joined(recipe: Call, start: int, stop: int) -> Recipe | None:
+def _rows_of_joined(recipe: Op, start: int, stop: int) -> Recipe | None:
     op = recipe.step.op
     parts: list[Recipe | None] = []
     if _joined_dim(recipe):
@@ -140,7 +140,7 @@ def _rows_of_joined(recipe: Call, start: int, stop: int) -> Recipe | None:
     return call(found, recipe.step) if len(found) == len(parts) else None
 
 
-def _rows_of_view(recipe: Call, start: int, stop: int) -> Recipe | None:
+def _rows_of_view(recipe: Op, start: int, stop: int) -> Recipe | None:
     """A view that is itself a run of whole rows, as splitting a fused matrix gives."""
     whole = recipe.first.meta
     part = recipe.step(whole)

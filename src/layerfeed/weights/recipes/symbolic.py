@@ -26,7 +26,7 @@ _SHAPE_ONLY = (
 )
 
 
-class Cell:
+class SharedRecipe:
     """What a tensor and all its views share."""
 
     def __init__(self, recipe: Recipe) -> None:
@@ -39,14 +39,18 @@ class Cell:
 class Symbolic(torch.Tensor):
     """Subclasses say what happens to the operations that make new values."""
 
-    cell: Any
+    state: Any
     views: tuple[Step, ...]
     meta: torch.Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(
-        cls: Any, cell: Cell, views: tuple[Step, ...], meta: torch.Tensor, device: torch.device
+        cls: Any,
+        state: SharedRecipe,
+        views: tuple[Step, ...],
+        meta: torch.Tensor,
+        device: torch.device,
     ) -> Any:
         # A view of a normal tensor must itself be one.
         with torch.inference_mode(False):
@@ -58,7 +62,7 @@ class Symbolic(torch.Tensor):
                 dtype=meta.dtype,
                 device=device,
             )
-        tensor.__dict__.update(cell=cell, views=views, meta=meta)
+        tensor.__dict__.update(state=state, views=views, meta=meta)
         return tensor
 
     def __init__(self, *_: object) -> None:
@@ -66,7 +70,7 @@ class Symbolic(torch.Tensor):
 
     @property
     def recipe(self) -> Recipe:
-        recipe: Recipe = self.cell.recipe
+        recipe: Recipe = self.state.recipe
         for view in self.views:
             recipe = view_of(recipe, view)
         return recipe
@@ -80,7 +84,7 @@ class Symbolic(torch.Tensor):
         other = value if isinstance(value, type(self)) else self._holding(value.detach())
         with torch._C.DisableTorchFunctionSubclass():
             torch.Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
-        self.cell, self.views, self.meta = other.cell, other.views, other.meta
+        self.state, self.views, self.meta = other.state, other.views, other.meta
 
     def _holding(self, value: torch.Tensor) -> Self:
         raise NotImplementedError
@@ -116,7 +120,7 @@ class Symbolic(torch.Tensor):
                 return written[0]._edit(op, args, kwargs, written)
         elif first is not None:
             if op in _SAME:
-                return cls(first.cell, first.views, first.meta, first.device)
+                return cls(first.state, first.views, first.meta, first.device)
             if op.overloadpacket in _SHAPE_ONLY:
                 device = kwargs.get("device") or first.device
                 return op(first.meta, *args[1:], **kwargs | {"device": device})
@@ -125,7 +129,7 @@ class Symbolic(torch.Tensor):
         return cls._compute(op, args, kwargs)
 
     def _is_same_as(self, other: Any) -> bool:
-        return getattr(other, "cell", None) is self.cell and other.views == self.views
+        return getattr(other, "state", None) is self.state and other.views == self.views
 
     def _views(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """None if the result is a copy after all, as that of `to` or `reshape` may be."""
@@ -139,7 +143,7 @@ class Symbolic(torch.Tensor):
             args, kwargs = (*args[:2], result.storage_offset() - self.meta.storage_offset()), {}
         views = [
             type(self)(
-                self.cell,
+                self.state,
                 (*self.views, Step(op, args, kwargs, None if part is result else number)),
                 part,
                 self.device,
@@ -156,13 +160,13 @@ class Symbolic(torch.Tensor):
                 f"The model applies {op} to a weight in place, which cannot be streamed. "
                 "Load this model with transformers."
             )
-        before: Recipe = self.cell.recipe
+        before: Recipe = self.state.recipe
         whole = self.meta.numel() == before.meta.numel()
         if whole and op.overloadpacket in _OVERWRITES:
             # The old value no longer matters, and one element can stand for all of it.
             before = Constant(torch.zeros((), dtype=self.dtype).expand(before.meta.shape))
         step = Step(op, self._freeze(args[1:]), self._freeze(kwargs))
-        self.cell.change(before if isinstance(before, Unset) else Edit(before, self.views, step))
+        self.state.change(before if isinstance(before, Unset) else Edit(before, self.views, step))
         return self
 
 
