@@ -89,12 +89,12 @@ def test_the_notebook(tmp_path, monkeypatch, capsys):
     cells = json.loads((Path(__file__).parents[1] / "examples" / "colab.ipynb").read_text())[
         "cells"
     ]
-    code = ["".join(state["source"]) for state in cells if state["cell_type"] == "code"]
+    code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     names = {}
-    for state in code:
-        if not state.startswith("%"):
-            exec(state.replace("SmolLM2-1.7B", "SmolLM2-135M"), names)
+    for cell in code:
+        if not cell.startswith("%"):
+            exec(cell.replace("SmolLM2-1.7B", "SmolLM2-135M"), names)
     assert "Paris" in capsys.readouterr().out
     assert (tmp_path / "trace.json").exists()

@@ -55,7 +55,10 @@ def random_units(chance):
 def check_random_demands(seed, monkeypatch, device=None):
     chance = random.Random(seed)
     units, on_device = random_units(chance), device is not None
-    floor, size = budgets.least(units, on_device=on_device).total, sum(u.host.size for u in units)
+    floor, size = (
+        budgets.least(units, on_device=on_device).total,
+        sum(u.host_layout.size for u in units),
+    )
     spare = [int(size * chance.choice([0, 0.1, 0.5, 1.5]) * chance.random()) for _ in range(2)]
     budget = budgets.Budget(floor.host + spare[0], floor.device and floor.device + spare[1])
     experts = [unit for unit in units if unit.picks]
@@ -63,9 +66,8 @@ def check_random_demands(seed, monkeypatch, device=None):
     allocation = allocation or budgets.keep_some(units, budget)
     assert budget.covers(allocation.total)
 
-    monkeypatch.setattr(
-        "layerfeed.storage.network.retry._MOST_SECOND_REQUESTS", 0
-    )  # Outside the budget.
+    # Hedged requests have buffers outside the budget.
+    monkeypatch.setattr("layerfeed.storage.network.retry._MOST_SECOND_REQUESTS", 0)
     monkeypatch.setitem(registry._factories, "shuffle", ShufflingStore)
     loop = StoreLoop(registry.Location("shuffle://", storage_options={"seed": seed}))
     pipeline = Pipeline(Source(loop), units, allocation, device)

@@ -366,13 +366,13 @@ def test_https_through_a_tunnel(stream, tls_server, tiny, tmp_path, monkeypatch)
 def test_concurrency_settles_where_the_link_is_full(monkeypatch, saturating, settled):
     now, limits = [0.0], []
     monkeypatch.setattr(concurrency, "monotonic", lambda: now[0])
-    concurrency = concurrency.Concurrency()
+    window = concurrency.Concurrency()
     for _ in range(20_000):
-        now[0] += 0.2 / min(concurrency.limit, saturating)
-        concurrency.finished(1000, backlog=True)
-        limits.append(concurrency.limit)
+        now[0] += 0.2 / min(window.limit, saturating)
+        window.finished(1000, backlog=True)
+        limits.append(window.limit)
     assert max(set(limits), key=limits.count) == settled
-    before = concurrency.limit
-    concurrency.throttled()
-    concurrency.throttled()
-    assert concurrency.limit == before // 2
+    before = window.limit
+    window.throttled()
+    window.throttled()
+    assert window.limit == before // 2

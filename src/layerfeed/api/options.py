@@ -14,7 +14,7 @@ from layerfeed.models.settings import Settings
 from layerfeed.pipeline.devices.choice import choose_device
 from layerfeed.pipeline.devices.free_memory import auto_budgets, auto_host_budget
 from layerfeed.storage.location import Location
-from layerfeed.weights.placement import Limit
+from layerfeed.weights.placement import Limit, Limits
 
 _FOR_TRANSFORMERS = ("attn_implementation", "experts_implementation", "key_mapping")
 _OWN_NAMES = """device dtype host_memory device_memory disk_cache cache_dir exact revision subfolder
@@ -58,11 +58,9 @@ def parse_options(source: object, options: Mapping[str, Any]) -> tuple[Location,
     return location, Settings(
         device=device,
         dtype=_parse_dtype(old_dtype if dtype in ("auto", None) else dtype),
-        host_memory=host_limit,
-        device_memory=device_limit,
+        limits=Limits(host_limit, device_limit, exact=_flag(options, "exact")),
         disk_cache=_disk_budget(options.pop("disk_cache", 0)),
         cache_dir=options.pop("cache_dir", None),
-        exact=_flag(options, "exact"),
         adapter=_other_source(options, "adapter", location),
         draft=options.pop("draft") if looks_up else _other_source(options, "draft", location),
         progress=wants_progress(options.pop("progress", None)),

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from layerfeed.checkpoint.index import Checkpoint, read_checkpoint, read_config, weight_file_names
+from layerfeed.checkpoint.index import Checkpoint, read_checkpoint, read_config
 from layerfeed.checkpoint.packing import writer
 from layerfeed.checkpoint.side_files import SideFiles, open_source
 from layerfeed.checkpoint.source import Source
@@ -17,7 +17,13 @@ from layerfeed.common.progress import byte_bar, wants_progress
 from layerfeed.common.sizes import format_size
 from layerfeed.storage.backends.local import LocalStore
 from layerfeed.storage.destination import Destination
-from layerfeed.storage.files import MAX_JSON_BYTES, check_relative, for_each, stat_if_present
+from layerfeed.storage.files import (
+    MAX_JSON_BYTES,
+    check_relative,
+    for_each,
+    stat_if_present,
+    weight_file_names,
+)
 from layerfeed.storage.location import Location
 from layerfeed.storage.protocol import FileInfo
 

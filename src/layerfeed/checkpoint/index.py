@@ -41,18 +41,6 @@ async def read_config(store: Store, label: str) -> dict[str, Any]:
         raise await _explain_absence(store, label, "config.json", str(error)) from None
 
 
-def weight_file_names(
-    config: dict[str, Any], variant: str | None, use_safetensors: bool | None
-) -> list[str]:
-    """In the order in which transformers looks for them."""
-    if explicit := config.get("transformers_weights"):
-        return [check_relative(explicit, "config.json")]
-    mark = f".{variant}" if variant else ""
-    safe = [f"model{mark}.safetensors", f"model.safetensors.index{mark}.json"]
-    pickled = [f"pytorch_model{mark}.bin", f"pytorch_model.bin.index{mark}.json"]
-    return {True: safe, False: pickled, None: safe + pickled}[use_safetensors]
-
-
 async def read_checkpoint(store: Store, label: str, candidates: list[str]) -> Checkpoint:
     denied = None
     for name in candidates:

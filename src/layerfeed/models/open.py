@@ -16,6 +16,7 @@ from layerfeed.common.sizes import format_size
 from layerfeed.models.loading.adapter import apply_adapter, open_with_adapter
 from layerfeed.models.loading.draft import load_draft
 from layerfeed.models.loading.fingerprint import Fingerprint
+from layerfeed.models.loading.layout import module_tree, place
 from layerfeed.models.loading.skeleton import open_skeleton
 from layerfeed.models.running import patches
 from layerfeed.models.running.experts import route_experts
@@ -29,12 +30,10 @@ from layerfeed.pipeline.budget import Allocation
 from layerfeed.pipeline.devices.choice import open_device, warn_of_slow_bfloat16
 from layerfeed.pipeline.devices.free_memory import free_bytes, is_out_of_memory
 from layerfeed.pipeline.devices.interface import as_current
-from layerfeed.pipeline.disk_placement import choose_cached
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.traffic import traffic_per_token
 from layerfeed.storage.location import Location
-from layerfeed.weights.partition import ModuleTree, Partition
-from layerfeed.weights.placement import fit
+from layerfeed.weights.partition import Partition
 from layerfeed.weights.provider import WeightProvider, WeightState
 from layerfeed.weights.specs import Piece, WeightSpec, find_weights, replace_placeholders
 from layerfeed.weights.streamed import Streamed
@@ -55,7 +54,7 @@ def open_model(location: Location, settings: Settings) -> PreTrainedModel:
         draft = None
         if isinstance(settings.draft, Location):
             draft = load_draft(settings.draft, model, side_files, settings)
-        tree = ModuleTree(model, weights, settings)
+        tree = module_tree(model, weights, settings)
         partition, allocation = place(tree, source, _leaving_room_for(draft, settings))
         if source.cache:
             source.cache.claim()
@@ -97,14 +96,6 @@ def open_model(location: Location, settings: Settings) -> PreTrainedModel:
             source.loop.label,
         )
     return model
-
-
-def place(tree: ModuleTree, source: Source, settings: Settings) -> tuple[Partition, Allocation]:
-    """Decide what the device, the host and the disk will keep. Nothing is taken yet."""
-    partition, allocation = fit(tree, settings)
-    if settings.disk_cache:
-        choose_cached(source, partition.units, allocation, settings.disk_cache, settings.cache_dir)
-    return partition, allocation
 
 
 def _open_pipeline(
@@ -149,8 +140,6 @@ def _install(
 
 def _leaving_room_for(draft: Any, settings: Settings) -> Settings:
     """An automatic budget was worked out before the draft took its memory."""
-    name = "device_memory" if settings.device_memory else "host_memory"
-    if draft is None or (limit := getattr(settings, name)).explicit:
+    if draft is None:
         return settings
-    size = max(0, limit.size - draft.get_memory_footprint())
-    return replace(settings, **{name: replace(limit, size=size)})
+    return replace(settings, limits=settings.limits.leaving(draft.get_memory_footprint()))

@@ -7,20 +7,21 @@ from typing import Any, Literal
 import torch
 
 from layerfeed.storage.location import Location
-from layerfeed.weights.placement import Limit
+from layerfeed.weights.placement import Limits
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """`load_options` go to transformers' `from_pretrained`, and `overrides` to its configs."""
+    """The arguments of `from_pretrained`, checked.
+
+    `load_options` go to transformers' `from_pretrained`, and `overrides` to its configs.
+    """
 
     device: torch.device
     dtype: torch.dtype | str
-    host_memory: Limit
-    device_memory: Limit | None
+    limits: Limits
     disk_cache: int | Literal["auto"]
     cache_dir: str | os.PathLike[str] | None
-    exact: bool
     adapter: Location | None
     draft: Location | Literal["lookup"] | None
     progress: bool
@@ -32,3 +33,7 @@ class Settings:
     load_options: dict[str, Any]
     overrides: dict[str, Any]
     option_names: list[str]
+
+    @property
+    def exact(self) -> bool:
+        return self.limits.exact

@@ -13,8 +13,8 @@ from layerfeed.common.errors import OptionError
 from layerfeed.common.spread import spread
 from layerfeed.models.loading.adapter import open_with_adapter
 from layerfeed.models.loading.draft import open_draft
+from layerfeed.models.loading.layout import module_tree, place
 from layerfeed.models.loading.skeleton import open_skeleton
-from layerfeed.models.open import place
 from layerfeed.models.settings import Settings
 from layerfeed.models.speculation.costs import usual_gain
 from layerfeed.pipeline.budget import Allocation, Budget, Tier
@@ -25,7 +25,7 @@ from layerfeed.pipeline.traffic import Traffic, traffic, traffic_per_token
 from layerfeed.pipeline.units import Unit, picked_share, split_experts
 from layerfeed.planning.probes import PipelineProbe, Timing, Workload
 from layerfeed.storage.location import Location
-from layerfeed.weights.partition import ModuleTree, Partition
+from layerfeed.weights.partition import Partition
 from layerfeed.weights.placement import least_budget
 from layerfeed.weights.recipes.evaluation import evaluator_for, scratch_needed
 from layerfeed.weights.recipes.graph import Recipe, allocations_of, extents_of
@@ -63,7 +63,7 @@ def estimate(location: Location, settings: Settings) -> Estimate:
         source, side_files, _ = open_with_adapter(location, settings.adapter, cleanup)
         model = open_skeleton(source, side_files, settings)[0]
         warn_of_slow_bfloat16(settings.device, model.dtype)
-        tree = ModuleTree(model, find_weights(model), settings)
+        tree = module_tree(model, find_weights(model), settings)
         partition, allocation = place(tree, source, settings)
         recurring = [unit for unit in partition.units if unit.recurs] or partition.units
         streamed = allocation.streamed(recurring)
@@ -114,7 +114,7 @@ def estimate(location: Location, settings: Settings) -> Estimate:
         dtype=model.dtype,
         packed=source.packed is not None,
         model_bytes=sum(weight.stored_size for weight in tree.weights),
-        least=least_budget(tree, settings),
+        least=least_budget(tree, settings.limits),
         allocation=allocation,
         per_token=per_token,
         first_pass=first_pass,

@@ -81,3 +81,15 @@ async def read_json(store: Store, file: FileInfo) -> dict[str, Any]:
             f"{file.name} is not valid JSON: {error}. Correct it or download it again."
         ) from None
     return table
+
+
+def weight_file_names(
+    config: dict[str, Any], variant: str | None, use_safetensors: bool | None
+) -> list[str]:
+    """In the order in which transformers looks for them."""
+    if explicit := config.get("transformers_weights"):
+        return [check_relative(explicit, "config.json")]
+    mark = f".{variant}" if variant else ""
+    safe = [f"model{mark}.safetensors", f"model.safetensors.index{mark}.json"]
+    pickled = [f"pytorch_model{mark}.bin", f"pytorch_model.bin.index{mark}.json"]
+    return {True: safe, False: pickled, None: safe + pickled}[use_safetensors]

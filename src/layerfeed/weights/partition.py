@@ -1,95 +1,18 @@
 """Cutting a model into units no larger than a cap, from its module tree alone."""
 
-import contextlib
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
-from layerfeed.models.loading.experts import find_expert_layers
-from layerfeed.models.settings import Settings
 from layerfeed.pipeline.units import Unit, Use
 from layerfeed.weights.experts import ExpertLayer
+from layerfeed.weights.module_tree import ModuleTree, Node
 from layerfeed.weights.recipes.evaluation import scratch_needed
 from layerfeed.weights.recipes.graph import allocations_of, extents_of, is_quantized
 from layerfeed.weights.recipes.rows import row_granule, rows_of
-from layerfeed.weights.specs import Piece, WeightSpec, tensor_slots
+from layerfeed.weights.specs import Piece, WeightSpec
 
-_LISTS = (torch.nn.ModuleList, torch.nn.Sequential)
 # Kernels work on tiles of rows, and whole tiles round as they do in the whole matrix.
 _ROW_TILES = (64, 16, 4, 1)
-
-
-@dataclass
-class _Node:
-    """A module, with the weights that it alone holds and those that it is first to share."""
-
-    name: str
-    is_list: bool
-    own: list[WeightSpec] = field(default_factory=list)
-    shared: list[WeightSpec] = field(default_factory=list)
-    children: list["_Node"] = field(default_factory=list)
-
-    def weights(self) -> Iterator[WeightSpec]:
-        yield from self.own
-        for child in self.children:
-            yield from child.weights()
-
-    def descendants(self) -> Iterator["_Node"]:
-        for child in self.children:
-            yield child
-            yield from child.descendants()
-
-
-def _grow(
-    name: str, module: torch.nn.Module, weights: dict[int, WeightSpec], met: dict[WeightSpec, int]
-) -> _Node:
-    node = _Node(name, isinstance(module, _LISTS))
-    for _, _, tensor in tensor_slots(module):
-        if (weight := weights.get(id(tensor))) and weight.stored_size:
-            met[weight] = met.get(weight, 0) + 1
-            if len(weight.holders) == 1:
-                node.own.append(weight)
-            # A tied table is looked up at the start of a pass, and read whole as the head.
-            elif met[weight] == (len(weight.holders) if weight.is_embedding else 1):
-                node.shared.append(weight)
-    for key, child in module._modules.items():
-        if child is not None:
-            node.children.append(_grow(f"{name}.{key}".lstrip("."), child, weights, met))
-    return node
-
-
-def _prelude_modules(model: Any) -> set[torch.nn.Module]:
-    """The encoders and towers that `generate` runs once, before its first token."""
-    if not model.can_generate():
-        return set()
-    modalities = ["image", "audio", *([None] if model.config.is_encoder_decoder else [])]
-    stacks = []
-    for modality in modalities:
-        with contextlib.suppress(TypeError, AttributeError):  # Some models have their own lookup.
-            stacks.append(model.get_encoder(modality) if modality else model.get_encoder())
-    stacks = [
-        s for s in stacks if isinstance(s, torch.nn.Module) and s not in (model, model.base_model)
-    ]
-    return {module for stack in stacks for module in stack.modules()}
-
-
-class ModuleTree:
-    """`dense_root` and `dense` leave out the experts that can be read by routing."""
-
-    def __init__(
-        self, model: torch.nn.Module, weights: dict[int, WeightSpec], settings: Settings
-    ) -> None:
-        self.prelude = _prelude_modules(model)
-        self.weights = [weight for weight in weights.values() if weight.stored_size]
-        self.expert_layers = find_expert_layers(model, weights, settings)
-        self.routed = {weight for layer in self.expert_layers for weight in layer.recipes}
-        self.dense = [weight for weight in self.weights if weight not in self.routed]
-        self.root = _grow("", model, weights, {})
-        others = {key: weight for key, weight in weights.items() if weight not in self.routed}
-        self.dense_root = _grow("", model, others, {}) if self.routed else self.root
 
 
 class Partition:
@@ -107,7 +30,7 @@ class Partition:
         self.pieces: dict[WeightSpec, list[Piece]] = {}
         self.pieces_of_unit: dict[Unit, list[Piece]] = {}
         self._cap, self._whole_matrices = cap, whole_matrices
-        self._prelude = tree.prelude
+        self._run_once = tree.run_once
         self._companion: Unit | None = None
         self.entries: dict[str, Piece] = {}  # For a block, a piece of the unit that it uses first.
         self.experts: dict[ExpertLayer, list[Unit]] = {}
@@ -133,7 +56,7 @@ class Partition:
             )
         self.experts[layer] = self.units[-layer.count :]
 
-    def _divide_outside_blocks(self, node: _Node, *, is_root: bool = False) -> None:
+    def _divide_outside_blocks(self, node: Node, *, is_root: bool = False) -> None:
         family = [node, *node.descendants()]
         has_table = any(weight.is_embedding for weight in node.weights())
         if not (is_root or has_table or any(member.is_list for member in family)):
@@ -149,7 +72,7 @@ class Partition:
             else:
                 self._divide_outside_blocks(child)
 
-    def _divide_block(self, node: _Node) -> None:
+    def _divide_block(self, node: Node) -> None:
         weights, first = list(node.weights()), len(self.units)
         small = [weight for weight in weights if weight.recipe.meta.ndim < 2]
         if not self._fits(weights) and self._fits(small):
@@ -160,7 +83,7 @@ class Partition:
             self.entries[node.name] = self.pieces_of_unit[self.units[first]][0]
         self._companion = None
 
-    def _divide_module(self, node: _Node) -> None:
+    def _divide_module(self, node: Node) -> None:
         if self._fits(
             weights := [weight for weight in node.weights() if weight not in self.pieces]
         ):
@@ -209,7 +132,7 @@ class Partition:
             )
 
     def _use_of(self, weight: WeightSpec) -> Use:
-        once = all(module in self._prelude for module, _ in weight.holders)
+        once = all(module in self._run_once for module, _ in weight.holders)
         return Use.ONCE if once else Use.EVERY_PASS
 
     def _add(

@@ -1,85 +1,136 @@
 """Choosing the units and their places, for a budget."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Self
 
 from layerfeed.common.errors import OptionError
 from layerfeed.common.sizes import format_size
-from layerfeed.models.settings import Settings
 from layerfeed.pipeline import budget as budgets
 from layerfeed.pipeline.budget import Allocation, Budget
 from layerfeed.weights.kernels.upcast import HALF, LARGEST_TILE
-from layerfeed.weights.partition import ModuleTree, Partition
+from layerfeed.weights.module_tree import ModuleTree
+from layerfeed.weights.partition import Partition
 
 # Finer slices than these would cost many requests and save little.
-_SLICES_OF_LARGEST, _SMALLEST_CAP, _LARGEST_LEAST_CAP = 8, 16 << 10, 8 << 20
+_SLICES_OF_LARGEST = 8
+_SMALLEST_CAP = 16 << 10
+_LARGEST_LEAST_CAP = 8 << 20
 
 
-def least_cap(tree: ModuleTree, *, exact: bool) -> int:
-    """There is no use in units smaller than the largest weight that cannot be sliced."""
-    largest = max(weight.size for weight in tree.dense)
-    whole = [
-        weight.size
-        for weight in tree.dense
-        if not (weight.only_looked_up if exact else weight.has_rows)
-    ]
-    return max([min(max(largest // _SLICES_OF_LARGEST, _SMALLEST_CAP), _LARGEST_LEAST_CAP), *whole])
+@dataclass(frozen=True)
+class Limit:
+    """The memory that weights may take in one place.
+
+    A limit that the user did not make `explicit` gives way to the least that works.
+    """
+
+    size: int | Literal["min"]
+    explicit: bool = True
+
+    def leaving(self, taken: int) -> Self:
+        """An automatic limit shrinks by what something else has taken since it was worked out."""
+        if self.explicit or self.size == "min":
+            return self
+        return replace(self, size=max(0, self.size - taken))
 
 
-def least_budget(tree: ModuleTree, settings: Settings) -> Budget:
-    return _finest(tree, settings)[1].total
+@dataclass(frozen=True)
+class Limits:
+    """What a placement must respect. `device` is None when the CPU computes.
+
+    With `exact`, matrices stay whole. `least_cap` is the size of a unit at the least memory, and
+    by default it follows from the model.
+    """
+
+    host: Limit
+    device: Limit | None = None
+    exact: bool = False
+    least_cap: int | None = None
+
+    def leaving(self, taken: int) -> Self:
+        """Leave room for `taken` bytes where the computing is."""
+        if self.device:
+            return replace(self, device=self.device.leaving(taken))
+        return replace(self, host=self.host.leaving(taken))
 
 
-def _finest(tree: ModuleTree, settings: Settings) -> tuple[Partition, Allocation]:
-    cap = least_cap(tree, exact=settings.exact)
-    partition = Partition(tree, cap, whole_matrices=settings.exact)
-    allocation = budgets.least(partition.units, on_device=settings.device_memory is not None)
-    is_half = any(weight.recipe.meta.dtype in HALF for weight in tree.weights)
-    upcasts = is_half and settings.device_memory is None and not settings.exact
-    return partition, replace(allocation, tile=min(cap, LARGEST_TILE) if upcasts else 0)
+def least_budget(tree: ModuleTree, limits: Limits) -> Budget:
+    """The least memory in which the model runs."""
+    _, allocation = _finest(tree, limits)
+    return allocation.total
 
 
-def fit(tree: ModuleTree, settings: Settings) -> tuple[Partition, Allocation]:
-    finest, floor = _finest(tree, settings)
-    device, exact = settings.device_memory, settings.exact
-    budget = Budget(
-        _resolve("host_memory", settings.host_memory, floor.total.host, exact),
-        _resolve("device_memory", device, floor.total.device or 0, exact) if device else None,
-    )
-    if budget == floor.total:
+def fit(tree: ModuleTree, limits: Limits) -> tuple[Partition, Allocation]:
+    """Cut the model into units, and keep as many of them as the limits allow."""
+    finest, floor = _finest(tree, limits)
+    host = _bytes_allowed("host_memory", limits.host, floor.total.host, exact=limits.exact)
+    device = None
+    if limits.device:
+        least = floor.total.device or 0
+        device = _bytes_allowed("device_memory", limits.device, least, exact=limits.exact)
+    if Budget(host, device) == floor.total:
         return finest, floor
-    budget = replace(budget, host=budget.host - floor.tile)
-    partition, allocation = _spend(tree, finest, budget, exact=exact)
+    partition, allocation = _spend(tree, finest, Budget(host - floor.tile, device), limits)
     return partition, replace(allocation, tile=floor.tile)
 
 
+def _least_cap(tree: ModuleTree, limits: Limits) -> int:
+    """The size of a unit at the least memory."""
+    if limits.least_cap:
+        return limits.least_cap
+    largest = max(weight.size for weight in tree.dense)
+    cap = min(max(largest // _SLICES_OF_LARGEST, _SMALLEST_CAP), _LARGEST_LEAST_CAP)
+    # There is no use in units smaller than the largest weight that cannot be sliced.
+    for weight in tree.dense:
+        can_be_sliced = weight.only_looked_up if limits.exact else weight.has_rows
+        if not can_be_sliced:
+            cap = max(cap, weight.size)
+    return cap
+
+
+def _finest(tree: ModuleTree, limits: Limits) -> tuple[Partition, Allocation]:
+    """The smallest units, one at a time."""
+    cap = _least_cap(tree, limits)
+    partition = Partition(tree, cap, whole_matrices=limits.exact)
+    allocation = budgets.least(partition.units, on_device=limits.device is not None)
+    is_half = any(weight.recipe.meta.dtype in HALF for weight in tree.weights)
+    may_upcast = is_half and limits.device is None and not limits.exact
+    tile = min(cap, LARGEST_TILE) if may_upcast else 0
+    return partition, replace(allocation, tile=tile)
+
+
 def _spend(
-    tree: ModuleTree, finest: Partition, budget: Budget, *, exact: bool
+    tree: ModuleTree, finest: Partition, budget: Budget, limits: Limits
 ) -> tuple[Partition, Allocation]:
-    floor_cap = least_cap(tree, exact=exact)
-    size = sum(weight.stored_size for weight in tree.weights)
-    # A cast may halve the size. Quantized weights take room to expand, so they are cut up anyway.
+    """Keep the whole model if it fits, and else take the largest units that work."""
+    least_cap = _least_cap(tree, limits)
+    model_size = sum(weight.stored_size for weight in tree.weights)
+    # Quantized weights take room to dequantize, so they are cut up even if they fit.
     is_plain = not any(weight.is_quantized for weight in tree.weights)
-    if is_plain and (budget.device or budget.host) >= size // 2:
-        whole = Partition(tree, max(floor_cap, size // 6), whole_matrices=True, routing=False)
+    may_fit = (budget.device or budget.host) >= model_size // 2  # A cast may halve the size.
+    if is_plain and may_fit:
+        cap = max(least_cap, model_size // 6)
+        whole = Partition(tree, cap, whole_matrices=True, routing=False)
         if allocation := budgets.keep_all(whole.units, budget):
             return whole, allocation
 
-    size = sum(weight.stored_size for weight in tree.dense)
-    ring = budgets.ring_size(min(budget.host, budget.device or budget.host), size)
+    dense_size = sum(weight.stored_size for weight in tree.dense)
+    ring = budgets.ring_size(min(budget.host, budget.device or budget.host), dense_size)
     cap = ring // budgets.UNITS_IN_A_RING
     while True:
-        coarse = cap > floor_cap
-        partition = Partition(tree, cap, whole_matrices=exact) if coarse else finest
-        units = partition.units
-        if allocation := (
-            is_plain and not tree.routed and budgets.keep_all(units, budget)
-        ) or budgets.keep_some(units, budget):
+        partition = finest
+        if cap > least_cap:
+            partition = Partition(tree, cap, whole_matrices=limits.exact)
+        allocation = None
+        if is_plain and not tree.routed:
+            allocation = budgets.keep_all(partition.units, budget)
+        allocation = allocation or budgets.keep_some(partition.units, budget)
+        if allocation:
             return partition, allocation
         cap //= 2
 
 
-def _resolve(option: str, limit: Limit, least: int, exact: bool) -> int:
+def _bytes_allowed(option: str, limit: Limit, least: int, *, exact: bool) -> int:
     if limit.size == "min" or (limit.size < least and not limit.explicit):
         return least
     if limit.size < least:
@@ -89,11 +140,3 @@ def _resolve(option: str, limit: Limit, least: int, exact: bool) -> int:
             f'({format_size(least)}). Pass {option}={least} or more, or "min".{why}'
         )
     return limit.size
-
-
-@dataclass(frozen=True)
-class Limit:
-    """What the user allows. One that was not `explicit` by them gives way to the least that works."""
-
-    size: int | Literal["min"]
-    explicit: bool = True

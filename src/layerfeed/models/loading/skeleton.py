@@ -12,12 +12,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
-from layerfeed.checkpoint.index import (
-    Checkpoint,
-    read_checkpoint,
-    read_config,
-    weight_file_names,
-)
+from layerfeed.checkpoint.index import Checkpoint, read_checkpoint, read_config
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import CheckpointError, LayerfeedError
@@ -25,6 +20,7 @@ from layerfeed.models.loading.config import Architecture, find_architecture
 from layerfeed.models.loading.mismatch import explain_mismatch
 from layerfeed.models.settings import Settings
 from layerfeed.pipeline.reader import Reader
+from layerfeed.storage.files import weight_file_names
 from layerfeed.weights.quantized import schemes
 from layerfeed.weights.quantized.builder import QuantizedBuilder
 from layerfeed.weights.recipes import reading

@@ -33,7 +33,7 @@ PATIENCE_VARIABLE = "LAYERFEED_RETRY_SECONDS"
 _PATIENCE_SECONDS = 45.0
 _FIRST_CONTACT_SECONDS = 3.0  # A store that has never answered is more likely mistyped than down.
 _SILENCE_SECONDS = 15.0
-_SLOWEST_BYTES_PER_SECOND = 200_000  # For stores that report no heartbeat.
+_SLOWEST_BYTES_PER_SECOND = 200_000  # For stores that report no progress.
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 8.0
 _LONGEST_PAUSE, _MOST_PAUSES = 900.0, 8
 # The least silence after which a read gets a second request.
@@ -207,7 +207,7 @@ class RetryingStore:
         return max(_WHEN_ALONE, 3 * usual)
 
     async def _with_retries(
-        self, what: str, call: Callable[[], Awaitable[T]], heartbeat: Callable[[], int] = lambda: 0
+        self, what: str, call: Callable[[], Awaitable[T]], progress: Callable[[], int] = lambda: 0
     ) -> T:
         began = failing_since = time.monotonic()
         failures = pauses = reached = 0
@@ -230,8 +230,8 @@ class RetryingStore:
                 self._answered = True
                 return result
 
-            if heartbeat() > reached:
-                failing_since, failures, reached = time.monotonic(), 0, heartbeat()
+            if progress() > reached:
+                failing_since, failures, reached = time.monotonic(), 0, progress()
             failures += 1
             pauses += self._apply_throttle(fault)
             patience = self._patience

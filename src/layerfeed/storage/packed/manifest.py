@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 
 import xxhash
 
-from layerfeed.checkpoint.index import weight_file_names
 from layerfeed.common.errors import CheckpointError
-from layerfeed.storage.files import check_relative
+from layerfeed.storage.files import check_relative, weight_file_names
 
 MANIFEST = "layerfeed-pack.json"
 FORMAT, VERSION = "layerfeed-pack", 1

@@ -119,7 +119,7 @@ class Codec(NamedTuple):
     A format whose product is not that of its expanded matrix has `linear(x, parts, shape, bias)`.
     """
 
-XXable[[Parts, torch.Size], torch.Tensor]
+    dequantize: Callable[[Parts, torch.Size], torch.Tensor]
     linear: Callable[[torch.Tensor, Parts, torch.Size, Any], torch.Tensor] | None = None
 
 
