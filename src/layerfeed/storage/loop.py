@@ -14,7 +14,7 @@ from layerfeed.storage.location import Location
 from layerfeed.storage.network.retry import RetryingStore
 from layerfeed.storage.registry import open_store
 from layerfeed.storage.urls import redact
-from layerfeed.storage.workers import Workers
+from layerfeed.storage.workers import StoreThread, Workers
 
 T = TypeVar("T")
 _CLOSE_SECONDS = 10.0
@@ -31,7 +31,7 @@ class StoreLoop:
         self._closing = threading.Lock()
         self._loop = asyncio.new_event_loop()
         self._stop = asyncio.Event()
-        self._thread = threading.Thread(target=self._serve, name="layerfeed-loop", daemon=True)
+        self._thread = StoreThread(target=self._serve, name="layerfeed-loop", daemon=True)
         self._thread.start()
         try:
             self.store = self.run(self._open(location))
@@ -42,6 +42,14 @@ class StoreLoop:
     @property
     def forked(self) -> bool:
         return os.getpid() != self._process
+
+    def is_own_thread(self) -> bool:
+        """Whether the caller is a loop's thread or a worker, and so must not wait for this loop.
+
+        The garbage collector may close a model on any thread. The threads of this loop would wait
+        for themselves. Those of another model's loop count too: waiting would hold up its reads.
+        """
+        return isinstance(threading.current_thread(), StoreThread)
 
     def check_usable(self) -> None:
         if self.forked:
@@ -89,6 +97,7 @@ class StoreLoop:
             raise
 
     def close(self) -> None:
+        """Cancel every read and close the store. Waits for that, unless `is_own_thread`."""
         if self.forked:
             return
         with self._closing:
@@ -96,8 +105,7 @@ class StoreLoop:
                 return
             self.closed = True
             self._loop.call_soon_threadsafe(self._stop.set)
-        # The garbage collector may run this on any thread, and ours cannot wait for themselves.
-        if not threading.current_thread().name.startswith("layerfeed-"):
+        if not self.is_own_thread():
             self._thread.join(_CLOSE_SECONDS)
 
     async def _open(self, location: Location) -> RetryingStore:

@@ -13,6 +13,13 @@ T = TypeVar("T")
 _JOIN_SECONDS = 1.0
 
 
+class StoreThread(threading.Thread):
+    """A thread that reads depend on: a store's event loop, or a worker.
+
+    It must never wait for a store to close. `StoreLoop.is_own_thread` knows it by this class.
+    """
+
+
 class Workers:
     """A pool that grows with demand; callers bound the demand.
 
@@ -23,7 +30,7 @@ class Workers:
     def __init__(self, name: str) -> None:
         self._name = name
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
+        self._threads: list[StoreThread] = []
         self._idle = threading.Semaphore(0)
 
     async def run(self, call: Callable[[], T], must_wait: Callable[[], bool] = lambda: True) -> T:
@@ -35,7 +42,7 @@ class Workers:
         job: Future[T] = Future()
         job.set_running_or_notify_cancel()
         if not self._idle.acquire(blocking=False):
-            thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+            thread = StoreThread(target=self._serve, name=self._name, daemon=True)
             thread.start()
             self._threads.append(thread)
         self._jobs.put((call, job))
