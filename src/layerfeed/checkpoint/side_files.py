@@ -1,6 +1,5 @@
 """The small files beside the weights, put where transformers can open them."""
 
-import codecs
 import json
 import re
 import shutil
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from layerfeed.checkpoint.source import Source
+from layerfeed.common import text
 from layerfeed.common.errors import ChangedError, CheckpointError
 from layerfeed.storage.extents import read_bytes
 from layerfeed.storage.file_types import check_file_type
@@ -19,7 +19,7 @@ from layerfeed.storage.files import (
     check_relative,
     for_each,
     list_if_possible,
-    read_json,
+    read_json_text,
     stat_if_present,
 )
 from layerfeed.storage.location import Location
@@ -54,10 +54,14 @@ def open_source(location: Location, cleanup: ExitStack) -> tuple[Source, "SideFi
     return source, side_files
 
 
-def _as_utf8(text: bytearray) -> bytearray:
-    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return bytearray(text.decode("utf-16", "replace"), "utf-8")
-    return text.removeprefix(codecs.BOM_UTF8)
+def _as_utf8(name: str, data: bytearray) -> bytes:
+    """The text as transformers needs it: in UTF-8, and without a byte order mark."""
+    try:
+        return text.encode(text.decode(data))
+    except UnicodeError as error:
+        raise CheckpointError(
+            f"{name} is not valid text: {error}. Save it as UTF-8, or download it again."
+        ) from None
 
 
 class SideFiles:
@@ -128,9 +132,9 @@ class SideFiles:
             self.fetch(wanted)
             seen |= wanted
             for path in [self.folder / name for name in wanted]:
-                text = path.read_text("utf-8", "replace") if path.exists() else ""
+                code = text.decode(path.read_bytes(), "replace") if path.exists() else ""
                 wanted |= {
-                    f"{name.replace('.', '/')}.py" for name in _RELATIVE_IMPORT.findall(text)
+                    f"{name.replace('.', '/')}.py" for name in _RELATIVE_IMPORT.findall(code)
                 }
 
     def fetch_tokenizer_code(self) -> None:
@@ -150,8 +154,10 @@ class SideFiles:
         store = self._source.files
         if not (file := await stat_if_present(store, check_relative(name, "The checkpoint"))):
             return
-        if name.endswith(".json"):  # Written again, because transformers refuses a BOM.
-            self.write_json(name, await read_json(store, file))
+        if name.endswith(".json"):
+            content = await read_json_text(store, file)
+            # In JSON, the backslash form of a lone surrogate means the same.
+            self._write(name, content.encode("utf-8", "backslashreplace"))
             return
         if file.size > MAX_JSON_BYTES:
             raise CheckpointError(f"{name} is over the limit of 200 MB. Remove it from the folder.")
@@ -163,8 +169,9 @@ class SideFiles:
             self.impostors.append(str(error))
             return
         if name.endswith((".txt", ".jinja")):
-            data = _as_utf8(data)
-        self._write(name, data)
+            self._write(name, _as_utf8(name, data))
+        else:
+            self._write(name, data)
 
     def _write(self, name: str, data: bytes | bytearray) -> None:
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)

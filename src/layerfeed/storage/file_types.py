@@ -1,16 +1,17 @@
 """Files that turn up where a checkpoint's own should be."""
 
 from layerfeed.common.errors import CheckpointError
+from layerfeed.common.text import decode
 
 
 def check_file_type(name: str, start: bytes | bytearray) -> None:
     """Raise if the first bytes show the file to be something else altogether."""
-    text = bytes(start).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    text = decode(start, errors="replace").lstrip().lower()
     if not start:
         found = "is empty. Download it again"
-    elif text.startswith(b"version https://git-lfs"):
+    elif text.startswith("version https://git-lfs"):
         found = "is a Git LFS pointer, not the file itself. Run `git lfs pull`"
-    elif text.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<?xml")):
+    elif text.startswith(("<!doctype", "<html", "<head", "<body", "<?xml")):
         found = "is an HTML or XML page, probably a login or error page. Download it again"
     elif start.startswith(b"GGUF"):
         found = "is a GGUF file. Run it with llama.cpp, or use the model's safetensors checkpoint"

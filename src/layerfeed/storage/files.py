@@ -11,6 +11,7 @@ from layerfeed.common.errors import (
     MissingFileError,
     StoreError,
 )
+from layerfeed.common.text import decode_json
 from layerfeed.storage.extents import read_bytes
 from layerfeed.storage.file_types import check_file_type
 from layerfeed.storage.protocol import FileInfo, Store
@@ -66,6 +67,18 @@ def check_relative(name: object, named_by: str) -> str:
 
 
 async def read_json(store: Store, file: FileInfo) -> dict[str, Any]:
+    """The object in a JSON file."""
+    _, content = await _read_json(store, file)
+    return content
+
+
+async def read_json_text(store: Store, file: FileInfo) -> str:
+    """The text of a file, once it is known to hold a JSON object."""
+    text, _ = await _read_json(store, file)
+    return text
+
+
+async def _read_json(store: Store, file: FileInfo) -> tuple[str, dict[str, Any]]:
     if file.size > MAX_JSON_BYTES:
         raise CheckpointError(
             f"{file.name} has {file.size} bytes, over the limit of 200 MB. Check that it is the "
@@ -74,13 +87,15 @@ async def read_json(store: Store, file: FileInfo) -> dict[str, Any]:
     data = await read_bytes(store, file, 0, file.size)
     check_file_type(file.name, data[:256])
     try:
-        if not isinstance(table := json.loads(data), dict):  # Detects a BOM, and UTF-16.
+        text = decode_json(data)
+        content = json.loads(text)
+        if not isinstance(content, dict):
             raise ValueError("it is not an object")
     except (ValueError, RecursionError) as error:
         raise CheckpointError(
             f"{file.name} is not valid JSON: {error}. Correct it or download it again."
         ) from None
-    return table
+    return text, content
 
 
 def weight_file_names(

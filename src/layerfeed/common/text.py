@@ -1,0 +1,40 @@
+"""Turning bytes into text. No other file chooses an encoding.
+
+Text is UTF-8, unless a byte order mark says that it is UTF-16, as Windows tools write it. The
+mark is dropped, and line ends stay as they are. A byte that is not valid UTF-8 becomes a lone
+surrogate, so the caller can refuse one line and go on. Damaged UTF-16 raises `UnicodeDecodeError`.
+"""
+
+import io
+import json
+from collections.abc import Iterator
+
+_ERRORS = "surrogateescape"
+_MARK_SIZE = 3
+
+
+def decode(data: bytes | bytearray, errors: str = _ERRORS) -> str:
+    """The text of a whole file. With `errors="replace"`, any bytes at all will do."""
+    return data.decode(_encoding_of(data), errors)
+
+
+def decode_lines(file: io.BufferedReader) -> Iterator[str]:
+    """The lines of a file of any size, each with its line end. Only a line feed ends a line."""
+    encoding = _encoding_of(file.peek(_MARK_SIZE))
+    return io.TextIOWrapper(file, encoding, _ERRORS, newline="\n")
+
+
+def decode_json(data: bytes | bytearray) -> str:
+    """The text that `json.loads` sees in these bytes. JSON needs no mark to be UTF-16 or UTF-32."""
+    return data.decode(json.detect_encoding(data), "surrogatepass")
+
+
+def encode(text: str) -> bytes:
+    """Decoded text as UTF-8, with the bytes that were not valid put back as they were."""
+    return text.encode("utf-8", _ERRORS)
+
+
+def _encoding_of(start: bytes | bytearray) -> str:
+    # Given exactly three bytes, the function goes by the mark alone. Given two or four, it also
+    # takes a zero byte for a sign of UTF-16, and a vocabulary may well begin with one.
+    return json.detect_encoding(start[:_MARK_SIZE].ljust(_MARK_SIZE))
