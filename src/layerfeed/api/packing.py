@@ -8,22 +8,18 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from layerfeed.checkpoint.file_names import weight_file_names
 from layerfeed.checkpoint.index import Checkpoint, read_checkpoint, read_config
+from layerfeed.checkpoint.json_files import MAX_JSON_BYTES
 from layerfeed.checkpoint.packing import writer
-from layerfeed.checkpoint.side_files import SideFiles, open_source
-from layerfeed.checkpoint.source import Source
+from layerfeed.checkpoint.side_files import SideFiles
+from layerfeed.checkpoint.source import Source, open_source
 from layerfeed.common.errors import CheckpointError, DeniedError, OptionError
 from layerfeed.common.progress import byte_bar, wants_progress
 from layerfeed.common.sizes import format_size
 from layerfeed.storage.backends.local import LocalStore
 from layerfeed.storage.destination import Destination
-from layerfeed.storage.files import (
-    MAX_JSON_BYTES,
-    check_relative,
-    for_each,
-    stat_if_present,
-    weight_file_names,
-)
+from layerfeed.storage.files import check_relative, for_each, stat_if_present
 from layerfeed.storage.location import Location
 from layerfeed.storage.protocol import FileInfo
 
@@ -145,8 +141,8 @@ def checkpoint_files(
         side_files.fetch_code(config.get("auto_map") or {})
         side_files.fetch_tokenizer_code()
         names = side_files.names()
-        for impostor in side_files.impostors if warn else ():
-            log.warning("Left out: %s", impostor)
+        for rejection in side_files.rejections if warn else ():
+            log.warning("Left out: %s", rejection)
     weights = {file.name for file in checkpoint.files}
     others = sorted(name for name in set(names) - weights if not re.search(r"(^|/)\..*/", name))
     small = [name for name in others if _travels(name)]

@@ -12,7 +12,7 @@ from layerfeed.common.errors import CheckpointError
 from layerfeed.storage.extents import Extent, read_bytes
 from layerfeed.storage.packed.manifest import PlainEntry
 from layerfeed.storage.packed.parts import damaged
-from layerfeed.storage.protocol import FileInfo
+from layerfeed.storage.protocol import FileInfo, KnowsDigests
 
 BATCH_BYTES, BATCHES_AHEAD = 4 << 20, 16
 
@@ -34,7 +34,7 @@ class FileCheck:
             for part in source.packed.manifest.packed[file.name].parts:
                 error = damaged(part.name, "it does not decode to the bytes that were packed")
                 self._runs.append(_Run(part.raw_size, xxhash.xxh3_64(), part.raw_checksum, error))
-        elif expected := getattr(source.loop.store.inner, "sha256", {}).get(file.name):
+        elif expected := _published_sha256(source, file):
             error = CheckpointError(
                 f"{file.name} does not have the SHA-256 that the Hub lists. "
                 "Check any mirror or proxy on the way, and run the command again."
@@ -51,6 +51,11 @@ class FileCheck:
             run.left -= len(piece)
             if not run.left and self._runs.popleft().digest.hexdigest() != run.expected:
                 raise run.error
+
+
+def _published_sha256(source: Source, file: FileInfo) -> str | None:
+    store = source.loop.store.inner
+    return store.sha256_of(file.name) if isinstance(store, KnowsDigests) else None
 
 
 def stream_file(source: Source, file: FileInfo) -> Iterator[bytearray]:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from layerfeed.checkpoint.file_names import JOURNAL
+from layerfeed.checkpoint.json_files import read_json
 from layerfeed.checkpoint.safetensors import read_safetensors
 from layerfeed.checkpoint.tensors import TensorEntry
 from layerfeed.checkpoint.torch_pickle import read_torch_pickle
@@ -12,14 +14,7 @@ from layerfeed.common.errors import (
     MissingFileError,
     StoreError,
 )
-from layerfeed.storage.files import (
-    JOURNAL,
-    check_relative,
-    for_each,
-    list_if_possible,
-    read_json,
-    stat_if_present,
-)
+from layerfeed.storage.files import check_relative, for_each, list_if_possible, stat_if_present
 from layerfeed.storage.protocol import FileInfo, Store
 
 MAX_TENSORS = 2_000_000

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
+from layerfeed.checkpoint.file_types import check_file_type
 from layerfeed.checkpoint.tensors import TensorEntry
 from layerfeed.common.errors import CheckpointError
 from layerfeed.storage.extents import Extent, read_bytes
-from layerfeed.storage.file_types import check_file_type
 from layerfeed.storage.protocol import FileInfo, Store
 
 MAX_HEADER_BYTES = 100_000_000

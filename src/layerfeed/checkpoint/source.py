@@ -1,95 +1,131 @@
-"""The way from a range of a checkpoint to its bytes: unpacking, then the cache, then the store."""
+"""An open checkpoint, and the way from a range of it to its bytes.
+
+A read goes through up to three stages: the decoder of a packed copy, the disk cache, the store.
+"""
 
 import logging
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
+from layerfeed.checkpoint.file_names import conflict_error, conflicting_names
+from layerfeed.checkpoint.json_files import read_json
+from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.common.errors import UnreachableError
 from layerfeed.common.timeline import Timeline
 from layerfeed.storage.extents import Extent
-from layerfeed.storage.files import for_each, read_json, stat_if_present
+from layerfeed.storage.files import for_each, stat_if_present
+from layerfeed.storage.location import Location
 from layerfeed.storage.loop import StoreLoop
-from layerfeed.storage.packed.manifest import MANIFEST, Manifest, holds_both
-from layerfeed.storage.protocol import PAGE, FileInfo, LocalFile, Store
+from layerfeed.storage.packed.manifest import MANIFEST, Manifest
+from layerfeed.storage.protocol import PAGE, CanGoOffline, FileInfo, LocalFile, Store
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Most models need neither, and their libraries take time to import.
     from layerfeed.storage.cache.disk_cache import DiskCache
     from layerfeed.storage.packed.store import PackedStore
-
 
 log = logging.getLogger("layerfeed")
 
 
+def open_source(location: Location, cleanup: ExitStack) -> tuple["Source", SideFiles]:
+    """Open the checkpoint at a location. `cleanup` closes it and removes its side files."""
+    loop = StoreLoop(location)
+    cleanup.callback(loop.close)
+    source = Source(loop)
+    loop.run(source.connect())
+    packed_with = list(source.packed.manifest.plain) if source.packed else None
+    side_files = SideFiles(loop, source.files, packed_with)
+    cleanup.callback(side_files.remove)
+    return source, side_files
+
+
 class Source:
-    """`files` is the checkpoint as it was published, whether or not it has been packed since."""
+    """Reads the weights of one checkpoint, and counts what it fetches from the store."""
 
     def __init__(self, loop: StoreLoop) -> None:
         self.loop = loop
         self.timeline = Timeline()
         self.packed: PackedStore | None = None
-        self.cache: DiskCache | None = None
         self.bytes_read = 0
         self.requests = 0
+        self._cache: DiskCache | None = None
 
     @property
     def files(self) -> Store:
+        """The checkpoint as it was published, whether or not it has been packed since.
+
+        It is for headers and small files: its reads pass by the disk cache and the counters.
+        """
         return self.packed or self.loop.store
 
-    async def connect(self) -> None:
-        store = self.loop.store
-        try:
-            file = await stat_if_present(store, MANIFEST)
-        except UnreachableError:
-            if not (commit := getattr(store.inner, "go_offline", lambda: None)()):
-                raise
-            log.warning("The Hub cannot be reached. Using commit %s from the Hub cache.", commit)
-            file = await stat_if_present(store, MANIFEST)
-        if file:
-            manifest = Manifest.parse(await read_json(store, file), self.loop.label)
-            rivals = await for_each(manifest.conflicting_names(), partial(stat_if_present, store))
-            if rival := next(filter(None, rivals), None):
-                raise holds_both(self.loop.label, rival.name)
-            from layerfeed.storage.packed.store import PackedStore
+    @property
+    def cache(self) -> "DiskCache | None":
+        return self._cache
 
-            self.packed = PackedStore(store, manifest, self.loop.workers, self.timeline)
+    def use_cache(self, cache: "DiskCache") -> None:
+        """Send the reads of weights through this disk cache from now on."""
+        self._cache = cache
+
+    def detach_cache(self) -> "DiskCache | None":
+        """Read straight from the store from now on, and return the cache that was in use."""
+        cache = self._cache
+        self._cache = None
+        return cache
+
+    async def connect(self) -> None:
+        """Make the first request, and learn from it whether this is a packed copy."""
+        file = await self._find_manifest()
+        if file is None:
+            return
+        from layerfeed.storage.packed.store import PackedStore
+
+        store = self.loop.store
+        manifest = Manifest.parse(await read_json(store, file), self.loop.label)
+        conflicts = await for_each(conflicting_names(manifest), partial(stat_if_present, store))
+        for conflict in conflicts:
+            if conflict:
+                raise conflict_error(self.loop.label, conflict.name)
+        self.packed = PackedStore(store, manifest, self.loop.workers, self.timeline)
 
     def is_packed(self, file: FileInfo) -> bool:
         return self.packed is not None and file.name in self.packed.manifest.packed
 
     def cut(self, extent: Extent, chunk_size: int) -> Iterator[Extent]:
-        """Chunks of about equal size that meet where pages, or frames, do."""
-        file, offset, size = extent
-        count = -(-size // chunk_size)
+        """Cut a range into chunks of about equal size, which meet where pages or frames do."""
+        count = -(-extent.size // chunk_size)
+        start = extent.offset
         for number in range(1, count + 1):
-            stop = extent.offset + size * number // count
+            stop = extent.offset + extent.size * number // count
             if number < count:
-                packed = self.packed if self.is_packed(file) else None
-                stop = packed.frame_start(file, stop) if packed else stop // PAGE * PAGE
-            if stop > offset:
-                yield Extent(file, offset, stop - offset)
-                offset = stop
+                stop = self._boundary_before(extent.file, stop)
+            if stop > start:
+                yield Extent(extent.file, start, stop - start)
+                start = stop
 
     def stored(self, extent: Extent) -> list[Extent]:
-        return (
-            self.packed.stored(extent) if self.packed and self.is_packed(extent.file) else [extent]
-        )
+        """The ranges of the store's own files that must be fetched to read this range."""
+        if self.packed and self.is_packed(extent.file):
+            return self.packed.stored(extent)
+        return [extent]
 
     def is_on_disk(self, extent: Extent) -> bool:
+        """Whether reading the range now would need no network."""
         if isinstance(extent.file, LocalFile):
             return True
-        return self.cache is not None and all(map(self.cache.has, self.stored(extent)))
+        return self._cache is not None and all(map(self._cache.has, self.stored(extent)))
 
     async def read_into(self, extent: Extent, buffer: memoryview) -> None:
+        """Fill the buffer with a range of the checkpoint as it was published."""
         if self.packed and self.is_packed(extent.file):
-            forget = self.cache.forget if self.cache else None
+            forget = self._cache.forget if self._cache else None
             await self.packed.decode_into(extent, buffer, self._read_stored, forget)
         else:
             await self._read_stored(extent, buffer)
 
     async def _read_stored(self, extent: Extent, buffer: memoryview) -> None:
-        if self.cache:
-            await self.cache.read_into(extent, buffer, self._fetch)
+        if self._cache:
+            await self._cache.read_into(extent, buffer, self._fetch)
         else:
             await self._fetch(extent, buffer)
 
@@ -98,3 +134,22 @@ class Source:
             await self.loop.store.read_into(extent.file, extent.offset, buffer)
         self.bytes_read += extent.size
         self.requests += 1
+
+    async def _find_manifest(self) -> FileInfo | None:
+        """Look for a packed copy's manifest, in the Hub cache if the Hub does not answer."""
+        store = self.loop.store
+        try:
+            return await stat_if_present(store, MANIFEST)
+        except UnreachableError:
+            if not isinstance(store.inner, CanGoOffline):
+                raise
+            commit = await store.inner.go_offline()
+            if commit is None:
+                raise
+        log.warning("The Hub cannot be reached. Using commit %s from the Hub cache.", commit)
+        return await stat_if_present(store, MANIFEST)
+
+    def _boundary_before(self, file: FileInfo, offset: int) -> int:
+        if self.packed and self.is_packed(file):
+            return self.packed.frame_start(file, offset)
+        return offset // PAGE * PAGE

@@ -8,10 +8,10 @@ import zipfile
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from layerfeed.checkpoint.file_types import check_file_type
 from layerfeed.checkpoint.tensors import TensorEntry, elements_spanned
 from layerfeed.common.errors import CheckpointError, LayerfeedError
 from layerfeed.storage.extents import Extent, read_bytes
-from layerfeed.storage.file_types import check_file_type
 from layerfeed.storage.protocol import FileInfo, Store
 
 T = TypeVar("T")

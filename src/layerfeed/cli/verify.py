@@ -7,8 +7,7 @@ from typing import Any
 from layerfeed.api.options import parse_options
 from layerfeed.api.packing import checkpoint_files
 from layerfeed.checkpoint.digests import FileCheck, read_plain, stream_file
-from layerfeed.checkpoint.side_files import open_source
-from layerfeed.checkpoint.source import Source
+from layerfeed.checkpoint.source import Source, open_source
 from layerfeed.common.errors import CheckpointError, UnsupportedError
 from layerfeed.common.progress import byte_bar
 from layerfeed.common.sizes import format_size
@@ -28,9 +27,9 @@ def verify(source: str, **options: Any) -> None:
         for file in plain:
             _check_plain(opened, file)
         side_files.fetch_for_tokenizer()
-        side_files.refuse_impostors()
-        for impostor in dict.fromkeys(side_files.impostors):
-            log.warning("%s", impostor)
+        side_files.check_rejections()
+        for rejection in dict.fromkeys(side_files.rejections):
+            log.warning("%s", rejection)
         side_files.fetch(
             file.name for file in plain if file.name.endswith(("config.json", "tokenizer.json"))
         )

@@ -83,7 +83,7 @@ def estimate(location: Location, settings: Settings) -> Estimate:
             drafting = step, workload.seconds_per_further_token(int(computed))
         # Some of a Hub model's files may be local, and the network is what needs measuring.
         units = streamed or recurring
-        source.cache, cache = None, source.cache
+        cache = source.detach_cache()
         remote = [unit for unit in units if not source.is_on_disk(unit.reads[0].extent)]
         rehearsal = PipelineProbe(
             source,
@@ -180,7 +180,9 @@ def _rehearse_cached(
         with tempfile.TemporaryDirectory(dir=folder, prefix="layerfeed-probe-") as temporary:
             nothing_kept = Allocation(Tier(allocation.host.ring), None)
             rehearsal.shorten(_CACHED_SAMPLE)
-            choose_cached(source, rehearsal.sample, nothing_kept, 2 * _CACHED_SAMPLE, temporary)
+            choose_cached(
+                source, rehearsal.sample, nothing_kept, 2 * _CACHED_SAMPLE, temporary, warn=False
+            )
             assert source.cache
             source.cache.claim()
             rehearsal.repeat()

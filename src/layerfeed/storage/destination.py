@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import os
 import posixpath
 import re
@@ -15,11 +14,10 @@ from fsspec.implementations.local import LocalFileSystem
 
 from layerfeed.common.errors import LayerfeedError, OptionError, StoreError
 from layerfeed.storage.backends.fsspec import close_file_system
-from layerfeed.storage.files import JOURNAL
 from layerfeed.storage.urls import redact
 
 _UPLOAD_BLOCK = 16 << 20
-_UNFINISHED = ".unfinished"
+UNFINISHED_SUFFIX = ".unfinished"
 
 
 class Destination:
@@ -76,22 +74,10 @@ class Destination:
                 name: about["size"] for name, about in names.items() if name and name[-1] != "/"
             }
 
-    def begin(self, job: str, *, repair: bool = False) -> None:
-        """Start `job`, or take it up again. Anything else that is there is left alone."""
-        journal = json.dumps({"format": "layerfeed-unfinished", "version": 1, "job": job}).encode()
-        if JOURNAL in self.sizes:
-            if self.read(JOURNAL) != journal:
-                raise OptionError(
-                    f"{self.label} holds an unfinished copy of another model, or of an earlier "
-                    "version of this one. Delete it, or give another destination."
-                )
-        elif not repair and self.sizes.keys() - {JOURNAL + _UNFINISHED}:
-            raise OptionError(f"{self.label} is not empty. Give a new or empty destination.")
-        else:
-            self.write(JOURNAL, [journal])
-
-    def finish(self) -> None:
-        self.remove(JOURNAL)
+    def make_folder(self) -> None:
+        """Create the destination itself, on a file system that has folders."""
+        with self._explained():
+            self._make_folder(self._root)
 
     def remove(self, name: str) -> None:
         with self._explained():
@@ -123,7 +109,7 @@ class Destination:
             if self.local:
                 _write_local(self.local / name, pieces)
                 return
-            if "/" in name or name == JOURNAL:
+            if "/" in name:
                 self._make_folder(self._path(name).rpartition("/")[0])
             file = self._fs.open(self._path(name), "wb", block_size=_UPLOAD_BLOCK)
             try:
@@ -159,7 +145,7 @@ class Destination:
 
 def _write_local(path: Path, pieces: Iterable[bytes | bytearray]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(path.name + _UNFINISHED)
+    unfinished = path.with_name(path.name + UNFINISHED_SUFFIX)
     try:
         with unfinished.open("wb") as file:
             file.writelines(pieces)

@@ -50,7 +50,24 @@ class Store(Protocol):
         """Release threads, sockets and files. It may be called twice."""
 
 
+@runtime_checkable
+class CanGoOffline(Protocol):
+    """A store that can fall back on a copy on this machine, as the Hub's can on the Hub cache."""
+
+    async def go_offline(self) -> str | None:
+        """Use that copy alone from now on, and return its version. Return None if there is none."""
+
+
+@runtime_checkable
+class KnowsDigests(Protocol):
+    """A store whose server says what its files should hash to, as the Hub does."""
+
+    def sha256_of(self, name: str) -> str | None:
+        """The digest in hexadecimal, if the server gave one when `stat` asked for the file."""
+
+
 def check_range(file: FileInfo, offset: int, buffer: memoryview) -> None:
+    """Raise unless the file has enough bytes from `offset` on to fill the buffer."""
     if offset < 0 or offset + len(buffer) > file.size:
         raise StoreError(
             f"Bytes {offset} to {offset + len(buffer)} lie outside {file.name}, "

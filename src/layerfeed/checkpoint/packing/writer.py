@@ -14,14 +14,15 @@ from layerfeed.checkpoint.digests import (
     read_plain,
     stream_file,
 )
+from layerfeed.checkpoint.file_names import JOURNAL, conflict_error, conflicting_names
 from layerfeed.checkpoint.index import Checkpoint
+from layerfeed.checkpoint.packing import journal
 from layerfeed.checkpoint.packing.part_plans import Batch, PartPlan, plan_parts
 from layerfeed.checkpoint.packing.resume import finished_part, is_intact, manifest_at
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import CheckpointError, OptionError
 from layerfeed.storage.destination import Destination
 from layerfeed.storage.extents import read_bytes
-from layerfeed.storage.files import JOURNAL
 from layerfeed.storage.packed.frames import Frame, encode
 from layerfeed.storage.packed.manifest import (
     MANIFEST,
@@ -29,7 +30,6 @@ from layerfeed.storage.packed.manifest import (
     PackedEntry,
     PartEntry,
     PlainEntry,
-    holds_both,
 )
 from layerfeed.storage.packed.parts import finish_part
 from layerfeed.storage.protocol import FileInfo
@@ -58,7 +58,7 @@ def pack(
         _check_repairable(earlier, [*checkpoint.files, *plain], dest)
     else:
         earlier = None
-        dest.begin(f"pack {job}")
+        journal.begin(dest, f"pack {job}")
     plans = plan_parts(checkpoint)
     entries = _parts_to_keep(plans, earlier, dest, advance)
     described = _plain_to_keep(earlier, dest) if earlier else {}
@@ -68,7 +68,7 @@ def pack(
     if earlier:
         if not (to_do or to_copy or JOURNAL in dest.sizes):
             return
-        dest.begin(f"pack {job}", repair=True)
+        journal.begin(dest, f"pack {job}", repair=True)
         for name in [plan.name for plan in to_do] + [file.name for file in to_copy]:
             log.warning("Repairing %s.", name)
 
@@ -79,12 +79,12 @@ def pack(
     for plan in plans:
         packed.setdefault(plan.file.name, PackedEntry([])).parts.append(entries[plan.name])
     dest.write(MANIFEST, [Manifest(job, packed, dict(sorted(described.items()))).to_bytes()])
-    dest.finish()
+    journal.finish(dest)
 
 
 def unpack(source: Source, files: Sequence[FileInfo], dest: Destination, advance: Advance) -> None:
     assert source.packed
-    dest.begin(f"unpack {source.packed.version}")
+    journal.begin(dest, f"unpack {source.packed.version}")
 
     def pieces_of(file: FileInfo) -> Iterator[bytearray]:
         for piece in stream_file(source, file):
@@ -98,7 +98,7 @@ def unpack(source: Source, files: Sequence[FileInfo], dest: Destination, advance
             advance(file.size)
         else:
             dest.write(file.name, pieces_of(file))
-    dest.finish()
+    journal.finish(dest)
 
 
 def _check_repairable(earlier: Manifest, files: Sequence[FileInfo], dest: Destination) -> None:
@@ -107,8 +107,8 @@ def _check_repairable(earlier: Manifest, files: Sequence[FileInfo], dest: Destin
             f"{dest.label} holds a finished copy that may be out of date: the source gives no "
             f"version of {unversioned[0]}, such as an ETag. Delete it, or give another destination."
         )
-    if rivals := dest.sizes.keys() & earlier.conflicting_names():
-        raise holds_both(dest.label, min(rivals))
+    if conflicts := dest.sizes.keys() & conflicting_names(earlier):
+        raise conflict_error(dest.label, min(conflicts))
 
 
 def _parts_to_keep(

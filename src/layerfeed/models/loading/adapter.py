@@ -11,12 +11,13 @@ import torch
 from transformers import PreTrainedModel
 
 from layerfeed.checkpoint.index import read_checkpoint
-from layerfeed.checkpoint.side_files import SideFiles, open_source
-from layerfeed.checkpoint.source import Source
+from layerfeed.checkpoint.json_files import read_json
+from layerfeed.checkpoint.side_files import SideFiles
+from layerfeed.checkpoint.source import Source, open_source
 from layerfeed.common.errors import CheckpointError, LayerfeedError, OptionError, UnsupportedError
 from layerfeed.common.extras import import_extra
 from layerfeed.pipeline.reader import Reader
-from layerfeed.storage.files import read_json, stat_if_present
+from layerfeed.storage.files import stat_if_present
 from layerfeed.storage.location import Location
 from layerfeed.weights.recipes.graph import Constant, Op, Step, Stored, aten, meta_like
 from layerfeed.weights.recipes.reading import read_now

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from layerfeed.checkpoint.side_files import SideFiles, open_source
+from layerfeed.checkpoint.side_files import SideFiles
+from layerfeed.checkpoint.source import open_source
 from layerfeed.common.errors import LayerfeedError, OptionError
 from layerfeed.common.sizes import format_size
 from layerfeed.models.loading.skeleton import open_skeleton

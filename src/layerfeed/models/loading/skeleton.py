@@ -12,6 +12,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
+from layerfeed.checkpoint.file_names import weight_file_names
 from layerfeed.checkpoint.index import Checkpoint, read_checkpoint, read_config
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source
@@ -20,7 +21,6 @@ from layerfeed.models.loading.config import Architecture, find_architecture
 from layerfeed.models.loading.mismatch import explain_mismatch
 from layerfeed.models.settings import Settings
 from layerfeed.pipeline.reader import Reader
-from layerfeed.storage.files import weight_file_names
 from layerfeed.weights.quantized import schemes
 from layerfeed.weights.quantized.builder import QuantizedBuilder
 from layerfeed.weights.recipes import reading
@@ -47,8 +47,7 @@ def open_skeleton(
     )
     names = weight_file_names(stored, settings.variant, settings.use_safetensors)
     checkpoint = loop.run(read_checkpoint(source.files, loop.label, names))
-    if not source.packed:
-        side_files.pinned_file = checkpoint.files[0]
+    side_files.pin_to(checkpoint.files[0])
     model = _build(architecture, checkpoint, partial(reading.read_now, Reader(source)), settings)
     model.name_or_path = model.config.name_or_path = loop.label
     return model, stored, checkpoint

@@ -12,7 +12,7 @@ def load_preprocessor(kind: str, files: SideFiles, trust_remote_code: bool) -> A
     label = files.label
     files.fetch_for_tokenizer()
     present = {path.name for path in files.folder.iterdir() if path.suffix != ".py"}
-    files.refuse_impostors()
+    files.check_rejections()
     if not present - {"config.json", "generation_config.json"}:
         raise CheckpointError(
             f"{label} has no {kind} files. Put them beside the weights, or in Python assign "
@@ -28,7 +28,7 @@ def load_preprocessor(kind: str, files: SideFiles, trust_remote_code: bool) -> A
     except Exception as error:
         raise CheckpointError(
             f"transformers cannot load the {kind} of {label}: {error} "
-            f"{' '.join(files.impostors)}"
+            f"{' '.join(files.rejections)}"
             f"Load one from elsewhere, and assign it to model.{kind}."
         ) from error
     if kind == "tokenizer":

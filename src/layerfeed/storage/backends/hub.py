@@ -47,7 +47,7 @@ class HubStore:
         self._snapshot: LocalStore | None = None
         self._client = HttpClient()
         self._urls: dict[str, str] = {}
-        self.sha256: dict[str, str] = {}
+        self._sha256: dict[str, str] = {}
         self._pinning = asyncio.Lock()
         self._renewing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -96,7 +96,10 @@ class HubStore:
         if self._snapshot:
             await self._snapshot.aclose()
 
-    def go_offline(self) -> str | None:
+    def sha256_of(self, name: str) -> str | None:
+        return self._sha256.get(name)
+
+    async def go_offline(self) -> str | None:
         """If the Hub cache has this revision, use that alone, and return its commit."""
         commit = self._revision if _COMMIT.fullmatch(self._revision) else self._cached_commit()
         if self.commit in (None, commit) and (self._cache / "snapshots" / str(commit)).is_dir():
@@ -120,7 +123,7 @@ class HubStore:
         reply = await self._head(name, str(self.commit))
         size = reply.headers["X-Linked-Size"]
         if digest := re.fullmatch(r'"?([0-9a-f]{64})"?', reply.headers.get("X-Linked-Etag", "")):
-            self.sha256[name] = digest[1]
+            self._sha256[name] = digest[1]
         if reply.location and not size:
             reply = await self._client.request("HEAD", reply.location, {})
         if not (reply.ok or reply.location):

@@ -9,7 +9,6 @@ from functools import cache, partial
 from typing import Literal
 
 from layerfeed.common.errors import OptionError
-from layerfeed.common.sizes import format_size
 from layerfeed.common.spread import spread
 from layerfeed.common.timeline import Timeline
 from layerfeed.storage.cache.entries import Entry
@@ -27,7 +26,6 @@ from layerfeed.storage.workers import Workers
 
 log = logging.getLogger("layerfeed")
 _LEAST_MARGIN, _MARGIN_SHARE = 2 << 30, 0.1
-_told_of_cap: set[str] = set()  # Sources. `plan` alone makes two caches for one.
 
 
 class _Ranges:
@@ -87,14 +85,6 @@ class DiskCache:
         usable = folder.free_bytes() + sum(file.disk_use for file in self._found)
         if budget == "auto":
             budget = max(0, usable - max(_LEAST_MARGIN, int(usable * _MARGIN_SHARE)))
-        elif budget > usable and source not in _told_of_cap:
-            _told_of_cap.add(source)
-            log.warning(
-                "disk_cache is capped at %s, which is all the room in %s. For more, free some "
-                "space or pass another cache_dir.",
-                format_size(usable),
-                folder.path,
-            )
         self.budget = min(budget, usable)
         self._chosen, self._present = _Ranges(), _Ranges()
         self._files: dict[str, FileInfo] = {}

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import xxhash
 
 from layerfeed.common.errors import CheckpointError
-from layerfeed.storage.files import check_relative, weight_file_names
+from layerfeed.storage.files import check_relative
 
 MANIFEST = "layerfeed-pack.json"
 FORMAT, VERSION = "layerfeed-pack", 1
@@ -57,11 +57,6 @@ class Manifest:
         """It changes with the content, which `source` does only if the files had versions."""
         return _checksum_of(asdict(self))
 
-    def conflicting_names(self) -> list[str]:
-        """Where transformers would find weights that were saved into the copy."""
-        indexes = [name for name in self.packed if name.endswith(".json")]
-        return sorted({*weight_file_names({}, None, None), *(indexes or self.packed)})
-
     def to_bytes(self) -> bytes:
         body = asdict(self)
         table = {"format": FORMAT, "version": VERSION, **body, "checksum": _checksum_of(body)}
@@ -94,13 +89,6 @@ class Manifest:
         for name in (*packed, *plain, *(part.name for part in manifest.parts)):
             check_relative(name, MANIFEST)
         return manifest
-
-
-def holds_both(label: str, rival: str) -> CheckpointError:
-    return CheckpointError(
-        f"{label} holds both a packed model and {rival}. Move {rival} away to use the packed "
-        f"model, or {MANIFEST} to use the other. Check that config.json belongs to that one."
-    )
 
 
 def _known(kind: type[Entry], table: dict[str, Any]) -> Entry:

@@ -11,7 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from layerfeed import LayerfeedError
-from layerfeed.checkpoint import index as _checkpoint
+from layerfeed.checkpoint import index
+from layerfeed.checkpoint.json_files import MAX_JSON_BYTES
 from layerfeed.checkpoint.safetensors import read_safetensors
 from layerfeed.storage.backends.local import LocalStore
 from layerfeed.storage.extents import read_bytes
@@ -149,13 +150,13 @@ def test_a_huge_header_is_refused_unread(tmp_path, length, start):
 
 def test_a_huge_index_is_refused_unread(stream, copy):
     with (copy / "model.safetensors.index.json").open("ab") as file:
-        file.truncate(_checkpoint.MAX_JSON_BYTES + 1)
+        file.truncate(MAX_JSON_BYTES + 1)
     with pytest.raises(LayerfeedError, match="limit of 200 MB"):
         stream(copy)
 
 
 @pytest.mark.parametrize("shard_size", ["1GB", "200KB"])
 def test_too_many_tensors(stream, tmp_path, monkeypatch, shard_size):
-    monkeypatch.setattr(_checkpoint, "MAX_TENSORS", 20)
+    monkeypatch.setattr(index, "MAX_TENSORS", 20)
     with pytest.raises(LayerfeedError, match="limit of 20"):
         stream(write_llama(tmp_path, shard_size=shard_size))

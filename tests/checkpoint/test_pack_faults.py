@@ -14,10 +14,10 @@ import pytest
 from layerfeed import LayerfeedError, pack
 from layerfeed.checkpoint.packing import part_plans
 from layerfeed.cli.main import main
+from tests.checkpoint.test_pack import MANIFEST, contents
 from tests.support.checkpoints import assert_right, edit_json, weight_files, write_llama
 from tests.support.file_server import FileServer, Response
 from tests.support.hub_server import HubServer
-from tests.test_pack import MANIFEST, contents
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:aa\nsize 3\n"
 

@@ -1,12 +1,14 @@
-"""Files that turn up where a checkpoint's own should be."""
+"""Recognising the files that turn up where a checkpoint's own should be."""
 
 from layerfeed.common.errors import CheckpointError
 from layerfeed.common.text import decode
 
+BYTES_TO_RECOGNISE = 256
+
 
 def check_file_type(name: str, start: bytes | bytearray) -> None:
-    """Raise if the first bytes show the file to be something else altogether."""
-    text = decode(start, errors="replace").lstrip().lower()
+    """Raise if a file's first bytes show it to be something else altogether."""
+    text = decode(start[:BYTES_TO_RECOGNISE], errors="replace").lstrip().lower()
     if not start:
         found = "is empty. Download it again"
     elif text.startswith("version https://git-lfs"):

@@ -35,7 +35,7 @@ from tests.support.checkpoints import (
 from tests.support.file_server import FileServer, Response
 from tests.support.hub_server import HubServer
 
-FIXTURE = Path(__file__).parent / "fixtures" / "packed-v1"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "packed-v1"
 MANIFEST = "layerfeed-pack.json"
 
 
