@@ -124,6 +124,7 @@ def layerfeed(folder: str, size: str, weights: int, from_disk: bool) -> dict[str
     import psutil
 
     from layerfeed import AutoModel
+    from layerfeed.models.running.feed import runtime_of
 
     memory = SIZES[size].memory
     if not from_disk and psutil.virtual_memory().available < weights + memory:
@@ -132,12 +133,13 @@ def layerfeed(folder: str, size: str, weights: int, from_disk: bool) -> dict[str
     model = AutoModel.from_pretrained(
         folder, device="cuda", host_memory=host_memory, device_memory=memory
     )
-    with model.feed as feed:
-        if feed._pipeline._device.pinner is None:
+    pipeline = runtime_of(model).pipeline
+    with model.feed:
+        if pipeline.device.pinner is None:
             raise SystemExit("The copy stream failed its check, and blocking copies were used.")
         # It reads on while the page cache is emptied, so that time counts for it alone.
         result = timed(model, folder, from_disk=from_disk, count_pauses=True)
-        return result | {"copied": feed._pipeline.transferred_bytes}
+        return result | {"copied": pipeline.metrics.transferred_bytes}
 
 
 def accelerate(folder: str, size: str, weights: int, from_disk: bool) -> dict[str, Any]:

@@ -21,15 +21,17 @@ def timed(read: Callable[[], int]) -> tuple[float, float]:
 
 def layerfeed(url: str) -> tuple[float, float]:
     from layerfeed import AutoModel
+    from layerfeed.models.running.feed import runtime_of
 
-    feed = AutoModel.from_pretrained(url, device="cpu", host_memory="300MB").feed
-    pipeline = feed._pipeline
+    model = AutoModel.from_pretrained(url, device="cpu", host_memory="300MB")
+    pipeline = runtime_of(model).pipeline
+    recurring = [unit for unit in pipeline.units if unit.recurs]
 
     def read() -> int:
-        with pipeline.turn(), pipeline.one_pass(None, whole=True):
-            for unit in pipeline.recurring:
-                pipeline.acquire(unit)
-        return sum(unit.stored_size for unit in pipeline.recurring)
+        with pipeline.lifecycle.turn(), pipeline.lifecycle.one_pass(None, whole=True):
+            for unit in recurring:
+                pipeline.lender.lend(unit)
+        return sum(unit.stored_size for unit in recurring)
 
     return timed(read)
 

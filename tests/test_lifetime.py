@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from layerfeed import AutoModel, LayerfeedError
+from layerfeed.models.running.feed import runtime_of
 from tests.support.checkpoints import IDS, assert_right, greedy, reference, reference_logits
 from tests.support.file_server import silence
 
@@ -39,7 +40,7 @@ def test_everything_is_released(server, s3, how, where):
     descriptors = psutil.Process().num_fds()
     model = AutoModel.from_pretrained(source, device="cpu", host_memory="400kB")
     greedy(model)
-    queue = model.feed._pipeline._queue
+    queue = runtime_of(model).pipeline.lender._queue
     memory = [weakref.ref(part.buffer.obj) for part in (queue.ring_memory, queue.home_memory)]
     assert our_threads()
     del queue
@@ -82,8 +83,9 @@ def test_exit_without_close_while_reads_are_stalled(server, tmp_path):
         "import sys, torch, threading; from layerfeed import AutoModel\n"
         f"model = AutoModel.from_pretrained({server.url!r}, device='cpu', host_memory='400kB')\n"
         "model(torch.tensor([[5]])); print(flush=True); input()\n"
-        "pipeline = model.feed._pipeline; pipeline._reset()\n"
-        "pipeline._queue.read_ahead(pipeline._upcoming(), []); input()\n"
+        "from layerfeed.models.running.feed import runtime_of\n"
+        "pipeline = runtime_of(model).pipeline; pipeline.lender.reset()\n"
+        "pipeline.lender._read_ahead([]); input()\n"
     )
     (temporary := tmp_path / "tmp").mkdir()
     child = subprocess.Popen(

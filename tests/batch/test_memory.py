@@ -11,6 +11,7 @@ import transformers
 from layerfeed import LayerfeedError, generate_batch, score
 from layerfeed.batch.memory import footprint
 from layerfeed.models import traits
+from layerfeed.models.running.feed import runtime_of
 from layerfeed.pipeline.devices import free_memory
 from tests.batch.test_functions import LISTS, alone, assert_scores
 from tests.models.test_zoo import write_or_skip
@@ -132,7 +133,7 @@ def test_the_room_grows_back_after_a_passing_shortage(stream, tiny, resize):
 
 def test_weights_that_have_yet_to_be_read_are_not_room(stream, tmp_path):
     model = stream(write_llama(tmp_path, kind="mixtral"), host_memory="2MB")
-    pipeline, amounts = model.feed._pipeline, []
+    pipeline, amounts = runtime_of(model).pipeline, []
     for ids in ([5], list(range(3, 300))):
         amounts.append(pipeline.unclaimed().host)
         model(torch.tensor([ids]))

@@ -10,7 +10,6 @@ import transformers
 from transformers.generation.utils import DeferredStopCheck
 
 from layerfeed import plan
-from layerfeed.models import open as opening
 from layerfeed.pipeline import scheduler
 from layerfeed.pipeline.devices.blocking import BlockingDevice
 from layerfeed.pipeline.devices.choice import has_dtype
@@ -29,16 +28,19 @@ from tests.support.threads import at_once
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+def limited_device(torch_device, **limits):
+    device = BlockingDevice(torch_device)
+    vars(device).update(limits)
+    return device
+
+
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
 @pytest.mark.parametrize("share", [0.6, 3])
-def test_no_buffer_is_larger_than_the_device_allows(
-    on_gpu, tmp_path, simulator, monkeypatch, kind, share
-):
+def test_no_buffer_is_larger_than_the_device_allows(on_gpu, tmp_path, simulator, kind, share):
     folder = write_llama(tmp_path, kind=kind, num_hidden_layers=24)
     most = weight_bytes(folder) // 16 // 512 * 512
-    monkeypatch.setattr(opening, "open_device", BlockingDevice)
-    monkeypatch.setattr(BlockingDevice, "largest_block", most)
-    model = on_gpu(folder, device_memory=int(share * weight_bytes(folder)))
+    open_device = partial(limited_device, largest_block=most)
+    model = on_gpu(folder, device_memory=int(share * weight_bytes(folder)), open_device=open_device)
     assert simulator.state.largest_allocation <= most < simulator.state.allocated / 4
     assert_right(model, folder)
 
@@ -61,8 +63,8 @@ def test_fp8_on_a_device_that_lacks_it(on_gpu, tmp_path, simulator, caplog, requ
 @pytest.mark.parametrize("exclusive", [False, True])
 def test_calls_need_not_use_the_device_at_once(on_gpu, tiny, monkeypatch, exclusive):
     monkeypatch.setattr(scheduler, "_PATIENCE_SECONDS", 0.01)
-    model, busy, overlaps = on_gpu(tiny), threading.Lock(), []
-    model.feed._pipeline.scheduler._exclusive = exclusive
+    model = on_gpu(tiny, open_device=partial(limited_device, is_exclusive=exclusive))
+    busy, overlaps = threading.Lock(), []
     model.model.norm.register_forward_hook(lambda *_: overlaps.append(busy.locked()))
 
     def dawdle(_, scores):

@@ -9,6 +9,7 @@ import transformers
 from layerfeed import LayerfeedError, generate_batch, score
 from layerfeed.batch.memory import footprint
 from layerfeed.cli.main import main
+from layerfeed.models.running.feed import runtime_of
 from layerfeed.ray import Predictor
 from tests.batch.test_functions import alone, assert_scores
 from tests.models.test_zoo import write_or_skip
@@ -81,7 +82,7 @@ def test_weights_that_have_yet_to_be_converted_are_not_room(on_gpu, tmp_path, si
         tmp_path, num_hidden_layers=12, intermediate_size=2048, dtype=torch.bfloat16
     )
     model = on_gpu(folder, dtype="float32", device_memory="auto", host_memory="auto")
-    converted = sum(unit.converted_size for unit in model.feed._pipeline.allocation.converted)
+    converted = sum(unit.converted_size for unit in runtime_of(model).pipeline.allocation.converted)
     simulator.leave_free(1.15 * converted)
     assert_batches(model, reference(folder, dtype="float32"), random_prompts(24, 30, 40))
     assert RAN_OUT not in caplog.text
@@ -203,7 +204,7 @@ def test_a_device_with_no_memory_left_ends_the_batch_at_once(on_gpu, tiny, simul
 def test_a_wide_batch_does_not_copy_experts_for_each_token(on_gpu, tmp_path, simulator):
     """transformers would, for speed on a GPU: 128 rows pick 50 MB of them in a layer."""
     model = on_gpu(write_long(tmp_path, **MOE), host_memory="auto", device_memory="auto")
-    assert model.feed._pipeline.experts is None
+    assert not runtime_of(model).pipeline.routes_experts
     simulator.state.largest_allocation = 0
     generate_batch(model, random_prompts(128, 2, 2), max_new_tokens=2)
     assert simulator.state.largest_allocation < 4e6

@@ -8,6 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from layerfeed.models.running.feed import runtime_of
 from tests.support.checkpoints import IDS, greedy, reference, weight_bytes, write_llama
 from tests.support.quantized import (
     MOE,
@@ -99,7 +100,9 @@ def test_experts_by_routing(on_gpu, tmp_path, host, device):
     folder = write_llama(tmp_path, kind="qwen3_moe", **fields)
     host, device = (s if s == "min" else int(s * weight_bytes(folder)) for s in (host, device))
     model = on_gpu(folder, host_memory=host, device_memory=device, exact=True)
-    assert bool(model.feed._pipeline.experts) == (device == "min" or device < weight_bytes(folder))
+    assert runtime_of(model).pipeline.routes_experts == (
+        device == "min" or device < weight_bytes(folder)
+    )
     loaded, crowd = eager_reference(folder).cuda(), torch.arange(3, 303).view(4, 75)
     for ids in (IDS, crowd, crowd, IDS[:1, :1], IDS):
         assert torch.equal(model(input_ids=ids.cuda()).logits, loaded(input_ids=ids.cuda()).logits)
@@ -109,7 +112,7 @@ def test_experts_by_routing(on_gpu, tmp_path, host, device):
 def test_resident_experts_take_transformers_own_kernel(on_gpu, tmp_path):
     folder = write_llama(tmp_path, **MOE)
     model = on_gpu(folder, host_memory="auto", device_memory="auto")
-    assert model.feed._pipeline.experts is None
+    assert not runtime_of(model).pipeline.routes_experts
     assert torch.equal(greedy(model), greedy(reference(folder).cuda()))
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from layerfeed import AutoModel, LayerfeedError
+from layerfeed.models.running.feed import runtime_of
 from layerfeed.pipeline.devices import pinning
 from layerfeed.pipeline.devices.cuda import CudaPinner
 from layerfeed.pipeline.devices.host_memory import HostMemory
@@ -30,13 +31,13 @@ def notices(caplog):
 def test_weights_leave_from_pinned_memory_and_nothing_is_said(on_gpu, tiny, caplog):
     model = on_gpu(tiny, **STREAMING)
     assert_right(model, tiny)
-    assert model.feed._pipeline._queue._host.home_memory.tensor.is_pinned()
+    assert runtime_of(model).pipeline.lender._queue._host.home_memory.tensor.is_pinned()
     assert notices(caplog) == []
 
 
 def test_memory_is_pinned_as_it_is_first_filled(on_gpu, tiny, simulator, small_pieces):
     model = on_gpu(tiny, **STREAMING)
-    ring = model.feed._pipeline.allocation.host.ring
+    ring = runtime_of(model).pipeline.allocation.host.ring
     assert ring < simulator.state.registered <= ring + (256 << 10) + 2 * PIECE
     assert_right(model, tiny)
     assert 0.85 * weight_bytes(tiny) < simulator.state.registered <= model.feed.stats().host_bytes

@@ -27,7 +27,7 @@ WAITS = [
     ("copy_waits_for", "_send"),
     ("compute_waits_for", "_delivers_a_pattern"),
     ("compute_waits_for", "get"),
-    ("compute_waits_for", "resumes"),
+    ("compute_waits_for", "on_resume"),
     ("host_waits_for", "_collect_copies"),
     ("has_passed", "_collect_copies"),
     ("drain", "reset"),
@@ -83,18 +83,18 @@ def wrong_units(folder, device, seed):
     pipeline, units = open_pipeline(folder, device, chance)
 
     def consume(unit):
-        loaded = pipeline.acquire(unit)
+        loaded = pipeline.lender.lend(unit)
         for extent in unit.extents:
             torch.cuda._sleep(200_000)  # On a real card, it lets the host run ahead.
-            staged = pipeline.scratch[: extent.size].copy_(loaded.bytes_of(extent))
+            staged = pipeline.buffers.scratch[: extent.size].copy_(loaded.bytes_of(extent))
             results.append((extent, staged.clone()))
 
     for number in range(5):
         with (
             torch.cuda.stream(torch.cuda.Stream() if number else None),
             contextlib.suppress(InterruptedError),
-            pipeline.turn(),
-            pipeline.one_pass(0, whole=True),
+            pipeline.lifecycle.turn(),
+            pipeline.lifecycle.one_pass(0, whole=True),
         ):
             for unit in units:
                 consume(unit if chance.random() < 0.9 else chance.choice(units))

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from layerfeed import plan
+from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.speculation import costs
 from tests.models.test_speculation import ONE, assert_same
 from tests.support.checkpoints import greedy, reference, weight_bytes
@@ -40,10 +41,10 @@ def timings(monkeypatch):
 def test_a_slow_link_counts_as_reading(on_gpu, target, draft, clock, timings, trees, blocking):
     clock.garbles_pinned = blocking
     model = on_gpu(target, draft=draft, **ALL_IN_RAM)
-    model.feed._speculation._takes_trees = trees
-    model.feed._speculation._costs.most_tokens = 4
+    runtime_of(model).speculation._takes_trees = trees
+    runtime_of(model).speculation._costs.most_tokens = 4
     assert_same(model, reference(target).cuda())
-    transfer = model.feed._pipeline.transferred_bytes / LINK
+    transfer = runtime_of(model).pipeline.metrics.transferred_bytes / LINK
     assert transfer > 0.7 * weight_bytes(target) / LINK
     # On a link this slow, the mask of a wider tree would take seconds too.
     narrow = [timing for timing in timings[1:] if timing.tokens <= 128]
@@ -87,7 +88,7 @@ def test_plan_times_the_device_that_computes(on_gpu, target, clock, device):
 @pytest.mark.filterwarnings("ignore")
 def test_a_draft_takes_inputs_that_are_on_the_cpu(on_gpu, target, draft, caplog, source, how):
     model = on_gpu(target, draft=draft if source == "model" else source, exact=how == "exact")
-    model.feed._speculation._takes_trees = how == "tree"
+    runtime_of(model).speculation._takes_trees = how == "tree"
     options = {"attention_mask": torch.ones_like(ONE), "max_new_tokens": 12, "min_new_tokens": 9}
     assert torch.equal(model.generate(ONE, **options), reference(target).generate(ONE, **options))
     assert "without the draft" not in caplog.text.replace("draft: it does not pay", "")

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from layerfeed import LayerfeedError
+from layerfeed.models.running.feed import runtime_of
 from tests.support.checkpoints import (
     IDS,
     assert_right,
@@ -78,9 +79,9 @@ def test_min_keeps_nothing_and_looks_rows_up(stream, tiny):
 def test_reading_runs_on_into_the_next_token(stream, deep):
     model = stream(deep, host_memory=weight_bytes(deep) // 6)
     greedy(model, count=2)
-    pipeline = model.feed._pipeline
-    first = pipeline.allocation.streamed(pipeline.recurring)[0]
-    pipeline.reader.wait(pipeline._queue._reads[first])
+    pipeline = runtime_of(model).pipeline
+    first = pipeline.allocation.streamed(pipeline.units)[0]
+    pipeline.reader.wait(pipeline.lender._queue._reads[first])
     assert first.name.startswith("model.layers.0")
 
 

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from layerfeed import plan
+from layerfeed.models.running.feed import runtime_of
 from tests.support.checkpoints import (
     IDS,
     bytes_per_pass,
@@ -84,8 +85,8 @@ def first_read_after_routing(stream, moe, ids):
 
 
 def settled_bytes(model):
-    reader = model.feed._pipeline.reader
-    model.feed._pipeline.loop.run(_nothing())
+    reader = runtime_of(model).pipeline.reader
+    runtime_of(model).pipeline.loop.run(_nothing())
     for read in list(reader._reads):
         read.done.wait()
     return model.feed.stats().bytes_read

@@ -5,6 +5,8 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from layerfeed.models.running.feed import runtime_of
+from layerfeed.pipeline.units import Use
 from tests.models.test_zoo import check_against_transformers
 from tests.support.checkpoints import IDS, TINY, edit_json, greedy, write_model, write_tokenizer
 from tests.support.file_server import FileServer
@@ -74,13 +76,14 @@ def test_a_stack_that_runs_once_is_read_once(stream, tmp_path, make, host_memory
         assert isinstance(model, type(loaded))
         output, expected = model.generate(**inputs, **options), loaded.generate(**inputs, **options)
         torch.testing.assert_close(output.logits, expected.logits, atol=0, rtol=0)
-        pipeline, asked = model.feed._pipeline, [request.range for request in server.requests]
-        units = [unit for unit in pipeline._order._guess if stack in unit.name]
+        pipeline, asked = runtime_of(model).pipeline, [request.range for request in server.requests]
+        units = [unit for unit in pipeline.units if stack in unit.name]
+        units = [unit for unit in units if unit.use is not Use.LOOKUP]
         reads = [sum(unit.extents[0].offset in wanted for wanted in asked) for unit in units]
         assert min(reads) == 1
         assert max(reads) <= 2  # The first pass may guess the order within the stack wrongly.
         # Spare memory goes to what every token needs.
-        assert not any(unit in pipeline.resident for unit in units)
+        assert not any(pipeline.residency.keeps(unit) for unit in units)
         assert torch.equal(greedy(model), greedy(loaded))  # Text alone.
         assert torch.equal(model.generate(**inputs, **options).sequences, expected.sequences)
 

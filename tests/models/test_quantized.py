@@ -203,9 +203,9 @@ def test_awq_and_gptq(stream, name, exact):
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq", "gptq-act-order"])
-def test_awq_and_gptq_in_slices(stream, name, monkeypatch):
-    monkeypatch.setattr("layerfeed.weights.placement.least_cap", lambda *_, **__: 4096)
-    whole, model = (stream(FIXTURES / name, dtype="float32", exact=e) for e in (True, False))
+def test_awq_and_gptq_in_slices(stream, name):
+    whole = stream(FIXTURES / name, dtype="float32", exact=True)
+    model = stream(FIXTURES / name, dtype="float32", least_cap=4096)
     assert len(model.model.layers[0].mlp.down_proj.weight.state.pieces) >= 4
     torch.testing.assert_close(model(input_ids=IDS).logits, whole(input_ids=IDS).logits)
 

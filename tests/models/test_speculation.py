@@ -11,6 +11,7 @@ import transformers
 
 from layerfeed import LayerfeedError, generate_batch, plan
 from layerfeed.cli.main import main
+from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.speculation import costs
 from layerfeed.models.speculation.costs import PassCosts
 from tests.support.checkpoints import (
@@ -52,7 +53,7 @@ def test_a_tree_beats_a_chain_and_both_keep_the_text(stream, target, draft, s3, 
     rates = []
     for trees in (True, False):
         model = stream(target, draft=s3.upload(draft))
-        model.feed._speculation._takes_trees = trees
+        runtime_of(model).speculation._takes_trees = trees
         assert_same(model, reference(target), count=60, repetition_penalty=1.3)
         stats = model.feed.stats()
         assert stats.tokens == 60
@@ -83,7 +84,7 @@ def test_trees_with_sliding_windows_and_experts(stream, tmp_path, slow_link, fie
     draft = write_confident(tmp_path / "draft", 0.005, **fields)
     model = stream(folder, draft=draft, attn_implementation=attention)
     assert_same(model, reference(folder, attn_implementation=attention))
-    assert model.feed._speculation._takes_trees
+    assert runtime_of(model).speculation._takes_trees
     assert model.feed.stats().tokens_per_pass > 2
 
 
@@ -105,7 +106,7 @@ def test_sampling_keeps_the_distribution(stream, target, tmp_path, slow_link, tr
     folder = write_confident(tmp_path / "target", num_hidden_layers=1)
     draft = write_confident(tmp_path / "draft", 0.02, num_hidden_layers=1)
     model, loaded, count = stream(folder, draft=draft, host_memory="auto"), reference(folder), 400
-    model.feed._speculation._takes_trees = trees
+    runtime_of(model).speculation._takes_trees = trees
 
     @torch.no_grad()
     def odds_after(prefix):
@@ -145,7 +146,7 @@ def test_exact_is_transformers_assisted_decoding(stream, target, draft):
 @pytest.mark.parametrize("trees", [True, False])
 def test_it_stops_streams_and_continues_as_without(stream, target, draft, slow_link, trees):
     model, loaded = stream(target, draft=draft), reference(target)
-    model.feed._speculation._takes_trees = trees
+    runtime_of(model).speculation._takes_trees = trees
     whole = greedy(loaded, ONE, 30)
     ending = {"eos_token_id": int(whole[0, 21]), "min_new_tokens": None}
     streamer = transformers.TextIteratorStreamer(model.tokenizer)
@@ -185,7 +186,7 @@ def test_what_a_draft_could_disturb(
     model = stream(
         folder, draft=write_confident(tmp_path / "draft", 0.005, **fields | draft_fields)
     )
-    model.feed._speculation._takes_trees = trees
+    runtime_of(model).speculation._takes_trees = trees
     assert_same(model, reference(folder), count=20, **options)
 
 
@@ -224,7 +225,7 @@ def test_a_model_that_ignores_the_tree_is_found_out(stream, target, draft, slow_
     model = stream(target, draft=draft)
     model.register_forward_pre_hook(drop_the_mask, with_kwargs=True)
     assert_same(model, reference(target))
-    assert model.feed._speculation._takes_trees is False
+    assert runtime_of(model).speculation._takes_trees is False
 
 
 def test_a_vocabulary_padded_to_another_size(stream, target, tmp_path, slow_link):
@@ -265,7 +266,7 @@ def test_a_recurrent_model_cannot_take_a_token_back(stream, tmp_path, caplog):
 
 def test_a_draft_that_does_not_pay_is_rested(stream, target, tmp_path, slow_link, caplog):
     model, steps = stream(target, draft=write_confident(tmp_path, seed=5)), []
-    model.feed._speculation._draft.register_forward_hook(lambda *_: steps.append(0))
+    runtime_of(model).speculation._draft.register_forward_hook(lambda *_: steps.append(0))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(PassCosts, "seconds", lambda _, tokens: 1e-4 * tokens)
         assert_same(model, reference(target), count=100)

@@ -13,7 +13,6 @@ from transformers.pytorch_utils import Conv1D
 from layerfeed import generate_batch, score
 from layerfeed.models.speculation.costs import PassCosts
 from layerfeed.models.speculation.drafters import Calibration
-from layerfeed.weights import placement
 from tests.support.checkpoints import IDS, greedy, reference
 from tests.support.threads import at_once
 from tests.support.zoo import UnsuitableError, write_shrunken
@@ -110,9 +109,8 @@ def test_architecture(model_type, stream, tmp_path):
         return
     models = check_against_transformers(stream, folder, torch.float32, loaded)
     check_shared_passes(*models, loaded)
-    with forcing_trees() as forcing:
-        forcing.setattr(placement, "least_cap", lambda *_, **__: 6000)
-        check_slices_and_drafts(stream(folder, draft=folder), loaded)
+    with forcing_trees():
+        check_slices_and_drafts(stream(folder, draft=folder, least_cap=6000), loaded)
 
     loaded = reference(folder, dtype=torch.bfloat16, experts_implementation="eager")
     # Saved in bf16 for half of them, and cast while streaming for the rest.

@@ -80,14 +80,17 @@ def check_random_demands(seed, monkeypatch, device=None):
 
     try:
         for _ in range(6 if experts else 3):
-            with pipeline.turn(), pipeline.one_pass(0, whole=chance.random() < 0.8):
+            with (
+                pipeline.lifecycle.turn(),
+                pipeline.lifecycle.one_pass(0, whole=chance.random() < 0.8),
+            ):
                 for unit in units:
                     if unit.picks and chance.random() < 0.6:
                         likely = chance.sample(experts, chance.randrange(len(experts)))
-                        pipeline.experts.expect([unit, *likely[:1]], likely[1:])
+                        pipeline.lender.experts.expect([unit, *likely[:1]], likely[1:])
                     unit = chance.choice(units) if chance.random() < disorder else unit
                     one_off = chance.choices(units, k=2) if chance.random() < disorder / 2 else None
-                    loaded = pipeline.acquire(unit, one_off)
+                    loaded = pipeline.lender.lend(unit, one_off)
                     for extent in unit.extents:
                         check(loaded, extent)
         assert loop.store.inner.bytes_touched() <= budget.host

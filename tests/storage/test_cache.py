@@ -11,6 +11,7 @@ import pytest
 
 from layerfeed import LayerfeedError, pack, plan
 from layerfeed.cli.main import main
+from layerfeed.models.running.feed import runtime_of
 from layerfeed.storage import FileInfo
 from layerfeed.storage.cache.entries import Entry
 from layerfeed.storage.cache.folder import CacheFolder, key_of
@@ -123,8 +124,8 @@ def test_nothing_is_written_by_default_or_for_a_local_source(cached, folder, cac
 def test_the_disk_is_read_while_the_network_is_busy(cached, server, folder):
     model = cached(weight_bytes(folder) // 2, host_memory="4MB")
     assert_right(model, folder)
-    model.feed._pipeline._reset()
-    cache, overlapped = model.feed._pipeline.source.cache, threading.Event()
+    runtime_of(model).pipeline.lender.reset()
+    cache, overlapped = runtime_of(model).pipeline.source.cache, threading.Event()
     hits = cache.bytes_hit
 
     def hold_until_the_disk_has_been_read(request, _):

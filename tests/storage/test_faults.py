@@ -17,6 +17,7 @@ import fsspec
 import pytest
 
 from layerfeed import LayerfeedError
+from layerfeed.models.running.feed import runtime_of
 from layerfeed.storage.network import concurrency
 from layerfeed.storage.network.client import retry_after
 from tests.support.checkpoints import IDS, assert_right, weight_files, write_llama, write_tokenizer
@@ -146,12 +147,12 @@ def test_a_lasting_fault_reaches_the_caller_and_the_next_call_is_right(
 def test_a_read_ahead_that_failed_while_idle_is_tried_again(stream, server):
     model = stream(server.url)
     model(input_ids=IDS)
-    pipeline = model.feed._pipeline
-    pipeline._reset()
+    pipeline = runtime_of(model).pipeline
+    pipeline.lender.reset()
     server.fault = lambda *_: Response(403)
-    with pipeline.turn():
-        pipeline._queue.read_ahead(pipeline._upcoming(), [])
-    assert all(read.done.wait(30) and read.error for read in pipeline._queue._reads.values())
+    with pipeline.lifecycle.turn():
+        pipeline.lender._read_ahead([])
+    assert all(read.done.wait(30) and read.error for read in pipeline.lender._queue._reads.values())
     server.fault = lambda *_: None
     assert_right(model, server.folder)
 
@@ -235,7 +236,7 @@ def test_s3_credentials_that_are_replaced_mid_run(stream, tiny, s3, monkeypatch)
         pytest.skip("moto checks no signatures")
     monkeypatch.setattr("layerfeed.storage.backends.s3._RECONNECT_SECONDS", 0)
     model = stream(s3.upload(tiny))
-    store = model.feed._pipeline.loop.store.inner
+    store = runtime_of(model).pipeline.loop.store.inner
     store._s3._request_signer._credentials.secret_key = "lapsed"
     store._urls.clear()
     assert_right(model, tiny)
@@ -268,7 +269,7 @@ def test_a_signed_s3_url_that_expires_is_signed_again(stream, tiny, s3, monkeypa
     monkeypatch.setattr("layerfeed.storage.backends.s3._URL_SECONDS", 2)
     caplog.set_level(logging.DEBUG, "layerfeed")
     model = stream(s3.upload(tiny))
-    store = model.feed._pipeline.loop.store.inner
+    store = runtime_of(model).pipeline.loop.store.inner
     assert_right(model, tiny)
     urls = dict(store._urls)
     time.sleep(3)

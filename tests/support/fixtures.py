@@ -9,7 +9,9 @@ import torch
 import transformers
 
 from layerfeed import AutoModel
+from layerfeed.api.options import parse_options
 from layerfeed.batch.memory import room as _room
+from layerfeed.models.open import open_model
 from tests.support.checkpoints import write_confident, write_llama, write_tokenizer
 from tests.support.file_server import FileServer
 from tests.support.s3_server import S3Server
@@ -21,17 +23,25 @@ transformers.logging.disable_progress_bar()
 
 @pytest.fixture
 def stream():
-    """`AutoModel.from_pretrained` on the CPU at the least memory, closed after the test."""
+    """`AutoModel.from_pretrained` on the CPU at the least memory, closed after the test.
+
+    It also takes `least_cap`, the size of a unit, and the keyword arguments of `open_model`.
+    """
     feeds = []
 
-    def open_model(source, **options):
-        model = AutoModel.from_pretrained(
-            source, **{"device": "cpu", "host_memory": "min"} | options
-        )
+    def open_and_note(source, least_cap=None, **options):
+        parts = {name: options.pop(name) for name in open_model.__kwdefaults__ if name in options}
+        options = {"device": "cpu", "host_memory": "min"} | options
+        if least_cap or parts:
+            location, settings = parse_options(source, options)
+            limits = dataclasses.replace(settings.limits, least_cap=least_cap)
+            model = open_model(location, dataclasses.replace(settings, limits=limits), **parts)
+        else:
+            model = AutoModel.from_pretrained(source, **options)
         feeds.append(model.feed)
         return model
 
-    yield open_model
+    yield open_and_note
     for feed in feeds:
         feed.close()
 

@@ -8,6 +8,7 @@ import torch
 
 from layerfeed.api.options import parse_options
 from layerfeed.models.open import open_model
+from layerfeed.models.running.streamed_model import StreamedModel
 
 
 class AutoModel:
@@ -33,7 +34,7 @@ class AutoModel:
         draft: str | os.PathLike[str] | None = None,
         progress: bool | None = None,
         **options: Any,
-    ) -> Any:
+    ) -> StreamedModel:
         """Return the transformers model that `source` holds, with `tokenizer` and `feed` added.
 
         Only the headers are read now. The weights are read as the model runs.

@@ -2,7 +2,6 @@
 
 import gc
 import queue
-import re
 import threading
 import time
 import traceback
@@ -12,11 +11,11 @@ from typing import Any, Protocol, Self
 from layerfeed.batch.admission import PADDING_SHARE, Admission, MicroBatch, Row, TooLargeError
 from layerfeed.batch.memory.heap import HeapTrimmer
 from layerfeed.common.errors import LayerfeedError, NonFiniteError
-from layerfeed.pipeline.devices.free_memory import is_out_of_memory
+from layerfeed.models.running.feed import runtime_of
+from layerfeed.weights.compat import is_fault_of_the_machine, is_out_of_memory
 
 _MOST_THREADS = 256
 _POLL_SECONDS, _STOP_SECONDS = 0.2, 5.0
-_OF_THE_MACHINE = re.compile(r"alloc|CUDA|CUBLAS|cuDNN|HIP|MPS|XPU")
 Finished = tuple[Row, Any]
 
 
@@ -37,7 +36,7 @@ class Runner:
         self, model: Any, work: Work, rows: Iterable[Row | None], max_active: int | None = None
     ) -> None:
         self._work, self._rows = work, iter(rows)
-        self._pipeline = model.feed._pipeline
+        self._pipeline = runtime_of(model).pipeline
         self._admission = Admission(model, keeps_apart=getattr(work, "counts_positions", False))
         self._heap = HeapTrimmer(self._admission.room.waiting)
         self._max_active = max_active or _MOST_THREADS * self._admission.room.rows_at_once
@@ -130,7 +129,7 @@ class Runner:
             return
         self._admission.note_start(starting, running)
         self._heap.trim()  # New threads would not reuse what the finished ones left.
-        with self._pipeline.turn():  # None of them begins a pass without the others.
+        with self._pipeline.lifecycle.turn():  # None of them begins a pass without the others.
             for batch in starting:
                 self._live[batch] = thread = threading.Thread(
                     target=self._run, args=(batch,), name="layerfeed-batch", daemon=True
@@ -167,7 +166,7 @@ class Runner:
             self._events.put((batch, (row, result)))
 
         try:
-            with self._pipeline.turn() as call:
+            with self._pipeline.lifecycle.turn() as call:
                 call.cancelled, call.is_micro_batch = self._cancelled, True
                 try:
                     self._work(batch, finish)
@@ -194,7 +193,7 @@ def _ends_the_job(error: BaseException | None) -> bool:
     if error is None or isinstance(error, NonFiniteError) or is_out_of_memory(error):
         return False
     if isinstance(error, RuntimeError):
-        return bool(_OF_THE_MACHINE.search(str(error)))
+        return is_fault_of_the_machine(error)
     is_ours = isinstance(error, LayerfeedError | OSError)
     return is_ours or not isinstance(error, Exception)
 

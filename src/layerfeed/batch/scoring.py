@@ -12,8 +12,8 @@ from layerfeed.batch.admission import MicroBatch, Row
 from layerfeed.batch.prompts import check_model, encode_each
 from layerfeed.batch.runner import in_order
 from layerfeed.common.errors import NonFiniteError, OptionError
+from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.logits import deferred_head, log_probabilities
-from layerfeed.models.running.passes import one_pass
 from layerfeed.models.traits import CACHE
 
 
@@ -45,11 +45,12 @@ def _score_rows(model: Any, batch: MicroBatch, finish: Callable[[Row, Any], None
     caching: dict[str, Any] = {"use_cache": bool(chunk)}
     if chunk:
         caching[CACHE] = DynamicCache(config=model.config)
+    runtime = runtime_of(model)
     parts = []
     chunks = (each.split(chunk or width, 1) for each in (ids, ids.roll(-1, 1)))
     for some, targets in zip(*chunks, strict=True):
         inputs = caching | {"input_ids": some}
-        with model.feed._pipeline.turn(), one_pass(model, inputs):
+        with runtime.turn(), runtime.one_pass(model, inputs):
             with deferred_head():
                 logits = model(**inputs).logits
             parts.append(log_probabilities(logits, targets, batch.most_logits).cpu())

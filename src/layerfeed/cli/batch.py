@@ -22,6 +22,7 @@ from layerfeed.batch.prompts import check_model
 from layerfeed.batch.runner import Finished, Runner
 from layerfeed.common.errors import LayerfeedError, OptionError
 from layerfeed.common.progress import Bar, wants_progress
+from layerfeed.models.running.feed import runtime_of
 from layerfeed.storage.location import Location
 
 _LOG_SECONDS = 60
@@ -37,8 +38,9 @@ def run_batch(
         cleanup.callback(requests.close)
         check_model(model)
         work = Generating(model, {})
-        identity = requests.digest + feed._fingerprint.digest(feed._pipeline.reader)
-        generation = feed._side_files.read_json("generation_config.json")
+        runtime = runtime_of(model)
+        identity = requests.digest + runtime.fingerprint.digest(runtime.pipeline.reader)
+        generation = runtime.side_files.read_json("generation_config.json")
         settings = [str(model.dtype), model.tokenizer.chat_template, generation]
         job = hashlib.sha256(identity + json.dumps(settings, sort_keys=True).encode()).hexdigest()[
             :16

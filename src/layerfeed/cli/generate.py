@@ -15,6 +15,7 @@ from layerfeed.batch.memory import room as _room
 from layerfeed.batch.prompts import CONTEXT_TOKENS, check_model, decode
 from layerfeed.common.errors import OptionError
 from layerfeed.models import traits
+from layerfeed.models.running.feed import runtime_of
 
 
 class _LineBelow:
@@ -91,7 +92,7 @@ def generate(
         chat = bool(model.tokenizer.chat_template) and not raw
         inputs = _encode(model.tokenizer, prompt, system, chat=chat).to(model.device)
 
-        bar = feed._pipeline.progress
+        bar = runtime_of(model).pipeline.metrics.progress
         shared_screen = sys.stdout.isatty() and sys.stderr.isatty()
         bar.file = _LineBelow() if shared_screen else None
         make_way = bar.close if shared_screen else lambda: None

@@ -1,14 +1,11 @@
-"""From a source to a running model."""
+"""From a source to a running model. `open_model` lists the steps in order."""
 
 import contextlib
 import logging
-import weakref
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import OptionError
@@ -17,76 +14,82 @@ from layerfeed.models.loading.adapter import apply_adapter, open_with_adapter
 from layerfeed.models.loading.draft import load_draft
 from layerfeed.models.loading.fingerprint import Fingerprint
 from layerfeed.models.loading.layout import module_tree, place
-from layerfeed.models.loading.skeleton import open_skeleton
+from layerfeed.models.loading.skeleton import open_skeleton, weights_of
 from layerfeed.models.running import patches
 from layerfeed.models.running.experts import route_experts
 from layerfeed.models.running.extensions import copy_weights_for_extensions
-from layerfeed.models.running.feed import Feed
 from layerfeed.models.running.logits import make_head_deferrable
-from layerfeed.models.running.module_state import ModuleState
+from layerfeed.models.running.runtime import Runtime
+from layerfeed.models.running.streamed_model import StreamedModel
 from layerfeed.models.settings import Settings
 from layerfeed.models.speculation.speculator import Speculation
 from layerfeed.pipeline.budget import Allocation
 from layerfeed.pipeline.devices.choice import open_device, warn_of_slow_bfloat16
-from layerfeed.pipeline.devices.free_memory import free_bytes, is_out_of_memory
-from layerfeed.pipeline.devices.interface import as_current
+from layerfeed.pipeline.devices.free_memory import free_bytes
+from layerfeed.pipeline.devices.interface import Device, as_current
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.traffic import traffic_per_token
 from layerfeed.storage.location import Location
+from layerfeed.weights.autograd import untracked
+from layerfeed.weights.compat import is_out_of_memory
+from layerfeed.weights.converter import Converter
+from layerfeed.weights.install import install_streamed
 from layerfeed.weights.partition import Partition
-from layerfeed.weights.provider import WeightProvider, WeightState
-from layerfeed.weights.specs import Piece, WeightSpec, find_weights, replace_placeholders
-from layerfeed.weights.streamed import Streamed
+from layerfeed.weights.provider import WeightProvider
 
 log = logging.getLogger("layerfeed")
+OpenDevice = Callable[[torch.device], Device | None]
 
 
-def open_model(location: Location, settings: Settings) -> PreTrainedModel:
-    with (
-        as_current(settings.device),
-        contextlib.ExitStack() as on_failure,
-        torch.inference_mode(False),
-        torch.no_grad(),
-    ):
+def open_model(
+    location: Location, settings: Settings, *, open_device: OpenDevice = open_device
+) -> StreamedModel:
+    """Build the model from its headers, and connect its weights to a pipeline.
+
+    `open_device` makes what copies weights to the accelerator.
+    """
+    with as_current(settings.device), contextlib.ExitStack() as on_failure, untracked():
+        # A model in which each weight is a recipe.
         source, side_files, adapter = open_with_adapter(location, settings.adapter, on_failure)
-        model, stored, checkpoint = open_skeleton(source, side_files, settings)
-        weights = find_weights(model)
+        model, stored_config, checkpoint = open_skeleton(source, side_files, settings)
+        weights = weights_of(model)
         draft = None
         if isinstance(settings.draft, Location):
             draft = load_draft(settings.draft, model, side_files, settings)
+        if draft is not None:
+            limits = settings.limits.leaving(draft.get_memory_footprint())
+            settings = replace(settings, limits=limits)
+
+        # Its units, where each is kept, and the pipeline that brings them.
         tree = module_tree(model, weights, settings)
-        partition, allocation = place(tree, source, _leaving_room_for(draft, settings))
+        partition, allocation = place(tree, source, settings)
         if source.cache:
             source.cache.claim()
-        pipeline = _open_pipeline(source, partition, allocation, settings)
+        converter = Converter(partition.pieces_of_unit, settings.device)
+        pipeline = _open_pipeline(source, partition, allocation, converter, settings, open_device)
         on_failure.callback(pipeline.close)
-        provider = WeightProvider(
-            pipeline, partition.pieces_of_unit, settings.device, exact=settings.exact
-        )
-        _install(model, weights, partition, provider)
+        provider = WeightProvider(pipeline, converter, exact=settings.exact)
+
+        # The changes to its modules.
+        install_streamed(model, weights, partition, provider)
         route_experts(tree.expert_layers, partition.experts, pipeline, exact=settings.exact)
         if adapter:
             apply_adapter(adapter, model)
         make_head_deferrable(model)
         if settings.device.type == "cuda":
             copy_weights_for_extensions(model)
-        module_state = ModuleState(model)
-        pipeline.module_state = weakref.ref(module_state)  # The finalizer must not hold the model.
-        feed = Feed(
-            provider,
-            side_files,
-            module_state,
-            Fingerprint.of(stored, checkpoint, adapter),
-            trust_remote_code=settings.trust_remote_code,
-            profile=settings.profile,
-        )
+
         remote_bytes = traffic_per_token(source, partition.units, allocation).network_bytes
+        speculation = None
         if draft or settings.draft == "lookup":
-            feed._speculation = Speculation(
+            speculation = Speculation(
                 draft, pipeline, is_remote=remote_bytes > 0, exact=settings.exact
             )
-        patches.attach(model, feed)
+        fingerprint = Fingerprint.of(stored_config, checkpoint, adapter)
+        runtime = Runtime(model, provider, side_files, fingerprint, speculation, settings)
+        streamed = patches.attach(model, runtime)
         on_failure.pop_all()
+
     warn_of_slow_bfloat16(settings.device, model.dtype)
     if remote_bytes:
         log.warning(
@@ -95,12 +98,18 @@ def open_model(location: Location, settings: Settings) -> PreTrainedModel:
             format_size(remote_bytes),
             source.loop.label,
         )
-    return model
+    return streamed
 
 
 def _open_pipeline(
-    source: Source, partition: Partition, allocation: Allocation, settings: Settings
+    source: Source,
+    partition: Partition,
+    allocation: Allocation,
+    converter: Converter,
+    settings: Settings,
+    open_device: OpenDevice,
 ) -> Pipeline:
+    """Take the memory, or say that the device has too little."""
     device = settings.device
     free = free_bytes(device)
     try:
@@ -109,6 +118,7 @@ def _open_pipeline(
             partition.units,
             allocation,
             open_device(device),
+            convert=converter.convert,
             read_ahead=settings.read_ahead,
             progress=settings.progress,
         )
@@ -120,26 +130,3 @@ def _open_pipeline(
         f"The weights would take {format_size(allocation.total.device or 0)} on {device}, where "
         f"{format_size(free)} is free. Pass a smaller device_memory, or free some memory there."
     )
-
-
-def _install(
-    model: PreTrainedModel,
-    weights: dict[int, WeightSpec],
-    partition: Partition,
-    provider: WeightProvider,
-) -> None:
-    def streamed(found: WeightSpec) -> torch.Tensor:
-        pieces = partition.pieces.get(found) or [Piece(found.recipe)]
-        return Streamed.of(WeightState(provider, found, pieces))
-
-    replace_placeholders(model, weights, streamed, provider.device)
-    for name, piece in partition.entries.items():
-        if isinstance(model.get_submodule(name.rpartition(".")[0]), torch.nn.ModuleList):
-            model.get_submodule(name).register_forward_pre_hook(partial(provider.wait_at, piece))
-
-
-def _leaving_room_for(draft: Any, settings: Settings) -> Settings:
-    """An automatic budget was worked out before the draft took its memory."""
-    if draft is None:
-        return settings
-    return replace(settings, limits=settings.limits.leaving(draft.get_memory_footprint()))

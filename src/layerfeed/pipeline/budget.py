@@ -76,6 +76,12 @@ class Allocation:
         slots = self.host_experts.slots + self.device_experts.slots
         return _missed_share(experts, slots)
 
+    def streamed_bytes(self, dense: Sequence[Unit], experts: Sequence[Unit]) -> int:
+        """The bytes that are read again for every token."""
+        sure = sum(unit.stored_size for unit in self.streamed(dense))
+        missed = self.expert_misses(experts) * picked_share(experts)
+        return sure + round(missed * sum(unit.stored_size for unit in experts))
+
     def transferred_bytes(self, dense: Sequence[Unit], experts: Sequence[Unit]) -> int:
         """The bytes that are copied to the device again for every token."""
         if self.device is None:

@@ -1,7 +1,9 @@
-"""Which of several concurrent calls runs, so that all of them use each read.
+"""Which of several concurrent requests runs, so that all of them use each read.
 
-One call runs at a time. It parks when it wants another unit than the present one, and the unit
-changes only when every call in the pass has parked.
+One request runs at a time: it has the turn. It parks when it wants another unit than the one in
+hand, and that unit changes only when every request in the pass has parked. A new request can join
+a pass until the pass has moved on from its first unit. After that the gate is closed, and the
+request waits there for the next pass.
 """
 
 import contextlib
@@ -11,190 +13,254 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from layerfeed.common.errors import LayerfeedError
 
-Place = tuple[int, int]
-# Calls meet once the others have had any unit that is out of the usual order, such as an encoder's.
-_MEETING = (0, sys.maxsize)
+Question = TypeVar("Question")
+Answer = TypeVar("Answer")
+
+
+class Place(NamedTuple):
+    """Where a wanted unit lies in a pass. One that is not `in_order` is served before the rest."""
+
+    in_order: bool
+    position: int
+
+
+# A request that can go on with the unit in hand runs before any that wants another.
+_READY = Place(False, -1)
+# Requests meet once the others have had any unit that is out of order, such as an encoder's.
+_RENDEZVOUS = Place(False, sys.maxsize)
 _POLL_SECONDS = 0.1
 # Between its passes, `generate` keeps its turn this long, so that it is in time for the next one.
 _PATIENCE_SECONDS = 1.0
 
 
+@dataclass(eq=False)
 class Request:
-    """A thread's outermost use of the model."""
+    """A thread's outermost use of the model, such as one call of `generate`."""
 
-    def __init__(self) -> None:
-        self.thread = threading.get_ident()
-        self.cancelled = threading.Event()
-        self.state: dict[Any, Any] | None = None
-        self.woken = threading.Event()
-        self.ticket: int | None = None  # Its place in the line, while it waits.
-        self.wants: object = None
-        self.place: Place = (0, 0)
-        self.is_micro_batch = False
-        self.at_gate = self.in_pass = self.must_not_park = False
-        self.away_since: float | None = None
-        self.request: list[Any] = []
-        self.answer: list[Any] = []
+    thread: int = field(default_factory=threading.get_ident)
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    is_micro_batch: bool = False
+    module_state: dict[Any, Any] | None = None  # What the model's modules held when it last ran.
+
+    in_pass: bool = False
+    at_gate: bool = False
+    must_not_park: bool = False
+    away_since: float | None = None  # Set while it runs code of its own, between two passes.
+
+    woken: threading.Event = field(default_factory=threading.Event)
+    ticket: int | None = None  # Its place in the line, while it waits.
+    wants: object = None
+    place: Place = _READY
+
+    question: Any = None  # What it brings to a rendezvous.
+    answer: Any = None
+    is_answered: bool = False
 
 
 class SchedulerHooks(Protocol):
-    def check_usable(self) -> None: ...
+    """What is told when the turn changes hands."""
 
-    def resumes(self, call: Request) -> None: ...
+    def check_usable(self) -> None:
+        """Raise if waiting is of no use, since the model has been closed."""
 
-    def pauses(self) -> None: ...
+    def on_resume(self, request: Request) -> None:
+        """Runs on the request's thread, when it has got the turn."""
+
+    def on_pause(self) -> None:
+        """Runs on the thread that has the turn, when it may be about to lose it."""
 
 
 class Scheduler:
-    """With `exclusive`, every call keeps its turn between its passes, however long that takes."""
+    """Passes the turn between the threads that use one model.
 
-    def __init__(self, host: SchedulerHooks, *, exclusive: bool = False) -> None:
-        self._host, self._exclusive = host, exclusive
+    With `exclusive`, every request keeps its turn between its passes, however long that takes.
+    """
+
+    _hooks: SchedulerHooks
+
+    def __init__(self, *, exclusive: bool = False) -> None:
+        self._exclusive = exclusive
         self._mutex = threading.RLock()
-        self._calls: dict[int, Request] = {}
+        self._requests: dict[int, Request] = {}
         self._holder: Request | None = None
         self._tickets = itertools.count()
-        self._present: object = None
-        self._steps: float = 0
+        self._in_hand: object = None
+        self._units_begun: float = 0  # In this pass, and infinite once the gate is closed.
+
+    def set_hooks(self, hooks: SchedulerHooks) -> None:
+        self._hooks = hooks
 
     @property
     def is_shared(self) -> bool:
-        return len(self._calls) > 1
+        return len(self._requests) > 1
 
     def mine(self) -> Request | None:
-        return self._calls.get(threading.get_ident())
+        """The calling thread's request, whether or not it has the turn."""
+        return self._requests.get(threading.get_ident())
 
     def running(self) -> Request | None:
-        """The calling thread's call, if it has the turn."""
-        call = self._holder
-        is_mine = call and call.thread == threading.get_ident() and call.away_since is None
-        return call if is_mine else None
+        """The calling thread's request, if it has the turn."""
+        holder = self._holder
+        if holder and holder.thread == threading.get_ident() and holder.away_since is None:
+            return holder
+        return None
+
+    def in_pass(self) -> bool:
+        """Whether the calling thread has the turn, inside a pass."""
+        request = self.running()
+        return request is not None and request.in_pass
 
     def knows(self, thread: int | None) -> bool:
-        return thread in self._calls
+        """Whether that thread's request has arrived."""
+        return thread in self._requests
 
-    def arrive(self, call: Request) -> None:
-        """Wait for the turn, as a new call or as one that was away."""
+    def arrive(self, request: Request) -> None:
+        """Wait for the turn, as a new request or as one that was away."""
         with self._mutex:
-            self._calls[call.thread], call.away_since = call, None
-            if self._holder is not call:
-                call.ticket = next(self._tickets)
+            self._requests[request.thread] = request
+            request.away_since = None
+            if self._holder is not request:
+                request.ticket = next(self._tickets)
                 self._pass_on(None)
-        self._await_turn(call)
+        self._await_turn(request)
 
-    def reclaim(self, call: Request) -> bool:
-        """Whether it still has the turn, which nobody can then take away."""
+    def reclaim(self, request: Request) -> bool:
+        """Come back without waiting. Return whether it has the turn, which nobody can then take."""
         with self._mutex:
-            call.away_since = None
-            return self._holder is call
+            request.away_since = None
+            return self._holder is request
 
-    def depart(self, call: Request) -> None:
-        """It may be repeated, should Ctrl-C cut it short."""
+    def depart(self, request: Request) -> None:
+        """End a request. This may be repeated, should Ctrl-C cut it short."""
         with self._mutex:
-            self._calls.pop(call.thread, None)
-            self._pass_on(call)
+            self._requests.pop(request.thread, None)
+            self._pass_on(request)
 
     def step_away(self) -> None:
-        """User code runs next. If that takes long, the others go on without this call."""
-        if call := self.running():
-            self._host.pauses()
-            call.away_since = time.monotonic()
+        """Note that user code runs next. If that takes long, the others go on without it."""
+        if request := self.running():
+            self._hooks.on_pause()
+            request.away_since = time.monotonic()
 
-    def join_pass(self, call: Request) -> bool:
-        """Wait until a pass can be joined. Return whether this call is the first in it."""
+    def join_pass(self, request: Request) -> bool:
+        """Wait until a pass can be joined. Return whether this request is the first in it."""
         if self.is_shared and not self._gate_is_open():
-            call.at_gate = True
-            self._park(call)
-            call.at_gate = False
-        if first := not self._in_pass():
-            self._steps, self._present = 0, None
-        call.in_pass = True
-        return first
+            request.at_gate = True
+            self._park(request)
+            request.at_gate = False
+        is_first = not self._pass_members()
+        if is_first:
+            self._units_begun = 0
+            self._in_hand = None
+        request.in_pass = True
+        return is_first
 
-    def let_others_join(self, call: Request) -> None:
-        self._park(call)
+    def let_others_join(self, request: Request) -> None:
+        self._park(request)
 
-    def is_last_in_pass(self, call: Request) -> bool:
-        return self.running() is call and self._in_pass() == [call]
+    def is_last_in_pass(self, request: Request) -> bool:
+        return self.running() is request and self._pass_members() == [request]
 
     def close_gate(self) -> None:
-        """A call that comes now would need a unit again, so it waits for the next pass."""
-        self._steps = math.inf
+        """Make new requests wait for the next pass, since they would need a unit again."""
+        self._units_begun = math.inf
 
     def wait_for(self, wanted: object, place: Place) -> None:
-        """Of the things that parked calls want, that with the least `place` comes first."""
-        call = self._holder
-        if call is None or wanted is self._present or call.must_not_park:
+        """Park until `wanted` is next. Of all that is wanted, the least `place` comes first."""
+        request = self._holder
+        if request is None or wanted is self._in_hand or request.must_not_park:
             return
-        call.wants, call.place = wanted, place
-        self._park(call)
-        call.wants = None
-        if wanted is not self._present:
-            self._present = wanted
-            self._steps += place[0] > 0
+        request.wants = wanted
+        request.place = place
+        self._park(request)
+        request.wants = None
+        if wanted is not self._in_hand:
+            self._in_hand = wanted
+            if place.in_order:
+                self._units_begun += 1
 
-    def rendezvous(self, key: object, request: Any, serve: Callable[[list[Any]], list[Any]]) -> Any:
-        """One of the calls that meet at `key` serves the requests of all, in one go."""
-        call = self._holder
-        assert call
-        call.request, call.answer = [request], []
-        self.wait_for(key, _MEETING)
-        if not call.answer:
-            met = [call, *(c for c in self._others(call) if c.wants is key and not c.answer)]
+    def rendezvous(
+        self, key: object, question: Question, serve: Callable[[list[Question]], list[Answer]]
+    ) -> Answer:
+        """Meet the other requests at `key`, where one serves all their questions at once."""
+        request = self._holder
+        assert request
+        request.question = question
+        request.is_answered = False
+        self.wait_for(key, _RENDEZVOUS)
+        if not request.is_answered:
+            others = self._others(request)
+            met = [
+                request,
+                *(each for each in others if each.wants is key and not each.is_answered),
+            ]
             with self.without_parking():
-                answers = serve([member.request[0] for member in met])
+                answers = serve([member.question for member in met])
             for member, answer in zip(met, answers, strict=True):
-                member.answer = [answer]
-        return call.answer.pop()
+                member.answer = answer
+                member.is_answered = True
+        own: Answer = request.answer
+        request.question = request.answer = None
+        return own
 
     @contextlib.contextmanager
     def without_parking(self) -> Iterator[None]:
-        call = self._holder
-        assert call
-        before, call.must_not_park = call.must_not_park, True
+        """Keep the turn, for work that no other request may see half done."""
+        request = self._holder
+        assert request
+        before = request.must_not_park
+        request.must_not_park = True
         try:
             yield
         finally:
-            call.must_not_park = before
+            request.must_not_park = before
 
     def others_may_need(self, unit: object) -> bool:
-        return self.is_shared and any(
-            call.wants is unit or self._is_ready(call) for call in self._others(self._holder)
-        )
+        """Whether another request waits for this unit, or has yet to say what it wants."""
+        if not self.is_shared:
+            return False
+        others = self._others(self._holder)
+        return any(other.wants is unit or self._is_undecided(other) for other in others)
 
     def wait_until_idle(self) -> None:
-        """Once the host is unusable, until no other thread is inside it."""
-        while (call := self._holder) and call.away_since is None and not self.running():
+        """Wait until no other thread is inside the pipeline, which must be unusable by now."""
+        while True:
+            holder = self._holder
+            if holder is None or holder.away_since is not None or self.running():
+                return
             time.sleep(0.01)
 
-    def _park(self, call: Request) -> None:
+    def _park(self, request: Request) -> None:
+        """Join the line, and return when this request has the turn again."""
         if self.is_shared:
             with self._mutex:
-                call.ticket = next(self._tickets)
-                if stays := self._choose() is call:
-                    call.ticket = None
+                request.ticket = next(self._tickets)
+                stays = self._choose() is request
+                if stays:
+                    request.ticket = None
             if not stays:
-                self._host.pauses()
+                self._hooks.on_pause()
                 with self._mutex:
-                    self._pass_on(call)
-                self._await_turn(call)
-        _check_wanted(call)
+                    self._pass_on(request)
+                self._await_turn(request)
+        _check_not_cancelled(request)
 
-    def _await_turn(self, call: Request) -> None:
-        while self._holder is not call:
-            if call.woken.wait(_POLL_SECONDS):
-                call.woken.clear()
+    def _await_turn(self, request: Request) -> None:
+        while self._holder is not request:
+            if request.woken.wait(_POLL_SECONDS):
+                request.woken.clear()
                 continue
-            self._host.check_usable()
-            _check_wanted(call)
+            self._hooks.check_usable()
+            _check_not_cancelled(request)
             with self._mutex:
                 self._pass_on(self._holder if self._holder_is_late() else None)
-        self._host.check_usable()
-        self._host.resumes(call)
+        self._hooks.check_usable()
+        self._hooks.on_resume(request)
 
     def _holder_is_late(self) -> bool:
         holder = self._holder
@@ -205,7 +271,7 @@ class Scheduler:
         return away_since is not None and time.monotonic() - away_since > _PATIENCE_SECONDS
 
     def _pass_on(self, holder: Request | None) -> None:
-        """Give the turn to the next call, if `holder` has it. Needs the mutex."""
+        """Give the turn to the next request, if `holder` has it. It needs the mutex."""
         if self._holder is holder:
             self._holder = chosen = self._choose()
             if chosen:
@@ -213,29 +279,31 @@ class Scheduler:
                 chosen.woken.set()
 
     def _choose(self) -> Request | None:
-        waiting = [call for call in self._calls.values() if call.ticket is not None]
-        gate_is_open = self._gate_is_open()
-        able = [call for call in waiting if gate_is_open or not call.at_gate]
-        return min(able, key=self._rank, default=None)
+        waiting = [request for request in self._requests.values() if request.ticket is not None]
+        if not self._gate_is_open():
+            waiting = [request for request in waiting if not request.at_gate]
+        return min(waiting, key=self._rank, default=None)
 
-    def _rank(self, call: Request) -> tuple[Place, int]:
-        is_ready = call.wants is None or call.wants is self._present
-        return (-1, 0) if is_ready else call.place, call.ticket or 0
+    def _rank(self, request: Request) -> tuple[Place, int]:
+        is_ready = request.wants is None or request.wants is self._in_hand
+        place = _READY if is_ready else request.place
+        return place, request.ticket or 0
 
-    def _is_ready(self, call: Request) -> bool:
-        waits = call.ticket is not None and call.wants is None
-        return waits and (call.in_pass or self._steps <= 1)
+    def _is_undecided(self, request: Request) -> bool:
+        """Whether it will run in this pass before it says which unit it wants."""
+        waits = request.ticket is not None and request.wants is None
+        return waits and (request.in_pass or self._units_begun <= 1)
 
     def _gate_is_open(self) -> bool:
-        return self._steps <= 1 or not self._in_pass()
+        return self._units_begun <= 1 or not self._pass_members()
 
-    def _in_pass(self) -> list[Request]:
-        return [call for call in list(self._calls.values()) if call.in_pass]
+    def _pass_members(self) -> list[Request]:
+        return [request for request in list(self._requests.values()) if request.in_pass]
 
     def _others(self, one: Request | None) -> list[Request]:
-        return [call for call in list(self._calls.values()) if call is not one]
+        return [request for request in list(self._requests.values()) if request is not one]
 
 
-def _check_wanted(call: Request) -> None:
-    if call.cancelled.is_set():
+def _check_not_cancelled(request: Request) -> None:
+    if request.cancelled.is_set():
         raise LayerfeedError("The call was cancelled.")

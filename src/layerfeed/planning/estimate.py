@@ -14,7 +14,7 @@ from layerfeed.common.spread import spread
 from layerfeed.models.loading.adapter import open_with_adapter
 from layerfeed.models.loading.draft import open_draft
 from layerfeed.models.loading.layout import module_tree, place
-from layerfeed.models.loading.skeleton import open_skeleton
+from layerfeed.models.loading.skeleton import open_skeleton, weights_of
 from layerfeed.models.settings import Settings
 from layerfeed.models.speculation.costs import usual_gain
 from layerfeed.pipeline.budget import Allocation, Budget, Tier
@@ -30,7 +30,6 @@ from layerfeed.weights.placement import least_budget
 from layerfeed.weights.recipes.evaluation import evaluator_for, scratch_needed
 from layerfeed.weights.recipes.graph import Recipe, allocations_of, extents_of
 from layerfeed.weights.recipes.rows import rows_of
-from layerfeed.weights.specs import find_weights
 
 _CACHED_SAMPLE, _LARGEST_MADE = 128 << 20, 32 << 20
 
@@ -63,7 +62,7 @@ def estimate(location: Location, settings: Settings) -> Estimate:
         source, side_files, _ = open_with_adapter(location, settings.adapter, cleanup)
         model = open_skeleton(source, side_files, settings)[0]
         warn_of_slow_bfloat16(settings.device, model.dtype)
-        tree = module_tree(model, find_weights(model), settings)
+        tree = module_tree(model, weights_of(model), settings)
         partition, allocation = place(tree, source, settings)
         recurring = [unit for unit in partition.units if unit.recurs] or partition.units
         streamed = allocation.streamed(recurring)

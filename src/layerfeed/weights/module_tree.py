@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from layerfeed.weights import compat
 from layerfeed.weights.experts import ExpertLayer
 from layerfeed.weights.specs import WeightSpec, tensor_slots
 
@@ -74,7 +75,7 @@ def _build_node(
             node.own.append(weight)
         elif seen[weight] == reading_holder:
             node.shared.append(weight)
-    for key, child in module._modules.items():
+    for key, child in compat.children_of(module).items():
         if child is not None:
             node.children.append(_build_node(f"{name}.{key}".lstrip("."), child, weights, seen))
     return node

@@ -1,13 +1,13 @@
-"""The weights of a skeleton, and the pieces in which they are streamed."""
+"""The weights of a model that has no data yet, and the pieces in which they are streamed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
-from transformers.pytorch_utils import Conv1D
 
 from layerfeed.pipeline.units import Unit
+from layerfeed.weights import compat
 from layerfeed.weights.recipes.graph import (
     Op,
     Quantized,
@@ -20,14 +20,15 @@ from layerfeed.weights.recipes.graph import (
 from layerfeed.weights.recipes.recording import Placeholder
 from layerfeed.weights.recipes.rows import rows_of
 
-TensorDict = dict[str, torch.Tensor | None]
+Layers = tuple[type[torch.nn.Module], ...]
 
 
 @dataclass(eq=False)
 class WeightSpec:
-    """One tensor of the skeleton, and each module that holds it.
+    """One tensor of the model, and each module that holds it.
 
     With `is_transposed`, the recipe gives its transpose, since that is what has rows in the file.
+    `linear_layers` are the kinds of module that do nothing with their weight but multiply by it.
     """
 
     name: str
@@ -35,6 +36,7 @@ class WeightSpec:
     is_parameter: bool
     holders: list[tuple[torch.nn.Module, str]] = field(default_factory=list)
     is_transposed: bool = False
+    linear_layers: Layers = (torch.nn.Linear,)
 
     @cached_property
     def stored_size(self) -> int:
@@ -46,15 +48,17 @@ class WeightSpec:
 
     @cached_property
     def size(self) -> int:
-        """What counts against the cap on a unit."""
+        """The bytes that count against the cap on a unit."""
         return sum(allocations_of(self.recipe)) if self.is_quantized else self.stored_size
 
     @cached_property
     def has_rows(self) -> bool:
-        """Whether it is a matrix that is used in a way that works on some rows at a time."""
-        kinds = (torch.nn.Linear, Conv1D, *([] if self.is_transposed else [torch.nn.Embedding]))
+        """Whether it is a matrix that can be read, and used, some rows at a time."""
+        layers = self.linear_layers
+        if not self.is_transposed:
+            layers = (*layers, torch.nn.Embedding)
         return (
-            all(isinstance(module, kinds) and name == "weight" for module, name in self.holders)
+            all(isinstance(module, layers) and name == "weight" for module, name in self.holders)
             and self.recipe.meta.ndim == 2
             and len(self.recipe.meta) > 1
             and rows_of(self.recipe, 0, 1) is not None
@@ -62,6 +66,7 @@ class WeightSpec:
 
     @cached_property
     def is_embedding(self) -> bool:
+        """Whether rows of it are looked up. It may be tied to an output head as well."""
         return self.has_rows and any(isinstance(m, torch.nn.Embedding) for m, _ in self.holders)
 
     @cached_property
@@ -71,69 +76,49 @@ class WeightSpec:
 
 @dataclass(eq=False)
 class Piece:
-    """A whole weight, or some of its rows. `value` is set once it is in memory for good."""
+    """A whole weight, or some of its `rows`. One that is made of constants has no `unit`."""
 
     recipe: Recipe
     unit: Unit | None = None
     rows: range | None = None
-    value: torch.Tensor | None = None
+
+    @property
+    def row_slice(self) -> slice:
+        rows = self.rows or range(len(self.recipe.meta))
+        return slice(rows.start, rows.stop)
 
 
-def tensor_slots(module: torch.nn.Module) -> Iterator[tuple[TensorDict, str, torch.Tensor]]:
+def tensor_slots(module: torch.nn.Module) -> Iterator[tuple[compat.TensorDict, str, torch.Tensor]]:
     """A module's own parameters and buffers, with the table that holds each."""
-    tables: tuple[TensorDict, TensorDict] = (module._parameters, module._buffers)  # type: ignore[assignment]
-    for table in tables:
+    for table in (compat.parameters_of(module), compat.buffers_of(module)):
         for name, tensor in list(table.items()):
             if tensor is not None:
                 yield table, name, tensor
 
 
-def _untransposed(recipe: Recipe) -> Recipe | None:
-    if isinstance(recipe, Op) and recipe.step.op is aten.t.default:
-        return recipe.first if isinstance(recipe.first, Quantized) else None
-    return None
-
-
-def find_weights(model: torch.nn.Module) -> dict[int, WeightSpec]:
-    """By the id of their placeholder, in the order of the module tree."""
-    found: dict[int, WeightSpec] = {}
+def find_weights(model: torch.nn.Module, linear_layers: Layers) -> dict[int, WeightSpec]:
+    """The model's placeholders by their id, in the order of the module tree."""
+    specs: dict[int, WeightSpec] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         for table, name, tensor in tensor_slots(module):
-            if isinstance(tensor, Placeholder):
-                if id(tensor) not in found:
-                    is_parameter = table is module._parameters
-                    full_name = f"{path}.{name}" if path else name
-                    recipe, stored = tensor.recipe, _untransposed(tensor.recipe)
-                    found[id(tensor)] = WeightSpec(
-                        full_name, stored or recipe, is_parameter, is_transposed=bool(stored)
-                    )
-                found[id(tensor)].holders.append((module, name))
-    return found
+            if not isinstance(tensor, Placeholder):
+                continue
+            if id(tensor) not in specs:
+                recipe = tensor.recipe
+                untransposed = _untransposed(recipe)
+                specs[id(tensor)] = WeightSpec(
+                    name=f"{path}.{name}" if path else name,
+                    recipe=untransposed or recipe,
+                    is_parameter=table is compat.parameters_of(module),
+                    is_transposed=untransposed is not None,
+                    linear_layers=linear_layers,
+                )
+            specs[id(tensor)].holders.append((module, name))
+    return specs
 
 
-def replace_placeholders(
-    model: torch.nn.Module,
-    weights: dict[int, WeightSpec],
-    make: Callable[[WeightSpec], torch.Tensor],
-    device: torch.device,
-) -> None:
-    """The model's other tensors move to the device."""
-    installed: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-    for module in model.modules():
-        for table, name, old in tensor_slots(module):
-            if id(old) not in installed:
-                new = old.detach()
-                if found := weights.get(id(old)):
-                    new = make(found).t() if found.is_transposed else make(found)
-                elif not new.is_meta:
-                    new = new.to(device)
-                if isinstance(old, torch.nn.Parameter):
-                    new = torch.nn.Parameter(new, requires_grad=False)
-                installed[id(old)] = old, new  # Holding `old` keeps its id from being reused.
-            table[name] = installed[id(old)][1]
-    for module in model.modules():
-        for name, value in vars(module).items():
-            if isinstance(value, Placeholder):  # Derived from a weight while loading.
-                known = installed.get(id(value))
-                real = known[1] if known else value.state.read_now([value.recipe])[0].to(device)
-                vars(module)[name] = real
+def _untransposed(recipe: Recipe) -> Quantized | None:
+    """The quantized matrix of which this is the transpose, as in GPTQ and AWQ."""
+    is_transpose = isinstance(recipe, Op) and recipe.step.op is aten.t.default
+    first = recipe.first if isinstance(recipe, Op) else None
+    return first if is_transpose and isinstance(first, Quantized) else None

@@ -4,215 +4,81 @@ A weight is lent to one torch operation at a time, and its views stay symbolic. 
 module or outside it, can keep a pointer into the ring or see a stale value.
 """
 
-import logging
 from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from layerfeed.checkpoint.tensors import elements_spanned
 from layerfeed.common.errors import LayerfeedError
 from layerfeed.common.nested import leaves, map_leaves
-from layerfeed.common.sizes import format_size
+from layerfeed.weights import compat
+from layerfeed.weights.autograd import untracked
 from layerfeed.weights.kernels import dispatch
-from layerfeed.weights.provider import WeightState
-from layerfeed.weights.recipes.evaluation import private_copy
-from layerfeed.weights.recipes.graph import Constant, Recipe, Step, aten, shares_memory
-from layerfeed.weights.recipes.symbolic import Symbolic
-from layerfeed.weights.specs import Piece, WeightSpec
+from layerfeed.weights.lookup import look_up
+from layerfeed.weights.recipes.graph import Constant, Recipe
+from layerfeed.weights.specs import Piece
+from layerfeed.weights.state import WeightState
+from layerfeed.weights.view import WeightView
 
-log = logging.getLogger("layerfeed")
-Tensor = torch.Tensor
-
-_DESCRIPTIONS = frozenset(
-    [
-        getattr(Tensor, name).__get__
-        for name in ("shape", "dtype", "device", "ndim", "requires_grad")
-    ]
-    + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point]
-)
-# They take a second tensor, but may return a view of the weight or change it.
-_MAY_ALIAS = frozenset(
-    ("__getitem__", "__setitem__", "to", "type_as", "view_as", "expand_as", "reshape_as", "narrow")
-) | {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "xor")}
 # torch refuses these for a tensor without storage.
 _NEED_STORAGE = frozenset((Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__))
 _COMMON = frozenset((functional.linear, Tensor.mul, Tensor.__mul__, torch.addmm))
+_INDEX_DTYPES = (torch.int32, torch.int64)
 
 
-class Streamed(Symbolic):
-    state: WeightState
+class Streamed(WeightView):
+    """Catches each operation on a weight, and runs it on the weight's real value."""
 
     def __init__(self, *_: object) -> None:
-        # C++ code that asks for its address gets an error, and not a null pointer to read from.
-        torch._C._set_throw_on_mutable_data_ptr(self)
+        compat.guard_address(self)
 
     @classmethod
-    def of(cls, weight: WeightState) -> Self:
-        return cls(weight, (), weight.recipe.meta, weight.provider.device)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"Streamed({self.state.name}, shape={tuple(self.shape)}, dtype={self.dtype})"
-
-    def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if self.ndim == 0 else format(repr(self), spec)
-
-    def _refuse_saving(self, *_: Any) -> Any:
-        raise LayerfeedError(
-            f"{self.state.name} is streamed, so it cannot be pickled or saved. "
-            "Its `.clone()` is an ordinary tensor."
-        )
-
-    __reduce_ex__ = storage = untyped_storage = _refuse_saving
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        return torch.nn.Parameter(self.clone(), False) if is_parameter else self.clone()
-
-    def data_ptr(self) -> int:
-        """For kernels that bypass torch's dispatcher: a copy that outlasts their launch."""
-        # They will go by this tensor's strides, so the copy has its gaps and its repeats.
-        span = elements_spanned(tuple(self.shape), self.stride())
-        copy = self.as_strided((span,), (1,)).clone()
-        self.state.provider.pipeline.hold(copy)
-        return copy.data_ptr()
+    def of(cls, state: WeightState) -> Self:
+        return cls(state, (), state.recipe.meta, state.provider.device)
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if func in _COMMON and not kwargs and (kept := _with_kept_values(args)):
-            return func(*kept)
+        if func in _COMMON and not kwargs:
+            resident = _with_resident_values(args)
+            if resident is not None:
+                return func(*resident)
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
-            if func in _DESCRIPTIONS:
+        with compat.subclasses_off():
+            if func in compat.DESCRIPTIONS:
                 return func(*args, **kwargs)
             if func in _NEED_STORAGE:
-                copy = func(args[0].clone(), *args[1:], **kwargs)
-                if hasattr(copy, "setflags"):
-                    copy.setflags(write=False)  # A write would be lost.
-                return copy
+                return _on_a_copy(func, *args, **kwargs)
             if func is Tensor.__getitem__ and _is_row_lookup(*args):
-                table, ids = args
-                ids = ids.where(ids >= 0, ids + len(table)).to(table.device)
-                return cls._compute(functional.embedding, (ids, table), {})
-            if _is_plain_use(func, args, kwargs):
+                embedding, ids = args
+                ids = ids.where(ids >= 0, ids + len(embedding)).to(embedding.device)
+                return cls._compute(functional.embedding, (ids, embedding), {})
+            if _makes_a_new_tensor(func, args, kwargs):
                 # Here, and not below the dispatcher, torch picks the kernels that it always would.
                 return cls._compute(func, args, kwargs)
-            with torch.inference_mode(False), torch.no_grad():
+            with untracked():  # Views and in-place changes go on to `__torch_dispatch__`.
                 return func(*args, **kwargs)
-
-    def _holding(self, value: Tensor) -> Self:
-        found = WeightSpec(self.state.name, Constant(value), self.state.needs_grad)
-        return self.of(WeightState(self.state.provider, found, [Piece(found.recipe)]))
-
-    def _as_argument(self) -> Recipe:
-        return Constant(self.clone())
-
-    def _edit(self, *arguments: Any) -> Self:
-        pipeline = self.state.provider.pipeline
-        # Another call must not find the model half way through changing its weights.
-        with (
-            pipeline.turn(),
-            pipeline.scheduler.without_parking(),
-            torch.inference_mode(False),
-            torch.no_grad(),
-        ):
-            return super()._edit(*arguments)
 
     @classmethod
     def _compute(cls, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         weights: list[Streamed] = leaves((args, kwargs), cls)
-        main = max(weights, key=lambda tensor: tensor.meta.numel())
-        with main.state.provider.pipeline.turn(), torch.no_grad():
-            if op is functional.embedding and (rows := main._embed(*args, **kwargs)) is not None:
-                return rows
-            if main.state.pieces[0].value is not None and len(main.state.pieces) == 1:
-                main.state.provider.pipeline.moved_on_to(main.state.pieces[0].unit)
-            if (product := dispatch.multiply(main, op, args, kwargs)) is not None:
+        largest = max(weights, key=lambda weight: weight.meta.numel())
+        state = largest.state
+        with state.provider.pipeline.lifecycle.turn(), torch.no_grad():
+            if op is functional.embedding:
+                rows = largest._embed(*args, **kwargs)
+                if rows is not None:
+                    return rows
+            if len(state.pieces) == 1:
+                state.provider.move_on_to(state.pieces[0])
+            product = dispatch.multiply(largest, op, args, kwargs)
+            if product is not None:
                 return product
-
-            # Only one unit is in memory for sure, so weights from the others are copied first.
-            unit = place[0].unit if (place := main._place()) else None
-            values = {
-                id(tensor): tensor.materialize() for tensor in weights if not tensor._lies_in(unit)
-            }
-            lent = {id(tensor): tensor._borrow() for tensor in weights if id(tensor) not in values}
-            values |= lent
-            args, kwargs = map_leaves((args, kwargs), cls, lambda tensor: values[id(tensor)])
-            result = op(*args, **kwargs)
-
-            def detached(output: Tensor) -> Tensor:
-                if any(shares_memory(output, value) for value in values.values()):
-                    return output.clone()
-                return output
-
-            return map_leaves(result, Tensor, detached)
-
-    def _lies_in(self, unit: object) -> bool:
-        place = self._place()
-        return place is not None and (place[0].unit is unit or place[0].value is not None)
-
-    def _place(self) -> tuple[Piece, tuple[Step, ...]] | None:
-        """The one piece that holds this tensor, if there is one, and the views of it."""
-        pieces, views = self.state.pieces, self.views
-        if len(pieces) == 1:
-            return pieces[0], views
-        if self.state.is_routed and views and views[0].op is aten.select.int:
-            dim, expert = views[0].args
-            if dim == 0:
-                return pieces[expert], (Step(aten.select.int, (0, 0), {}), *views[1:])
-        return None
-
-    def _borrow(self) -> Tensor:
-        place = self._place()
-        assert place
-        with torch.inference_mode(False), torch.no_grad():
-            return self._as_loaded(self.state.provider.borrow(place[0]), place[1])
-
-    def materialize(self) -> Tensor:
-        weight, provider = self.state, self.state.provider
-        with torch.inference_mode(False), torch.no_grad():
-            if len(weight.pieces) > 1:
-                if self._place():
-                    return private_copy(self._borrow())
-                if (part := self._from_some_rows()) is not None:
-                    return part
-                if not provider.warned_of_whole:
-                    provider.warned_of_whole = True
-                    size = format_size(weight.recipe.meta.nbytes)
-                    log.warning(
-                        "%s is needed whole, so it takes %s beyond the budget.", weight.name, size
-                    )
-            return self._as_loaded(provider.materialize(weight), self.views)
-
-    def _from_some_rows(self) -> Tensor | None:
-        """A view that lies within a few rows of a sliced matrix needs only those."""
-        whole, view = self.state.recipe.meta, self.meta
-        if (
-            self.state.is_routed
-            or not whole.is_contiguous()
-            or view.dtype != whole.dtype
-            or not view.numel()
-        ):
-            return None
-        first, offset = divmod(int(view.storage_offset() - whole.storage_offset()), whole.shape[1])
-        count = -(-(offset + elements_spanned(tuple(view.shape), view.stride())) // whole.shape[1])
-        if count == len(whole):
-            return None
-        rows = self.state.provider.look_up(self.state, torch.arange(first, first + count))
-        return rows.as_strided(view.shape, view.stride(), offset)
-
-    def _as_loaded(self, value: Tensor, views: tuple[Step, ...]) -> Tensor:
-        value = self._as_parameter(value)
-        for view in views:
-            value = view(value)
-        return value
-
-    def _as_parameter(self, value: Tensor) -> Tensor:
-        """matmul picks its kernel by `requires_grad`. A view, since autocast would cache a leaf."""
-        return value.detach().requires_grad_().view_as(value) if self.state.needs_grad else value
+            return _run_on_values(op, args, kwargs, _values_of(weights, largest))
 
     def _embed(
         self,
@@ -223,65 +89,146 @@ class Streamed(Symbolic):
         *_: Any,
         **__: Any,
     ) -> Tensor | None:
-        table, provider = self.state, self.state.provider
+        """`functional.embedding` from the rows alone. None if torch is to get the whole weight."""
+        state = self.state
         if max_norm is not None:
             raise LayerfeedError(
-                f"{table.name} is renormalised in place (max_norm), which cannot be streamed. "
+                f"{state.name} is renormalised in place (max_norm), which cannot be streamed. "
                 "Load this model with transformers."
             )
-        if weight is not self or self.views or not table.is_embedding:
+        if weight is not self or self.views or not state.is_embedding:
             return None
-        if isinstance(input, Streamed):
-            input = input.clone()  # noqa: A001
-        if input.dtype not in (torch.int32, torch.int64):
-            raise RuntimeError(f"Expected indices of type Long or Int, but got {input.dtype}")
-        with torch.inference_mode(False), torch.no_grad():
-            if len(table.pieces) == 1 and provider.is_resident(table):
-                provider.borrow(
-                    table.pieces[0], one_off=()
-                )  # A tied table is forecast as the head.
+        ids = input.clone() if isinstance(input, Streamed) else input
+        if ids.dtype not in _INDEX_DTYPES:
+            raise RuntimeError(f"Expected indices of type Long or Int, but got {ids.dtype}")
+        with untracked():
+            if len(state.pieces) == 1 and state.will_be_resident:
+                # As a one-off, since a tied embedding is forecast where it serves as the head.
+                state.provider.borrow(state.pieces[0], one_off=())
                 return None
-            return provider.look_up(table, input)
+            return look_up(state, ids)
+
+    def _edit(self, *arguments: Any) -> Self:
+        pipeline = self.state.provider.pipeline
+        # Another request must not find the model half way through changing its weights.
+        with pipeline.lifecycle.turn(), pipeline.scheduler.without_parking(), untracked():
+            return super()._edit(*arguments)
+
+    def _holding(self, value: Tensor) -> Self:
+        return self.of(self.state.with_piece(Piece(Constant(value))))
+
+    def _as_argument(self) -> Recipe:
+        return Constant(self.clone())
 
     def in_pieces(self) -> Iterator[tuple[slice, "Streamed"]]:
         """Each slice of a sliced weight, as a weight of its own."""
         for piece in self.state.pieces:
-            found = WeightSpec(self.state.name, piece.recipe, self.state.needs_grad)
-            part = self.of(WeightState(self.state.provider, found, [piece]))
-            yield dispatch.rows_in(piece), part
+            yield piece.row_slice, self.of(self.state.with_piece(piece))
+
+    def data_ptr(self) -> int:
+        """The address of a copy that outlasts the launch of a kernel from outside torch."""
+        # The kernel will go by this tensor's strides, so the copy has its gaps and its repeats.
+        span = elements_spanned(tuple(self.shape), self.stride())
+        copy = self.as_strided((span,), (1,)).clone()
+        self.state.provider.pipeline.buffers.hold(copy)
+        return copy.data_ptr()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Streamed({self.state.name}, shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item() if self.ndim == 0 else repr(self), spec)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter(self.clone(), requires_grad=False)
+        return self.clone()
+
+    def _refuse_saving(self, *_: Any) -> Any:
+        raise LayerfeedError(
+            f"{self.state.name} is streamed, so it cannot be pickled or saved. "
+            "Its `.clone()` is an ordinary tensor."
+        )
+
+    __reduce_ex__ = storage = untyped_storage = _refuse_saving
 
 
-def _with_kept_values(args: tuple[Any, ...]) -> list[Any] | None:
-    """The short way, for weights that are in memory for good."""
+def _with_resident_values(args: tuple[Any, ...]) -> list[Any] | None:
+    """The short way: the arguments with real values, if all their weights are resident."""
+    if torch.is_grad_enabled():
+        return None
     real = list(args)
-    for position, tensor in enumerate(args):
-        if type(tensor) is Streamed:
-            pieces, pipeline = tensor.state.pieces, tensor.state.provider.pipeline
-            value = pieces[0].value
-            if value is None or len(pieces) > 1 or tensor.views or not pipeline.is_my_pass():
-                return None
-            upcaster = tensor.state.provider.upcaster
-            if upcaster and position and upcaster.pays(args[position - 1], value):
-                return None
-            pipeline.moved_on_to(pieces[0].unit)
-            real[position] = tensor._as_parameter(value)
-    return None if torch.is_grad_enabled() else real
+    for position, weight in enumerate(args):
+        if type(weight) is not Streamed:
+            continue
+        pieces, provider = weight.state.pieces, weight.state.provider
+        if len(pieces) > 1 or weight.views or not provider.pipeline.scheduler.in_pass():
+            return None
+        value = provider.move_on_to(pieces[0])
+        if value is None:
+            return None
+        if provider.upcaster and position and provider.upcaster.pays(args[position - 1], value):
+            return None
+        real[position] = weight.as_parameter(value)
+    return real
 
 
-def _is_row_lookup(table: Any, ids: Any) -> bool:
-    is_embedding = isinstance(table, Streamed) and table.state.is_embedding and not table.views
-    return is_embedding and type(ids) is Tensor and ids.dtype in (torch.int32, torch.int64)
+def _values_of(weights: list[Streamed], largest: Streamed) -> dict[int, Tensor]:
+    """The value of each weight, by its id.
+
+    Only one unit is in memory for sure, so weights from any but the largest's are copied first.
+    """
+    location = largest.locate()
+    unit = location.piece.unit if location else None
+
+    def can_be_borrowed(weight: Streamed) -> bool:
+        own = weight.locate()
+        if own is None:
+            return False
+        return own.piece.unit is unit or weight.state.provider.is_resident(own.piece)
+
+    values = {id(each): each.materialize() for each in weights if not can_be_borrowed(each)}
+    for weight in weights:
+        if id(weight) not in values:
+            values[id(weight)] = weight.borrow()
+    return values
 
 
-def _is_plain_use(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _run_on_values(
+    op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], values: dict[int, Tensor]
+) -> Any:
+    """Run an operation, and copy any result that is a view of what was only lent."""
+
+    def detached(output: Tensor) -> Tensor:
+        is_view = any(compat.shares_memory(output, value) for value in values.values())
+        return output.clone() if is_view else output
+
+    args, kwargs = map_leaves((args, kwargs), Streamed, lambda weight: values[id(weight)])
+    return map_leaves(op(*args, **kwargs), Tensor, detached)
+
+
+def _on_a_copy(func: Any, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = func(weight.clone(), *args, **kwargs)
+    if hasattr(result, "setflags"):
+        result.setflags(write=False)  # A write to this array would be lost.
+    return result
+
+
+def _is_row_lookup(weight: Any, ids: Any) -> bool:
+    is_embedding = isinstance(weight, Streamed) and weight.state.is_embedding and not weight.views
+    return is_embedding and type(ids) is Tensor and ids.dtype in _INDEX_DTYPES
+
+
+def _makes_a_new_tensor(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether it combines weights with other tensors into a new one."""
     if func is functional.linear or func is functional.embedding:
         return True
-    name = getattr(func, "__name__", "")
-    in_place = name in _MAY_ALIAS or (name.endswith("_") and not name.endswith("__"))
     if isinstance(kwargs.get("out"), Streamed) or isinstance(kwargs.get("tensor"), Streamed):
         return False
-    if args and isinstance(args[0], Streamed) and (in_place or name.startswith("new_")):
-        return False
+    if args and isinstance(args[0], Streamed):
+        takes_only_its_dtype = getattr(func, "__name__", "").startswith("new_")
+        if takes_only_its_dtype or compat.may_alias_first_argument(func):
+            return False
     tensors = leaves((args, kwargs), Tensor)
-    return 0 < sum(isinstance(tensor, Streamed) for tensor in tensors) < len(tensors)
+    streamed = sum(isinstance(tensor, Streamed) for tensor in tensors)
+    return 0 < streamed < len(tensors)

@@ -11,6 +11,7 @@ import transformers
 from layerfeed.batch.memory.dimensions import Dimensions
 from layerfeed.models import traits
 from layerfeed.models.running.attention import has_fused_kernel
+from layerfeed.models.running.feed import runtime_of
 
 _WITHOUT_CACHE = ("linear_attention", "mamba", "conv", "mlp", "moe")
 
@@ -118,7 +119,7 @@ def _cached_elements(model: Any, sizes: Dimensions) -> int:
 
 def _waits_between_blocks(model: Any) -> bool:
     """Otherwise a call waits inside a block, with all that it has made there."""
-    return bool(model.feed._pipeline.lends_whole_blocks)
+    return bool(runtime_of(model).pipeline.lends_whole_blocks)
 
 
 def _per_score(model: Any, sizes: Dimensions, *, is_eager: bool) -> Cost:
@@ -133,7 +134,9 @@ def _per_score(model: Any, sizes: Dimensions, *, is_eager: bool) -> Cost:
 
 def _per_token(model: Any, sizes: Dimensions) -> Cost:
     inner = sizes.inner
-    if model.feed._pipeline.experts is None:  # Their kernel has a row for each expert picked.
+    if not runtime_of(
+        model
+    ).pipeline.routes_experts:  # Their kernel has a row for each expert picked.
         inner = max(inner, sizes.picks * (sizes.expert_inner + sizes.hidden))
     elements = 3 * inner + 4 * sizes.hidden + 4 * max(sizes.hidden, sizes.heads * sizes.head)
     waiting = sizes.item * (3 * sizes.hidden if _waits_between_blocks(model) else elements)
@@ -170,7 +173,7 @@ def _is_fused(model: Any, sizes: Dimensions) -> bool:
     if sizes.config._attn_implementation != "sdpa":  # FlashAttention or the like.
         return True
     if model.device.type == "cuda":
-        grouped, exact = sizes.key_heads != sizes.heads, model.feed._exact
+        grouped, exact = sizes.key_heads != sizes.heads, runtime_of(model).settings.exact
         return has_fused_kernel(model.device, model.dtype, sizes.head, grouped=grouped, exact=exact)
     # The CPU's fused kernel wants heads of one size.
     return model.device.type == "cpu" and sizes.get("v_head_dim", default=sizes.head) == sizes.head

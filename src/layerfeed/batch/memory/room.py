@@ -8,6 +8,7 @@ from typing import Any, Self
 from layerfeed.batch.memory.footprint import Cost, Footprint, Shape
 from layerfeed.common.sizes import format_size
 from layerfeed.models import traits
+from layerfeed.models.running.feed import runtime_of
 from layerfeed.pipeline.devices.free_memory import free_bytes, shares_host_memory
 
 log = logging.getLogger("layerfeed")
@@ -54,9 +55,9 @@ class Room:
 
 
 def measure(model: Any, footprint: Footprint) -> Room:
-    device, pipeline = model.device, model.feed._pipeline
+    device, pipeline = model.device, runtime_of(model).pipeline
     on_host = device.type == "cpu" or shares_host_memory(device)
-    with pipeline.turn():
+    with pipeline.lifecycle.turn():
         free, unclaimed = free_bytes(device), pipeline.unclaimed()
     for_weights = (unclaimed.device or 0) + (unclaimed.host if on_host else 0)
     total = int(max(0, free - for_weights) * _SHARE_OF_FREE)

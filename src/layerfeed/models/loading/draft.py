@@ -11,15 +11,16 @@ from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import open_source
 from layerfeed.common.errors import LayerfeedError, OptionError
 from layerfeed.common.sizes import format_size
-from layerfeed.models.loading.skeleton import open_skeleton
+from layerfeed.models.loading.skeleton import open_skeleton, weights_of
 from layerfeed.models.loading.tokenizer import load_preprocessor
 from layerfeed.models.running.attention import keep_attention_fused
 from layerfeed.models.settings import Settings
 from layerfeed.pipeline.devices.free_memory import free_bytes
 from layerfeed.pipeline.reader import Reader
 from layerfeed.storage.location import Location
+from layerfeed.weights.install import replace_placeholders
 from layerfeed.weights.recipes.reading import read_now
-from layerfeed.weights.specs import WeightSpec, find_weights, replace_placeholders
+from layerfeed.weights.specs import WeightSpec
 
 log = logging.getLogger("layerfeed")
 _READ_AT_ONCE = 128 << 20
@@ -50,7 +51,7 @@ def load_draft(location: Location, model: Any, model_files: SideFiles, settings:
                 location,
             )
             return None
-        weights = find_weights(draft)
+        weights = weights_of(draft)
         size = sum(weight.recipe.meta.nbytes for weight in weights.values())
         if size > (free := free_bytes(settings.device)):
             raise OptionError(

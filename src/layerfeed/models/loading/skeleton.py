@@ -3,13 +3,14 @@
 import contextlib
 import logging
 import re
+import sys
 import threading
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import Conv1D, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from layerfeed.checkpoint.file_names import weight_file_names
@@ -24,8 +25,9 @@ from layerfeed.pipeline.reader import Reader
 from layerfeed.weights.quantized import schemes
 from layerfeed.weights.quantized.builder import QuantizedBuilder
 from layerfeed.weights.recipes import reading
-from layerfeed.weights.recipes.graph import Recipe, Stored
+from layerfeed.weights.recipes.graph import Recipe, Step, Stored, aten, view_of
 from layerfeed.weights.recipes.recording import NoRandomWeights, Placeholder, ReadNow
+from layerfeed.weights.specs import WeightSpec, find_weights
 
 log = logging.getLogger("layerfeed")
 # `from_pretrained` changes torch's default dtype and patches its initialisers while it runs.
@@ -53,6 +55,11 @@ def open_skeleton(
     return model, stored, checkpoint
 
 
+def weights_of(model: PreTrainedModel) -> dict[int, WeightSpec]:
+    """The weights of a skeleton, by the id of their placeholder."""
+    return find_weights(model, (torch.nn.Linear, Conv1D))
+
+
 def _build(
     architecture: Architecture,
     checkpoint: Checkpoint,
@@ -70,7 +77,9 @@ def _build(
         builder = QuantizedBuilder(
             recipes, scheme, dtype, settings.exact, checkpoint.absent, read_now
         )
-        schemes.expand(builder, architecture.model_class, architecture.config)
+        schemes.build_recipes(builder)
+        if scheme["quant_method"] in ("awq", "bitsandbytes", "gptq"):
+            _transpose_conv1d(builder, architecture.model_class, architecture.config)
     # A repository's own code may unpack its weights itself.
     if scheme or architecture.model_class.__module__.startswith("transformers."):
         schemes.refuse_leftovers(recipes, scheme["quant_method"] if scheme else None)
@@ -108,6 +117,19 @@ def _build(
     if unused := sorted(report["unexpected_keys"]):
         log.warning("%s does not use the checkpoint's %s.", type(model).__name__, _some_of(unused))
     return model
+
+
+def _transpose_conv1d(builder: QuantizedBuilder, model_class: Any, config: Any) -> None:
+    """These formats store GPT-2's transposed layers as ordinary linear ones."""
+    if not hasattr(sys.modules[model_class.__module__], Conv1D.__name__):
+        return
+    with torch.device("meta"):
+        model = model_class(config)
+    for path, module in model.named_modules():
+        name = f"{path}.weight"
+        for key in {name, name.removeprefix(f"{model.base_model_prefix}.")} & builder.expanded:
+            if isinstance(module, Conv1D):
+                builder.recipes[key] = view_of(builder.recipes[key], Step(aten.t.default, (), {}))
 
 
 def _own_dtype(architecture: Architecture, recipes: dict[str, Recipe]) -> torch.dtype:

@@ -4,6 +4,7 @@ Their own eager code runs, since it touches one picked expert at a time.
 """
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,7 +21,7 @@ _NEARLY_ALL = 0.85
 
 
 def route_experts(
-    layers: list[ExpertLayer],
+    layers: Sequence[ExpertLayer],
     units: dict[ExpertLayer, list[Unit]],
     pipeline: Pipeline,
     *,
@@ -66,8 +67,8 @@ class _RoutedForward:
         tensors = [value for value in (*args, *kwargs.values()) if torch.is_tensor(value)]
         choices = [value for value in tensors if not value.is_floating_point()]
         numbers = choices[0].unique().tolist() if choices else []
-        with self.pipeline.turn():
-            turns, queue = self.pipeline.scheduler, self.pipeline.experts
+        with self.pipeline.lifecycle.turn():
+            turns, queue = self.pipeline.scheduler, self.pipeline.lender.experts
             assert queue
             turns.rendezvous(self, numbers, self._expect)
             output = self.eager(*args, **kwargs)
@@ -82,6 +83,6 @@ class _RoutedForward:
         # A prompt's crowded pass is followed by sparse ones, and a large batch's is not.
         goes_on = crowded and (self.was_crowded or not self.is_last)
         self.was_crowded = crowded
-        assert self.pipeline.experts
-        self.pipeline.experts.expect(picked, self.following if goes_on else ())
+        assert self.pipeline.lender.experts
+        self.pipeline.lender.experts.expect(picked, self.following if goes_on else ())
         return [None] * len(choices_of_calls)

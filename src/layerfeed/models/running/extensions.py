@@ -13,6 +13,7 @@ import torch
 
 from layerfeed.common.errors import LayerfeedError
 from layerfeed.common.nested import map_leaves
+from layerfeed.weights.compat import is_missing_address
 from layerfeed.weights.streamed import Streamed
 
 # Model code hands weights through these to causal-conv1d, mamba-ssm and RWKV's kernel.
@@ -26,7 +27,6 @@ _ENTRY_POINTS = (
     "selective_scan_fn",
 )
 _IS_WRAPPED = "_layerfeed_copies_weights"
-_NO_ADDRESS = "Cannot access data pointer of Tensor"
 
 
 def copy_weights_for_extensions(model: torch.nn.Module) -> None:
@@ -40,7 +40,7 @@ def copy_weights_for_extensions(model: torch.nn.Module) -> None:
 
 def explain_missing_address(error: RuntimeError) -> None:
     """Raise a clearer error, if this one came from an extension that was given a weight."""
-    if _NO_ADDRESS in str(error):
+    if is_missing_address(error):
         raise LayerfeedError(
             "The model hands a weight straight to a C++ extension, which cannot be streamed. "
             "Uninstall that extension so that the model uses torch's own operations, or give it "

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.speculation.decoding import Rules
 from layerfeed.models.speculation.speculator import steer
 
@@ -48,7 +49,8 @@ def _counted(loop: Callable[..., Any], name: str) -> Callable[..., Any]:
     @functools.wraps(loop)
     def decode(self: Any, ids: torch.Tensor, *args: Any, **inputs: Any) -> Any:
         plain = functools.partial(loop, self, ids, *args, **inputs)
-        speculation, pipeline = self.feed._speculation, self.feed._pipeline
+        runtime = runtime_of(self)
+        speculation = runtime.speculation
         if args or "generation_config" not in inputs:
             return plain()
         config = inputs.pop("generation_config")
@@ -66,7 +68,9 @@ def _counted(loop: Callable[..., Any], name: str) -> Callable[..., Any]:
             config.is_assistant = is_assistant
         sequences = getattr(output, "sequences", output)
         if isinstance(sequences, torch.Tensor) and sequences.ndim == 2:
-            pipeline.tokens += _count_tokens(sequences[:, ids.shape[-1] :], config)
+            runtime.pipeline.metrics.count_tokens(
+                _count_tokens(sequences[:, ids.shape[-1] :], config)
+            )
         return output
 
     return decode

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from layerfeed.common.nested import leaves, map_leaves
+from layerfeed.weights import compat
 from layerfeed.weights.recipes.graph import COPIES, aten, meta_like
 from layerfeed.weights.streamed import Streamed
 
@@ -54,13 +55,11 @@ class _Pending:
 
 class _Deferred(Tensor):
     pending: _Pending
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: Any, pending: _Pending, shape: Any, dtype: torch.dtype) -> Any:
-        tensor = Tensor._make_wrapper_subclass(
-            cls, shape, dtype=dtype, device=pending.hidden.device
-        )
+        like = torch.empty(shape, dtype=dtype, device="meta")
+        tensor = compat.tensor_without_data(cls, like, pending.hidden.device)
         tensor.pending = pending
         return tensor
 
@@ -73,7 +72,7 @@ class _Deferred(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         logits: _Deferred = leaves((args, kwargs), cls)[0]
-        pending, mutates = logits.pending, op._schema.is_mutable
+        pending, mutates = logits.pending, compat.writes_in_place(op)
         if op in (aten.alias.default, aten.detach.default):
             return cls(pending, logits.shape, logits.dtype)
         if not logits._can_note(op, args, kwargs):
@@ -97,7 +96,7 @@ class _Deferred(Tensor):
         return (
             self.pending.value is None
             and (op in COPIES or torch.Tag.pointwise in op.tags)
-            and (args[0] is self or not op._schema.is_mutable)
+            and (args[0] is self or not compat.writes_in_place(op))
             and not leaves(kwargs, Tensor)
             and all(
                 not isinstance(t, _Deferred) and t.shape[-1:].numel() == t.numel() for t in others

@@ -12,6 +12,7 @@ import torch
 from transformers import Cache
 
 from layerfeed.pipeline.scheduler import Request
+from layerfeed.weights.compat import buffers_of
 
 _ABSENT = object()
 _Key = tuple[int, str]
@@ -28,7 +29,7 @@ class ModuleState:
     def __init__(self, model: torch.nn.Module) -> None:
         own = [m for m in model.modules() if not type(m).__module__.startswith("torch.nn.")]
         self._tables: list[dict[str, Any]] = [vars(module) for module in own]
-        self._tables += [module._buffers for module in own if module._buffers]
+        self._tables += filter(None, map(buffers_of, own))
         self._copies = [dict(table) for table in self._tables]
         self._values = self._all_values()
         self._initial: dict[_Key, Any] = {}
@@ -37,14 +38,16 @@ class ModuleState:
         self._of_cache: weakref.WeakKeyDictionary[Cache, dict[_Key, Any]]
         self._of_cache = weakref.WeakKeyDictionary()
 
-    def switch_to(self, call: Request, *, alone: bool) -> None:
+    def switch_to(self, request: Request, *, alone: bool) -> None:
         """A call that starts alone finds the modules as the last one left them."""
-        if call.state is not None and call.state is self._owner:
+        if request.module_state is not None and request.module_state is self._owner:
             return
         self.save()
-        if call.state is not None or not alone:
-            self._restore(call.state or {})
-        self._owner = call.state = {} if call.state is None else call.state
+        if request.module_state is not None or not alone:
+            self._restore(request.module_state or {})
+        self._owner = request.module_state = (
+            {} if request.module_state is None else request.module_state
+        )
 
     def save(self) -> None:
         changes = self._changes()
@@ -64,11 +67,6 @@ class ModuleState:
     def remember_with(self, cache: object) -> None:
         if isinstance(cache, Cache) and self._owner is not None:
             self._of_cache[cache] = self._owner
-
-    def storages(self) -> set[int]:
-        """The addresses of the tensors that the modules hold."""
-        plain = (value for value in self._all_values() if type(value) is torch.Tensor)
-        return {tensor.untyped_storage().data_ptr() for tensor in plain}
 
     def _changes(self) -> dict[_Key, Any]:
         """The former values of what has changed since it was last asked."""

@@ -1,28 +1,38 @@
-"""What a streamed model adds to its transformers class, and what it refuses."""
+"""What a streamed model adds to its transformers class, and what it refuses.
+
+Each model's class is swapped for a subclass of the same name, so that `isinstance`, pipelines and
+transformers' own lookups by class go on working.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from transformers import PreTrainedModel
 
 from layerfeed.common.errors import LayerfeedError
-from layerfeed.models.running.feed import Feed
+from layerfeed.models.running.feed import Feed, runtime_of
 from layerfeed.models.running.generation import decoding_methods
-from layerfeed.models.running.passes import IS_WHOLE, as_one_call, as_one_pass, in_turn
-from layerfeed.pipeline.pipeline import Pipeline
+from layerfeed.models.running.passes import as_one_pass, as_one_request, in_turn
+from layerfeed.models.running.runtime import Runtime
+from layerfeed.models.running.streamed_model import StreamedModel
+from layerfeed.pipeline.scheduler import Scheduler
+from layerfeed.weights import compat as torch_compat
 
 _FEED = "_layerfeed_feed"
 
 
-def attach(model: PreTrainedModel, feed: Feed) -> None:
-    """Inner models too, since `generate` and users call an encoder or a base model directly."""
+def attach(model: PreTrainedModel, runtime: Runtime) -> StreamedModel:
+    """Patch a model, and its inner models: users call an encoder or a base model directly."""
+    feed = Feed(runtime)
+    should_convert = functools.partial(_should_convert, runtime.pipeline.scheduler)
     for module in model.modules():
-        module.__dict__["_apply"] = functools.partial(_refuse_changes, module, feed._pipeline)
+        torch_compat.intercept_conversions(module, should_convert)
         if isinstance(module, PreTrainedModel):
-            module.__dict__.update({_FEED: feed, IS_WHOLE: module is model})
+            vars(module)[_FEED] = feed
             module.__class__ = _streaming_class(type(module))  # type: ignore[arg-type]
+    return cast(StreamedModel, model)
 
 
 @functools.cache
@@ -33,7 +43,7 @@ def _streaming_class(base: Any) -> Any:
         "__doc__": base.__doc__,
         "config_class": base.config_class,
         "forward": as_one_pass(base.forward),
-        "feed": property(_feed_of),
+        "feed": property(lambda self: vars(self)[_FEED]),
         "tokenizer": _preprocessor("tokenizer"),
         "processor": _preprocessor("processor"),
         "tie_weights": lambda self, *args, **kwargs: None,
@@ -47,27 +57,23 @@ def _streaming_class(base: Any) -> Any:
         ),
     }
     if hasattr(base, "generate"):
-        members["generate"] = as_one_call(base.generate)
-        members |= decoding_methods(base)
+        members["generate"] = as_one_request(base.generate)
         members["prepare_inputs_for_generation"] = in_turn(base.prepare_inputs_for_generation)
+        members.update(decoding_methods(base))
     return type(base)(base.__name__, (base,), members)
 
 
-def _feed_of(model: Any) -> Feed:
-    feed: Feed = model.__dict__[_FEED]
-    return feed
-
-
 def _preprocessor(kind: str) -> property:
-    def get(model: Any) -> Any:
-        if kind in model.__dict__:
-            return model.__dict__[kind]
-        if kind in model._modules:
-            return model._modules[kind]
-        return _feed_of(model)._preprocessor(kind)
+    """The checkpoint's tokenizer or processor, unless the user or the model has set its own."""
 
-    def put(model: Any, value: Any) -> None:
-        model.__dict__[kind] = value
+    def get(model: StreamedModel) -> Any:
+        for own in (vars(model), torch_compat.children_of(model)):
+            if kind in own:
+                return own[kind]
+        return runtime_of(model).preprocessor(kind)
+
+    def put(model: StreamedModel, value: Any) -> None:
+        vars(model)[kind] = value
 
     return property(get, put)
 
@@ -79,27 +85,24 @@ def _refusal(action: str, cure: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def _refuse_changes(
-    module: torch.nn.Module,
-    pipeline: Pipeline,
-    convert: Callable[[torch.Tensor], torch.Tensor],
-    recurse: bool = True,
-) -> torch.nn.Module:
-    """`to`, `cuda`, `half` and the like all come here."""
+def _should_convert(
+    scheduler: Scheduler, module: torch.nn.Module, convert: torch_compat.Conversion
+) -> bool:
+    """Whether torch may move or cast a module. It raises if that would change its weights."""
     weight = next((weight for weight in module.parameters() if weight.is_floating_point()), None)
-    if weight is None or pipeline.is_my_pass():  # Some models cast their router as they run.
-        return torch.nn.Module._apply(module, convert, recurse)  # type: ignore[no-any-return]
+    if weight is None or scheduler.in_pass():  # Some models cast their router as they run.
+        return True
     probe = torch.empty(0, dtype=weight.dtype, device=weight.device)
     try:
         converted = convert(probe)
-        same = (converted.dtype, converted.device) == (probe.dtype, probe.device)
-    except (AssertionError, RuntimeError):  # No such device here.
-        same = False
-    if not same:
+        is_same = converted.dtype == probe.dtype and converted.device == probe.device
+    except (AssertionError, RuntimeError):  # There is no such device here.
+        is_same = False
+    if not is_same:
         raise LayerfeedError(
             f"A streamed model cannot be moved or cast: it computes in {probe.dtype} on "
             f"{probe.device}. Open it again with AutoModel.from_pretrained(..., device=, dtype=). "
             "To transformers.pipeline, which moves a model to the first GPU, pass "
             "device=model.device."
         )
-    return module
+    return False

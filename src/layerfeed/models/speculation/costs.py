@@ -29,7 +29,9 @@ class PassCosts:
     def __init__(self, pipeline: Pipeline, *, is_remote: bool) -> None:
         self._pipeline = pipeline
         speed, self.most_tokens = _NETWORK if is_remote else _DISK
-        self._guess = max(pipeline.streamed_bytes / speed, pipeline.transferred_bytes / _PCIE)
+        self._guess = max(
+            pipeline.metrics.streamed_bytes / speed, pipeline.metrics.transferred_bytes / _PCIE
+        )
         self._timings: dict[int, _Timing] = {}
 
     @contextmanager
@@ -37,10 +39,10 @@ class PassCosts:
         """Copying weights to a device counts as reading: it takes no longer for more tokens."""
         pipeline = self._pipeline
         transfer_before = self._transfer_times()
-        before, began = pipeline.stats(), time.perf_counter()
+        before, began = pipeline.metrics.stats(), time.perf_counter()
         yield
         transfer_after = self._transfer_times()  # Until now, a device's work was only queued.
-        seconds, after = time.perf_counter() - began, pipeline.stats()
+        seconds, after = time.perf_counter() - began, pipeline.metrics.stats()
         reading = after.read_seconds - before.read_seconds
         stalled = after.stall_seconds - before.stall_seconds
         copying = transfer_after.copying - transfer_before.copying
@@ -48,8 +50,8 @@ class PassCosts:
         computing = max(1e-6, seconds - stalled - waiting)
         if not before.passes:  # It also loaded what is kept.
             loaded = max(1, after.bytes_read + after.bytes_from_cache)
-            read_again = min(1, pipeline.streamed_bytes / loaded)
-            copied_again = min(1, pipeline.transferred_bytes / loaded)
+            read_again = min(1, pipeline.metrics.streamed_bytes / loaded)
+            copied_again = min(1, pipeline.metrics.transferred_bytes / loaded)
             reading, copying = reading * read_again, copying * copied_again
             seconds = computing + stalled * read_again + waiting * copied_again
         self.record(_Timing(tokens, seconds, computing, max(reading, copying)))
@@ -57,8 +59,8 @@ class PassCosts:
     def _transfer_times(self) -> TransferTimes:
         if self._pipeline.allocation.device is None:
             return TransferTimes()
-        with self._pipeline.turn():
-            return self._pipeline.transfer_times()
+        with self._pipeline.lifecycle.turn():
+            return self._pipeline.metrics.transfer_times()
 
     def record(self, new: _Timing) -> None:
         key = round(2 * math.log2(new.tokens))

@@ -16,6 +16,7 @@ class BlockingDevice:
 
     def __init__(self, device: torch.device) -> None:
         self.torch_device = device
+        self.is_exclusive = device.type == "mps"
         self._copy_seconds: float | None = None
 
     def empty(self, size: int) -> torch.Tensor:

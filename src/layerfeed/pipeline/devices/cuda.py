@@ -18,6 +18,7 @@ _ALREADY_REGISTERED, _NOT_REGISTERED = 712, 713
 
 class CudaDevice:
     largest_block = sys.maxsize
+    is_exclusive = False
 
     def __init__(self, device: torch.device) -> None:
         self.torch_device = device

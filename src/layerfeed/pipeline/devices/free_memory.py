@@ -1,7 +1,6 @@
 """How much memory is free, and what `"auto"` means for a budget."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,10 +10,6 @@ import torch
 # The rest is left for activations, the KV cache and the user's own program.
 _SHARE, _RESERVE = 0.75, 512 << 20
 _UNIFIED_RING = 1 << 30
-# Only torch's allocators for CUDA and XPU have an exception of their own.
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|allocate memory|not enough memory|ALLOC_FAILED|bad_alloc|Invalid buffer size"
-)
 # The files of cgroup v2 and v1: the limit, the usage, and the part of that which can be reclaimed.
 _CGROUP_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file"))
 _CGROUP_V1 = (
@@ -57,12 +52,6 @@ def free_bytes(device: torch.device) -> int:
         unused = held - backend.current_allocated_memory()  # torch keeps it for reuse.
         return int(min(*limits, backend.recommended_max_memory() - held) + unused)
     return min(limits)
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def _leave_room(free: int) -> int:

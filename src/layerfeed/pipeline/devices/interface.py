@@ -34,11 +34,12 @@ class Device(Protocol):
     """A compute stream and a copy stream. Each runs its work in order, and at any later time.
 
     `pinner` is None if copies gain nothing from pinning. No one allocation should be larger than
-    `largest_block` bytes.
+    `largest_block` bytes. A device that `is_exclusive` must not be used by two threads at once.
     """
 
     torch_device: torch.device
     largest_block: int
+    is_exclusive: bool
 
     @property
     def pinner(self) -> Pinner | None: ...

@@ -1,86 +1,89 @@
-"""Products that do not take a streamed weight whole: packed, in slices, or upcast in tiles."""
+"""Choosing a kernel for a product with a streamed weight: quantized, sliced, or upcast in tiles."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from layerfeed.weights.kernels import sliced
-from layerfeed.weights.recipes.graph import Quantized
+from layerfeed.weights.recipes.graph import Quantized, QuantizedLinear
 from layerfeed.weights.recipes.symbolic import Symbolic
-from layerfeed.weights.specs import Piece
-
-if TYPE_CHECKING:
-    from layerfeed.weights.streamed import Streamed
+from layerfeed.weights.view import WeightView
 
 
-def multiply(weight: "Streamed", op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """None if the operation is no such product."""
-    recipe = weight.state.recipe
+def multiply(weight: WeightView, op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """Run a matrix product by one of our kernels. None if torch is to get the whole weight."""
+    recipe, provider = weight.state.recipe, weight.state.provider
     is_linear = op is functional.linear and not weight.views and args[1] is weight
     if is_linear and isinstance(recipe, Quantized) and recipe.codec.linear:
         bias = args[2] if len(args) > 2 else kwargs.get("bias")
-        return _packed(weight, recipe.codec.linear, _real(args[0]), _real(bias))
-    if weight.state.provider.exact or weight.meta.ndim != 2:
+        return _quantized_linear(weight, recipe.codec.linear, _real(args[0]), _real(bias))
+
+    if provider.exact or weight.meta.ndim != 2:
         return None
-    is_whole = weight._place() is not None
-    upcaster = weight.state.provider.upcaster
-    if (is_whole and not upcaster) or (transposed := _is_transposed(weight, is_whole)) is None:
+    is_whole = weight.locate() is not None
+    upcaster = provider.upcaster
+    if is_whole and not upcaster:
+        return None
+    transposed = _is_transposed(weight, is_whole=is_whole)
+    if transposed is None:
         return None
     product = sliced.find_product(op, args, kwargs, weight, transposed=transposed)
-    if product is None or isinstance(x := product.other, Symbolic):
+    if product is None or isinstance(product.other, Symbolic):
         return None
+
+    x = product.other
     matrix = weight.meta.T if transposed else weight.meta
     if upcaster and upcaster.pays(x, matrix):
         bias = None if product.bias is None else _real(product.bias).float()
-        slices = _one_slice(weight, transposed) if is_whole else _slices(weight)
+        slices = _one_slice(weight, transposed=transposed) if is_whole else _slices(weight)
         return product.multiply(x.float(), upcaster.tiles(slices), len(matrix), bias, x.dtype)
     if is_whole:
         return None
     return product.multiply(x, _slices(weight), len(matrix), _real(product.bias), None)
 
 
-def _real(value: Any) -> Any:
-    """Operands are copied first, since their units may leave while the weight's pass."""
-    return value.materialize() if isinstance(value, Symbolic) else value  # type: ignore[attr-defined]
+def _real(operand: Any) -> Any:
+    """Copy an operand that is a weight too, since its unit may leave while the matrix passes."""
+    return operand.materialize() if isinstance(operand, WeightView) else operand
 
 
-def _is_transposed(weight: "Streamed", is_whole: bool) -> bool | None:
+def _is_transposed(weight: WeightView, *, is_whole: bool) -> bool | None:
     """Whether its rows lie in memory as columns. None for any other view of a sliced weight."""
     view, stored = weight.meta, weight.state.recipe.meta
     if is_whole:
         return view.stride(0) < view.stride(1)
     if not weight.views:
         return False
-    return (view.shape, view.stride()) == (stored.shape[::-1], stored.stride()[::-1]) or None
+    if view.shape == stored.shape[::-1] and view.stride() == stored.stride()[::-1]:
+        return True
+    return None
 
 
-def _packed(weight: "Streamed", linear: Any, x: Tensor, bias: Tensor | None) -> Tensor:
+def _quantized_linear(
+    weight: WeightView, linear: QuantizedLinear, x: Tensor, bias: Tensor | None
+) -> Tensor:
+    """Give the format's own kernel the stored parts, a piece at a time."""
+
     def products() -> Iterator[tuple[slice, Tensor]]:
-        for piece in (pieces := weight.state.pieces):
-            some = rows_in(piece) if len(pieces) > 1 else slice(0, len(weight))
-            parts, shape = weight.state.provider.borrow_quantized(piece), piece.recipe.meta.shape
+        pieces = weight.state.pieces
+        for piece in pieces:
+            rows = piece.row_slice if len(pieces) > 1 else slice(0, len(weight))
+            parts = weight.state.provider.borrow_quantized(piece)
             where = next(iter(parts.values())).device  # The CPU, if the device lacks their dtype.
-            some_bias = None if bias is None else bias[some].to(where)
-            yield some, linear(x.to(where), parts, shape, some_bias).to(x.device)
+            its_bias = None if bias is None else bias[rows].to(where)
+            product = linear(x.to(where), parts, piece.recipe.meta.shape, its_bias)
+            yield rows, product.to(x.device)
 
     return sliced.join(products(), len(weight), None, dim=-1)
 
 
-def _one_slice(weight: "Streamed", transposed: bool) -> Iterator[tuple[slice, Tensor]]:
-    value = weight._borrow().T if transposed else weight._borrow()
+def _one_slice(weight: WeightView, *, transposed: bool) -> Iterator[tuple[slice, Tensor]]:
+    value = weight.borrow().T if transposed else weight.borrow()
     yield slice(0, len(value)), value
 
 
-def _slices(weight: "Streamed") -> Iterator[tuple[slice, Tensor]]:
+def _slices(weight: WeightView) -> Iterator[tuple[slice, Tensor]]:
     for piece in weight.state.pieces:
-        with torch.inference_mode(False), torch.no_grad():
-            value = weight._as_parameter(weight.state.provider.borrow(piece))
-        yield rows_in(piece), value
-
-
-def rows_in(piece: Piece) -> slice:
-    assert piece.rows is not None
-    return slice(piece.rows.start, piece.rows.stop)
+        yield piece.row_slice, weight.borrow_piece(piece)

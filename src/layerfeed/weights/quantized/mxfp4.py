@@ -10,6 +10,9 @@ from layerfeed.weights.recipes.rows import call
 
 _AS_BYTES = Step(aten.view.dtype, (torch.uint8,), {})
 _MX_BLOCK_BYTES = 16
+# The values of a 4-bit float's three low bits. Its fourth bit is the sign.
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_EXPONENT_BIAS = 127
 
 
 def read_mxfp4(builder: QuantizedBuilder) -> None:
@@ -35,9 +38,10 @@ def mxfp4_matrix(builder: QuantizedBuilder, name: str, blocks: Recipe, scales: R
 
 
 def _dequantize_mxfp4(dtype: torch.dtype, parts: Parts, shape: torch.Size) -> torch.Tensor:
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    # Each row poses as an expert, so that the converter has nothing to transpose.
-    blocks = parts["blocks"].view(shape[0], 1, -1, _MX_BLOCK_BYTES)
-    values = convert_moe_packed_tensors(blocks, parts["scales"][:, None], dtype=dtype)
-    return values.view(shape)
+    magnitudes = torch.tensor(_E2M1, dtype=dtype, device=parts["blocks"].device)
+    by_code = torch.cat([magnitudes, -magnitudes])
+    blocks = parts["blocks"].view(shape[0], -1, _MX_BLOCK_BYTES)
+    codes = torch.stack([blocks & 15, blocks >> 4], -1).flatten(2)  # The low half comes first.
+    values = by_code[codes.int()]
+    exponents = parts["scales"].int() - _EXPONENT_BIAS
+    return torch.ldexp(values, exponents[..., None], out=values).view(shape)

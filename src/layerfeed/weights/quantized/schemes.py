@@ -1,15 +1,11 @@
 """Pre-quantized checkpoints. transformers is shown the plain weights that their parts stand for."""
 
-import sys
 from typing import Any
-
-import torch
-from transformers.pytorch_utils import Conv1D
 
 from layerfeed.common.errors import CheckpointError, LayerfeedError, UnsupportedError
 from layerfeed.weights.quantized import bnb, compressed, fp8, int4, mxfp4
 from layerfeed.weights.quantized.builder import QuantizedBuilder
-from layerfeed.weights.recipes.graph import Recipe, Step, aten, view_of
+from layerfeed.weights.recipes.graph import Recipe
 
 _READERS = {
     "awq": int4.read_awq,
@@ -45,7 +41,7 @@ def take_scheme(stored_config: dict[str, Any]) -> dict[str, Any] | None:
     return scheme
 
 
-def expand(builder: QuantizedBuilder, model_class: Any, config: Any) -> None:
+def build_recipes(builder: QuantizedBuilder) -> None:
     """Replace the parts of each quantized weight by its recipe."""
     method = builder.scheme["quant_method"]
     try:
@@ -57,8 +53,6 @@ def expand(builder: QuantizedBuilder, model_class: Any, config: Any) -> None:
             f"The quantization_config or the quantized tensors are not valid {method}: "
             f"{type(error).__name__}: {error}. Download the checkpoint again."
         ) from error
-    if method in ("awq", "bitsandbytes", "gptq"):
-        _transpose_conv1d(builder, model_class, config)
 
 
 def refuse_leftovers(recipes: dict[str, Recipe], method: str | None) -> None:
@@ -75,16 +69,3 @@ def refuse_leftovers(recipes: dict[str, Recipe], method: str | None) -> None:
                 else "config.json has no quantization_config. Restore that part of it"
             )
             raise CheckpointError(f"{name} holds quantized values ({meta.dtype}), but {cause}.")
-
-
-def _transpose_conv1d(builder: QuantizedBuilder, model_class: Any, config: Any) -> None:
-    """These formats store GPT-2's transposed layers as ordinary linear ones."""
-    if not hasattr(sys.modules[model_class.__module__], Conv1D.__name__):
-        return
-    with torch.device("meta"):
-        model = model_class(config)
-    for path, module in model.named_modules():
-        name = f"{path}.weight"
-        for key in {name, name.removeprefix(f"{model.base_model_prefix}.")} & builder.expanded:
-            if isinstance(module, Conv1D):
-                builder.recipes[key] = view_of(builder.recipes[key], Step(aten.t.default, (), {}))

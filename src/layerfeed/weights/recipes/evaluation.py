@@ -160,6 +160,15 @@ def evaluator_for(recipes: Iterable[Recipe], device: torch.device) -> type[Evalu
     return Evaluator
 
 
+def evaluator_of_constants(device: torch.device) -> Evaluator:
+    """For recipes that read nothing from the checkpoint."""
+
+    def no_bytes(extent: Extent) -> torch.Tensor:
+        raise AssertionError(f"a recipe outside every unit reads {extent}")
+
+    return Evaluator(no_bytes, device)
+
+
 def _lacks_a_dtype(device: torch.device, recipe: Recipe) -> bool:
     stored = {node.meta.dtype for node in walk(recipe) if isinstance(node, Stored)}
     return not all(has_dtype(device, dtype) for dtype in stored.intersection(_RARE_DTYPES))

@@ -24,10 +24,6 @@ def meta_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return bool(torch._C._is_alias_of(one, other))  # type: ignore[attr-defined]
-
-
 class Step(NamedTuple):
     """An aten operation on a first argument. `output` picks one of several results."""
 
@@ -111,6 +107,9 @@ class Edit:
 
 
 Parts: TypeAlias = dict[str, torch.Tensor]
+QuantizedLinear: TypeAlias = Callable[
+    [torch.Tensor, Parts, torch.Size, torch.Tensor | None], torch.Tensor
+]
 
 
 class Codec(NamedTuple):
@@ -120,7 +119,7 @@ class Codec(NamedTuple):
     """
 
     dequantize: Callable[[Parts, torch.Size], torch.Tensor]
-    linear: Callable[[torch.Tensor, Parts, torch.Size, Any], torch.Tensor] | None = None
+    linear: QuantizedLinear | None = None
 
 
 @dataclass(frozen=True, eq=False, slots=True)

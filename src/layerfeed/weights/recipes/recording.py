@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from layerfeed.common.errors import CheckpointError
 from layerfeed.common.nested import leaves, map_leaves
 from layerfeed.common.sizes import format_size
+from layerfeed.weights import compat
 from layerfeed.weights.recipes.graph import (
     Constant,
     Op,
@@ -47,6 +48,10 @@ class Placeholder(Symbolic):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Placeholder({tuple(self.shape)}, {self.dtype})"
 
+    def read(self) -> torch.Tensor:
+        """Its value, read now."""
+        return self.state.read_now([self.recipe])[0]
+
     def _holding(self, value: torch.Tensor) -> Self:
         return self.of(Constant(value), self.state.read_now)
 
@@ -60,7 +65,7 @@ class Placeholder(Symbolic):
             # untied, each is read from its own bytes, which is right whatever they hold.
             return _same_bytes(args[0].recipe, args[1].recipe)
         read_now: ReadNow = leaves((args, kwargs), cls)[0].state.read_now
-        if not op._schema.is_mutable and (recorded := cls._record(op, args, kwargs, read_now)):
+        if not compat.writes_in_place(op) and (recorded := cls._record(op, args, kwargs, read_now)):
             return recorded[0]
 
         def read(placeholder: Placeholder) -> torch.Tensor:

@@ -6,6 +6,7 @@ import torch
 
 from layerfeed.common.errors import LayerfeedError
 from layerfeed.common.nested import leaves, map_leaves
+from layerfeed.weights import compat
 from layerfeed.weights.recipes.graph import (
     Constant,
     Edit,
@@ -13,7 +14,6 @@ from layerfeed.weights.recipes.graph import (
     Step,
     Unset,
     aten,
-    shares_memory,
     view_of,
 )
 
@@ -42,7 +42,6 @@ class Symbolic(torch.Tensor):
     state: Any
     views: tuple[Step, ...]
     meta: torch.Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(
@@ -54,14 +53,7 @@ class Symbolic(torch.Tensor):
     ) -> Any:
         # A view of a normal tensor must itself be one.
         with torch.inference_mode(False):
-            tensor = torch.Tensor._make_wrapper_subclass(
-                cls,
-                meta.shape,
-                meta.stride(),
-                meta.storage_offset(),
-                dtype=meta.dtype,
-                device=device,
-            )
+            tensor = compat.tensor_without_data(cls, meta, device)
         tensor.__dict__.update(state=state, views=views, meta=meta)
         return tensor
 
@@ -82,8 +74,7 @@ class Symbolic(torch.Tensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         other = value if isinstance(value, type(self)) else self._holding(value.detach())
-        with torch._C.DisableTorchFunctionSubclass():
-            torch.Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        compat.set_data(self, other)
         self.state, self.views, self.meta = other.state, other.views, other.meta
 
     def _holding(self, value: torch.Tensor) -> Self:
@@ -114,8 +105,8 @@ class Symbolic(torch.Tensor):
         first = args[0] if args and isinstance(args[0], cls) else None
         if op is aten.set_.source_Tensor and first is not None and first._is_same_as(args[1]):
             return first  # As torch's parametrizations do.
-        if op._schema.is_mutable:
-            written = leaves(_written_arguments(op, args, kwargs), cls)
+        if compat.writes_in_place(op):
+            written = leaves(compat.written_arguments(op, args, kwargs), cls)
             if written:
                 return written[0]._edit(op, args, kwargs, written)
         elif first is not None:
@@ -137,7 +128,7 @@ class Symbolic(torch.Tensor):
             return None
         result = op(self.meta, *args, **kwargs)
         parts = [result] if isinstance(result, torch.Tensor) else result
-        if not all(shares_memory(part, self.meta) for part in parts):
+        if not all(compat.shares_memory(part, self.meta) for part in parts):
             return None
         if op is aten.as_strided.default:
             args, kwargs = (*args[:2], result.storage_offset() - self.meta.storage_offset()), {}
@@ -168,11 +159,3 @@ class Symbolic(torch.Tensor):
         step = Step(op, self._freeze(args[1:]), self._freeze(kwargs))
         self.state.change(before if isinstance(before, Unset) else Edit(before, self.views, step))
         return self
-
-
-def _written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    return [
-        args[position] if position < len(args) else kwargs.get(about.name)
-        for position, about in enumerate(op._schema.arguments)
-        if about.alias_info and about.alias_info.is_write
-    ]

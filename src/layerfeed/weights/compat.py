@@ -1,0 +1,188 @@
+"""Every use of torch's private or undocumented parts. Each has a contract test.
+
+All are looked up when they are used. If one is gone, the feature that needs it says so.
+"""
+
+import contextlib
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from layerfeed.common.hooks import Hook
+
+TensorT = TypeVar("TensorT", bound=Tensor)
+TensorDict = dict[str, Tensor | None]
+Conversion = Callable[[Tensor], Tensor]
+ShouldConvert = Callable[[torch.nn.Module, Conversion], bool]
+
+_STREAMING = "Streaming weights"
+WRAPPER_SUBCLASS = Hook("torch", "Tensor._make_wrapper_subclass", _STREAMING)
+IS_ALIAS = Hook("torch", "_C._is_alias_of", _STREAMING)
+SUBCLASSES_OFF = Hook("torch", "_C.DisableTorchFunctionSubclass", _STREAMING)
+SUBCLASSES_ON = Hook(
+    "torch", "_C._EnableTorchFunction", "Calling a model where tensor subclasses are turned off"
+)
+ADDRESS_GUARD = Hook(
+    "torch",
+    "_C._set_throw_on_mutable_data_ptr",
+    "The guard that stops a C++ extension from reading a streamed weight's empty address",
+)
+SET_DATA = Hook("torch", "Tensor.data.__set__", "Assigning to the `data` of a streamed weight")
+SCHEMA = Hook("torch", "_schema", _STREAMING)
+PARAMETERS = Hook("torch", "_parameters", _STREAMING)
+BUFFERS = Hook("torch", "_buffers", _STREAMING)
+CHILDREN = Hook("torch", "_modules", _STREAMING)
+APPLY = Hook("torch", "nn.Module._apply", "The guard against moving or casting a streamed model")
+
+# Only torch's allocators for CUDA and XPU have an exception of their own.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|allocate memory|not enough memory|ALLOC_FAILED|bad_alloc|Invalid buffer size"
+)
+_OF_THE_MACHINE = re.compile(r"alloc|CUDA|CUBLAS|cuDNN|HIP|MPS|XPU")
+_NO_ADDRESS = "Cannot access data pointer of Tensor"
+
+# They take a second tensor, but may return a view of the first or change it.
+_MAY_ALIAS = frozenset(
+    [
+        *("__getitem__", "__setitem__", "to", "type_as", "view_as", "expand_as", "reshape_as"),
+        *("narrow", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__"),
+        *("__iand__", "__ior__", "__ixor__"),
+    ]
+)
+# As `__torch_function__` receives them: a property arrives as its getter.
+DESCRIPTIONS = frozenset(
+    [
+        *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")),
+        getattr(Tensor, "requires_grad").__get__,  # noqa: B009 (to mypy it is a bool)
+        *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point),
+    ]
+)
+
+
+def tensor_without_data(cls: type[TensorT], like: Tensor, device: torch.device) -> TensorT:
+    """An instance of a subclass with the layout of `like`, and no memory.
+
+    Its class must define `__torch_dispatch__`, which torch then calls for every operation.
+    """
+    make = WRAPPER_SUBCLASS.require(torch)
+    tensor: TensorT = make(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+    return tensor
+
+
+def shares_memory(one: Tensor, other: Tensor) -> bool:
+    """Whether both lie in one storage. It works for meta tensors too."""
+    return bool(IS_ALIAS.require(torch)(one, other))
+
+
+def subclasses_off() -> AbstractContextManager[None]:
+    """Let operations pass by the `__torch_function__` of tensor subclasses."""
+    context: AbstractContextManager[None] = SUBCLASSES_OFF.require(torch)()
+    return context
+
+
+def subclasses_on() -> AbstractContextManager[None]:
+    """Undo `subclasses_off`, which a caller's own tensor subclass may have entered."""
+    if torch.overrides.has_torch_function((_Overriding(),)):
+        return contextlib.nullcontext()
+    context: AbstractContextManager[None] = SUBCLASSES_ON.require(torch)()
+    return context
+
+
+class _Overriding:
+    """torch finds its `__torch_function__` unless those of subclasses are turned off."""
+
+    @classmethod
+    def __torch_function__(cls, *_: object) -> object:
+        return NotImplemented
+
+
+def guard_address(tensor: Tensor) -> None:
+    """Make C++ code that asks for its address get an error, and not a null pointer."""
+    if guard := ADDRESS_GUARD.find_or_warn(torch):
+        guard(tensor)
+
+
+def is_missing_address(error: RuntimeError) -> bool:
+    """Whether this is the error that `guard_address` arranged."""
+    return _NO_ADDRESS in str(error)
+
+
+def set_data(tensor: Tensor, value: Tensor) -> None:
+    """`tensor.data = value`, for a subclass that overrides that property."""
+    with subclasses_off():
+        SET_DATA.require(torch)(tensor, value)
+
+
+def writes_in_place(op: Any) -> bool:
+    """Whether an aten operation changes any of its arguments."""
+    return bool(SCHEMA.require(op).is_mutable)
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Those arguments of an aten operation that it changes."""
+    written = []
+    for position, about in enumerate(SCHEMA.require(op).arguments):
+        if about.alias_info and about.alias_info.is_write:
+            written.append(args[position] if position < len(args) else kwargs.get(about.name))
+    return written
+
+
+def may_alias_first_argument(function: Callable[..., Any]) -> bool:
+    """Whether a function of torch's Python API may change its first argument, or view it.
+
+    These have no schema, so it goes by torch's naming rules.
+    """
+    name = getattr(function, "__name__", "")
+    return name in _MAY_ALIAS or (name.endswith("_") and not name.endswith("__"))
+
+
+def parameters_of(module: torch.nn.Module) -> TensorDict:
+    """The module's own table. Writing there passes by the checks and hooks of `setattr`."""
+    table: TensorDict = PARAMETERS.require(module)
+    return table
+
+
+def buffers_of(module: torch.nn.Module) -> TensorDict:
+    table: TensorDict = BUFFERS.require(module)
+    return table
+
+
+def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
+    """Unlike `named_children`, it lists a module again under each of its names."""
+    table: dict[str, torch.nn.Module | None] = CHILDREN.require(module)
+    return table
+
+
+def intercept_conversions(module: torch.nn.Module, should_convert: ShouldConvert) -> None:
+    """Ask `should_convert` before `to`, `cuda`, `half` or the like changes this module."""
+    if APPLY.find_or_warn(torch):
+        vars(module)["_apply"] = partial(_apply_if_allowed, module, should_convert)
+
+
+def _apply_if_allowed(
+    module: torch.nn.Module,
+    should_convert: ShouldConvert,
+    convert: Conversion,
+    recurse: bool = True,
+) -> torch.nn.Module:
+    if should_convert(module, convert):
+        APPLY.require(torch)(module, convert, recurse)
+    return module
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def is_fault_of_the_machine(error: RuntimeError) -> bool:
+    """Whether an allocator, a driver or a device library failed, and not the input."""
+    return bool(_OF_THE_MACHINE.search(str(error)))
