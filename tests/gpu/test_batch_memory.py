@@ -11,7 +11,7 @@ from layerfeed.batch.memory import footprint
 from layerfeed.cli.main import main
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.ray import Predictor
-from tests.batch.test_functions import alone, assert_scores
+from tests.batch.test_generation import alone, assert_scores
 from tests.models.test_zoo import write_or_skip
 from tests.support.checkpoints import reference, write_model, write_tokenizer
 from tests.support.prompts import GPT_OSS, random_prompts, write_long

@@ -16,7 +16,7 @@ from layerfeed import LayerfeedError, generate_batch, plan, score
 from layerfeed.cli.main import main
 from layerfeed.ray import Predictor
 from tests import simulated_cuda
-from tests.batch.test_functions import LISTS, alone, assert_scores
+from tests.batch.test_generation import LISTS, alone, assert_scores
 from tests.models.test_model_kinds import llava, mllama, t5
 from tests.support.checkpoints import IDS, assert_right, greedy, reference, write_llama
 from tests.support.file_server import FileServer

@@ -10,7 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from layerfeed import generate_batch, score
 from layerfeed.batch.memory import room as _room
 from layerfeed.models import traits
-from tests.batch.test_functions import alone
+from tests.batch.test_generation import alone
 from tests.models.test_zoo import (
     assert_near,
     check_drafts,

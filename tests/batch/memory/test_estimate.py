@@ -13,7 +13,7 @@ from layerfeed.batch.memory import footprint
 from layerfeed.models import traits
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.pipeline.devices import free_memory
-from tests.batch.test_functions import LISTS, alone, assert_scores
+from tests.batch.test_generation import LISTS, alone, assert_scores
 from tests.models.test_zoo import write_or_skip
 from tests.support.checkpoints import TINY, reference, write_llama, write_model, write_tokenizer
 from tests.support.prompts import GPT_OSS, random_prompts, write_long

@@ -13,7 +13,7 @@ from layerfeed import LayerfeedError, generate_batch
 from layerfeed.ray import Predictor
 from tests.support.checkpoints import reference
 
-PATHS = [Path(__file__).parents[2], Path(__file__).parents[2] / "src"]
+PATHS = [Path(__file__).parents[1], Path(__file__).parents[1] / "src"]
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 

@@ -86,7 +86,7 @@ def test_trace(tiny, tmp_path):
 
 @pytest.mark.hub
 def test_the_notebook(tmp_path, monkeypatch, capsys):
-    cells = json.loads((Path(__file__).parents[1] / "examples" / "colab.ipynb").read_text())[
+    cells = json.loads((Path(__file__).parents[2] / "examples" / "colab.ipynb").read_text())[
         "cells"
     ]
     code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
