@@ -41,7 +41,7 @@ def test_everything_is_released(server, s3, how, where):
     model = AutoModel.from_pretrained(source, device="cpu", host_memory="400kB")
     greedy(model)
     queue = runtime_of(model).pipeline.lender._queue
-    memory = [weakref.ref(part.buffer.obj) for part in (queue.ring_memory, queue.home_memory)]
+    memory = [weakref.ref(part.buffer.obj) for part in (queue.ring_memory, queue.resident_memory)]
     assert our_threads()
     del queue
     if how == "close":

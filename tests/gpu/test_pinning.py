@@ -31,7 +31,7 @@ def notices(caplog):
 def test_weights_leave_from_pinned_memory_and_nothing_is_said(on_gpu, tiny, caplog):
     model = on_gpu(tiny, **STREAMING)
     assert_right(model, tiny)
-    assert runtime_of(model).pipeline.lender._queue._host.home_memory.tensor.is_pinned()
+    assert runtime_of(model).pipeline.lender._queue._host.resident_memory.tensor.is_pinned()
     assert notices(caplog) == []
 
 

@@ -81,8 +81,10 @@ def plan(source: str | os.PathLike[str], **options: Any) -> Plan:
     found = estimate(location, settings)
     allocation, per_token = found.allocation, found.per_token
     converted = sum(unit.stored_size for unit in allocation.converted)
-    on_host = sum(unit.stored_size for unit in allocation.host.kept)
-    on_device = sum(unit.stored_size for unit in allocation.device.kept) if allocation.device else 0
+    on_host = sum(unit.stored_size for unit in allocation.host.resident)
+    on_device = (
+        sum(unit.stored_size for unit in allocation.device.resident) if allocation.device else 0
+    )
     on_host += allocation.host_experts.slots * allocation.host_experts.slot_size
     on_device += allocation.device_experts.slots * allocation.device_experts.slot_size
     first, tokens = found.first_pass, found.tokens_per_pass

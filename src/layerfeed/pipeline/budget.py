@@ -34,12 +34,12 @@ class Tier:
     """Experts are kept on a shelf, in `slots` of `slot_size` bytes, as their use decides."""
 
     ring: int = 0
-    kept: list[Unit] = field(default_factory=list)
+    resident: list[Unit] = field(default_factory=list)
     slots: int = 0
     slot_size: int = 0
 
     def size(self, size_of: Callable[[Unit], int]) -> int:
-        return self.ring + sum(map(size_of, self.kept)) + self.slots * self.slot_size
+        return self.ring + sum(map(size_of, self.resident)) + self.slots * self.slot_size
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,11 @@ class Allocation:
     @property
     def resident(self) -> list[Unit]:
         """Units that need no more reading or copying after their first use."""
-        return [*(self.device or self.host).kept, *self.converted]
+        return [*(self.device or self.host).resident, *self.converted]
 
     def streamed(self, units: Sequence[Unit]) -> list[Unit]:
         """Those of the units that are read again in every pass."""
-        kept = {*self.resident, *self.host.kept}
+        kept = {*self.resident, *self.host.resident}
         streamed = [unit for unit in units if unit.recurs and unit not in kept]
         # If the ring holds them all at once, they never leave it.
         return streamed if sum(map(_host_size, streamed)) > self.host.ring else []
@@ -165,7 +165,7 @@ def keep_some(units: Sequence[Unit], budget: Budget) -> Allocation | None:
     if budget.device is not None:
         room, host_room = budget.device - working, budget.host
         device, device_experts = _share(room, dense, [], experts, len(experts), _device_size)
-    on_device = dict.fromkeys(device.kept if device else ())
+    on_device = dict.fromkeys(device.resident if device else ())
     others = [unit for unit in dense if unit not in on_device]
     uncached = len(experts) - device_experts.slots
     host, host_experts = _share(host_room, others, [*on_device], experts, uncached, _host_size)

@@ -13,7 +13,7 @@ from layerfeed.pipeline.devices.device_memory import DeviceMemory
 from layerfeed.pipeline.devices.host_memory import HostMemory
 from layerfeed.pipeline.devices.interface import Device, Event
 from layerfeed.pipeline.queues.expert_cache import ExpertCache
-from layerfeed.pipeline.queues.host import READ_AHEAD_OF_KEPT, HostQueue
+from layerfeed.pipeline.queues.host import READ_AHEAD_OF_RESIDENT, HostQueue
 from layerfeed.pipeline.queues.ring import Ring
 from layerfeed.pipeline.units import DEVICE_ALIGNMENT, Loaded, Unit
 
@@ -36,13 +36,13 @@ class DeviceQueue:
         ring_size = min(tier.ring, max(device.largest_block, largest_unit))
         ring_size -= ring_size % DEVICE_ALIGNMENT  # The homes follow it.
         self._ring = Ring(ring_size, lambda unit: unit.device_layout, self._vacate)
-        self._homes: dict[Unit, range] = {}
+        self._resident: dict[Unit, range] = {}
         end = ring_size
-        for unit in tier.kept:
-            self._homes[unit] = range(end, end := end + unit.device_layout.size)
-        self._experts = ExpertCache(tier, self._homes, self._vacate, start=end)
+        for unit in tier.resident:
+            self._resident[unit] = range(end, end := end + unit.device_layout.size)
+        self._experts = ExpertCache(tier, self._resident, self._vacate, start=end)
         self._memory = DeviceMemory(
-            device, [range(ring_size), *self._homes.values(), *self._experts.slots()]
+            device, [range(ring_size), *self._resident.values(), *self._experts.slots()]
         )
         # The allocator may have handed over memory that queued kernels still use.
         device.copy_waits_for(device.mark_compute())
@@ -54,7 +54,7 @@ class DeviceQueue:
 
     def copies_are_right(self) -> bool:
         """Before any unit is read, send random bytes the way that units will go, and compare."""
-        ring, homes = self._host.ring_memory, self._host.home_memory
+        ring, homes = self._host.ring_memory, self._host.resident_memory
         # Every streamed byte crosses the ring, so it has first call on what can be pinned.
         ring.pin(range(len(ring.tensor)))
         try:
@@ -73,7 +73,7 @@ class DeviceQueue:
             if not (source := self._host.get_if_ready(unit)):
                 self._collect_copies(wait=True)  # The read may need their room.
                 source = self._host.get(unit, self._not_here(upcoming), self._take_left())
-            if unit not in self._homes:
+            if unit not in self._resident:
                 self._ring.force(unit, window)
             self._send(unit, source)
         self._top_up(window, upcoming)
@@ -88,7 +88,7 @@ class DeviceQueue:
         self._collect_copies(wait=True)  # The host may give their slots to others.
         self._experts.offer(picked, likely, self._ring.placed)
         self._host.expect(
-            *([u for u in units if u not in self._homes] for units in (picked, likely))
+            *([u for u in units if u not in self._resident] for units in (picked, likely))
         )
 
     def unfilled_host_bytes(self) -> int:
@@ -98,7 +98,7 @@ class DeviceQueue:
         self._device.drain()
         self._host.reset()
         self._arrivals = {
-            unit: self._arrivals[unit] for unit in self._homes.keys() & self._arrivals
+            unit: self._arrivals[unit] for unit in self._resident.keys() & self._arrivals
         }
         self._ring.placed.clear()
         self._freed, self._leaving_host, self._left_host = [], {}, []
@@ -122,15 +122,15 @@ class DeviceQueue:
         return target.clone().cpu().numpy().tobytes() == pattern
 
     def _trim(self, units: Iterable[Unit], used: Iterable[Unit]) -> list[Unit]:
-        needed = (unit for unit in units if not (unit in self._homes and unit in self._arrivals))
-        window = self._ring.window(needed, self._homes.__contains__, READ_AHEAD_OF_KEPT)
+        needed = (unit for unit in units if not (unit in self._resident and unit in self._arrivals))
+        window = self._ring.window(needed, self._resident.__contains__, READ_AHEAD_OF_RESIDENT)
         self._ring.evict_unwanted(window, used)
         return window
 
     def _top_up(self, window: list[Unit], upcoming: list[Unit]) -> None:
         for unit in self._not_here(window):
             source = self._host.get_if_ready(unit)
-            if not source or not (unit in self._homes or self._ring.place(unit)):
+            if not source or not (unit in self._resident or self._ring.place(unit)):
                 break
             self._send(unit, source)
         self._collect_copies(wait=False)
@@ -170,7 +170,7 @@ class DeviceQueue:
         return (unit for unit in units if unit not in self._arrivals)
 
     def _find(self, unit: Unit) -> range:
-        return self._homes[unit] if unit in self._homes else self._ring.placed[unit]
+        return self._resident[unit] if unit in self._resident else self._ring.placed[unit]
 
     def _vacate(self, unit: Unit, span: range) -> None:
         self._arrivals.pop(unit, None)

@@ -27,8 +27,8 @@ class ExpertCache:
         start: int,
     ) -> None:
         self.end = start + tier.slots * tier.slot_size
-        self._tier, self._homes, self._vacate, self._start = tier, homes, vacate, start
-        self._tenants: list[Unit] = []
+        self._tier, self._resident, self._vacate, self._start = tier, homes, vacate, start
+        self._occupants: list[Unit] = []
         self._uses: Counter[Unit] = Counter()
         self._hand = 0
 
@@ -46,23 +46,25 @@ class ExpertCache:
             self._uses = Counter({unit: uses // 2 for unit, uses in self._uses.items()})
         wanted = {*picked, *likely}
         for unit in (*picked, *likely):
-            if unit not in self._homes and unit not in busy:
+            if unit not in self._resident and unit not in busy:
                 self._admit(unit, wanted)
 
     def _admit(self, unit: Unit, wanted: set[Unit]) -> None:
-        tenants = self._tenants
-        if (slot := len(tenants)) < self._tier.slots:
-            tenants.append(unit)
+        occupants = self._occupants
+        if (slot := len(occupants)) < self._tier.slots:
+            occupants.append(unit)
         else:
             self._hand += _SAMPLE
-            sample = {(self._hand + step) % len(tenants) for step in range(_SAMPLE)}
-            idle = [slot for slot in sample if tenants[slot] not in wanted]
-            slot = min(idle, key=lambda slot: self._uses[tenants[slot]], default=-1)
-            if slot < 0 or self._uses[unit] < self._uses[tenants[slot]] + _LEAD:
+            sample = {(self._hand + step) % len(occupants) for step in range(_SAMPLE)}
+            idle = [slot for slot in sample if occupants[slot] not in wanted]
+            slot = min(idle, key=lambda slot: self._uses[occupants[slot]], default=-1)
+            if slot < 0 or self._uses[unit] < self._uses[occupants[slot]] + _LEAD:
                 return
-            if span := self._homes.get(tenants[slot]):
-                self._vacate(tenants[slot], span)
-                del self._homes[tenants[slot]]
-            tenants[slot] = unit  # Before it has the home, so that Ctrl-C cannot leave two in one.
+            if span := self._resident.get(occupants[slot]):
+                self._vacate(occupants[slot], span)
+                del self._resident[occupants[slot]]
+            occupants[slot] = (
+                unit  # Before it has the home, so that Ctrl-C cannot leave two in one.
+            )
         start = self._start + slot * self._tier.slot_size
-        self._homes[unit] = range(start, start + self._tier.slot_size)
+        self._resident[unit] = range(start, start + self._tier.slot_size)

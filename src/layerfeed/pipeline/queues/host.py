@@ -10,7 +10,7 @@ from layerfeed.pipeline.queues.ring import Ring
 from layerfeed.pipeline.reader import Read, Reader
 from layerfeed.pipeline.units import Loaded, Unit
 
-READ_AHEAD_OF_KEPT = 512 << 20
+READ_AHEAD_OF_RESIDENT = 512 << 20
 
 
 class HostQueue:
@@ -23,13 +23,13 @@ class HostQueue:
     def __init__(self, reader: Reader, tier: Tier, pinner: Pinner | None = None) -> None:
         self._reader = reader
         self._ring = Ring(tier.ring, lambda unit: unit.host_layout, self._vacate)
-        self._homes: dict[Unit, range] = {}
+        self._resident: dict[Unit, range] = {}
         end = 0
-        for unit in sorted(tier.kept, key=lambda unit: -unit.host_layout.alignment):
-            self._homes[unit] = range(end, end := end + unit.host_layout.size)
-        self._experts = ExpertCache(tier, self._homes, self._vacate, start=end)
+        for unit in sorted(tier.resident, key=lambda unit: -unit.host_layout.alignment):
+            self._resident[unit] = range(end, end := end + unit.host_layout.size)
+        self._experts = ExpertCache(tier, self._resident, self._vacate, start=end)
         self.ring_memory = HostMemory(tier.ring, pinner)
-        self.home_memory = HostMemory(self._experts.end, pinner)
+        self.resident_memory = HostMemory(self._experts.end, pinner)
         self._urgent = False
         self._reads: dict[Unit, Read] = {}
 
@@ -40,7 +40,7 @@ class HostQueue:
             self._reader.cancel(read)
             self._start(unit)
         elif not read:
-            if unit not in self._homes:
+            if unit not in self._resident:
                 self._ring.force(unit, window)
             self._start(unit, urgent=bool(self._reads))
         self._fill(window)
@@ -51,7 +51,9 @@ class HostQueue:
         self, upcoming: Iterable[Unit], used: Iterable[Unit], held: Iterable[Unit] = ()
     ) -> None:
         """The `held` units stay where they are."""
-        self._fill(self._trim([unit for unit in held if unit not in self._homes], upcoming, used))
+        self._fill(
+            self._trim([unit for unit in held if unit not in self._resident], upcoming, used)
+        )
 
     def expect(self, picked: Sequence[Unit], likely: Sequence[Unit]) -> None:
         """A router has picked. Without others that are `likely`, computing waits for these."""
@@ -64,7 +66,7 @@ class HostQueue:
 
     def unfilled_host_bytes(self) -> int:
         """The bytes of the homes that have yet to be read into, and so take no RAM for now."""
-        filled = sum(len(span) for unit, span in self._homes.items() if unit in self._reads)
+        filled = sum(len(span) for unit, span in self._resident.items() if unit in self._reads)
         return self._experts.end - filled
 
     def give_back_idle_pages(self) -> None:
@@ -77,14 +79,14 @@ class HostQueue:
         self._reads = {
             unit: read
             for unit, read in self._reads.items()
-            if unit in self._homes and not read.error
+            if unit in self._resident and not read.error
         }
         self._ring.placed.clear()
 
     def close(self) -> None:
         self._reads.clear()
         self.ring_memory.discard()
-        self.home_memory.discard()
+        self.resident_memory.discard()
 
     def _trim(
         self, first: list[Unit], upcoming: Iterable[Unit], used: Iterable[Unit]
@@ -92,10 +94,10 @@ class HostQueue:
         def needed() -> Iterable[Unit]:
             yield from first
             for unit in upcoming:
-                if not (unit in self._homes and self._has_arrived(unit)):
+                if not (unit in self._resident and self._has_arrived(unit)):
                     yield unit
 
-        window = self._ring.window(needed(), self._homes.__contains__, READ_AHEAD_OF_KEPT)
+        window = self._ring.window(needed(), self._resident.__contains__, READ_AHEAD_OF_RESIDENT)
         self._ring.evict_unwanted([*first, *window], used)
         return window
 
@@ -105,7 +107,7 @@ class HostQueue:
     def _fill(self, window: list[Unit]) -> None:
         for unit in window:
             if unit not in self._reads:
-                if not (unit in self._homes or self._ring.place(unit)):
+                if not (unit in self._resident or self._ring.place(unit)):
                     return
                 self._start(unit)
 
@@ -120,8 +122,8 @@ class HostQueue:
         return Loaded(memory.tensor[span.start : span.stop], unit.host_layout)
 
     def _find(self, unit: Unit) -> tuple[HostMemory, range]:
-        if unit in self._homes:
-            return self.home_memory, self._homes[unit]
+        if unit in self._resident:
+            return self.resident_memory, self._resident[unit]
         return self.ring_memory, self._ring.placed[unit]
 
     def _vacate(self, unit: Unit, _: range) -> None:

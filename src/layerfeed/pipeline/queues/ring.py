@@ -64,7 +64,7 @@ class Ring:
                 self.evict(unit)
 
     def window(
-        self, units: Iterable[Unit], has_home: Callable[[Unit], bool], reach: int
+        self, units: Iterable[Unit], is_resident: Callable[[Unit], bool], reach: int
     ) -> list[Unit]:
         """The first units that fit together.
 
@@ -76,7 +76,7 @@ class Ring:
             if unit in window:
                 continue
             size = self._layout_of(unit).size
-            if has_home(unit):
+            if is_resident(unit):
                 reach -= size
             else:
                 room -= size
