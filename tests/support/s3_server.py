@@ -62,17 +62,17 @@ class S3Server:
         self.process.kill()
         self.process.wait()
 
-    def new_bucket(self):
-        name = f"bucket-{next(self._numbers)}"
+    def new_bucket(self, name=None):
+        name = name or f"bucket-{next(self._numbers)}"
         self.client.create_bucket(Bucket=name)
         return name
 
     def put(self, bucket, key, data):
         self.client.put_object(Bucket=bucket, Key=key, Body=data)
 
-    def upload(self, folder, prefix="model"):
+    def upload(self, folder, prefix="model", bucket=None):
         """Return the URL of a new bucket's copy of `folder`."""
-        bucket = self.new_bucket()
+        bucket = self.new_bucket(bucket)
         for path in Path(folder).iterdir():
             if path.is_file():
                 with path.open("rb") as file:
