@@ -1,6 +1,11 @@
+"""Models on the Hub, and in its cache."""
+
+import hashlib
+import json
 import logging
 import shutil
 
+import huggingface_hub
 import pytest
 
 from layerfeed import LayerfeedError
@@ -71,6 +76,41 @@ def test_files_in_the_hub_cache_are_not_fetched(stream, hub, hub_cache):
     assert_right(stream("org/model", **hub.options), hub.folder)
     fetched = {request.path.rpartition("/")[2] for request in hub.cdn.requests}
     assert fetched == {path.name for path in others}
+
+
+def test_a_partial_download_by_the_hubs_own_library_is_used(stream, hub, hub_cache):
+    """It leaves the cache as that library lays it out, with a note of the files that it lacks."""
+
+    def answer_as_the_hub_does(request, response):
+        if "/tree/" in request.path:
+            paths = hub.folder.iterdir()
+            files = [{"type": "file", "path": p.name, "size": 1, "oid": COMMIT} for p in paths]
+            return Response(200, body=json.dumps(files).encode())
+        if "/revision/" in request.path:
+            response.body = json.dumps({"id": "org/model", **json.loads(response.body)}).encode()
+        response.headers["X-Linked-Etag"] = hashlib.sha256(request.path.encode()).hexdigest()
+        return response
+
+    cached, *others = weight_files(hub.folder)
+    hub.fault = answer_as_the_hub_does
+    huggingface_hub.snapshot_download("org/model", endpoint=hub.url, allow_patterns=cached.name)
+    hub.fault = lambda *_: None
+    hub.cdn.requests.clear()
+    assert_right(stream("org/model", **hub.options), hub.folder)
+    fetched = {request.path.rpartition("/")[2] for request in hub.cdn.requests}
+    assert fetched == {path.name for path in others}
+
+
+@pytest.mark.parametrize("revision", ["main", COMMIT])
+def test_offline_with_a_subfolder_and_no_config_above_it(stream, tiny, hub_cache, revision):
+    put_in_cache(hub_cache, [])
+    options = {"revision": revision, "subfolder": "inner", "local_files_only": True}
+    with pytest.raises(LayerfeedError, match="not in the Hub cache"):
+        stream("org/model", **options)
+    shutil.copytree(tiny, hub_cache / "models--org--model" / "snapshots" / COMMIT / "inner")
+    model = stream("org/model", **options)
+    assert_right(model, tiny)
+    assert model.tokenizer.chat_template
 
 
 def test_offline(stream, hub, hub_cache, monkeypatch):

@@ -1,29 +1,38 @@
-"""A model repository on the Hugging Face Hub, pinned to one commit."""
+"""A model repository on the Hugging Face Hub, pinned to one commit.
+
+huggingface_hub supplies the settings, the token and its cache. The requests go through our own
+client, so that looking a file up and reading it share proxies, certificates and retries.
+"""
 
 import asyncio
 import builtins
+import contextlib
 import json
 import re
 from collections import defaultdict
 from pathlib import Path
 from urllib.parse import quote
 
-from huggingface_hub import constants
-from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub import constants, snapshot_download
+from huggingface_hub.utils import build_hf_headers, validate_repo_id  # type: ignore[attr-defined]
 
 from layerfeed.common.errors import DeniedError, MissingFileError, StoreError
 from layerfeed.storage.backends.local import LocalStore
 from layerfeed.storage.network.client import HttpClient, Range, Reply
 from layerfeed.storage.protocol import FileInfo, LocalFile, check_range
 from layerfeed.storage.urls import origin, redact
+from layerfeed.storage.workers import Workers
 
 _COMMIT = re.compile("[0-9a-f]{40}")
+_SHA256 = re.compile('"?([0-9a-f]{64})"?')
+_EXPIRED = (400, 401, 403, 404, 410)  # What CDNs say to a signed URL that is too old.
 _LISTING_BYTES = 64 << 20
 _LOG_IN = "pass token=, set HF_TOKEN or run `hf auth login`"
 
 
 class HubStore:
+    """Reads a file from the Hub cache if it is there, and from the Hub if not."""
+
     def __init__(
         self,
         repo: str,
@@ -34,17 +43,16 @@ class HubStore:
         endpoint: str | None = None,
         offline: bool = False,
     ) -> None:
+        validate_repo_id(repo)
         self.repo = repo
         self.commit: str | None = None
         self._revision = revision or "main"
-        self._prefix = subfolder and f"{subfolder}/"
+        self._prefix = f"{subfolder}/" if subfolder else ""
         self._endpoint = (endpoint or constants.ENDPOINT).rstrip("/")
         self._offline = offline or constants.HF_HUB_OFFLINE
         self._headers = build_hf_headers(token=token, library_name="layerfeed")
-        self._cache = Path(
-            constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model")
-        )
-        self._snapshot: LocalStore | None = None
+        self._cached: LocalStore | None = None
+        self._workers = Workers("layerfeed-hub")
         self._client = HttpClient()
         self._urls: dict[str, str] = {}
         self._sha256: dict[str, str] = {}
@@ -52,62 +60,69 @@ class HubStore:
         self._renewing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def list(self) -> builtins.list[str]:
-        snapshot = await self._pin()
+        commit = await self._pin()
         if self._offline:
-            return await snapshot.list()
+            return await self._cached.list() if self._cached else []
         try:
-            _, names = await self._describe(str(self.commit))
+            _, names = await self._describe(commit)
         except StoreError:  # Some mirrors serve the files alone.
             raise NotImplementedError("this Hub has no listing") from None
         return [name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)]
 
     async def stat(self, name: str) -> FileInfo:
-        snapshot = await self._pin()
-        try:
-            return await snapshot.stat(name)
-        except MissingFileError:
-            if self._offline:
-                raise MissingFileError(
-                    f"{self._where(name)} is not in the Hub cache, and the Hub is offline."
-                ) from None
-        return FileInfo(name, await self._resolve(name), str(self.commit))
+        commit = await self._pin()
+        if self._cached:
+            with contextlib.suppress(MissingFileError):
+                return await self._cached.stat(name)
+        if self._offline:
+            raise MissingFileError(
+                f"{self._where(name)} is not in the Hub cache, and the Hub is offline."
+            )
+        size = await self._resolve(name)
+        return FileInfo(name, size, commit)
 
     async def read_into(self, file: FileInfo, offset: int, buffer: memoryview) -> None:
         check_range(file, offset, buffer)
-        if isinstance(file, LocalFile):
-            return await (await self._pin()).read_into(file, offset, buffer)
+        if self._cached and isinstance(file, LocalFile):
+            await self._cached.read_into(file, offset, buffer)
+            return
         if not buffer:
-            return None
+            return
         # A commit's files never change, and the CDN's ETag is not the Hub's.
         wanted = Range(self._where(file.name), offset, buffer, file.size, version=None)
         url = self._urls[file.name]
         reply = await self._get(url, wanted)
-        if reply.status in (400, 401, 403, 404, 410):  # Signed URLs last about an hour.
+        if reply.status in _EXPIRED:
             async with self._renewing[file.name]:
-                if self._urls[file.name] is url:
+                if self._urls[file.name] is url:  # Or another read has renewed it meanwhile.
                     await self._resolve(file.name)
             reply = await self._get(self._urls[file.name], wanted)
         if not reply.ok:
             raise self._explain(reply, wanted.where)
-        return None
 
     async def aclose(self) -> None:
         self._client.close()
-        if self._snapshot:
-            await self._snapshot.aclose()
+        self._workers.close()
+        if self._cached:
+            await self._cached.aclose()
 
     def sha256_of(self, name: str) -> str | None:
+        """The digest that the Hub listed for a file. It lists them for large files only."""
         return self._sha256.get(name)
 
     async def go_offline(self) -> str | None:
-        """If the Hub cache has this revision, use that alone, and return its commit."""
-        commit = self._revision if _COMMIT.fullmatch(self._revision) else self._cached_commit()
-        if self.commit in (None, commit) and (self._cache / "snapshots" / str(commit)).is_dir():
-            self._offline = True
-            return commit
-        return None
+        """Use the Hub cache alone, and return the commit that it has for this revision.
+
+        It returns None if the cache lacks the revision, or if another commit is pinned already.
+        """
+        snapshot = await self._find_snapshot(self._revision)
+        if snapshot is None or self.commit not in (None, snapshot.name):
+            return None
+        self._offline = True
+        return snapshot.name
 
     async def _get(self, url: str, wanted: Range) -> Reply:
+        """Ask for a range. The token goes to the Hub alone, and never to its CDN."""
         headers = self._headers if origin(url) == origin(self._endpoint) else {}
         return await self._client.request("GET", url, headers, wanted=wanted)
 
@@ -122,7 +137,7 @@ class HubStore:
         """Learn where a file's bytes are served, and return its size."""
         reply = await self._head(name, str(self.commit))
         size = reply.headers["X-Linked-Size"]
-        if digest := re.fullmatch(r'"?([0-9a-f]{64})"?', reply.headers.get("X-Linked-Etag", "")):
+        if digest := _SHA256.fullmatch(reply.headers.get("X-Linked-Etag", "")):
             self._sha256[name] = digest[1]
         if reply.location and not size:
             reply = await self._client.request("HEAD", reply.location, {})
@@ -134,37 +149,50 @@ class HubStore:
         self._urls[name] = reply.location or reply.url
         return int(size)
 
-    async def _pin(self) -> LocalStore:
-        """Fix the commit, and return that commit's folder in the Hub cache."""
+    async def _pin(self) -> str:
+        """Return the commit that is read. The first call fixes it, and finds it in the cache."""
         async with self._pinning:
-            if self._snapshot is None:
-                self.commit = await self._find_commit()
-                self._snapshot = LocalStore(self._cache / "snapshots" / self.commit / self._prefix)
-            return self._snapshot
+            if self.commit is None:
+                commit = await self._find_commit()
+                if snapshot := await self._find_snapshot(commit):
+                    self._cached = LocalStore(snapshot / self._prefix)
+                self.commit = commit
+            return self.commit
 
     async def _find_commit(self) -> str:
+        """The commit that the revision stands for now."""
         if _COMMIT.fullmatch(self._revision):
             return self._revision
         if self._offline:
-            if commit := self._cached_commit():
-                return commit
+            if snapshot := await self._find_snapshot(self._revision):
+                return snapshot.name
             raise StoreError(
                 f"{self.repo} is not in the Hub cache, and HF_HUB_OFFLINE or local_files_only "
                 "forbids the network. Unset it, or give a folder."
             )
         reply = await self._head("config.json", self._revision)
-        if _COMMIT.fullmatch(commit := reply.headers.get("X-Repo-Commit", "")):
+        commit = reply.headers.get("X-Repo-Commit", "")
+        if _COMMIT.fullmatch(commit):
             return commit
         if reply.ok or reply.location or reply.status == 404:
-            return (await self._describe(self._revision))[0]
+            commit, _ = await self._describe(self._revision)
+            return commit
         raise self._explain(reply, self.repo)
 
-    def _cached_commit(self) -> str | None:
+    async def _find_snapshot(self, revision: str) -> Path | None:
+        """The revision's folder in the Hub cache, if it has one. Its name is the commit."""
+
+        def look() -> str:
+            # With every file ignored, a folder that holds only some of them will do.
+            return snapshot_download(
+                self.repo, revision=revision, local_files_only=True, ignore_patterns="*"
+            )
+
         try:
-            commit = (self._cache / "refs" / self._revision).read_text().strip()
-        except OSError:
+            snapshot = Path(await self._workers.run(look, must_wait=lambda: False))
+        except OSError:  # The library's error for a revision that is not cached is one too.
             return None
-        return commit if _COMMIT.fullmatch(commit) else None
+        return snapshot if _COMMIT.fullmatch(snapshot.name) else None
 
     async def _describe(self, revision: str) -> tuple[str, builtins.list[str]]:
         """A revision's commit and file names."""
@@ -184,6 +212,7 @@ class HubStore:
         return f"{self.repo}/{self._prefix}{name}"
 
     def _explain(self, reply: Reply, where: str | None) -> Exception:
+        """The error for a failed reply. `where` is None if it was about the whole repository."""
         code = reply.headers["X-Error-Code"]
         if code == "GatedRepo":
             return DeniedError(
