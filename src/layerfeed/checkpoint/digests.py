@@ -14,11 +14,14 @@ from layerfeed.storage.packed.manifest import PlainEntry
 from layerfeed.storage.packed.parts import damaged
 from layerfeed.storage.protocol import FileInfo, KnowsDigests
 
-BATCH_BYTES, BATCHES_AHEAD = 4 << 20, 16
+BATCH_BYTES = 4 << 20
+BATCHES_AHEAD = 16
 
 
 @dataclass
 class _Run:
+    """A stretch of a file that one digest covers. `left` counts the bytes still to come."""
+
     left: int
     digest: "hashlib._Hash | xxhash.xxh3_64"
     expected: str
@@ -26,7 +29,10 @@ class _Run:
 
 
 class FileCheck:
-    """Give it a file's bytes in order. It raises on the last byte that a wrong digest covers."""
+    """Checks a file against its digests, if it has any, as its bytes are given in order.
+
+    `update` raises on the last byte that a wrong digest covers.
+    """
 
     def __init__(self, source: Source, file: FileInfo) -> None:
         self._runs: deque[_Run] = deque()
@@ -46,11 +52,14 @@ class FileCheck:
         rest = memoryview(data)
         while rest and self._runs:
             run = self._runs[0]
-            piece, rest = rest[: run.left], rest[run.left :]
+            piece = rest[: run.left]
+            rest = rest[run.left :]
             run.digest.update(piece)
             run.left -= len(piece)
-            if not run.left and self._runs.popleft().digest.hexdigest() != run.expected:
-                raise run.error
+            if not run.left:
+                self._runs.popleft()
+                if run.digest.hexdigest() != run.expected:
+                    raise run.error
 
 
 def _published_sha256(source: Source, file: FileInfo) -> str | None:
@@ -59,6 +68,7 @@ def _published_sha256(source: Source, file: FileInfo) -> str | None:
 
 
 def stream_file(source: Source, file: FileInfo) -> Iterator[bytearray]:
+    """Yield a file's bytes in order, reading ahead. It raises if a digest does not match."""
     check = FileCheck(source, file)
     chunks = source.cut(Extent(file, 0, file.size), BATCH_BYTES)
     reads = (read_bytes(source.files, *chunk) for chunk in chunks)
@@ -68,7 +78,7 @@ def stream_file(source: Source, file: FileInfo) -> Iterator[bytearray]:
 
 
 def read_plain(source: Source, file: FileInfo) -> tuple[bytes, bool]:
-    """A small file, and whether it has changed since it was packed."""
+    """Read a small file. Return its bytes, and whether it has changed since it was packed."""
     data = b"".join(stream_file(source, file))
-    listed = source.packed and source.packed.manifest.plain.get(file.name)
+    listed = source.packed.manifest.plain.get(file.name) if source.packed else None
     return data, listed not in (None, PlainEntry.of(data))

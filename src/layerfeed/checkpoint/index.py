@@ -22,7 +22,10 @@ MAX_TENSORS = 2_000_000
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`absent` maps tensors to the shards that are missing. They matter only if they are needed."""
+    """A checkpoint's tensors by name, and the weight files and index that they were found in.
+
+    `absent` maps tensors to shards that are missing, which matters only if the model needs them.
+    """
 
     tensors: dict[str, TensorEntry]
     absent: dict[str, str]
@@ -30,6 +33,7 @@ class Checkpoint:
 
 
 async def read_config(store: Store, label: str) -> dict[str, Any]:
+    """Read config.json. If there is none, the error says what the folder holds instead."""
     try:
         return await read_json(store, await store.stat("config.json"))
     except MissingFileError as error:
@@ -37,52 +41,61 @@ async def read_config(store: Store, label: str) -> dict[str, Any]:
 
 
 async def read_checkpoint(store: Store, label: str, candidates: list[str]) -> Checkpoint:
+    """Find the tensors in the first of `candidates` that exists: a weight file or an index."""
+    file = await _first_present(store, label, candidates)
+    if file.name.endswith(".json"):
+        return await _read_shards(store, file)
+    tensors = await _read_header(store, file)
+    _check_count(len(tensors), file.name)
+    return Checkpoint(tensors, absent={}, files=[file])
+
+
+async def _first_present(store: Store, label: str, candidates: list[str]) -> FileInfo:
     denied = None
     for name in candidates:
         try:
-            file = await store.stat(name)
-            break
+            return await store.stat(name)
         except MissingFileError:
             pass
         except DeniedOrMissingError as error:
             denied = denied or error
-    else:
-        raise denied or await _explain_absence(
-            store, label, "weights", f"Looked for {', '.join(candidates)}."
-        )
-    if not name.endswith(".json"):
-        tensors = await _read_table(store, file)
-        _check_count(len(tensors), name)
-        return Checkpoint(tensors, {}, [file])
+    if denied:
+        raise denied
+    raise await _explain_absence(store, label, "weights", f"Looked for {', '.join(candidates)}.")
 
-    tensors_in_all, files = 0, [file]
 
-    async def read_shard(shard: str) -> dict[str, TensorEntry] | None:
-        nonlocal tensors_in_all
-        if not (info := await stat_if_present(store, shard)):
-            return None
-        table = await _read_table(store, info)
-        files.append(info)
-        _check_count(tensors_in_all := tensors_in_all + len(table), name)
-        return table
-
-    shard_of = _read_weight_map(await read_json(store, file), name)
+async def _read_shards(store: Store, index: FileInfo) -> Checkpoint:
+    """Read the header of each shard that an index names, and note the shards that are missing."""
+    shard_of = _read_weight_map(await read_json(store, index), index.name)
     shards = sorted(set(shard_of.values()))
-    tables = dict(zip(shards, await for_each(shards, read_shard), strict=True))
-    return Checkpoint(
-        {key: entry for table in tables.values() for key, entry in (table or {}).items()},
-        {key: shard for key, shard in shard_of.items() if tables[shard] is None},
-        sorted(files, key=lambda info: info.name),
-    )
+    files = [index]
+    headers: dict[str, dict[str, TensorEntry]] = {}
+    tensor_count = 0
+
+    async def read_shard(shard: str) -> None:
+        nonlocal tensor_count
+        if file := await stat_if_present(store, shard):
+            headers[shard] = await _read_header(store, file)
+            files.append(file)
+            tensor_count += len(headers[shard])
+            _check_count(tensor_count, index.name)
+
+    await for_each(shards, read_shard)
+    tensors: dict[str, TensorEntry] = {}
+    for shard in sorted(headers):
+        tensors.update(headers[shard])
+    absent = {name: shard for name, shard in shard_of.items() if shard not in headers}
+    return Checkpoint(tensors, absent, sorted(files, key=lambda file: file.name))
 
 
 def _read_weight_map(index: dict[str, Any], index_name: str) -> dict[str, str]:
+    """The shard of each tensor, with the shards' names checked."""
     shard_of = index.get("weight_map")
-    if not (isinstance(shard_of, dict) and shard_of) or {*map(type, shard_of.values())} != {str}:
+    if not isinstance(shard_of, dict) or set(map(type, shard_of.values())) != {str}:
         raise CheckpointError(f'{index_name} has no valid "weight_map". Download it again.')
     _check_count(len(shard_of), index_name)
     checked = {shard: check_relative(shard, index_name) for shard in set(shard_of.values())}
-    return {key: checked[shard] for key, shard in shard_of.items()}
+    return {name: checked[shard] for name, shard in shard_of.items()}
 
 
 def _check_count(count: int, name: str) -> None:
@@ -93,7 +106,7 @@ def _check_count(count: int, name: str) -> None:
         )
 
 
-async def _read_table(store: Store, file: FileInfo) -> dict[str, TensorEntry]:
+async def _read_header(store: Store, file: FileInfo) -> dict[str, TensorEntry]:
     if file.name.endswith(".safetensors"):
         return await read_safetensors(store, file)
     return await read_torch_pickle(store, file)
@@ -107,6 +120,7 @@ async def _exists(store: Store, name: str) -> bool:
 
 
 async def _explain_absence(store: Store, label: str, what: str, detail: str) -> CheckpointError:
+    """The error for a missing config or missing weights, with a cure to suit what is there."""
     names = await list_if_possible(store) or []
     if await _exists(store, JOURNAL):
         return CheckpointError(

@@ -7,7 +7,10 @@ from layerfeed.storage.extents import Extent
 
 @dataclass(frozen=True, slots=True)
 class TensorEntry:
-    """`dtype` is torch's name for it. `strides` count elements, and None means row-major."""
+    """One tensor of a checkpoint, as its file's header describes it.
+
+    `dtype` is torch's name for the type. `strides` count elements, and None means row-major.
+    """
 
     extent: Extent
     dtype: str
@@ -17,6 +20,7 @@ class TensorEntry:
 
 
 def elements_spanned(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The elements from a tensor's first to its last, with any that its strides skip."""
     if 0 in shape:
         return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

@@ -1,22 +1,21 @@
-"""The tensor table of a `torch.save` file, read by ranges. Nothing that the pickle names is run."""
+"""The tensors of a `torch.save` file, found by ranges. Nothing that the pickle names is run."""
 
 import asyncio
 import io
 import pickle
 import struct
 import zipfile
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from layerfeed.checkpoint.file_types import check_file_type
+from layerfeed.checkpoint.file_types import BYTES_TO_RECOGNISE, check_file_type
+from layerfeed.checkpoint.sparse_file import SparseFile
 from layerfeed.checkpoint.tensors import TensorEntry, elements_spanned
 from layerfeed.common.errors import CheckpointError, LayerfeedError
 from layerfeed.storage.extents import Extent, read_bytes
 from layerfeed.storage.protocol import FileInfo, Store
 
-T = TypeVar("T")
-MAX_TABLE_BYTES = 100_000_000
-_BLOCK = 1 << 14
+_ZIP_HEADER = struct.Struct("<4s22xHH")  # Its mark, and the sizes of its name and padding.
+_HEADERS_AT_ONCE = 8
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _CURE = "Load it with transformers if you trust it, and save it again as safetensors."
 
@@ -59,7 +58,7 @@ class _Tensor(NamedTuple):
     strides: tuple[int, ...]
 
 
-class _Table(dict[str, Any]):
+class _StateDict(dict[str, Any]):
     """Stands for OrderedDict, on which a state dict sets attributes."""
 
 
@@ -72,7 +71,7 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
-            return lambda *items: _Table(*items)
+            return lambda *items: _StateDict(*items)
         if module in ("torch", "torch.storage") and name in _STORAGE_TYPES:
             return _STORAGE_TYPES[name]
         if module == "torch" and name.startswith("float8_"):
@@ -93,64 +92,15 @@ class _Unpickler(pickle.Unpickler):
         return self.storages.setdefault(key, _Storage(key, dtype, int(count) * dtype.size))
 
 
-class _NotFetchedError(Exception):
-    pass
-
-
-class _SparseFile(io.RawIOBase):
-    """Lets a blocking parser read a remote file: it is rerun with the bytes that it missed."""
-
-    def __init__(self, store: Store, file: FileInfo) -> None:
-        self._store, self._file = store, file
-        self._parts: dict[int, bytearray] = {}
-        self._position = 0
-
-    async def parse(self, parser: Callable[[], T]) -> T:
-        while True:
-            try:
-                self._position = 0
-                return parser()
-            except _NotFetchedError as missed:
-                offset, size = missed.args
-            fetched = sum(map(len, self._parts.values()))
-            if fetched + size > MAX_TABLE_BYTES:
-                raise ValueError("its tensor table is over the limit of 100 MB")
-            size = min(max(size, fetched, _BLOCK), self._file.size - offset)
-            self._parts[offset] = await read_bytes(self._store, self._file, offset, size)
-
-    def read(self, size: int | None = -1) -> bytes:
-        left = max(0, self._file.size - self._position)
-        if not (size := left if size is None or size < 0 else min(size, left)):
-            return b""
-        for offset, part in self._parts.items():
-            if 0 <= (at := self._position - offset) <= len(part) - size:
-                self._position += size
-                return bytes(part[at : at + size])
-        raise _NotFetchedError(self._position, size)
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        if (position := offset + (0, self._position, self._file.size)[whence]) < 0:
-            raise OSError("before the start")
-        self._position = position
-        return position
-
-    def seekable(self) -> bool:
-        return True
-
-
 async def read_torch_pickle(store: Store, file: FileInfo) -> dict[str, TensorEntry]:
-    start = await read_bytes(store, file, 0, min(file.size, 256))
+    """Find the tensors in a file of either format, the zip archive or the one before it."""
+    start = await read_bytes(store, file, 0, min(file.size, BYTES_TO_RECOGNISE))
     check_file_type(file.name, start)
     try:
         if start.startswith(b"PK"):
             state, starts = await _read_zip(store, file)
         else:
-            sparse = _SparseFile(store, file)
+            sparse = SparseFile(store, file)
             state, starts = await sparse.parse(lambda: _read_legacy(sparse, file))
         tensors = {name: value for name, value in state.items() if isinstance(value, _Tensor)}
         return {str(name): _locate(tensor, file, starts) for name, tensor in tensors.items()}
@@ -163,7 +113,8 @@ async def read_torch_pickle(store: Store, file: FileInfo) -> dict[str, TensorEnt
 
 
 async def _read_zip(store: Store, file: FileInfo) -> tuple[Any, dict[str, int]]:
-    sparse = _SparseFile(store, file)
+    """Return the state dict, and where each storage begins in the file."""
+    sparse = SparseFile(store, file)
     archive = await sparse.parse(lambda: zipfile.ZipFile(sparse))
     members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     if any(info.compress_type != zipfile.ZIP_STORED for info in members.values()):
@@ -171,36 +122,39 @@ async def _read_zip(store: Store, file: FileInfo) -> tuple[Any, dict[str, int]]:
     order = members.get("byteorder")
     if order and await sparse.parse(lambda: archive.read(order)) != b"little":
         raise ValueError("it is big-endian")
-    unpickler = _Unpickler(
-        io.BytesIO(await sparse.parse(lambda: archive.read(members["data.pkl"])))
-    )
+    pickled = await sparse.parse(lambda: archive.read(members["data.pkl"]))
+    unpickler = _Unpickler(io.BytesIO(pickled))
     state = unpickler.load()
-    turn = asyncio.Semaphore(8)
+    slots = asyncio.Semaphore(_HEADERS_AT_ONCE)
 
     async def find_start(storage: _Storage) -> int:
         info = members[f"data/{storage.key}"]
-        async with turn:  # The padding before the data is recorded only beside the data.
-            header = await read_bytes(store, file, info.header_offset, 30)
-        mark, name_size, padding = struct.unpack("<4s22xHH", header)
+        async with slots:  # The padding before the data is recorded only beside the data.
+            header = await read_bytes(store, file, info.header_offset, _ZIP_HEADER.size)
+        mark, name_size, padding = _ZIP_HEADER.unpack(header)
         if mark != b"PK\x03\x04" or info.file_size < storage.size:
             raise zipfile.BadZipFile
-        return int(info.header_offset + 30 + name_size + padding)
+        return int(info.header_offset + _ZIP_HEADER.size + name_size + padding)
 
     starts = await asyncio.gather(*map(find_start, unpickler.storages.values()))
     return state, dict(zip(unpickler.storages, starts, strict=True))
 
 
-def _read_legacy(sparse: _SparseFile, file: FileInfo) -> tuple[Any, dict[str, int]]:
-    """Before torch 1.6: five pickles, then each storage behind an 8-byte count."""
+def _read_legacy(sparse: SparseFile, file: FileInfo) -> tuple[Any, dict[str, int]]:
+    """Return the state dict, and where each storage begins, in the format before torch 1.6.
+
+    It has five pickles, and then each storage behind a count of 8 bytes.
+    """
     if _Unpickler(sparse).load() != _LEGACY_MAGIC:
         raise ValueError("it was not written by torch.save")
-    _Unpickler(sparse).load()
+    _Unpickler(sparse).load()  # The version of the format.
     if not _Unpickler(sparse).load()["little_endian"]:
         raise ValueError("it is big-endian")
     unpickler = _Unpickler(sparse)
     state = unpickler.load()
     keys = _Unpickler(sparse).load()
-    starts, end = {}, sparse.tell()
+    starts = {}
+    end = sparse.tell()
     for key in keys:
         starts[key] = end + 8
         end += 8 + unpickler.storages[key].size
@@ -210,7 +164,9 @@ def _read_legacy(sparse: _SparseFile, file: FileInfo) -> tuple[Any, dict[str, in
 
 
 def _locate(tensor: _Tensor, file: FileInfo, starts: dict[str, int]) -> TensorEntry:
-    shape, strides = tuple(tensor.shape), tuple(tensor.strides)
+    """Work out which bytes of the file a tensor spans, and check that its storage has them."""
+    shape = tuple(tensor.shape)
+    strides = tuple(tensor.strides)
     if not all(type(n) is int and 0 <= n < 2**63 for n in (tensor.start, *shape, *strides)):
         raise ValueError("a tensor has an invalid layout")
     start = tensor.start * tensor.dtype.size

@@ -41,7 +41,10 @@ class DeniedError(StoreError):
 
 
 class DeniedOrMissingError(DeniedError):
-    """To a client that may not list, S3 and the servers in front of it deny a missing file."""
+    """The store denied a file, which may only mean that the file does not exist.
+
+    S3, and the servers in front of it, answer so to a client that may not list.
+    """
 
 
 class UnreachableError(StoreError):

@@ -7,7 +7,7 @@ from layerfeed.common.errors import UnsupportedError
 
 
 def import_extra(module: str, package: str, needed_by: str) -> Any:
-    """Each extra is named after its package."""
+    """Import an optional module, or raise an error that says which package to install."""
     try:
         return import_module(module)
     except ImportError as error:

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def map_leaves(value: Any, kind: Any, convert: Callable[[Any], Any]) -> Any:
-    """Convert the instances of `kind` in nested arguments."""
+    """Rebuild nested tuples, lists and dicts, with each instance of `kind` converted."""
     if isinstance(value, kind):
         return convert(value)
     if type(value) in (tuple, list):
@@ -16,6 +16,7 @@ def map_leaves(value: Any, kind: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def leaves(value: Any, kind: Any) -> list[Any]:
+    """The instances of `kind` inside nested tuples, lists and dicts, in order."""
     found: list[Any] = []
     map_leaves(value, kind, found.append)
     return found

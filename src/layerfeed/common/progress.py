@@ -7,7 +7,7 @@ from tqdm.auto import tqdm
 
 
 def wants_progress(choice: bool | None) -> bool:
-    """Unless the user has chosen: in a terminal or a notebook."""
+    """Whether to show a bar: as the user chose, or else only in a terminal or a notebook."""
     if choice is not None:
         return choice
     if "ipykernel" in sys.modules or "google.colab" in sys.modules:
@@ -20,6 +20,7 @@ class Bar(tqdm):  # type: ignore[type-arg]
 
 
 def byte_bar(label: str, total: int, *, enabled: bool = True, file: Any = None) -> Any:
+    """A bar that counts bytes, and leaves no line behind when it closes."""
     return Bar(
         desc=label,
         total=total,
@@ -41,13 +42,15 @@ class ProgressBar:
         self._next: tuple[int, int] | None = None
 
     def begin_pass(self, number: int, size: int) -> None:
+        """Note that a pass will read `size` bytes. The bar shows it from its first read on."""
         self._next = number, size
 
     def advance(self, size: int) -> None:
         if not self.enabled:
             return
         if self._next:
-            (number, total), self._next = self._next, None
+            number, total = self._next
+            self._next = None
             if self._bar is None:
                 self._bar = byte_bar(f"pass {number}", total, file=self.file)
             else:
@@ -57,6 +60,8 @@ class ProgressBar:
             self._bar.update(max(0, min(size, self._bar.total - self._bar.n)))
 
     def close(self) -> None:
-        bar, self._bar, self._next = self._bar, None, None
+        bar = self._bar
+        self._bar = None
+        self._next = None
         if bar is not None:
             bar.close()

@@ -17,8 +17,9 @@ def parse_size(value: object, option: str) -> int:
             return int(Fraction(number) * (1024 if binary else 1000) ** power)
     elif not isinstance(value, bool):
         try:
-            if (size := int(value)) >= 0:  # type: ignore[call-overload]
-                return int(size)
+            size: int = int(value)  # type: ignore[call-overload]
+            if size >= 0:
+                return size
         except (TypeError, ValueError, OverflowError):
             pass
     raise OptionError(
@@ -27,7 +28,7 @@ def parse_size(value: object, option: str) -> int:
 
 
 def format_size(size: float) -> str:
-    """Three digits and a decimal unit."""
+    """A number of bytes for people to read, with three digits and a decimal unit."""
     for unit in ("B", "kB", "MB", "GB"):
         if size < 999.5:
             return f"{size:.3g} {unit}"

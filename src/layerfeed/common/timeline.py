@@ -13,6 +13,8 @@ MOST_SPANS = 40_000
 
 
 class Span(NamedTuple):
+    """A stretch of time in which one stage worked on `size` bytes of something."""
+
     began: float
     ended: float
     stage: str
@@ -21,23 +23,28 @@ class Span(NamedTuple):
 
 
 class Timeline:
-    """Any thread may add to it. The oldest spans drop out."""
+    """The latest spans of work, for a trace. Any thread may add to it."""
 
     def __init__(self) -> None:
         self._spans: deque[Span] = deque(maxlen=MOST_SPANS)
         self._origin = time.perf_counter()
 
     def add(self, stage: str, name: str, began: float, size: int = 0) -> None:
+        """Record a span that ends now. `began` is a reading of `time.perf_counter`."""
         self._spans.append(Span(began, time.perf_counter(), stage, name, size))
 
     @contextlib.contextmanager
     def span(self, stage: str, name: str, size: int = 0) -> Iterator[None]:
+        """Record the time that a block takes, unless it raises."""
         began = time.perf_counter()
         yield
         self.add(stage, name, began, size)
 
     def to_json(self) -> str:
-        """The Trace Event format. Each stage is a process, with a thread for each overlap."""
+        """The spans in the Trace Event format.
+
+        Each stage shows as a process, and spans that overlap show as its threads, or lanes.
+        """
         events: list[dict[str, object]] = [
             {"ph": "M", "name": kind, "pid": number, "args": args}
             for number, stage in enumerate(STAGES, 1)
@@ -48,8 +55,12 @@ class Timeline:
         ]
         lanes: dict[str, list[tuple[float, int]]] = {stage: [] for stage in STAGES}
         for span in sorted(self._spans.copy()):
-            busy, pid = lanes[span.stage], STAGES.index(span.stage) + 1
-            lane = heapq.heappop(busy)[1] if busy and busy[0][0] <= span.began else len(busy)
+            pid = STAGES.index(span.stage) + 1
+            busy = lanes[span.stage]  # A heap of when each lane falls free, with its number.
+            if busy and busy[0][0] <= span.began:
+                _, lane = heapq.heappop(busy)
+            else:
+                lane = len(busy)
             heapq.heappush(busy, (span.ended, lane))
             events.append(
                 {

@@ -1,4 +1,4 @@
-"""A folder or bucket that a job writes to, so that it can resume and harms nothing else."""
+"""A folder or a bucket that a job writes its files to."""
 
 import contextlib
 import io
@@ -21,26 +21,23 @@ UNFINISHED_SUFFIX = ".unfinished"
 
 
 class Destination:
+    """A place to write files, on this machine or behind fsspec. Its calls block.
+
+    `local` is its folder if it is on this machine. `sizes` has the files that `look` last saw.
+    """
+
     def __init__(self, dest: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
         url = os.fspath(dest)
         self.label = redact(url)
+        _check_writable(url)
         scheme, is_url, path = url.partition("://")
-        scheme = scheme.lower() if is_url else ""
-        chained = is_url and ("::" in scheme or re.search(r"::\w+://", path))
-        if not url or chained or scheme in ("http", "https", "hf") or (is_url and not path):
-            raise OptionError(f"Cannot write to {self.label!r}. Give a folder or a bucket.")
-        mistyped = not is_url and re.match(r"([a-zA-Z][\w+.-]+):([/\\]?)", url)
-        if mistyped and (mistyped[2] or mistyped[1].lower() in fsspec.available_protocols()):
-            raise OptionError(
-                f'The destination starts like a URL, but lacks "://". Write {mistyped[1]}://… as '
-                f"a string, or ./{mistyped[1]}:… for a folder."
-            )
         with self._explained():
             if is_url:
-                url = f"{scheme}://{path}"
+                url = f"{scheme.lower()}://{path}"
                 self._fs, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)
             else:
-                self._fs, root = LocalFileSystem(), url
+                self._fs = LocalFileSystem()
+                root = url
             # Resolved once, so that the place that is checked is the place that is written.
             is_local = isinstance(self._fs, LocalFileSystem)
             self.local = Path(root).expanduser().resolve() if is_local else None
@@ -58,13 +55,12 @@ class Destination:
             return False
         if self.local:
             return self.local.is_relative_to(Path(path).expanduser().resolve())
-        inner, outer = (
-            posixpath.normpath(each.strip("/")) for each in (self.label.partition("://")[2], path)
-        )
+        inner = posixpath.normpath(self.label.partition("://")[2].strip("/"))
+        outer = posixpath.normpath(path.strip("/"))
         return f"{inner}/".startswith(f"{outer}/")
 
     def look(self) -> None:
-        """Note what is there."""
+        """List the files that are there now, into `sizes`."""
         with self._explained(), contextlib.suppress(FileNotFoundError):
             if self._fs.isfile(self._root):
                 raise OptionError(f"{self.label} is a file. Give a new or empty folder.")
@@ -84,12 +80,16 @@ class Destination:
             self._fs.rm_file(self._path(name))
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
-        if start == (end := self.sizes[name] if end is None else end):
+        """Read a range of a file that `look` has seen, or all of it."""
+        if end is None:
+            end = self.sizes[name]
+        if start == end:
             return b""  # S3 refuses an empty range.
         with self._explained():
             return bytes(self._fs.cat_file(self._path(name), start=start, end=end))
 
     def has_file(self, name: str) -> bool:
+        """Whether the file exists. It raises if a folder has that name."""
         with self._explained():
             try:
                 kind = self._fs.info(self._path(name))["type"]
@@ -104,7 +104,7 @@ class Destination:
             yield from io.BufferedReader(file, 1 << 20)
 
     def write(self, name: str, pieces: Iterable[bytes | bytearray]) -> None:
-        """The file appears whole or not at all, wherever the file system can promise that."""
+        """Write a file. It appears whole or not at all, where the file system can promise that."""
         with self._explained():
             if self.local:
                 _write_local(self.local / name, pieces)
@@ -131,6 +131,7 @@ class Destination:
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turn any error of the file system into one of ours, without the URL's secrets."""
         try:
             yield
         except LayerfeedError:
@@ -143,7 +144,28 @@ class Destination:
             ) from None
 
 
+def _check_writable(url: str) -> None:
+    """Refuse a kind of place that cannot be written to, and a URL that would become a folder."""
+    scheme, is_url, path = url.partition("://")
+    if is_url:
+        is_chained = "::" in scheme or re.search(r"::\w+://", path)
+        is_read_only = scheme.lower() in ("http", "https", "hf")
+        is_usable = bool(path) and not (is_chained or is_read_only)
+    else:
+        is_usable = bool(url)
+    if not is_usable:
+        raise OptionError(f"Cannot write to {redact(url)!r}. Give a folder or a bucket.")
+    if not is_url and (mistyped := re.match(r"([a-zA-Z][\w+.-]+):([/\\]?)", url)):
+        scheme, slash = mistyped.groups()
+        if slash or scheme.lower() in fsspec.available_protocols():
+            raise OptionError(
+                f'The destination starts like a URL, but lacks "://". Write {scheme}://… as '
+                f"a string, or ./{scheme}:… for a folder."
+            )
+
+
 def _write_local(path: Path, pieces: Iterable[bytes | bytearray]) -> None:
+    """Write under another name first, so that a crash leaves no cut file under this one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(path.name + UNFINISHED_SUFFIX)
     try:

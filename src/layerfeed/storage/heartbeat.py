@@ -5,7 +5,11 @@ from contextvars import ContextVar
 
 
 class Heartbeat:
-    """One attempt at one call. For a store that never reports, the whole call is one silence."""
+    """The progress of one attempt at one call.
+
+    The retry layer puts it in `current_heartbeat`, and the store reports to it as bytes arrive.
+    For a store that never reports, the whole call is one silence.
+    """
 
     def __init__(self) -> None:
         self.filled = 0
@@ -13,10 +17,11 @@ class Heartbeat:
         self.heard_at = time.monotonic()
 
     def report(self, filled: int) -> None:
-        """The first `filled` bytes of the buffer are final."""
+        """Say that the server is answering, and that the first `filled` bytes are final."""
         now = time.monotonic()
         self.longest_silence = max(self.longest_silence, now - self.heard_at)
-        self.heard_at, self.filled = now, filled
+        self.heard_at = now
+        self.filled = filled
 
 
 current_heartbeat: ContextVar[Heartbeat | None] = ContextVar("heartbeat", default=None)

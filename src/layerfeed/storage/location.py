@@ -25,10 +25,11 @@ class Location:
 
     @classmethod
     def take_from(cls, source: object, options: dict[str, Any]) -> "Location":
-        """Remove from `options` those that concern the source."""
+        """Build a location from a caller's options, and remove from them those that it used."""
         if not isinstance(source, str | os.PathLike):
             raise OptionError(f"The source is a {type(source).__name__}. Give a path or a URL.")
-        if not isinstance(storage_options := options.pop("storage_options", None), Mapping | None):
+        storage_options = options.pop("storage_options", None)
+        if not isinstance(storage_options, Mapping | None):
             raise OptionError("storage_options must be a dict.")
         tokens = [options.pop(name, None) for name in ("token", "hf_token", "use_auth_token")]
         return cls(
@@ -41,7 +42,10 @@ class Location:
         )
 
     def beside(self, source: str | os.PathLike[str]) -> "Location":
-        """Another source, with these credentials unless they were meant for another service."""
+        """The location of a draft or an adapter, with the credentials of this one.
+
+        The storage options stay behind if they were meant for another service.
+        """
         services = {_service(os.fspath(each)) for each in (self.source, source)} - {None}
         options = self.storage_options if len(services) < 2 else {}
         return Location(source, token=self.token, storage_options=options, offline=self.offline)
@@ -51,5 +55,6 @@ class Location:
 
 
 def _service(source: str) -> str | None:
+    """Whom storage options are for: a web host or a scheme. None for a folder or the Hub."""
     match = re.match(rf"https?://[^/?#]*|(?!hf:|file:){SCHEME}://", source.lower())
     return match[0].replace("s3a:", "s3:") if match else None

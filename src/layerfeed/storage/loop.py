@@ -21,7 +21,10 @@ _CLOSE_SECONDS = 10.0
 
 
 class StoreLoop:
-    """A loop of our own works the same in scripts, in notebooks and inside the user's loop."""
+    """Opens a store, and runs its coroutines for callers on other threads.
+
+    The loop is our own, so it works the same in scripts, in notebooks and inside the user's loop.
+    """
 
     def __init__(self, location: Location) -> None:
         self.label = str(location)
@@ -41,6 +44,7 @@ class StoreLoop:
 
     @property
     def forked(self) -> bool:
+        """Whether this is a forked child, which has the object but none of its threads."""
         return os.getpid() != self._process
 
     def is_own_thread(self) -> bool:
@@ -52,6 +56,7 @@ class StoreLoop:
         return isinstance(threading.current_thread(), StoreThread)
 
     def check_usable(self) -> None:
+        """Raise if the loop is closed, or was left behind by a fork."""
         if self.forked:
             raise LayerfeedError(
                 "This model was opened before a fork, and its reader did not come along. "
@@ -61,8 +66,11 @@ class StoreLoop:
             raise LayerfeedError("This model's feed is closed. Open the model again.")
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> "Future[T]":
+        """Start a coroutine on the loop, and return without waiting for it."""
+        # A forked child may have copied the lock while it was held.
+        not_closing = contextlib.nullcontext() if self.forked else self._closing
         try:
-            with self._closing if not self.forked else contextlib.nullcontext():
+            with not_closing:
                 self.check_usable()
                 return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         except LayerfeedError:
@@ -70,7 +78,7 @@ class StoreLoop:
             raise
 
     def in_order(self, coroutines: Iterable[Coroutine[Any, Any, T]], ahead: int) -> Iterator[T]:
-        """Their results, with a bounded number running or waiting to be taken."""
+        """Run coroutines and yield their results in order, with at most `ahead` begun at once."""
         running: deque[Future[T]] = deque()
         for coroutine in coroutines:
             running.append(self.submit(coroutine))
@@ -80,6 +88,7 @@ class StoreLoop:
             yield running.popleft().result()
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the loop and wait for its result. Ctrl-C cancels it."""
         future = self.submit(coroutine)
         try:
             return future.result()
@@ -89,6 +98,7 @@ class StoreLoop:
             raise
 
     def call_soon(self, callback: Callable[[], object]) -> None:
+        """Have the loop's thread call a plain function."""
         self.check_usable()
         try:
             self._loop.call_soon_threadsafe(callback)
@@ -121,14 +131,14 @@ class StoreLoop:
 
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._live())
+            runner.run(self._close_when_asked())
 
-    async def _live(self) -> None:
+    async def _close_when_asked(self) -> None:
         await self._stop.wait()
         while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-        if hasattr(self, "store"):
+        if hasattr(self, "store"):  # Opening it may have failed.
             await self.store.aclose()
         self.workers.close()

@@ -14,6 +14,7 @@ from layerfeed.storage.protocol import Store
 from layerfeed.storage.urls import join, password_in
 
 ENTRY_POINT_GROUP = "layerfeed.stores"
+_URL_START = re.compile(rf"{SCHEME}(://|::.*://)")
 _REPO = r"\w[\w.-]*(?:/\w[\w.-]*)?"
 _HUB_URL = re.compile(rf"hf://(?:models/)?({_REPO})(?:@(refs/\w+/\w+|[^/]+))?(?:/(.*))?", re.ASCII)
 _HUB_PAGE = re.compile(rf"https://(?:huggingface|hf)\.co/({_REPO})(?:/tree/([^/]+)(/.*)?)?/?")
@@ -32,42 +33,75 @@ def register_store(scheme: str, factory: Callable[..., Store]) -> None:
 
 
 def open_store(location: Location) -> Store:
-    """Call it on the event loop that will use the store."""
+    """Open the store that serves a location. Call it on the event loop that will use the store."""
     source = os.fspath(location.source)
     steps = location.subfolder.replace("\\", "/").split("/")
     subfolder = "/".join(step for step in steps if step not in ("", "."))
-    if not (match := re.match(rf"({SCHEME})(://|::.*://)", source)):
-        folder = Path(source).expanduser()
-        could_be_repo = isinstance(location.source, str) and re.fullmatch(_REPO, source, re.ASCII)
-        if could_be_repo and not folder.exists():
-            return _open_hub(location, source, None, subfolder)
-        return _open_folder(folder / subfolder, source)
+    if _URL_START.match(source):
+        return _open_url(location, source, subfolder)
+    folder = Path(source).expanduser()
+    could_be_repo = isinstance(location.source, str) and re.fullmatch(_REPO, source, re.ASCII)
+    if could_be_repo and not folder.exists():
+        return _open_hub(location, source, None, subfolder)
+    return _open_folder(folder / subfolder, source)
 
-    scheme = match[1].lower()
-    source = scheme + source[len(scheme) :]
-    if (password := password_in(source)) and (scheme == "s3" or re.search("[/?#]", password)):
+
+def _open_url(location: Location, url: str, subfolder: str) -> Store:
+    """A store that the user registered for the scheme comes before those that are built in."""
+    scheme = url.partition(":")[0].lower()
+    url = scheme + url[len(scheme) :]
+    _check_password(url, scheme)
+    factory: Callable[..., Store] | None
+    if _is_chained(url, scheme):
+        factory = _built_in(scheme=None)
+    else:
+        factory = _factories.get(scheme) or _find_entry_point(scheme)
+    if factory is None:
+        if scheme == "file":
+            return _open_folder(_folder_of(url) / subfolder, url)
+        if hub := _match_hub(url):
+            repo, revision, inside = hub.groups(default="")
+            inside = "/".join(filter(None, [inside.strip("/"), subfolder]))
+            return _open_hub(location, repo, unquote(revision), inside)
+        factory = _built_in(scheme)
+    if location.revision not in (None, "main"):
+        raise OptionError(f"revision= is for Hub repositories, and {location} is not one. Drop it.")
+    return factory(join(url, subfolder), **location.storage_options)
+
+
+def _check_password(url: str, scheme: str) -> None:
+    """Refuse a password that a library would take for a host or a path, and then print."""
+    password = password_in(url)
+    if password and (scheme == "s3" or re.search("[/?#]", password)):
         raise OptionError(
             "The URL holds a password that cannot be read from it. Percent-encode it, or for S3 "
             "pass the keys in storage_options."
         )
-    chained = "::" in source.partition("?")[0] and source.count("://") + (match[2] != "://") > 1
-    factory = None if chained else _factories.get(scheme) or _find_entry_point(scheme)
-    if factory is None and not chained:
-        if scheme == "file":
-            folder = Path(source.removeprefix("file://")).expanduser()
-            folder = folder if folder.exists() else Path(unquote(str(folder)))
-            return _open_folder(folder / subfolder, source)
-        hub = _HUB_URL.fullmatch(source) or _HUB_PAGE.fullmatch(source)
-        if hub and not hub[1].startswith(("datasets/", "spaces/", "buckets/")):
-            inside = "/".join(filter(None, [(hub[3] or "").strip("/"), subfolder]))
-            return _open_hub(location, hub[1], hub[2] and unquote(hub[2]), inside)
-    if location.revision not in (None, "main"):
-        raise OptionError(f"revision= is for Hub repositories, and {location} is not one. Drop it.")
-    factory = factory or _built_in("" if chained else scheme)
-    return factory(join(source, subfolder), **location.storage_options)
 
 
-def _built_in(scheme: str) -> Callable[..., Store]:
+def _is_chained(url: str, scheme: str) -> bool:
+    """Whether it is a chain of fsspec's, such as `zip://model::s3://bucket/model.zip`."""
+    if "::" not in url.partition("?")[0]:
+        return False
+    return url.startswith(f"{scheme}::") or url.count("://") > 1
+
+
+def _folder_of(file_url: str) -> Path:
+    """People write a `file://` URL both with and without percent-encoding."""
+    folder = Path(file_url.removeprefix("file://")).expanduser()
+    return folder if folder.exists() else Path(unquote(str(folder)))
+
+
+def _match_hub(url: str) -> re.Match[str] | None:
+    """Find the repository, revision and folder in an `hf://` URL or the address of a model page."""
+    match = _HUB_URL.fullmatch(url) or _HUB_PAGE.fullmatch(url)
+    if match and match[1].startswith(("datasets/", "spaces/", "buckets/")):
+        return None
+    return match
+
+
+def _built_in(scheme: str | None) -> Callable[..., Store]:
+    """Our store for a scheme. Each is imported on first use, because its libraries are large."""
     if scheme in ("s3", "s3a"):
         from layerfeed.storage.backends.s3 import S3Store
 

@@ -1,8 +1,10 @@
 """The conformance suite that every store passes. It needs pytest, and no plugin.
 
-class TestMyStore(StoreConformance):
-    def put(self, name, data): ...    # write a file without using the store
-    def open(self): ...               # return a new store on that same folder
+Subclass it among your own tests:
+
+    class TestMyStore(StoreConformance):
+        def put(self, name, data): ...    # write a file without using the store
+        def open(self): ...               # return a new store on that same folder
 """
 
 import asyncio

@@ -15,17 +15,16 @@ def redact(text: str) -> str:
 
 
 def password_in(url: str) -> str | None:
+    """The "user:password@" that a URL begins with, even if it is not percent-encoded."""
     found = re.match(rf"\w+://({_PASSWORD})", url)
     return found and found[1]
 
 
 def origin(url: str) -> tuple[str, str, int]:
+    """The scheme, host and port, which together decide who may see credentials."""
     parts = urlsplit(url)
-    return (
-        parts.scheme,
-        parts.hostname or "",
-        parts.port or (443 if parts.scheme == "https" else 80),
-    )
+    default_port = 443 if parts.scheme == "https" else 80
+    return parts.scheme, parts.hostname or "", parts.port or default_port
 
 
 def join(url: str, subfolder: str) -> str:

@@ -21,7 +21,7 @@ class StoreThread(threading.Thread):
 
 
 class Workers:
-    """A pool that grows with demand; callers bound the demand.
+    """A pool of threads that grows with demand. Its callers bound the demand.
 
     The standard executor does not suit: it holds up interpreter exit for a stalled call, and
     cancelling its future leaves the thread writing to the caller's buffer.
@@ -56,6 +56,7 @@ class Workers:
             raise
 
     def close(self) -> None:
+        """End the threads. One that is stuck in a call is left behind after a short wait."""
         threads, self._threads = self._threads, []
         for _ in threads:
             self._jobs.put(None)
@@ -69,8 +70,12 @@ class Workers:
             pass
 
     def _serve_one(self) -> bool:
-        # A frame of its own, so that an idle thread holds no reference to the last buffer.
-        if (item := self._jobs.get()) is None:
+        """Run the next call. Return False if the thread is to end.
+
+        It is a function of its own so that an idle thread holds no reference to the last buffer.
+        """
+        item = self._jobs.get()
+        if item is None:
             return False
         call, job = item
         try:

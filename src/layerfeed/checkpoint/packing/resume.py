@@ -16,15 +16,23 @@ _FRAMES_PER_READ = 64
 
 
 def manifest_at(dest: Destination) -> Manifest | None:
+    """The manifest of a finished copy at the destination. None if it is absent or damaged."""
+    if MANIFEST not in dest.sizes:
+        return None
     with contextlib.suppress(CheckpointError, ValueError):
-        if MANIFEST in dest.sizes and isinstance(table := json.loads(dest.read(MANIFEST)), dict):
-            return Manifest.parse(table, dest.label)
+        document = json.loads(dest.read(MANIFEST))
+        if isinstance(document, dict):
+            return Manifest.parse(document, dest.label)
     return None
 
 
 def finished_part(dest: Destination, name: str) -> PartEntry | None:
-    """Judged by its footer alone, so that resuming does not read the copy back."""
-    if (size := dest.sizes.get(name, 0)) < FOOTER.size:
+    """Describe a part that was written to its end, or return None.
+
+    It goes by the footer alone, so that resuming does not read the copy back.
+    """
+    size = dest.sizes.get(name, 0)
+    if size < FOOTER.size:
         return None
     return entry_from_footer(name, size, dest.read(name, size - FOOTER.size))
 
@@ -34,7 +42,9 @@ def is_intact(dest: Destination, entry: PartEntry) -> bool:
     if dest.sizes.get(entry.name) != entry.size:
         return False
     tail = dest.read(entry.name, entry.size - tail_size(entry))
-    decoder, digest, raw = Decoder(), xxhash.xxh3_64(), memoryview(bytearray(FRAME_BYTES))
+    decoder = Decoder()
+    digest = xxhash.xxh3_64()
+    raw = memoryview(bytearray(FRAME_BYTES))
     try:
         part = Part.parse(FileInfo(entry.name, entry.size, ""), entry, tail, 0)
         for first in range(0, entry.frames, _FRAMES_PER_READ):

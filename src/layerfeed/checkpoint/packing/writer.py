@@ -36,10 +36,12 @@ from layerfeed.storage.protocol import FileInfo
 
 log = logging.getLogger("layerfeed")
 Advance = Callable[[int], object]
-_LAST = "config.json"  # Nothing opens without it.
+"""It is called with each further number of the original's bytes that are done."""
+_LAST = "config.json"  # Unpacked last, since nothing opens without it.
 
 
-def fingerprint(files: Sequence[FileInfo]) -> str:
+def _job_id(files: Sequence[FileInfo]) -> str:
+    """A digest of the files' names and versions, by which a later run knows the same job."""
     identity = sorted((file.name, file.size, file.version) for file in files)
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
 
@@ -52,7 +54,7 @@ def pack(
     advance: Advance,
 ) -> None:
     """Start a copy, complete an unfinished one, or check and repair a finished one."""
-    job = fingerprint([*checkpoint.files, *plain])
+    job = _job_id([*checkpoint.files, *plain])
     earlier = manifest_at(dest)
     if earlier and earlier.source == job:
         _check_repairable(earlier, [*checkpoint.files, *plain], dest)
@@ -83,6 +85,7 @@ def pack(
 
 
 def unpack(source: Source, files: Sequence[FileInfo], dest: Destination, advance: Advance) -> None:
+    """Restore the original files from a packed copy, or those that an earlier run did not."""
     assert source.packed
     journal.begin(dest, f"unpack {source.packed.version}")
 
@@ -102,6 +105,7 @@ def unpack(source: Source, files: Sequence[FileInfo], dest: Destination, advance
 
 
 def _check_repairable(earlier: Manifest, files: Sequence[FileInfo], dest: Destination) -> None:
+    """Raise if a finished copy may be of other weights, or has other weights saved into it."""
     if unversioned := [file.name for file in files if not file.version]:
         raise OptionError(
             f"{dest.label} holds a finished copy that may be out of date: the source gives no "
@@ -114,6 +118,10 @@ def _check_repairable(earlier: Manifest, files: Sequence[FileInfo], dest: Destin
 def _parts_to_keep(
     plans: list[PartPlan], earlier: Manifest | None, dest: Destination, advance: Advance
 ) -> dict[str, PartEntry]:
+    """The parts that need not be written again.
+
+    Those of an unfinished copy are judged by their footers, and those of a finished one in full.
+    """
     if not all(plan.file.version for plan in plans):
         if any(plan.name in dest.sizes for plan in plans):
             log.warning("Starting over: the source gives no versions, so it may have changed.")
@@ -129,7 +137,7 @@ def _parts_to_keep(
 
 
 def _plain_to_keep(earlier: Manifest, dest: Destination) -> dict[str, PlainEntry]:
-    """All that are there, because an edit cannot be told from damage."""
+    """The small files to leave alone: all that exist, since an edit may look like damage."""
     kept = {name: entry for name, entry in earlier.plain.items() if name in dest.sizes}
     for name, entry in kept.items():
         if PlainEntry.of(dest.read(name)) != entry:
@@ -154,12 +162,14 @@ def _copy_plain(source: Source, file: FileInfo, dest: Destination, advance: Adva
 def _write_parts(
     source: Source, plans: list[PartPlan], dest: Destination, advance: Advance
 ) -> dict[str, PartEntry]:
+    """Write the parts in order, while the frames of later ones are read and encoded."""
     encodings = (_encode(source, plan.file, batch) for plan in plans for batch in plan.batches)
     encoded = source.loop.in_order(encodings, BATCHES_AHEAD)
     entries: dict[str, PartEntry] = {}
 
     def pieces_of(plan: PartPlan, check: FileCheck | None) -> Iterator[bytes]:
-        frames, digest = [], xxhash.xxh3_64()
+        frames = []
+        digest = xxhash.xxh3_64()
         for raw, batch in islice(encoded, len(plan.batches)):
             if check:
                 check.update(raw)
@@ -167,13 +177,14 @@ def _write_parts(
             frames += [frame for frame, _ in batch]
             yield from (stored for _, stored in batch)
             advance(len(raw))
-        entries[plan.name], tail = finish_part(plan.name, frames, digest.intdigest())
+        entry, tail = finish_part(plan.name, frames, digest.intdigest())
+        entries[plan.name] = entry
         yield tail
 
     for file, group in groupby(plans, lambda plan: plan.file):
         its_plans = list(group)
         whole = sum(plan.size for plan in its_plans) == file.size
-        check = FileCheck(source, file) if whole else None
+        check = FileCheck(source, file) if whole else None  # A digest needs every byte.
         try:
             for plan in its_plans:
                 dest.write(plan.name, pieces_of(plan, check))
@@ -188,10 +199,12 @@ def _write_parts(
 async def _encode(
     source: Source, file: FileInfo, batch: Batch
 ) -> tuple[memoryview, list[tuple[Frame, bytes]]]:
+    """Read a batch and encode it in a worker. Return its original bytes and its frames."""
     raw = memoryview(await read_bytes(source.files, file, batch.offset, batch.size))
 
     def encode_all() -> list[tuple[Frame, bytes]]:
-        at, encoded = 0, []
+        encoded = []
+        at = 0
         for size, width in batch.frames:
             encoded.append(encode(raw[at : at + size], width))
             at += size

@@ -21,7 +21,7 @@ def address_of(buffer: memoryview) -> int:
 
 
 class DirectFile:
-    """Several threads may read at once."""
+    """An open file that is read without filling the page cache. Threads may read at once."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -45,16 +45,19 @@ class DirectFile:
         return False
 
     def fill(self, offset: int, buffer: memoryview) -> None:
+        """Fill the whole buffer from `offset` on. It raises if the file ends too soon.
+
+        If a direct read fails, this and all later reads go through the page cache.
+        """
         if not hasattr(_per_thread, "bounce"):
             _per_thread.bounce = memoryview(mmap.mmap(-1, _BOUNCE_BYTES))
         while buffer:
             direct = self.direct
             try:
-                count = (
-                    self._read_direct(offset, buffer, _per_thread.bounce)
-                    if direct
-                    else self._read_buffered(offset, buffer)
-                )
+                if direct:
+                    count = self._read_direct(offset, buffer, _per_thread.bounce)
+                else:
+                    count = self._read_buffered(offset, buffer)
             except OSError as error:
                 if not direct or error.errno not in (errno.EINVAL, errno.EFAULT):
                     raise
@@ -64,7 +67,8 @@ class DirectFile:
                     raise ChangedError.of(str(self.path))
                 self.direct = self._set_direct(False)
                 continue
-            offset, buffer = offset + count, buffer[count:]
+            offset += count
+            buffer = buffer[count:]
 
     def _read_buffered(self, offset: int, buffer: memoryview) -> int:
         if hasattr(os, "preadv"):
@@ -77,6 +81,7 @@ class DirectFile:
         """Read whole pages, as O_DIRECT demands. Return the bytes that reached the buffer."""
         lead = offset % PAGE
         if address_of(buffer) % PAGE != lead or len(buffer) < 2 * PAGE:
+            # The buffer is not aligned as the file is, so all of it goes by the bounce buffer.
             pages = bounce[: -(-(lead + len(buffer)) // PAGE) * PAGE]
             count = min(os.preadv(self.raw.fileno(), [pages], offset - lead) - lead, len(buffer))
             if count > 0:
@@ -87,7 +92,8 @@ class DirectFile:
         head = -offset % PAGE
         tail = (len(buffer) - head) % PAGE
         end = len(buffer) - tail
-        first, last = bounce[: PAGE if head else 0], bounce[PAGE : 2 * PAGE if tail else 0]
+        first = bounce[: PAGE if head else 0]
+        last = bounce[PAGE : 2 * PAGE if tail else 0]
         parts = [part for part in (first, buffer[head:end], last) if part]
         count = min(os.preadv(self.raw.fileno(), parts, offset - lead) - lead, len(buffer))
         buffer[:head] = first[lead:]

@@ -25,7 +25,10 @@ from layerfeed.storage.urls import redact
 from layerfeed.storage.workers import Workers
 
 T = TypeVar("T")
-_STUCK_SECONDS, _CLOSE_SECONDS = 10.0, 2.0
+_STUCK_SECONDS = 10.0
+_CLOSE_SECONDS = 2.0
+# By name, because neither aiohttp nor the Azure SDK need be installed.
+NETWORK_ERRORS = {"ClientConnectionError", "ClientPayloadError", "ServiceRequestError"}
 # Each backend has its own name for what changes along with the content.
 _VERSION_KEYS = (
     *("generation", "etag", "ETag", "xet_hash", "sha", "md5Hash", "CRC"),
@@ -33,13 +36,15 @@ _VERSION_KEYS = (
 )
 
 
-def _describe(files: Any, path: str) -> tuple[dict[str, Any], str]:
+def _describe(files: fsspec.AbstractFileSystem, path: str) -> tuple[dict[str, Any], str]:
+    """What the file system says of a file now, and its version, which may be empty."""
     files.invalidate_cache()
     info = files.info(path)
-    return info, next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+    version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+    return info, version
 
 
-def close_file_system(files: Any) -> None:
+def close_file_system(files: fsspec.AbstractFileSystem) -> None:
     """Close the connections of s3fs and its like, on their own loop.
 
     They have no `close`, only a finalizer. Left to the garbage collector, that uses whichever loop
@@ -49,10 +54,11 @@ def close_file_system(files: Any) -> None:
     async def finalize() -> None:
         others = asyncio.all_tasks()
         for reference in weakref.getweakrefs(files):
-            call = reference.__callback__
-            about = call.peek() if isinstance(call, weakref.finalize) else None
-            if about and about[1] == files.close_session:
-                call(reference)
+            finalizer = reference.__callback__
+            if isinstance(finalizer, weakref.finalize) and (pending := finalizer.peek()):
+                _, function, _, _ = pending
+                if function == files.close_session:
+                    finalizer()
         await asyncio.gather(*asyncio.all_tasks() - others, return_exceptions=True)
 
     if hasattr(files, "close_session"):
@@ -67,7 +73,8 @@ class _Session:
         try:
             self.files, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)
             self._archive = None
-            if "::" in url and getattr(self.files, "fo", None) is not None:
+            is_archive = getattr(self.files, "fo", None) is not None  # As zip and tar name it.
+            if "::" in url and is_archive:
                 outer = url.rpartition("::")[2]
                 scheme = fsspec.utils.get_protocol(outer)
                 self._archive = fsspec.core.url_to_fs(outer, **options.get(scheme, {}))
@@ -76,31 +83,34 @@ class _Session:
                 f"Cannot open {redact(url)}: {redact(str(error))}. Check the URL and the options, "
                 "install the scheme's fsspec package, or call layerfeed.storage.register_store."
             ) from None
-        self.prefix = root and f"{root.removesuffix('/')}/"
+        self.prefix = f"{root.removesuffix('/')}/" if root else ""
         # A synchronous file system often shares one handle or connection among its calls.
-        self.turn = threading.Semaphore(sys.maxsize if self.files.async_impl else 1)
+        self.slots = threading.Semaphore(sys.maxsize if self.files.async_impl else 1)
 
     def stat(self, name: str) -> FileInfo:
         info, version = _describe(self.files, self.prefix + name)
         if info["type"] == "directory":
             raise FileNotFoundError(name)
         if self._archive:  # Its table of members was read once, and says nothing of changes.
-            version += _describe(*self._archive)[1]
+            _, archive_version = _describe(*self._archive)
+            version += archive_version
         return FileInfo(name, int(info["size"]), version)
 
 
 class FsspecStore:
+    """Reads through fsspec in worker threads. Each read costs a copy and a second request."""
+
     def __init__(self, url: str, **options: Any) -> None:
-        self._url, self._options = url, options
+        self._url = url
+        self._options = options
         self._label = redact(url).removesuffix("/")
         self._session: _Session | None = None
         self._workers = Workers("layerfeed-fsspec")
 
     async def list(self) -> builtins.list[str]:
         def find(session: _Session) -> builtins.list[str]:
-            return sorted(
-                p.removeprefix(session.prefix) for p in session.files.find(session.prefix)
-            )
+            paths = session.files.find(session.prefix)
+            return sorted(path.removeprefix(session.prefix) for path in paths)
 
         return await self._run("", find)
 
@@ -109,7 +119,8 @@ class FsspecStore:
 
     async def read_into(self, file: FileInfo, offset: int, buffer: memoryview) -> None:
         check_range(file, offset, buffer)
-        if not (size := len(buffer)):
+        size = len(buffer)
+        if not size:
             return
 
         def read(session: _Session) -> bytes:
@@ -130,26 +141,31 @@ class FsspecStore:
             close_file_system(self._session.files)
 
     async def _run(self, name: str, call: Callable[[_Session], T]) -> T:
-        def in_turn() -> T:
+        """Make a blocking call in a worker. The first one opens the file system."""
+
+        def run_in_session() -> T:
             session = self._session
             # A call that never returns must not hold up all the later ones.
-            while session is None or not session.turn.acquire(timeout=_STUCK_SECONDS):
+            while session is None or not session.slots.acquire(timeout=_STUCK_SECONDS):
                 if self._session is session:
                     self._session = _Session(self._url, self._options)
                 session = self._session
             try:
                 return call(session)
             finally:
-                session.turn.release()
+                session.slots.release()
 
         try:
-            return await self._workers.run(in_turn, must_wait=lambda: False)
+            return await self._workers.run(run_in_session, must_wait=lambda: False)
         except Exception as error:
             raise _classify(error, f"{self._label}/{name}") from None
 
 
 def _classify(error: BaseException, where: str) -> BaseException:
-    """Most backends pass on aiohttp's errors, or an HTTP status, and some wrap them."""
+    """Turn a backend's error into ours, so that the retry layer knows whether it will pass.
+
+    Most backends pass on aiohttp's errors, or an HTTP status, and some wrap them.
+    """
     for cause in filter(None, (error, error.__cause__)):
         codes = (getattr(cause, name, None) for name in ("status", "status_code", "code"))
         status = next((code for code in codes if isinstance(code, int)), 0)
@@ -158,7 +174,7 @@ def _classify(error: BaseException, where: str) -> BaseException:
             return ThrottledError(f"{where}: HTTP {status}")
         if status == 408 or 500 <= status < 600:
             return TransientError(f"{where}: HTTP {status}")
-        if kinds & {"ClientConnectionError", "ClientPayloadError", "ServiceRequestError"}:
+        if kinds & NETWORK_ERRORS:
             return TransientError(f"{where}: {type(cause).__name__}")
     if isinstance(error, FileNotFoundError):
         return MissingFileError(f"{where} does not exist.")

@@ -12,7 +12,10 @@ from layerfeed.storage.urls import redact
 
 
 class HttpStore:
-    """fsspec's own HTTP file system checks neither the range nor the version of a response."""
+    """Reads files by Range requests, and checks the range and the version of every response.
+
+    fsspec's own HTTP file system checks neither.
+    """
 
     def __init__(self, url: str, **options: Any) -> None:
         options = {**options.pop("client_kwargs", {}), **options}
@@ -42,8 +45,9 @@ class HttpStore:
             raise DeniedOrMissingError(reply.error(redact(url)))
         if not reply.ok:
             raise reply.error(redact(url))
-        size = reply.headers.get("Content-Range" if reply.status == 206 else "Content-Length", "")
-        if not (size := size.rpartition("/")[2].strip()).isdecimal():
+        size_header = "Content-Range" if reply.status == 206 else "Content-Length"
+        size = reply.headers.get(size_header, "").rpartition("/")[2].strip()
+        if not size.isdecimal():
             raise StoreError(
                 f"The server does not give the size of {redact(url)}. "
                 "Use one that honours Range requests."
@@ -63,5 +67,6 @@ class HttpStore:
         self._client.close()
 
     def _locate(self, name: str) -> str:
+        """A file's URL, with the query string of the folder's."""
         folder = quote(self._url.path.rstrip("/"), safe="/%:@!$&'()*+,;=")
         return self._url._replace(path=f"{folder}/{quote(name)}", fragment="").geturl()

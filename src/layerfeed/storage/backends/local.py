@@ -22,6 +22,8 @@ def _version(status: os.stat_result) -> str:
 
 
 class LocalStore:
+    """A folder, read in worker threads and around the page cache."""
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).absolute()
         self._open: dict[FileInfo, DirectFile] = {}
@@ -44,7 +46,10 @@ class LocalStore:
             self._open.popitem()[1].raw.close()
 
     def _list(self) -> builtins.list[str]:
-        """A folder that is not entered is named as if it were a file, so that `pack` reports it."""
+        """Name the files, in subfolders too, but not those in hidden folders.
+
+        A linked or forbidden folder is named as if it were a file, so that `pack` reports it.
+        """
         paths = []
 
         def on_error(error: OSError) -> None:
@@ -92,6 +97,7 @@ class LocalStore:
 
 
 def _explain(error: OSError, path: Path) -> StoreError:
+    """Turn the system's error into one that names the cause and a cure."""
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         if path.is_symlink():
             return MissingFileError(f"{path} is a link to {path.readlink()}, which is missing.")

@@ -34,9 +34,12 @@ _BAD_KEYS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "Inv
 
 
 class S3Store:
+    """Reads by presigned URLs, or through botocore where those cannot work, which is slower."""
+
     def __init__(self, url: str, **options: Any) -> None:
         self._bucket, _, prefix = url.partition("://")[2].partition("/")
-        self._prefix = prefix.rstrip("/") and f"{prefix.rstrip('/')}/"
+        prefix = prefix.rstrip("/")
+        self._prefix = f"{prefix}/" if prefix else ""
         self._options = options
         self._fs: Any = None
         self._s3: Any = None
@@ -47,10 +50,10 @@ class S3Store:
         # Such requests need headers that a presigned URL does not carry.
         self._presign = not (options.get("requester_pays") or options.get("s3_additional_kwargs"))
         verify = options.get("client_kwargs", {}).get("verify")
-        self._client = HttpClient(
-            os.environ.get("AWS_CA_BUNDLE") or True if verify is None else verify,
-            options.get("config_kwargs", {}).get("proxies"),
-        )
+        if verify is None:
+            verify = os.environ.get("AWS_CA_BUNDLE") or True
+        proxies = options.get("config_kwargs", {}).get("proxies")
+        self._client = HttpClient(verify, proxies)
 
     async def list(self) -> builtins.list[str]:
         names: builtins.list[str] = []
@@ -82,18 +85,8 @@ class S3Store:
         if not buffer:
             return
         wanted = Range(self._where(file.name), offset, buffer, file.size, file.version)
-        if self._presign:
-            for attempt in range(3):
-                if attempt == 2:
-                    await self._find_credentials_again()
-                url = await self._signed_url(file.name, renew=attempt > 0)
-                reply = await self._client.request("GET", url, {}, wanted=wanted)
-                if reply.ok:
-                    return
-                if reply.status not in _REFUSALS:
-                    raise reply.error(wanted.where)
-                if b"RequestTimeout" in reply.body:
-                    raise TransientError(f"{wanted.where}: RequestTimeout")
+        if self._presign and await self._read_presigned(file, wanted):
+            return
         await self._read_through_botocore(file, wanted)
         self._presign = False  # The key is readable, so the bucket refuses presigned URLs.
 
@@ -102,14 +95,34 @@ class S3Store:
         while self._clients:
             await self._clients.pop().close()
 
+    async def _read_presigned(self, file: FileInfo, wanted: Range) -> bool:
+        """Read with our own client. Return False if the server refuses every presigned URL.
+
+        After a refusal it signs again, and after a second it looks for new credentials.
+        """
+        for refusals in range(3):
+            if refusals == 2:
+                await self._find_credentials_again()
+            url = await self._signed_url(file.name, renew=refusals > 0)
+            reply = await self._client.request("GET", url, {}, wanted=wanted)
+            if reply.ok:
+                return True
+            if reply.status not in _REFUSALS:
+                raise reply.error(wanted.where)
+            if b"RequestTimeout" in reply.body:
+                raise TransientError(f"{wanted.where}: RequestTimeout")
+        return False
+
     async def _read_through_botocore(self, file: FileInfo, wanted: Range) -> None:
         key = self._prefix + file.name
         response = await self._call("get_object", file.name, Key=key, Range=wanted.header)
-        about, filled = response["ResponseMetadata"], 0
+        about = response["ResponseMetadata"]
+        filled = 0
         try:
             wanted.check(about["HTTPStatusCode"], about["HTTPHeaders"])
             while missing := len(wanted.buffer) - filled:
-                if not (piece := await response["Body"].read(min(missing, _PIECE_BYTES))):
+                piece = await response["Body"].read(min(missing, _PIECE_BYTES))
+                if not piece:
                     raise TransientError(f"{wanted.where}: the connection was cut mid-body")
                 wanted.buffer[filled : filled + len(piece)] = piece
                 filled += len(piece)
@@ -121,6 +134,7 @@ class S3Store:
             response["Body"].close()
 
     async def _signed_url(self, name: str, *, renew: bool) -> str:
+        """A presigned URL for a file. One serves many reads, since signing takes time."""
         url, signed_at = self._urls.get(name, ("", 0.0))
         if renew or not url or time.time() - signed_at > _RESIGN_SECONDS:
             target = {"Bucket": self._bucket, "Key": self._prefix + name}
@@ -133,7 +147,10 @@ class S3Store:
         return url
 
     async def _call(self, method: str, name: str, **arguments: Any) -> Any:
-        """Call the client itself, because s3fs would nest its own retries inside ours."""
+        """Make one request of the S3 API about the file `name`.
+
+        It goes to botocore's client, because s3fs would nest its own retries inside ours.
+        """
         try:
             s3 = await self._connect()
             call = getattr(s3, method)
@@ -143,6 +160,7 @@ class S3Store:
             raise self._explain(error, name) from None
 
     async def _connect(self) -> Any:
+        """Return botocore's client. The first call opens it, anonymous if it finds no keys."""
         async with self._connecting:
             if self._s3 is None:
                 s3 = await self._open_client(self._options)
@@ -153,7 +171,7 @@ class S3Store:
             return self._s3
 
     async def _find_credentials_again(self) -> None:
-        """botocore reads the environment and the credentials file once, and they may change."""
+        """Open a new client, because botocore reads the environment and its files only once."""
         async with self._connecting:
             if time.monotonic() - self._connected_at > _RECONNECT_SECONDS:
                 await self._open_client(self._options)
@@ -176,12 +194,16 @@ class S3Store:
                 f"s3fs refuses the S3 settings: {redact(str(error))}. "
                 "Check storage_options and the AWS_* variables."
             ) from None
-        self._options, self._connected_at = options, time.monotonic()
+        self._options = options
+        self._connected_at = time.monotonic()
         self._clients.append(self._s3)  # Calls may still be running on an earlier one.
         return self._s3
 
     async def _move_to_bucket_region(self) -> None:
-        """botocore follows a redirect to another region, but signs URLs for its own."""
+        """Open a client for the region that the bucket is in, if that is another.
+
+        botocore follows a redirect to another region, but signs URLs for its own.
+        """
         try:
             response = await self._s3.head_bucket(Bucket=self._bucket)
         except boto.ClientError as error:
@@ -195,6 +217,7 @@ class S3Store:
         return f"s3://{self._bucket}/{self._prefix}{name}"
 
     def _explain(self, error: Exception, name: str) -> Exception:
+        """Turn botocore's error into one that asks for a retry, or that names a cure."""
         where = self._where(name)
         if isinstance(error, boto.SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
             return StoreError(
@@ -208,7 +231,8 @@ class S3Store:
         if not isinstance(error, boto.ClientError):
             return StoreError(f"Cannot open {where}: {redact(str(error))}. Check the S3 settings.")
         about = error.response.get("ResponseMetadata", {})
-        status, code = about.get("HTTPStatusCode", 0), error.response["Error"].get("Code", "")
+        status = about.get("HTTPStatusCode", 0)
+        code = error.response["Error"].get("Code", "")
         if code == "NoSuchBucket":
             return StoreError(
                 f"The bucket {self._bucket!r} does not exist. Check its name and the endpoint."

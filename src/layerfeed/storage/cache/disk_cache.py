@@ -2,9 +2,7 @@
 
 import contextlib
 import logging
-from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cache, partial
 from typing import Literal
 
@@ -12,6 +10,7 @@ from layerfeed.common.errors import OptionError
 from layerfeed.common.spread import spread
 from layerfeed.common.timeline import Timeline
 from layerfeed.storage.cache.entries import Entry
+from layerfeed.storage.cache.entry_set import EntrySet
 from layerfeed.storage.cache.folder import (
     BYTES_PER_FILE,
     OWN_BYTES,
@@ -25,47 +24,15 @@ from layerfeed.storage.protocol import FileInfo, LocalFile
 from layerfeed.storage.workers import Workers
 
 log = logging.getLogger("layerfeed")
-_LEAST_MARGIN, _MARGIN_SHARE = 2 << 30, 0.1
-
-
-class _Ranges:
-    """Entries that do not overlap, by key and in order."""
-
-    def __init__(self, entries: Iterable[Entry] = ()) -> None:
-        self._by_key: defaultdict[str, list[Entry]] = defaultdict(list)
-        for entry in entries:
-            self.add(entry)
-
-    def __iter__(self) -> Iterator[Entry]:
-        return (entry for entries in self._by_key.values() for entry in entries)
-
-    def add(self, entry: Entry) -> bool:
-        if any(owner for _, owner in self.split(entry)):
-            return False
-        entries = self._by_key[entry.key]
-        entries.insert(bisect_right(entries, entry.offset, key=lambda e: e.offset), entry)
-        return True
-
-    def discard(self, entry: Entry) -> None:
-        with contextlib.suppress(ValueError):
-            self._by_key[entry.key].remove(entry)
-
-    def split(self, whole: Entry) -> list[tuple[Entry, Entry | None]]:
-        """Cut a range into pieces, each with the entry that holds it, if any does."""
-        entries, at, pieces = self._by_key[whole.key], whole.offset, []
-        position = bisect_right(entries, at, key=lambda entry: entry.end)
-        while at < whole.end:
-            ahead = entries[position] if position < len(entries) else None
-            owner = ahead if ahead and ahead.offset <= at else None
-            stop = min(whole.end, owner.end if owner else ahead.offset if ahead else whole.end)
-            pieces.append((whole._replace(offset=at, size=stop - at), owner))
-            at, position = stop, position + (owner is not None)
-        return pieces
+# What "auto" leaves free on the disk.
+_LEAST_MARGIN = 2 << 30
+_MARGIN_SHARE = 0.1
 
 
 class DiskCache:
-    """`choose` looks at the folder, `claim` makes room in it, and then reads go through it.
+    """Keeps some of a remote checkpoint's bytes on this machine, within a budget.
 
+    `choose` decides which, `claim` makes room for them, and then reads go through `read_into`.
     A fault of the disk costs only speed: the bytes come from the source instead.
     """
 
@@ -79,44 +46,35 @@ class DiskCache:
     ) -> None:
         self.folder = folder
         self.bytes_hit = 0
-        self._source, self._workers, self._timeline = source, workers, timeline
+        self._source = source
+        self._workers = workers
+        self._timeline = timeline
         self._key_of = cache(partial(key_of, source))
         self._found = folder.scan()
         usable = folder.free_bytes() + sum(file.disk_use for file in self._found)
         if budget == "auto":
-            budget = max(0, usable - max(_LEAST_MARGIN, int(usable * _MARGIN_SHARE)))
+            margin = max(_LEAST_MARGIN, int(usable * _MARGIN_SHARE))
+            budget = max(0, usable - margin)
         self.budget = min(budget, usable)
-        self._chosen, self._present = _Ranges(), _Ranges()
+        self._chosen = EntrySet()
+        self._present = EntrySet()
         self._files: dict[str, FileInfo] = {}
         self._writable = True
 
     def choose(self, tiers: Sequence[Sequence[Extent]]) -> None:
-        """Give the room to each tier in turn, and first to what earlier runs left of it."""
-        found = _Ranges(entry for file in self._found for entry in file.entries)
+        """Decide which bytes to keep. Each tier gets the room that those before it leave."""
+        found = EntrySet(entry for file in self._found for entry in file.entries)
         room = self.budget - OWN_BYTES
         for tier in tiers:
             extents = [extent for extent in tier if _is_cacheable(extent.file)]
             files = {self._key_of(extent.file): extent.file for extent in extents}
-            if (room := room - BYTES_PER_FILE * len(files.keys() - self._files.keys())) <= 0:
+            room -= BYTES_PER_FILE * len(files.keys() - self._files.keys())
+            if room <= 0:
                 return
-            self._files |= files
+            self._files.update(files)
             wanted = [self._range(extent) for extent in extents]
-            left = {owner: None for each in wanted for _, owner in found.split(each) if owner}
-            fresh = [entry for entry in left if not self._chosen.split(entry)[0][1]]
-            for entry in spread(fresh, room, disk_use):
-                if self._chosen.add(entry):
-                    self._present.add(entry)
-                    room -= disk_use(entry)
-            gaps = _Ranges()  # Chunks may share a frame at their ends.
-            in_order = []
-            for each in wanted:
-                for piece in (piece for piece, owner in self._chosen.split(each) if not owner):
-                    in_order += [
-                        gap for gap, owner in gaps.split(piece) if not owner and gaps.add(gap)
-                    ]
-            for entry in spread(in_order, room, disk_use):
-                self._chosen.add(entry)
-                room -= disk_use(entry)
+            room -= self._choose_found(wanted, found, room)
+            room -= self._choose_new(wanted, room)
 
     def claim(self) -> None:
         """Evict, least recently used first, until what was chosen fits in the budget."""
@@ -138,11 +96,12 @@ class DiskCache:
         self._found = []
 
     def bytes_chosen(self, extent: Extent) -> int:
-        """How much of it will come from the disk once the cache has filled."""
-        return sum(piece.size for piece, owner in self._chosen.split(self._range(extent)) if owner)
+        """How much of a range will come from the disk once the cache has filled."""
+        return extent.size - sum(gap.size for gap in self._chosen.gaps(self._range(extent)))
 
     def has(self, extent: Extent) -> bool:
-        return all(owner for _, owner in self._present.split(self._range(extent)))
+        """Whether all of a range is on the disk now."""
+        return not self._present.gaps(self._range(extent))
 
     async def read_into(
         self,
@@ -150,6 +109,7 @@ class DiskCache:
         buffer: memoryview,
         fetch: Callable[[Extent, memoryview], Awaitable[None]],
     ) -> None:
+        """Fill the buffer from the disk where it can, and by `fetch` where it cannot."""
         for piece, entry in self._present.split(self._range(extent)):
             part = buffer[piece.offset - extent.offset :][: piece.size]
             if not (entry and await self._read_entry(entry, piece.offset, part, extent.file.name)):
@@ -157,10 +117,12 @@ class DiskCache:
                 await self._keep(piece, part)
 
     async def forget(self, extent: Extent) -> None:
-        """Drop the entries that hold any of it. Their checksums cannot tell that it came wrong."""
-        for _, entry in self._present.split(self._range(extent)):
-            if entry:
-                await self._discard(entry)
+        """Drop the entries that hold any of a range which proved damaged when it was decoded.
+
+        Their own checksums cannot tell, if the bytes were wrong when they were fetched.
+        """
+        for entry in self._present.holders(self._range(extent)):
+            await self._discard(entry)
 
     async def _discard(self, entry: Entry) -> None:
         self._present.discard(entry)
@@ -168,6 +130,7 @@ class DiskCache:
             await self._workers.run(lambda: self.folder.discard(entry))
 
     async def _read_entry(self, entry: Entry, offset: int, buffer: memoryview, name: str) -> bool:
+        """Read from an entry. If it is damaged or gone, drop it and return False."""
         with self._timeline.span("cache", name, len(buffer)):
             sound = await self._workers.run(lambda: entry.read_into(offset, buffer))
         if sound:
@@ -177,8 +140,9 @@ class DiskCache:
         return sound
 
     async def _keep(self, fetched: Entry, buffer: memoryview) -> None:
+        """Write to the disk those of the fetched bytes that were chosen."""
         for entry, chosen in self._chosen.split(fetched):
-            if not (chosen and self._writable) or any(o for _, o in self._present.split(entry)):
+            if not (chosen and self._writable) or self._present.holders(entry):
                 continue
             data = buffer[entry.offset - fetched.offset :][: entry.size]
             try:
@@ -187,18 +151,45 @@ class DiskCache:
             except OSError as error:
                 self._stop_writing(error)
 
+    def _choose_found(self, wanted: list[Entry], found: EntrySet, room: int) -> int:
+        """Choose among the entries that earlier runs left. Return the room that they take."""
+        useful = dict.fromkeys(entry for each in wanted for entry in found.holders(each))
+        candidates = [entry for entry in useful if not self._chosen.holders(entry)]
+        taken = 0
+        for entry in spread(candidates, room, disk_use):
+            if self._chosen.add(entry):
+                self._present.add(entry)
+                taken += disk_use(entry)
+        return taken
+
+    def _choose_new(self, wanted: list[Entry], room: int) -> int:
+        """Choose among the bytes that no chosen entry holds. Return the room that they take."""
+        candidates = []
+        seen = EntrySet()  # Chunks may share a frame at their ends.
+        for each in wanted:
+            for unchosen in self._chosen.gaps(each):
+                for gap in seen.gaps(unchosen):
+                    seen.add(gap)
+                    candidates.append(gap)
+        chosen = spread(candidates, room, disk_use)
+        for entry in chosen:
+            self._chosen.add(entry)
+        return sum(map(disk_use, chosen))
+
     def _evict(self, files: list[CachedFile]) -> None:
+        """Remove entries that were not chosen, from the first of `files` on, until all fits."""
         ours = set(self._chosen)
-        excess = (
-            OWN_BYTES + BYTES_PER_FILE * len(self._files) + sum(map(disk_use, ours)) - self.budget
-        )
+        needed = OWN_BYTES + BYTES_PER_FILE * len(self._files) + sum(map(disk_use, ours))
+        excess = needed - self.budget
         for file in files:
             excess += sum(disk_use(entry) for entry in file.entries if entry not in ours)
-            excess += BYTES_PER_FILE * (file.key not in self._files)
+            if file.key not in self._files:
+                excess += BYTES_PER_FILE
         for file in files:
             others = [entry for entry in file.entries if entry not in ours]
             while others and excess > 0:
-                (entry := others.pop()).path.unlink(missing_ok=True)
+                entry = others.pop()
+                entry.path.unlink(missing_ok=True)
                 excess -= disk_use(entry)
             if not others and file.key not in self._files and (excess > 0 or file.entries):
                 self.folder.remove(file)
@@ -215,5 +206,5 @@ class DiskCache:
 
 
 def _is_cacheable(file: FileInfo) -> bool:
-    """Without a version, a later run could not tell that the file had changed."""
+    """Whether a file is remote, and has a version by which a later run can see it change."""
     return bool(file.version) and not isinstance(file, LocalFile)

@@ -12,10 +12,15 @@ from layerfeed.storage.backends.direct_io import DirectFile
 from layerfeed.storage.protocol import PAGE, PAGE_ALIGNED_FROM
 
 _BLOCK = 1 << 16
+_CHECKSUM = struct.Struct("<Q")
 
 
 class Entry(NamedTuple):
-    """The checksums, padding, then the data. `key` names the remote file and its version."""
+    """A range of a remote file, and the file in the cache that holds it or would.
+
+    That file has the checksums, padding, and then the data. `key` names the remote file and its
+    version.
+    """
 
     folder: Path
     key: str
@@ -36,39 +41,56 @@ class Entry(NamedTuple):
 
     @property
     def _data_start(self) -> int:
-        """A large range has the same place in a page as in the remote file, for O_DIRECT."""
-        checksums = 8 * -(-self.size // _BLOCK)
-        return checksums + (
-            (self.offset - checksums) % PAGE if self.size >= PAGE_ALIGNED_FROM else 0
-        )
+        """Where the data begins in the entry's file.
+
+        A large range has the same place in a page as in the remote file, which O_DIRECT needs.
+        """
+        checksums_size = _CHECKSUM.size * _blocks_in(self.size)
+        if self.size < PAGE_ALIGNED_FROM:
+            return checksums_size
+        return checksums_size + (self.offset - checksums_size) % PAGE
 
     def write(self, file: BinaryIO, data: memoryview) -> None:
         file.write(b"".join(self._checksums(0, data)).ljust(self._data_start, b"\0"))
         file.write(data)
 
     def read_into(self, offset: int, buffer: memoryview) -> bool:
-        """Return False if the entry is gone, cut or altered."""
+        """Fill the buffer from `offset` of the remote file on.
+
+        Return False if the entry is gone, cut or altered. Only whole blocks can be checked, so a
+        range that begins or ends inside one is read by way of another buffer.
+        """
         start = offset - self.offset
-        first, stop = start // _BLOCK, min(self.size, -(-(start + len(buffer)) // _BLOCK) * _BLOCK)
-        aligned = (first * _BLOCK, stop) == (start, start + len(buffer))
-        blocks = buffer if aligned else memoryview(bytearray(stop - first * _BLOCK))
-        expected = memoryview(bytearray(8 * -(-len(blocks) // _BLOCK)))
+        stop = start + len(buffer)
+        first_block = start // _BLOCK
+        blocks_start = first_block * _BLOCK
+        blocks_stop = min(self.size, _blocks_in(stop) * _BLOCK)
+        aligned = (blocks_start, blocks_stop) == (start, stop)
+        blocks = buffer if aligned else memoryview(bytearray(blocks_stop - blocks_start))
+        expected = memoryview(bytearray(_CHECKSUM.size * _blocks_in(len(blocks))))
         try:
             file = DirectFile(self.path)
             with file.raw:
-                file.fill(8 * first, expected)
-                file.fill(self._data_start + first * _BLOCK, blocks)
+                file.fill(_CHECKSUM.size * first_block, expected)
+                file.fill(self._data_start + blocks_start, blocks)
         except (OSError, ChangedError):
             return False
-        if b"".join(self._checksums(first, blocks)) != expected:
+        if b"".join(self._checksums(first_block, blocks)) != expected:
             return False
         if not aligned:
-            buffer[:] = blocks[start - first * _BLOCK :][: len(buffer)]
+            buffer[:] = blocks[start - blocks_start : stop - blocks_start]
         return True
 
     def _checksums(self, first_block: int, data: memoryview) -> Iterator[bytes]:
-        """Seeded with the key and the offset, so that good bytes in the wrong place fail too."""
+        """The checksum of each block.
+
+        Each is seeded with the key and the offset, so that good bytes in the wrong place fail too.
+        """
         seed = int(self.key[:16], 16) + self.offset + first_block * _BLOCK
         for at in range(0, len(data), _BLOCK):
             digest = xxhash.xxh3_64_intdigest(data[at : at + _BLOCK], (seed + at) % 2**64)
-            yield struct.pack("<Q", digest)
+            yield _CHECKSUM.pack(digest)
+
+
+def _blocks_in(size: int) -> int:
+    return -(-size // _BLOCK)

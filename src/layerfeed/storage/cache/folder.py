@@ -34,17 +34,20 @@ def default_cache_dir() -> Path:
 
 
 def key_of(source: str, file: FileInfo) -> str:
+    """The name of the subfolder for one version of one remote file."""
     identity = json.dumps([source, file.name, file.size, file.version])
     return hashlib.sha256(identity.encode()).hexdigest()[:32]
 
 
 def disk_use(entry: Entry) -> int:
-    """Whole blocks, and a place in the folder."""
+    """The room that an entry takes on the disk: whole pages, and its name in the folder."""
     return -(-entry.file_size // PAGE) * PAGE + 64
 
 
 @dataclass(frozen=True)
 class CachedFile:
+    """What the cache holds of one remote file."""
+
     key: str
     source: str
     last_used: float
@@ -56,6 +59,8 @@ class CachedFile:
 
 
 class CacheFolder:
+    """A subfolder of entries for each remote file, and a ledger of the bytes that all use."""
+
     def __init__(self, cache_dir: str | os.PathLike[str] | None) -> None:
         self.path = Path(cache_dir or default_cache_dir()).expanduser().absolute() / _VERSIONED_NAME
         self._threads = threading.Lock()
@@ -63,6 +68,7 @@ class CacheFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
+        """Keep other threads and processes out. It creates the folder if need be."""
         with self._threads:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)  # Weights may be private.
             with FileLock(self.path / "lock", timeout=_LOCK_SECONDS):
@@ -75,7 +81,7 @@ class CacheFolder:
         return shutil.disk_usage(self.nearest_existing()).free
 
     def scan(self) -> list[CachedFile]:
-        """The least recently used first."""
+        """Find the cached files, and return the least recently used first."""
         files = []
         for folder in self.path.iterdir() if self.path.is_dir() else ():
             if _KEY.fullmatch(folder.name) and not folder.is_symlink():
@@ -84,7 +90,7 @@ class CacheFolder:
         return sorted(files, key=lambda file: file.last_used)
 
     def describe(self, key: str, source: str, name: str) -> None:
-        """It also marks the file as used now."""
+        """Record which remote file a key stands for, and mark it as used now."""
         (self.path / key).mkdir(exist_ok=True)
         about = self.path / key / _ABOUT
         about.unlink(missing_ok=True)
@@ -99,25 +105,29 @@ class CacheFolder:
             folder.rmdir()
 
     def remove_unfinished(self, file: CachedFile) -> None:
-        """What a crash left. A live writer merely loses that one entry."""
+        """Remove the entries that a crash left half written. A live writer loses its own."""
         for path in (self.path / file.key).iterdir():
             if _UNFINISHED.fullmatch(path.name):
                 with contextlib.suppress(OSError):
                     path.unlink()
 
     def recount(self) -> int:
-        """Needs the lock."""
+        """Count the bytes in use, and correct the ledger. The caller holds the lock."""
         used = OWN_BYTES + sum(file.disk_use for file in self.scan())
         self._set_used(used)
         return used
 
     def add(self, entry: Entry, data: memoryview, budget: int) -> bool:
-        """Return whether the entry is there now, or is being written by another process."""
+        """Write an entry, if the budget has room for it.
+
+        Return whether it is there now, or is being written by another process.
+        """
         unfinished = entry.path.with_suffix(".unfinished")
         with self.locked():
             if entry.path.exists() or unfinished.exists():
                 return True
-            if (used := self._used() + disk_use(entry)) > budget or not entry.path.parent.is_dir():
+            used = self._used() + disk_use(entry)
+            if used > budget or not entry.path.parent.is_dir():
                 return False
             self._set_used(used)
             file = unfinished.open("xb")
@@ -139,6 +149,7 @@ class CacheFolder:
             self._set_used(self._used() - disk_use(entry))
 
     def _used(self) -> int:
+        """The bytes in use by the ledger, or by a new count if the ledger is lost or damaged."""
         try:
             text = self._ledger.read_text()
             if len(text) == 20 and int(text) >= OWN_BYTES:

@@ -39,6 +39,8 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 
 @dataclass(frozen=True)
 class Reply:
+    """A response. The bytes of a wanted range go to its buffer, and not into `body`."""
+
     url: str
     status: int
     headers: Message
@@ -56,7 +58,7 @@ class Reply:
         return None
 
     def error(self, where: str) -> Exception:
-        """What a failed reply means. Its body is left out, since servers echo signatures."""
+        """The error for a failed reply. Its body is left out, since servers echo signatures."""
         said = f"{where}: HTTP {self.status} {http.client.responses.get(self.status, '')}".strip()
         if self.status in (429, 503):
             return ThrottledError(said, retry_after=retry_after(self.headers))
@@ -76,7 +78,9 @@ class Reply:
 def retry_after(headers: Message | Mapping[str, str]) -> float | None:
     """The seconds that a throttling server asks for."""
     for policy in (headers.get("ratelimit") or "").split(","):
-        if re.search(r"\br=0\b", policy) and (reset := re.search(r"\bt=(\d+)", policy)):
+        is_used_up = re.search(r"\br=0\b", policy)
+        reset = re.search(r"\bt=(\d+)", policy)
+        if is_used_up and reset:
             return float(reset[1])
     value = (headers.get("retry-after") or "").strip()
     if re.fullmatch(r"\d+(\.\d*)?", value, re.ASCII):
@@ -87,6 +91,7 @@ def retry_after(headers: Message | Mapping[str, str]) -> float | None:
 
 
 def version_of(headers: Message | Mapping[str, str]) -> str:
+    """The version of the file in a response. It is empty if the server gives none."""
     etag = (headers.get("etag") or "").removeprefix("W/").strip('"')
     return etag or headers.get("last-modified") or ""
 
@@ -106,6 +111,7 @@ class Range:
         return f"bytes={self.offset}-{self.offset + len(self.buffer) - 1}"
 
     def check(self, status: int, headers: Message | Mapping[str, str]) -> None:
+        """Raise unless the response starts at this range of this version of the file."""
         if self.version is not None and version_of(headers) not in ("", self.version):
             raise ChangedError.of(self.where)
         if status == 200:
@@ -123,7 +129,8 @@ class Range:
             raise ChangedError.of(self.where)
         if not match or int(match[1]) != self.offset:
             raise TransientError(f"{self.where}: asked for the range {self.header}, got {said!r}")
-        if headers.get("content-length") not in (None, str(int(match[2]) + 1 - self.offset)):
+        length = int(match[2]) + 1 - self.offset
+        if headers.get("content-length") not in (None, str(length)):
             raise TransientError(f"{self.where}: the body's length is not that of its range")
 
 
@@ -131,14 +138,17 @@ class _Exchange:
     """One request and its response, run in a worker thread and stoppable from the loop."""
 
     def __init__(self, pool: ConnectionPool, method: str, url: str, headers: dict[str, str]):
-        self._pool, self._method, self._url, self._headers = pool, method, url, headers
+        self._pool = pool
+        self._method = method
+        self._url = url
+        self._headers = headers
         self._heartbeat = current_heartbeat.get() or Heartbeat()
         self._lock = threading.Lock()
         self._socket: socket.socket | None = None
         self._stopped = False
 
     def stop(self) -> bool:
-        """Return whether the thread may still write to the buffer."""
+        """Cut the connection. Return whether the thread may still write to the buffer."""
         with self._lock:
             self._stopped = True
             if self._socket is None:
@@ -149,12 +159,13 @@ class _Exchange:
             return True
 
     def run(self, wanted: Range | None, limit: int) -> Reply:
+        """Make the request, on a new connection if the server has closed the kept one."""
         host = origin(self._url)[1]
         try:
             connection = self._pool.take(self._url, fresh=False)
-            reply = self._converse(connection, wanted, limit)
+            reply = self._run_on(connection, wanted, limit)
             if reply is None:
-                reply = self._converse(self._pool.take(self._url, fresh=True), wanted, limit)
+                reply = self._run_on(self._pool.take(self._url, fresh=True), wanted, limit)
             assert reply is not None
             return reply
         except ssl.SSLCertVerificationError as error:
@@ -170,9 +181,11 @@ class _Exchange:
         except (OSError, http.client.HTTPException) as error:
             raise TransientError(f"cannot reach {host}: {error or type(error).__name__}") from None
 
-    def _converse(self, connection: Connection, wanted: Range | None, limit: int) -> Reply | None:
-        """Return None if a kept connection turns out to be closed."""
-        link, response, reusable = connection.http, None, False
+    def _run_on(self, connection: Connection, wanted: Range | None, limit: int) -> Reply | None:
+        """Make the request on one connection. Return None if it was kept and has been closed."""
+        link = connection.http
+        response = None
+        reusable = False
         parts = urlsplit(self._url)
         target = connection.prefix + (parts.path or "/") + (parts.query and f"?{parts.query}")
         try:
@@ -196,7 +209,7 @@ class _Exchange:
                 self._fill(response, wanted)
             else:
                 body = response.read(limit if response.status == 200 else _ERROR_BODY_BYTES)
-            if response.length == 0:
+            if response.length == 0:  # Only a read marks an empty body as finished.
                 response.read()
             reusable = response.isclosed() and not response.will_close
             return Reply(self._url, response.status, response.headers, body)
@@ -212,6 +225,7 @@ class _Exchange:
                 link.close()
 
     def _fill(self, response: http.client.HTTPResponse, wanted: Range) -> None:
+        """Read the body into the buffer, and report each piece to the retry layer."""
         if response.headers.get("Content-Encoding", "identity").lower() != "identity":
             raise StoreError(
                 f"{wanted.where} is served with a Content-Encoding, so its ranges are not the "
@@ -228,6 +242,8 @@ class _Exchange:
 
 
 class HttpClient:
+    """Makes requests for one store, over connections that it keeps open."""
+
     def __init__(self, verify: bool | str = True, proxies: dict[str, str] | None = None) -> None:
         self._pool = ConnectionPool(verify, proxies)
         self._workers = Workers("layerfeed-http")
@@ -242,9 +258,11 @@ class HttpClient:
         limit: int = 0,
         leave_origin: bool = True,
     ) -> Reply:
-        """Follow redirects. `headers` may hold credentials, so they go to the first origin only.
+        """Make a request, and follow its redirects.
 
-        A good body fills `wanted`, or else its first `limit` bytes are returned.
+        A good body fills `wanted`, or else its first `limit` bytes are returned. `headers` may hold
+        credentials, so they go to the first origin only. Without `leave_origin`, a redirect to
+        another origin is returned and not followed.
         """
         home = origin(url)
         for _ in range(_MAX_REDIRECTS):

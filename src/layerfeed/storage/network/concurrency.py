@@ -1,12 +1,20 @@
 """How many requests to keep in flight."""
 
 from time import monotonic
+from typing import NamedTuple
 
-_FEWEST, _START, _MOST = 2, 16, 64
+_FEWEST = 2
+_START = 16
+_MOST = 64
 _STEP = 1.5
 _REAL_GAIN = 1.1
-_RESTING_ROUNDS = 8
+_COOLDOWN_ROUNDS = 8
 _ROUND_SECONDS = 0.5
+
+
+class _Round(NamedTuple):
+    limit: int
+    bytes_per_second: float
 
 
 class Concurrency:
@@ -18,12 +26,13 @@ class Concurrency:
 
     def __init__(self) -> None:
         self.limit = _START
-        self._before_trial: tuple[int, float] | None = None
-        self._rest = 0
+        self._before_trial: _Round | None = None
+        self._cooldown = 0
         self._halved_at = float("-inf")
         self._begin_round()
 
     def finished(self, size: int, *, backlog: bool) -> None:
+        """Count a finished request. `backlog` says whether others were waiting to begin."""
         if not backlog:
             self._begin_round()
             return
@@ -35,22 +44,29 @@ class Concurrency:
             self._begin_round()
 
     def throttled(self) -> None:
+        """Halve the limit, because the server has asked for fewer requests."""
         now = monotonic()
         if now - self._halved_at > 1:  # One burst of refusals is one signal.
             self._halved_at = now
             self.limit = max(_FEWEST, self.limit // 2)
-            self._before_trial, self._rest = None, 0
+            self._before_trial = None
+            self._cooldown = 0
             self._begin_round()
 
     def _adjust(self, rate: float) -> None:
-        trial, self._before_trial = self._before_trial, None
-        if trial and rate < trial[1] * _REAL_GAIN and self.limit > _START:
-            self.limit, self._rest = trial[0], _RESTING_ROUNDS
-        elif self._rest:
-            self._rest -= 1
+        """End a round: undo a trial that gained nothing, wait out a cooldown, or try more."""
+        before = self._before_trial
+        self._before_trial = None
+        if before and rate < before.bytes_per_second * _REAL_GAIN and self.limit > _START:
+            self.limit = before.limit
+            self._cooldown = _COOLDOWN_ROUNDS
+        elif self._cooldown:
+            self._cooldown -= 1
         elif self.limit < _MOST:
-            self._before_trial = self.limit, rate
+            self._before_trial = _Round(self.limit, rate)
             self.limit = min(_MOST, round(self.limit * _STEP))
 
     def _begin_round(self) -> None:
-        self._began, self._bytes, self._requests = monotonic(), 0, 0
+        self._began = monotonic()
+        self._bytes = 0
+        self._requests = 0

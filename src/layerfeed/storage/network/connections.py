@@ -19,13 +19,17 @@ _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 
 
 def basic_auth(url: SplitResult) -> str:
+    """The Authorization header for the user and password in a URL."""
     pair = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
     return "Basic " + base64.b64encode(pair.encode()).decode()
 
 
 class Connection:
+    """A connection to one origin, either direct or through a proxy."""
+
     def __init__(self, url: str, pool: "ConnectionPool") -> None:
-        self.origin = scheme, host, port = origin(url)
+        self.origin = origin(url)
+        scheme, host, port = self.origin
         self.reused = False
         self.prefix = ""  # A proxy for plain HTTP wants the whole URL on the request line.
         self.headers: dict[str, str] = {}
@@ -47,7 +51,11 @@ class Connection:
 
 
 class ConnectionPool:
-    """`verify` is a CA bundle, False for no check, or True for the usual settings."""
+    """Keeps idle connections by origin, for any thread to take.
+
+    `verify` is a CA bundle, False for no check, or True for the usual settings. `proxies` maps
+    schemes to proxies, in place of those that the environment names.
+    """
 
     def __init__(self, verify: bool | str = True, proxies: dict[str, str] | None = None) -> None:
         self._verify = verify
@@ -57,6 +65,7 @@ class ConnectionPool:
         self._closed = False
 
     def take(self, url: str, *, fresh: bool) -> Connection:
+        """An idle connection to the URL's origin, or a new one if there is none or if `fresh`."""
         with self._lock:
             idle = self._idle[origin(url)]
             return idle.pop() if idle and not fresh else Connection(url, self)
@@ -82,7 +91,8 @@ class ConnectionPool:
             proxies = urllib.request.getproxies()
             if proxies and urllib.request.proxy_bypass(f"{host}:{port}"):
                 return None
-        if not (address := proxies.get(scheme) or proxies.get("all")):
+        address = proxies.get(scheme) or proxies.get("all")
+        if not address:
             return None
         proxy = urlsplit(address if "://" in address else f"http://{address}")
         if proxy.scheme != "http":
@@ -106,9 +116,10 @@ class ConnectionPool:
             chosen = [self._verify]
         for bundle in chosen or [certifi.where()]:
             try:
-                context.load_verify_locations(
-                    *((None, bundle) if Path(bundle).is_dir() else (bundle,))
-                )
+                if Path(bundle).is_dir():
+                    context.load_verify_locations(capath=bundle)
+                else:
+                    context.load_verify_locations(cafile=bundle)
             except OSError as error:
                 raise StoreError(
                     f"Cannot load the CA bundle {bundle}: {error.strerror}. "

@@ -1,4 +1,9 @@
-"""The one retry layer, around every store."""
+"""The one retry layer, around every store.
+
+A call that fails with a passing fault is tried again, after a backoff. A read that was cut resumes
+at its first missing byte. A read that falls silent is hedged: a second request asks for the rest,
+and whichever ends first fills the buffer.
+"""
 
 import asyncio
 import builtins
@@ -9,7 +14,7 @@ import random
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from layerfeed.common.errors import (
     DeniedError,
@@ -34,15 +39,22 @@ _PATIENCE_SECONDS = 45.0
 _FIRST_CONTACT_SECONDS = 3.0  # A store that has never answered is more likely mistyped than down.
 _SILENCE_SECONDS = 15.0
 _SLOWEST_BYTES_PER_SECOND = 200_000  # For stores that report no progress.
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 8.0
-_LONGEST_PAUSE, _MOST_PAUSES = 900.0, 8
-# The least silence after which a read gets a second request.
-_WHEN_OVERTAKEN, _WHEN_ALONE, _WHEN_UNMEASURED = 0.05, 0.5, 2.0
-_MOST_SECOND_REQUESTS = 4
+_FIRST_BACKOFF = 0.05
+_LONGEST_BACKOFF = 8.0
+_LONGEST_PAUSE = 900.0  # A pause is a wait that the server asks for.
+_MOST_PAUSES = 8
+# The least seconds of silence after which a read is hedged.
+_WHEN_OVERTAKEN = 0.05  # Other reads have ended meanwhile.
+_WHEN_ALONE = 0.5
+_WHEN_UNMEASURED = 2.0  # Too few reads have ended to know what is usual.
+_READS_TO_MEASURE = 16
+_MOST_HEDGES = 4
 _PASSING = (TransientError, ConnectionError, TimeoutError)
 
 
 class _Attempt(Generic[T]):
+    """One try at a call, running as a task. `size` is the number of bytes that it reads."""
+
     def __init__(self, call: Callable[[], Awaitable[T]], size: int = 0) -> None:
         self.heartbeat = Heartbeat()
         self._began = self.heartbeat.heard_at
@@ -62,13 +74,14 @@ class _Attempt(Generic[T]):
         return self.task.done() and not self.task.cancelled() and not self.task.exception()
 
     def check_alive(self, allowed: float) -> None:
-        if self.heartbeat.heard_at == self._began:
+        """Raise if the store has been silent for more than `allowed` seconds."""
+        if self.heartbeat.heard_at == self._began:  # This store may never report.
             allowed += self._size / _SLOWEST_BYTES_PER_SECOND
         if self.silence > allowed:
             raise TransientError(f"no answer for {self.silence:.0f} s (timed out)")
 
     async def end(self) -> None:
-        """Return only when the store has let go of the buffer, even if cancelled meanwhile."""
+        """Cancel the try, and wait until the store lets go of the buffer, even if cancelled."""
         self.task.cancel()
         cancelled = None
         while not self.task.done():
@@ -83,7 +96,7 @@ class _Attempt(Generic[T]):
 
 
 class RetryingStore:
-    """Adds timeouts, backoff, resumption and second requests, and raises `LayerfeedError` alone."""
+    """Adds timeouts, backoff, resumption and hedging, and raises `LayerfeedError` alone."""
 
     def __init__(self, inner: Store, label: str) -> None:
         self.inner = inner
@@ -95,8 +108,9 @@ class RetryingStore:
         self._answered = False
         self._paused_until = 0.0
         self._silences: deque[float] = deque(maxlen=64)
-        self._last_success = self._awake_since = 0.0
-        self._second_requests = 0
+        self._last_success = 0.0
+        self._awake_since = 0.0
+        self._hedges = 0
         self._jitter = random.Random()  # The global generator belongs to the user's seeds.
 
     async def list(self) -> builtins.list[str]:
@@ -114,7 +128,8 @@ class RetryingStore:
             nonlocal filled
             if filled == len(buffer):
                 return
-            start, rest = offset + filled, buffer[filled:]
+            start = offset + filled
+            rest = buffer[filled:]
             first = _Attempt(lambda: self.inner.read_into(file, start, rest), len(rest))
             try:
                 await self._watch(first, file, start, rest)
@@ -128,6 +143,7 @@ class RetryingStore:
         await self.inner.aclose()
 
     async def _call(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Try a call once, and give it up if it stays silent for too long."""
         attempt = _Attempt(call)
         try:
             while not attempt.task.done():
@@ -140,12 +156,12 @@ class RetryingStore:
     async def _watch(
         self, first: _Attempt[None], file: FileInfo, offset: int, buffer: memoryview
     ) -> None:
-        """Wait for a read. If it falls silent, race it with a second request for the rest."""
-        raced = False
+        """Wait for a read. If it falls silent, hedge it, but only once."""
+        hedged = False
         while not first.task.done():
             first.check_alive(self._silence_allowed)
-            if not raced and self._is_straggling(first) and self._may_hedge():
-                raced = True
+            if not hedged and self._is_straggling(first) and self._may_hedge():
+                hedged = True
                 if await self._hedge(first, file, offset, buffer):
                     return
             else:
@@ -155,18 +171,21 @@ class RetryingStore:
                     self._awake_since = time.monotonic()  # This process stood still, not the read.
         first.task.result()
         self._last_success = time.monotonic()
-        if not raced:
+        if not hedged:
             first.heartbeat.report(len(buffer))
             self._silences.append(first.heartbeat.longest_silence)
 
     async def _hedge(
         self, first: _Attempt[None], file: FileInfo, offset: int, buffer: memoryview
     ) -> bool:
-        """Return whether the second request filled the buffer."""
+        """Ask again for what `first` lacks, and return whether that request filled the buffer.
+
+        It reads into memory of its own, because `first` may still write to the buffer.
+        """
         done = first.heartbeat.filled
         spare = memoryview(bytearray(len(buffer) - done))
         second = _Attempt(lambda: self.inner.read_into(file, offset + done, spare), len(spare))
-        self._second_requests += 1
+        self._hedges += 1
         self.retries += 1
         try:
             while not (first.task.done() or second.task.done()):
@@ -176,7 +195,7 @@ class RetryingStore:
                     [first.task, second.task], timeout=0.5, return_when=asyncio.FIRST_COMPLETED
                 )
         finally:
-            self._second_requests -= 1
+            self._hedges -= 1
             await second.end()
         if second.succeeded:
             await first.end()
@@ -191,14 +210,15 @@ class RetryingStore:
 
     def _may_hedge(self) -> bool:
         paused = time.monotonic() < self._paused_until
-        return self._second_requests < _MOST_SECOND_REQUESTS and not paused
+        return self._hedges < _MOST_HEDGES and not paused
 
     def _is_straggling(self, attempt: _Attempt[None]) -> bool:
         silence = min(attempt.silence, time.monotonic() - self._awake_since)
         return silence > _WHEN_OVERTAKEN and silence > self._straggler_seconds(attempt)
 
     def _straggler_seconds(self, attempt: _Attempt[None]) -> float:
-        if len(self._silences) < 16:
+        """How long a read may be silent before it is hedged, going by recent reads."""
+        if len(self._silences) < _READS_TO_MEASURE:
             return max(_WHEN_UNMEASURED, 3 * max(self._silences, default=0))
         usual = sorted(self._silences)[len(self._silences) * 9 // 10]
         # If other reads go on, the fault is this one's. If not, it may be the link's or our own.
@@ -209,6 +229,10 @@ class RetryingStore:
     async def _with_retries(
         self, what: str, call: Callable[[], Awaitable[T]], progress: Callable[[], int] = lambda: 0
     ) -> T:
+        """Call until it succeeds, fails for good, or has failed for longer than the patience.
+
+        The patience starts again whenever `progress` has grown, and pauses do not use it up.
+        """
         began = failing_since = time.monotonic()
         failures = pauses = reached = 0
         while True:
@@ -231,7 +255,9 @@ class RetryingStore:
                 return result
 
             if progress() > reached:
-                failing_since, failures, reached = time.monotonic(), 0, progress()
+                reached = progress()
+                failing_since = time.monotonic()
+                failures = 0
             failures += 1
             pauses += self._apply_throttle(fault)
             patience = self._patience
@@ -254,7 +280,8 @@ class RetryingStore:
         """Slow every reader down if the server asks. Return whether it named a wait."""
         if isinstance(fault, ThrottledError):
             self.concurrency.throttled()
-        if not (isinstance(fault, TransientError) and (wait := fault.retry_after)):
+        wait = fault.retry_after if isinstance(fault, TransientError) else None
+        if not wait:
             return False
         if wait > _LONGEST_PAUSE:
             raise StoreError(
@@ -268,6 +295,7 @@ class RetryingStore:
         return True
 
     def _translate(self, error: Exception, what: str) -> LayerfeedError:
+        """Turn another library's lasting error into one of ours."""
         if isinstance(error, FileNotFoundError):
             return MissingFileError(f"{what} does not exist in {self._label}.")
         if isinstance(error, PermissionError):
@@ -279,7 +307,8 @@ class RetryingStore:
 
 
 def _read_patience() -> float:
-    text: Any = os.environ.get(PATIENCE_VARIABLE) or _PATIENCE_SECONDS
+    """The seconds for which to keep trying, which the user may set in the environment."""
+    text = os.environ.get(PATIENCE_VARIABLE) or _PATIENCE_SECONDS
     with contextlib.suppress(ValueError):
         if float(text) >= 0:
             return float(text)

@@ -21,7 +21,7 @@ _PARAMETERS = zstandard.ZstdCompressionParameters(
 
 
 class Frame(NamedTuple):
-    """A row of a part's table. `width` is the number of planes, or 0 for the bytes as they are."""
+    """A row of a part's frame index. `width` counts the planes, and is 0 for plain bytes."""
 
     raw_size: int
     stored_size: int
@@ -30,7 +30,7 @@ class Frame(NamedTuple):
 
 
 class DamagedFrameError(Exception):
-    pass
+    """A frame does not decode. The caller knows the file, and words the error for the user."""
 
 
 def checksum(data: bytes | bytearray | memoryview) -> int:
@@ -38,6 +38,7 @@ def checksum(data: bytes | bytearray | memoryview) -> int:
 
 
 def encode(raw: memoryview, width: int) -> tuple[Frame, bytes]:
+    """Compress values of `width` bytes each. Return the frame's row and the bytes to store."""
     compressor = zstandard.ZstdCompressor(compression_params=_PARAMETERS)
     planes = []
     for column in np.frombuffer(raw, np.uint8).reshape(-1, width).T:
@@ -46,31 +47,37 @@ def encode(raw: memoryview, width: int) -> tuple[Frame, bytes]:
         planes.append(packed if len(packed) < len(plane) * _WORTHWHILE else plane)
     stored = b"".join([struct.pack(f"<{width}I", *map(len, planes)), *planes])
     if len(stored) >= len(raw):
-        stored, width = bytes(raw), 0
+        stored = bytes(raw)
+        width = 0
     return Frame(len(raw), len(stored), width, checksum(stored)), stored
 
 
 class Decoder:
-    """For one thread at a time."""
+    """Decodes frames with memory that it reuses, so it serves one thread at a time."""
 
     def __init__(self) -> None:
         self._zstd = zstandard.ZstdDecompressor(max_window_size=1 << 20)
         self._planes = np.empty(FRAME_BYTES, np.uint8)
 
     def decode(self, frame: Frame, stored: memoryview, out: memoryview) -> None:
-        """`out` has the frame's raw size, and does not overlap `stored`."""
+        """Check a frame and decode it into `out`, which has its raw size.
+
+        The two buffers must not overlap.
+        """
         if checksum(stored) != frame.checksum:
             raise DamagedFrameError("its checksum does not match")
         if not frame.width:
             out[:] = stored
             return
-        count, at, planes = frame.raw_size // frame.width, 4 * frame.width, []
+        count = frame.raw_size // frame.width
+        at = 4 * frame.width  # The planes follow their sizes.
+        planes = []
         sizes = struct.unpack_from(f"<{frame.width}I", stored)
         if at + sum(sizes) != len(stored):
             raise DamagedFrameError("its planes do not add up")
         for number, size in enumerate(sizes):
             plane = np.frombuffer(stored[at : at + size], np.uint8)
-            if size != count:
+            if size != count:  # A plane of full size was left as it is.
                 plane = self._planes[number * count :][:count]
                 self._decompress(stored[at : at + size], plane.data)
             planes.append(plane)

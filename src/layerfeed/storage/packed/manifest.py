@@ -11,12 +11,15 @@ from layerfeed.common.errors import CheckpointError
 from layerfeed.storage.files import check_relative
 
 MANIFEST = "layerfeed-pack.json"
-FORMAT, VERSION = "layerfeed-pack", 1
+FORMAT = "layerfeed-pack"
+VERSION = 1
 REPAIR = "Copy it again, or run the `layerfeed pack` command that made this copy, which repairs it."
 
 
 @dataclass(frozen=True)
 class PartEntry:
+    """One stored file, which holds a stretch of an original file. `table` is its frame index."""
+
     name: str
     size: int
     raw_size: int
@@ -27,11 +30,15 @@ class PartEntry:
 
 @dataclass(frozen=True)
 class PackedEntry:
+    """An original file that was compressed, as its parts in order."""
+
     parts: list[PartEntry]
 
 
 @dataclass(frozen=True)
 class PlainEntry:
+    """A small file that was copied as it is."""
+
     size: int
     checksum: str
 
@@ -45,6 +52,8 @@ Entry = TypeVar("Entry", PartEntry, PlainEntry)
 
 @dataclass(frozen=True)
 class Manifest:
+    """The files of a packed copy. `source` is a digest of the originals' names and versions."""
+
     source: str
     packed: dict[str, PackedEntry]
     plain: dict[str, PlainEntry]
@@ -54,27 +63,29 @@ class Manifest:
         return [part for entry in self.packed.values() for part in entry.parts]
 
     def digest(self) -> str:
-        """It changes with the content, which `source` does only if the files had versions."""
+        """A digest that changes with the content, as `source` does only if files have versions."""
         return _checksum_of(asdict(self))
 
     def to_bytes(self) -> bytes:
         body = asdict(self)
-        table = {"format": FORMAT, "version": VERSION, **body, "checksum": _checksum_of(body)}
-        return json.dumps(table, indent=1).encode()
+        document = {"format": FORMAT, "version": VERSION, **body}
+        document["checksum"] = _checksum_of(body)
+        return json.dumps(document, indent=1).encode()
 
     @classmethod
-    def parse(cls, table: dict[str, Any], label: str) -> "Manifest":
-        version = table.get("version")
-        if table.get("format") == FORMAT and isinstance(version, int) and version > VERSION:
+    def parse(cls, document: dict[str, Any], label: str) -> "Manifest":
+        """Check and read the manifest's JSON. `label` names the copy in errors."""
+        version = document.get("version")
+        if document.get("format") == FORMAT and isinstance(version, int) and version > VERSION:
             raise CheckpointError(
                 f"{label} is packed in format version {version}, and this layerfeed reads version "
                 f"{VERSION}. Upgrade layerfeed."
             )
         try:
-            body = {key: table[key] for key in ("source", "packed", "plain")}
-            if (table["format"], table["version"]) != (FORMAT, VERSION):
+            body = {key: document[key] for key in ("source", "packed", "plain")}
+            if (document["format"], document["version"]) != (FORMAT, VERSION):
                 raise ValueError
-            if table["checksum"] != _checksum_of(body):
+            if document["checksum"] != _checksum_of(body):
                 raise ValueError
             packed = {
                 name: PackedEntry([_known(PartEntry, part) for part in about["parts"]])
@@ -91,12 +102,11 @@ class Manifest:
         return manifest
 
 
-def _known(kind: type[Entry], table: dict[str, Any]) -> Entry:
-    """Later releases may add keys."""
-    return kind(**{field.name: table[field.name] for field in fields(kind)})
+def _known(kind: type[Entry], document: dict[str, Any]) -> Entry:
+    """Build an entry from the keys that this release knows. Later releases may add others."""
+    return kind(**{field.name: document[field.name] for field in fields(kind)})
 
 
 def _checksum_of(body: dict[str, Any]) -> str:
-    return hashlib.sha256(
-        json.dumps(body, sort_keys=True, separators=(",", ":")).encode()
-    ).hexdigest()
+    canonical = json.dumps(body, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).hexdigest()

@@ -23,10 +23,14 @@ Forget = Callable[[Extent], Awaitable[None]]
 
 
 class PackedStore:
+    """A store that decodes the parts in another store. Small files pass through as they are."""
+
     def __init__(self, inner: Store, manifest: Manifest, workers: Workers, timeline: Timeline):
         self.manifest = manifest
         self.version = manifest.digest()
-        self._inner, self._workers, self._timeline = inner, workers, timeline
+        self._inner = inner
+        self._workers = workers
+        self._timeline = timeline
         self._parts: dict[str, builtins.list[Part]] = {}
         self._decoders: asyncio.LifoQueue[Decoder] = asyncio.LifoQueue()
         for _ in range(min(os.cpu_count() or 1, 16)):
@@ -47,14 +51,16 @@ class PackedStore:
             raise CheckpointError(f"The packed copy is incomplete. {error} {REPAIR}") from None
 
     async def _stat_packed(self, name: str) -> FileInfo:
+        """Describe an original file. The first call reads the frame indexes of its parts."""
         entries = self.manifest.packed[name].parts
         starts = [0, *accumulate(entry.raw_size for entry in entries)]
         if name not in self._parts:
             about = {entry.name: (entry, at) for entry, at in zip(entries, starts, strict=False)}
             parts = await for_each(about, lambda part: Part.open(self._inner, *about[part]))
             self._parts[name] = parts
-        local = all(isinstance(part.file, LocalFile) for part in self._parts[name])
-        return (LocalFile if local else FileInfo)(name, starts[-1], self.version)
+        is_local = all(isinstance(part.file, LocalFile) for part in self._parts[name])
+        kind = LocalFile if is_local else FileInfo
+        return kind(name, starts[-1], self.version)
 
     async def read_into(self, file: FileInfo, offset: int, buffer: memoryview) -> None:
         if file.name not in self._parts:
@@ -67,7 +73,7 @@ class PackedStore:
         )
 
     async def aclose(self) -> None:
-        """The inner store has its own owner."""
+        """Do nothing, because whoever opened the inner store closes it."""
 
     def stored(self, extent: Extent) -> builtins.list[Extent]:
         """The ranges of parts that hold these bytes."""
@@ -81,7 +87,10 @@ class PackedStore:
     async def decode_into(
         self, extent: Extent, buffer: memoryview, read: ReadStored, forget: Forget | None = None
     ) -> None:
-        """`forget` drops the copies that `read` keeps of a range."""
+        """Fill the buffer with a range of an original file, whose frames `read` fetches.
+
+        If they are damaged, `forget` drops any copy that `read` keeps, and they are fetched again.
+        """
         for part, frames in self._frames(extent):
             start = max(extent.offset, int(part.raw_starts[frames.start]))
             stop = min(extent.end, int(part.raw_starts[frames.stop]))
@@ -97,9 +106,12 @@ class PackedStore:
                         raise
 
     def _frames(self, extent: Extent) -> Iterator[tuple[Part, range]]:
+        """Each part that holds some of a range, with the numbers of the frames that do."""
+        if not extent.size:
+            return
         parts = self._parts[extent.file.name]
         first = bisect_right(parts, extent.offset, key=lambda part: part.raw_starts[0]) - 1
-        for part in parts[first:] if extent.size else ():
+        for part in parts[first:]:
             if part.raw_starts[0] >= extent.end:
                 return
             yield part, part.frames_over(extent.offset, extent.end)
@@ -107,12 +119,18 @@ class PackedStore:
     async def _decode_run(
         self, part: Part, frames: range, start: int, out: memoryview, read: ReadStored
     ) -> None:
-        """The frames are read into the end of `out` itself, so they need no memory of their own."""
+        """Read a run of frames and decode it into `out`, which begins at `start` of the original.
+
+        Where they fit, the frames are read into the end of `out` itself, and need no other memory.
+        """
         source = part.stored_extent(frames)
+        room = len(out) - source.size
         at: int | None = None
-        if (room := len(out) - source.size) >= PAGE:
+        if room >= PAGE:
             at = room - (address_of(out) + room - source.offset) % PAGE  # As O_DIRECT likes it.
-        stored = memoryview(bytearray(source.size)) if at is None else out[at : at + source.size]
+            stored = out[at : at + source.size]
+        else:
+            stored = memoryview(bytearray(source.size))
         await read(source, stored)
         decoder = await self._decoders.get()
 
@@ -135,13 +153,18 @@ def _decode_frames(
     stored_at: int | None,
     out: memoryview,
 ) -> None:
-    """`out` begins at `start` of the original file. `stored` may lie in it, from `stored_at`."""
+    """Decode the frames in `stored` into `out`, which begins at `start` of the original file.
+
+    `stored` may lie inside `out`, and then `stored_at` says where. The first and the last frame may
+    reach beyond `out`.
+    """
     for number in frames:
         frame = part.frame(number)
         begin = int(part.raw_starts[number]) - start
         end = begin + frame.raw_size
         if stored_at is not None and end > stored_at:  # The output has caught up with the input.
-            stored, stored_at = memoryview(bytes(stored)), None
+            stored = memoryview(bytes(stored))
+            stored_at = None
         whole = begin >= 0 and end <= len(out)
         target = out[begin:end] if whole else memoryview(bytearray(frame.raw_size))
         try:
@@ -151,4 +174,5 @@ def _decode_frames(
         if not whole:
             out[max(begin, 0) : end] = target[max(-begin, 0) : len(out) - begin]
         stored = stored[frame.stored_size :]
-        stored_at = None if stored_at is None else stored_at + frame.stored_size
+        if stored_at is not None:
+            stored_at += frame.stored_size
