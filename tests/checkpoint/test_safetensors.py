@@ -1,6 +1,7 @@
 """Our header parser against the reference library."""
 
 import asyncio
+import contextlib
 import json
 import math
 import tracemalloc
@@ -76,12 +77,45 @@ def theirs(content):
     return {name: (t["shape"], bytes(t["data"])) for name, t in safetensors.deserialize(content)}
 
 
+def verdicts(folder, content):
+    """Our tensors and the reference library's, with None for a parser that refuses the file."""
+    our_tensors = their_tensors = None
+    with contextlib.suppress(LayerfeedError):
+        our_tensors = ours(folder, content)
+    with contextlib.suppress(safetensors.SafetensorError):
+        their_tensors = theirs(content)
+    return our_tensors, their_tensors
+
+
 def check_verdict(folder, content):
-    try:
-        accepted = ours(folder, content)
-    except LayerfeedError:
-        return
-    assert accepted == theirs(content)
+    """Both take the file and give the same tensors, or both refuse it, or we differ on purpose."""
+    our_tensors, their_tensors = verdicts(folder, content)
+    if our_tensors is None and their_tensors is not None:
+        assert reasons_to_be_stricter(content), "We refuse a file that the reference takes."
+    else:
+        assert our_tensors == their_tensors
+
+
+def reasons_to_be_stricter(content):
+    """The keys of `STRICTER` that apply to a file which the reference library takes."""
+    reasons = set()
+
+    def note_duplicates(pairs):
+        if len(dict(pairs)) < len(pairs):
+            reasons.add("duplicate key")
+        return dict(pairs)
+
+    length = int.from_bytes(content[:8], "little")
+    header = json.loads(content[8 : 8 + length], object_pairs_hook=note_duplicates)
+    header.pop("__metadata__", None)
+    for about in header.values():
+        if isinstance(about, list) or isinstance(about["dtype"], dict):
+            reasons.add("another JSON form")
+        elif math.prod(filter(None, about["shape"])) >= 2**58:  # 2**64 bits, at 64 bits each.
+            reasons.add("huge and empty")
+        elif about["dtype"] == "F4" and about["shape"][-1] % 2:
+            reasons.add("odd 4-bit columns")
+    return reasons
 
 
 @SEEDED
@@ -89,6 +123,7 @@ def check_verdict(folder, content):
 def test_valid_files_give_the_same_bytes(tmp_path, file, padding, escape, indent):
     content = assemble(*file, padding, ensure_ascii=escape, indent=indent)
     assert ours(tmp_path, content) == theirs(content)
+    assert not reasons_to_be_stricter(content)
 
 
 @SEEDED
@@ -115,23 +150,69 @@ def entry(start, end, shape):
     return {"dtype": "U8", "shape": shape, "data_offsets": [start, end]}
 
 
+EMPTY = entry(0, 0, [0])
+# The files that the reference library takes and we refuse, each with our message.
+STRICTER = {
+    # It keeps the last of the two, so other tools may see other weights in the same file.
+    "duplicate key": [
+        (assemble({"a": EMPTY, "b": EMPTY}, b"").replace(b'"b"', b'"a"'), "duplicate"),
+    ],
+    # Its JSON library also reads a record from a list and a name from an object. The format's
+    # description has neither, and no writer makes them.
+    "another JSON form": [
+        (assemble({"a": ["U8", [0], [0, 0]]}, b""), "no valid shape"),
+        (assemble({"a": EMPTY | {"dtype": {"U8": None}}}, b""), "unknown dtype"),
+    ],
+    # A size of zero makes any other size fit in the file, but not in torch's 64-bit integers.
+    "huge and empty": [
+        (assemble({"a": entry(0, 0, [0, 2**63])}, b""), "no valid shape"),
+        (assemble({"a": entry(0, 0, [2**62, 0]) | {"dtype": "F32"}}, b""), "out of range"),
+    ],
+    # torch holds 4-bit floats in pairs along the last dimension.
+    "odd 4-bit columns": [
+        (assemble({"a": entry(0, 1, [2, 1]) | {"dtype": "F4"}}, bytes(1)), "odd number"),
+    ],
+}
+# The values that we take and it refuses, in a field that neither reads. They exceed the limits of
+# its JSON library, and have no bearing on the tensors.
+LAXER = {"a number beyond float64": 10**400, "deep nesting": json.loads("[" * 200 + "]" * 200)}
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (assemble({"a": entry(0, 4, [4]), "b": entry(2, 6, [4])}, bytes(6)), "overlap"),
         (assemble({"a": entry(2, 6, [4])}, bytes(6)), "gap"),
         (assemble({"a": entry(0, 2**40, [2**40])}, bytes(4)), "truncated"),
+        (assemble({"a": entry(0, 4, [4])}, bytes(5)), "after its last tensor"),
         (assemble({"a": entry(0, 0, [2**62] * 9 + [0])}, b""), "out of range"),
-        (assemble({"a": entry(0, 0, [0]), "b": 0}, b"").replace(b'"b"', b'"a"'), "duplicate"),
-        (assemble({"a": entry(0, 0, [0]) | {"x": math.nan}}, b""), "NaN"),
+        (assemble({"a": EMPTY | {"shapf": [0]}}, b"").replace(b"shapf", b"shape"), "duplicate"),
+        (assemble({"a": EMPTY | {"x": math.nan}}, b""), "NaN"),
         (assemble({"a": entry(0, 0, [10])}, b"").replace(b"[10]", b"[-0]"), "shape"),
-        (assemble({"\ud800": entry(0, 0, [0])}, b""), "surrogate"),
+        (assemble({"\ud800": EMPTY}, b""), "surrogate"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_refusals(tmp_path, content, message):
     with pytest.raises(LayerfeedError, match=rf"x\.safetensors.*{message}"):
         ours(tmp_path, content)
+    with pytest.raises(safetensors.SafetensorError):
+        theirs(content)
+
+
+@pytest.mark.parametrize("reason", STRICTER)
+def test_where_we_are_stricter_on_purpose(tmp_path, reason):
+    for content, message in STRICTER[reason]:
+        with pytest.raises(LayerfeedError, match=rf"x\.safetensors.*{message}"):
+            ours(tmp_path, content)
+        assert list(theirs(content)) == ["a"]
+        assert reasons_to_be_stricter(content) == {reason}
+
+
+@pytest.mark.parametrize("case", LAXER)
+def test_where_we_are_laxer_on_purpose(tmp_path, case):
+    content = assemble({"a": EMPTY | {"unread": LAXER[case]}}, b"")
+    assert verdicts(tmp_path, content) == ({"a": ([0], b"")}, None)
 
 
 @pytest.mark.parametrize(("length", "start"), [(100_000_001, b"{"), (99_000_000, b"\0")])

@@ -1,3 +1,5 @@
+"""Every built-in store passes the suite that is shipped for third-party stores."""
+
 import errno
 import os
 import ssl
