@@ -16,8 +16,11 @@ from layerfeed.storage.extents import Extent
 from layerfeed.storage.protocol import LocalFile
 
 LARGEST_CHUNK = 8 << 20
-_CHUNKS_IN_A_RING, _SMALLEST_CHUNK = 32, 1 << 20
-_DISK_REQUESTS, _DISK_CHUNK_FACTOR = 4, 4
+_SMALLEST_CHUNK = 1 << 20
+_CHUNKS_IN_A_RING = 32
+# A disk needs few requests, and each costs a wake-up on cores that are busy computing.
+_DISK_REQUESTS = 4
+_DISK_CHUNK_FACTOR = 4
 
 
 class Read:
@@ -37,29 +40,37 @@ class _Chunk(NamedTuple):
 
 
 class _Lane(NamedTuple):
-    """Urgent chunks never wait behind read-ahead, nor the disk behind the network."""
+    """A line of chunks. Urgent ones never wait behind read-ahead, nor a disk behind a network."""
 
     urgent: bool
     on_disk: bool
 
 
 def chunk_size_for(ring_size: int) -> int:
-    """A small ring needs small chunks, to have many in flight."""
-    return min(max(ring_size // _CHUNKS_IN_A_RING or LARGEST_CHUNK, _SMALLEST_CHUNK), LARGEST_CHUNK)
+    """The size of a request. A small ring needs small ones, to have many in flight."""
+    size = ring_size // _CHUNKS_IN_A_RING
+    if not size:  # There is no ring, since all is resident.
+        return LARGEST_CHUNK
+    return min(max(size, _SMALLEST_CHUNK), LARGEST_CHUNK)
 
 
 def chunks_of(source: Source, extent: Extent, chunk_size: int) -> Iterator[Extent]:
-    """A disk needs few requests, and each costs a wake-up on cores that are busy computing."""
+    """Cut an extent into the ranges that are asked for, one request each."""
     direct = isinstance(extent.file, LocalFile) and not source.is_packed(extent.file)
     return source.cut(extent, chunk_size * (_DISK_CHUNK_FACTOR if direct else 1))
 
 
 class Reader:
-    """Its public methods are for the compute thread; the rest runs on the store's loop."""
+    """Reads units into the buffers that it is given, with a bounded number of requests in flight.
+
+    Its public methods are for the compute thread. The rest runs on the store's loop.
+    """
 
     def __init__(self, source: Source, chunk_size: int = LARGEST_CHUNK) -> None:
         self.stall_seconds = 0.0
-        self._source, self._loop, self._chunk_size = source, source.loop, chunk_size
+        self._source = source
+        self._loop = source.loop
+        self._chunk_size = chunk_size
         lanes = [_Lane(urgent, on_disk) for urgent in (True, False) for on_disk in (True, False)]
         self._waiting: dict[_Lane, deque[_Chunk]] = {lane: deque() for lane in lanes}
         self._in_flight = dict.fromkeys(lanes, 0)
@@ -68,6 +79,7 @@ class Reader:
 
     @property
     def read_seconds(self) -> float:
+        """The time for which at least one request has been in flight."""
         seconds, since = self._busy
         return seconds if since is None else seconds + time.perf_counter() - since
 
@@ -88,7 +100,7 @@ class Reader:
             self._wait_until(read.done)
 
     def cancel_all(self) -> None:
-        """Also those reads of which an interrupted caller has lost track."""
+        """Stop every read, also those of which an interrupted caller has lost track."""
 
         async def fail_all() -> list[Read]:
             reads = list(self._reads)
@@ -143,7 +155,8 @@ class Reader:
     def _finish(self, chunk: _Chunk, lane: _Lane, task: asyncio.Task[None]) -> None:
         self._in_flight[lane] -= 1
         chunk.read.tasks.discard(task)
-        if error := StoreError("The read was cancelled.") if task.cancelled() else task.exception():
+        error = StoreError("The read was cancelled.") if task.cancelled() else task.exception()
+        if error:
             self._fail(chunk.read, error)
         elif not (lane.on_disk or lane.urgent):
             backlog = bool(self._waiting[lane])

@@ -1,4 +1,4 @@
-"""What a pass reads, and which part of that the disk keeps."""
+"""What a pass reads, and from where."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from layerfeed.storage.protocol import LocalFile
 
 
 class Traffic(NamedTuple):
-    """Bytes as they are stored, once the cache has filled."""
+    """The bytes, as they are stored, and the requests that some units take with a full cache."""
 
     network_bytes: int
     network_requests: int
@@ -31,28 +31,33 @@ def stored_chunks(source: Source, units: Iterable[Unit], allocation: Allocation)
     chunks = (
         chunk
         for unit in units
-        for span in unit.reads
-        for chunk in chunks_of(source, span.extent, size)
+        for read in unit.reads
+        for chunk in chunks_of(source, read.extent, size)
     )
     return [stored for chunk in chunks for stored in source.stored(chunk)]
 
 
 def traffic(source: Source, units: Iterable[Unit], allocation: Allocation) -> Traffic:
-    network, local, cached = [], [], 0
+    network = []
+    local = []
+    cached = 0
     for chunk in stored_chunks(source, units, allocation):
         if isinstance(chunk.file, LocalFile):
             local.append(chunk.size)
             continue
-        cached += (kept := source.cache.bytes_chosen(chunk) if source.cache else 0)
-        network += [chunk.size - kept] if kept < chunk.size else []
+        in_cache = source.cache.bytes_chosen(chunk) if source.cache else 0
+        cached += in_cache
+        if in_cache < chunk.size:
+            network.append(chunk.size - in_cache)
     return Traffic(sum(network), len(network), sum(local), len(local), cached)
 
 
 def traffic_per_token(source: Source, units: Sequence[Unit], allocation: Allocation) -> Traffic:
-    """For one sequence, if all experts are equally likely."""
+    """The traffic for one token of one sequence, if all experts are equally likely."""
     dense, experts = split_experts(units)
     sure = traffic(source, allocation.streamed(dense), allocation)
-    if not (share := allocation.expert_misses(experts) * picked_share(experts)):
+    share = allocation.expert_misses(experts) * picked_share(experts)
+    if not share:
         return sure
     routed = traffic(source, experts, allocation)
     return Traffic(*(one + round(share * other) for one, other in zip(sure, routed, strict=True)))

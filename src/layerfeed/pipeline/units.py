@@ -19,6 +19,8 @@ def round_up(size: int, step: int) -> int:
 
 
 class Layout(NamedTuple):
+    """Where each of a unit's extents starts in its memory."""
+
     size: int
     alignment: int
     starts: dict[Extent, int]
@@ -32,6 +34,8 @@ class MergedRead(NamedTuple):
 
 
 class Use(Enum):
+    """When the model needs a unit."""
+
     EVERY_PASS = auto()
     ONCE = auto()  # Once before a run of passes, as an encoder or a vision tower is.
     LOOKUP = auto()  # Rows are read from the source one by one, and the unit itself seldom.
@@ -39,11 +43,11 @@ class Use(Enum):
 
 
 class Unit:
-    """Some extents, laid out for the host and for a device.
+    """Some extents of the checkpoint that are read, lent and released together.
 
-    `scratch` is the memory that it takes to turn the bytes into weights, and `converted_size`
-    that of the weights then, if they are worth keeping instead of the bytes. A unit's `companion`
-    is loaded before it, and stays at hand until another is wanted. A routed unit is one of
+    `scratch` is the memory that it takes to turn the bytes into weights. `converted_size` is that
+    of the weights then, if they are worth keeping instead of the bytes. A unit's `companion` is
+    loaded before it, and stays in hand until another companion is wanted. A routed unit is one of
     `choices`, of which a token makes `picks`.
     """
 
@@ -61,18 +65,24 @@ class Unit:
         picks: int = 0,
         choices: int = 1,
     ) -> None:
-        self.name, self.is_embedding = name, is_embedding
-        self.picks, self.choices = picks, choices
-        self.scratch, self.converted_size = scratch, converted_size
-        self.is_companion, self.companion = is_companion, companion
-        self.use, self.recurs = use, use is Use.EVERY_PASS
+        self.name = name
+        self.scratch = scratch
+        self.converted_size = converted_size
+        self.is_companion = is_companion
+        self.companion = companion
+        self.use = use
+        self.recurs = use is Use.EVERY_PASS
+        self.is_embedding = is_embedding
+        self.picks = picks
+        self.choices = choices
         self.extents = sorted(set(extents), key=lambda extent: (extent.file.name, *extent[1:]))
         self.reads, self.host_layout = _lay_out_on_host(self.extents)
-        self.stored_size = sum(span.extent.size for span in self.reads)
+        self.stored_size = sum(read.extent.size for read in self.reads)
 
     @cached_property
     def device_layout(self) -> Layout:
-        starts, end = {}, 0
+        starts = {}
+        end = 0
         for extent in self.extents:
             starts[extent] = end
             end += round_up(extent.size, DEVICE_ALIGNMENT)
@@ -89,6 +99,7 @@ def split_experts(units: Sequence[Unit]) -> tuple[list[Unit], list[Unit]]:
 
 
 def picked_share(experts: Sequence[Unit]) -> float:
+    """The share of the experts that one token picks."""
     return sum(unit.picks / unit.choices for unit in experts) / max(1, len(experts))
 
 
@@ -108,16 +119,19 @@ def _lay_out_on_host(extents: list[Extent]) -> tuple[list[MergedRead], Layout]:
             runs.append([extent])
             ends.append(extent.offset + extent.size)
 
-    spans, starts, position, alignment = [], {}, 0, CACHE_LINE
+    reads = []
+    starts = {}
+    position = 0
+    alignment = CACHE_LINE
     for run, end in zip(runs, ends, strict=True):
         file, offset, _ = run[0]
         step = PAGE if end - offset >= PAGE_ALIGNED_FROM else CACHE_LINE
         alignment = max(alignment, step)
         position += (offset - position) % step
-        spans.append(MergedRead(Extent(file, offset, end - offset), position))
+        reads.append(MergedRead(Extent(file, offset, end - offset), position))
         starts.update({extent: position + extent.offset - offset for extent in run})
         position += end - offset
-    return spans, Layout(round_up(position, alignment), alignment, starts)
+    return reads, Layout(round_up(position, alignment), alignment, starts)
 
 
 class Loaded(NamedTuple):

@@ -10,7 +10,11 @@ from layerfeed.weights.specs import WeightSpec
 
 @dataclass(eq=False)
 class ExpertLayer:
-    """`recipes` has, for each weight, a recipe for each expert. It is empty if they cannot part."""
+    """A module with `count` experts, of which each token `picks` a few.
+
+    `recipes` has, for each weight, a recipe for each expert. It is empty if the experts cannot be
+    read apart.
+    """
 
     name: str
     module: Any
@@ -20,9 +24,13 @@ class ExpertLayer:
 
 
 def recipes_by_expert(weight: WeightSpec, *, exact: bool) -> list[Recipe]:
+    """A recipe for each expert in a stacked weight, or none if they cannot be read apart."""
+    if len(weight.holders) > 1:
+        return []
     recipes = []
     for number in range(len(weight.recipe.meta)):
-        if len(weight.holders) > 1 or not (recipe := rows_of(weight.recipe, number, number + 1)):
+        recipe = rows_of(weight.recipe, number, number + 1)
+        if recipe is None:
             return []
         recipes.append(recipe if exact else without_needless_copies(recipe))
     return recipes

@@ -16,11 +16,12 @@ _ROW_TILES = (64, 16, 4, 1)
 
 
 class Partition:
-    """A block is one unit if it fits. Otherwise its modules are, or else slices of their rows.
+    """A model's units, in the order of its modules, and the pieces of weights in each.
 
-    The small tensors of a block that is cut up form its companion unit, since they are used
-    between the large ones. With `whole_matrices`, only tables for lookup are sliced. With
-    `routing`, each expert is a unit.
+    A block is one unit if it fits under the cap. Otherwise its modules are, or else slices of their
+    rows. The small tensors of a block that is cut up form its companion unit, since they are used
+    between the large ones. With `whole_matrices`, only embeddings that are merely looked up are
+    sliced. With `routing`, each expert is a unit.
     """
 
     def __init__(
@@ -29,65 +30,55 @@ class Partition:
         self.units: list[Unit] = []
         self.pieces: dict[WeightSpec, list[Piece]] = {}
         self.pieces_of_unit: dict[Unit, list[Piece]] = {}
-        self._cap, self._whole_matrices = cap, whole_matrices
-        self._run_once = tree.run_once
-        self._companion: Unit | None = None
         self.entries: dict[str, Piece] = {}  # For a block, a piece of the unit that it uses first.
         self.experts: dict[ExpertLayer, list[Unit]] = {}
+        self._cap = cap
+        self._whole_matrices = whole_matrices
+        self._run_once = tree.run_once
+        self._companion: Unit | None = None
         self._divide_outside_blocks(tree.dense_root if routing else tree.root, is_root=True)
         for layer in tree.expert_layers:
             if routing and layer.recipes:
                 self._add_experts(layer)
 
-    def _add_experts(self, layer: ExpertLayer) -> None:
-        for weight, recipes in layer.recipes.items():
-            self.pieces[weight] = [
-                Piece(recipe, rows=range(number, number + 1))
-                for number, recipe in enumerate(recipes)
-            ]
-        for number in range(layer.count):
-            pieces = [self.pieces[weight][number] for weight in layer.recipes]
-            self._add_unit(
-                f"{layer.name}[{number}]",
-                pieces,
-                Use.ROUTED,
-                picks=layer.picks,
-                choices=layer.count,
-            )
-        self.experts[layer] = self.units[-layer.count :]
-
     def _divide_outside_blocks(self, node: Node, *, is_root: bool = False) -> None:
-        family = [node, *node.descendants()]
-        has_table = any(weight.is_embedding for weight in node.weights())
-        if not (is_root or has_table or any(member.is_list for member in family)):
+        """Go down the tree to the blocks: members of a list, or modules that hold no list."""
+        has_list = any(member.is_list for member in (node, *node.descendants()))
+        has_embedding = any(weight.is_embedding for weight in node.weights())
+        if not (is_root or has_embedding or has_list):
             self._divide_block(node)
             return
         for weight in node.shared + [weight for weight in node.own if weight.is_embedding]:
             self._add_alone(weight)
         self._add_group(node.name, [weight for weight in node.own if not weight.is_embedding])
         for child in node.children:
-            large_table = any(w.is_embedding and w.size > self._cap for w in child.weights())
-            if node.is_list and not large_table and not any(w.is_embedding for w in child.own):
+            if node.is_list and not self._has_embedding_to_look_up(child):
                 self._divide_block(child)
             else:
                 self._divide_outside_blocks(child)
 
+    def _has_embedding_to_look_up(self, node: Node) -> bool:
+        """Whether it is an embedding, or holds one that is too large to come with its block."""
+        if any(weight.is_embedding for weight in node.own):
+            return True
+        return any(weight.is_embedding and weight.size > self._cap for weight in node.weights())
+
     def _divide_block(self, node: Node) -> None:
-        weights, first = list(node.weights()), len(self.units)
+        weights = list(node.weights())
+        first_unit = len(self.units)
         small = [weight for weight in weights if weight.recipe.meta.ndim < 2]
-        if not self._fits(weights) and self._fits(small):
-            self._add(f"{node.name} (small tensors)", small, is_companion=True)
-            self._companion = self.units[-1] if small else None
+        if small and self._fits(small) and not self._fits(weights):
+            self._add_whole(f"{node.name} (small tensors)", small, is_companion=True)
+            self._companion = self.units[-1]
         self._divide_module(node)
         if weights and (self._companion or self._fits(weights)):
-            self.entries[node.name] = self.pieces_of_unit[self.units[first]][0]
+            self.entries[node.name] = self.pieces_of_unit[self.units[first_unit]][0]
         self._companion = None
 
     def _divide_module(self, node: Node) -> None:
-        if self._fits(
-            weights := [weight for weight in node.weights() if weight not in self.pieces]
-        ):
-            self._add(node.name, weights)
+        weights = [weight for weight in node.weights() if weight not in self.pieces]
+        if self._fits(weights):
+            self._add_whole(node.name, weights)
             for member in (node, *node.descendants()):
                 self._add_group(member.name, member.shared)
             return
@@ -100,60 +91,81 @@ class Partition:
         return sum(weight.size for weight in weights) <= self._cap
 
     def _add_group(self, name: str, weights: list[WeightSpec]) -> None:
+        """Add them as one unit if they fit, and else one by one."""
         if len(weights) > 1 and self._fits(weights):
-            self._add(name, weights)
+            self._add_whole(name, weights)
             return
         for weight in weights:
             self._add_alone(weight)
 
     def _add_alone(self, weight: WeightSpec) -> None:
+        """Add a weight as one unit, or as a unit for each slice of its rows."""
         use = Use.LOOKUP if weight.only_looked_up else self._use_of(weight)
         must_stay_whole = self._whole_matrices and use is not Use.LOOKUP
         if self._fits([weight]) or not weight.has_rows or must_stay_whole:
-            self._add(weight.name, [weight], use, is_embedding=weight.is_embedding)
+            self._add_whole(weight.name, [weight], use, is_embedding=weight.is_embedding)
             return
+        self.pieces[weight] = []
+        for rows in self._row_ranges(weight):
+            recipe = rows_of(weight.recipe, rows.start, rows.stop)
+            assert recipe, f"the rows of {weight.name} are not all alike"
+            piece = Piece(recipe, rows=rows)
+            self.pieces[weight].append(piece)
+            name = f"{weight.name}[{rows.start}:{rows.stop}]"
+            self._add_unit(name, [piece], use, is_embedding=weight.is_embedding)
+
+    def _row_ranges(self, weight: WeightSpec) -> list[range]:
+        """As few slices as fit under the cap, of about equal size, each made of whole tiles."""
         count = len(weight.recipe.meta)
         granule = row_granule(weight.recipe)
-        most = max(granule, count * self._cap // weight.size)
-        tile = next(tile for tile in (math.lcm(n, granule) for n in _ROW_TILES) if tile <= most)
-        slices = -(-count // (most // tile * tile))
-        step = -(-count // (slices * tile)) * tile
-        self.pieces[weight] = []
-        for start in range(0, count, step):
-            rows = range(start, min(count, start + step))
-            if (recipe := rows_of(weight.recipe, rows.start, rows.stop)) is None:
-                raise AssertionError(f"the rows of {weight.name} are not all alike")
-            self.pieces[weight].append(piece := Piece(recipe, rows=rows))
-            self._add_unit(
-                f"{weight.name}[{rows.start}:{rows.stop}]",
-                [piece],
-                use,
-                is_embedding=weight.is_embedding,
-            )
+        most_rows = max(granule, count * self._cap // weight.size)
+        tiles = (math.lcm(rows, granule) for rows in _ROW_TILES)
+        tile = next(tile for tile in tiles if tile <= most_rows)
+        slices = math.ceil(count / (most_rows // tile * tile))
+        step = math.ceil(count / (slices * tile)) * tile
+        return [range(start, min(count, start + step)) for start in range(0, count, step)]
+
+    def _add_experts(self, layer: ExpertLayer) -> None:
+        for weight, recipes in layer.recipes.items():
+            self.pieces[weight] = [
+                Piece(recipe, rows=range(number, number + 1))
+                for number, recipe in enumerate(recipes)
+            ]
+        for number in range(layer.count):
+            pieces = [self.pieces[weight][number] for weight in layer.recipes]
+            name = f"{layer.name}[{number}]"
+            self._add_unit(name, pieces, Use.ROUTED, picks=layer.picks, choices=layer.count)
+        self.experts[layer] = self.units[-layer.count :]
 
     def _use_of(self, weight: WeightSpec) -> Use:
-        once = all(module in self._run_once for module, _ in weight.holders)
-        return Use.ONCE if once else Use.EVERY_PASS
+        runs_once = all(module in self._run_once for module, _ in weight.holders)
+        return Use.ONCE if runs_once else Use.EVERY_PASS
 
-    def _add(
+    def _add_whole(
         self, name: str, weights: list[WeightSpec], use: Use | None = None, **traits: bool
     ) -> None:
-        if weights:
-            pieces = [Piece(weight.recipe) for weight in weights]
-            self.pieces.update({w: [piece] for w, piece in zip(weights, pieces, strict=True)})
-            self._add_unit(name, pieces, use or self._use_of(weights[0]), **traits)
+        """Add one unit in which each weight is one piece."""
+        if not weights:
+            return
+        for weight in weights:
+            self.pieces[weight] = [Piece(weight.recipe)]
+        pieces = [self.pieces[weight][0] for weight in weights]
+        self._add_unit(name, pieces, use or self._use_of(weights[0]), **traits)
 
     def _add_unit(self, name: str, pieces: list[Piece], use: Use, **traits: Any) -> None:
-        scratch = sum(scratch_needed(n) for piece in pieces for n in allocations_of(piece.recipe))
-        converts = scratch and not any(is_quantized(piece.recipe) for piece in pieces)
+        recipes = [piece.recipe for piece in pieces]
+        scratch = sum(scratch_needed(size) for recipe in recipes for size in allocations_of(recipe))
+        converted_size = 0
+        if scratch and not any(map(is_quantized, recipes)):
+            converted_size = sum(recipe.meta.nbytes for recipe in recipes)
         unit = Unit(
             name,
-            [extent for piece in pieces for extent in extents_of(piece.recipe)],
+            [extent for recipe in recipes for extent in extents_of(recipe)],
             scratch=scratch,
-            converted_size=sum(piece.recipe.meta.nbytes for piece in pieces) if converts else 0,
+            converted_size=converted_size,
             companion=self._companion,
-            **traits,
             use=use,
+            **traits,
         )
         for piece in pieces:
             piece.unit = unit

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
 # Below this the scores are small, and watching every operation would cost more than it saves.
 _FEWEST_TOKENS = 128
@@ -23,7 +24,7 @@ _INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_em
 
 
 def fused_attention(device: torch.device, inputs: Mapping[str, Any]) -> AbstractContextManager[Any]:
-    """For a forward call with these inputs."""
+    """A context in which a forward call with these inputs gets a fused attention kernel."""
     if device.type != "cuda":
         return contextlib.nullcontext()
     given = [inputs[name] for name in _INPUTS if isinstance(inputs.get(name), Tensor)]
@@ -31,8 +32,8 @@ def fused_attention(device: torch.device, inputs: Mapping[str, Any]) -> Abstract
     return contextlib.nullcontext() if is_short else _FusedAttention()
 
 
-def keep_attention_fused(model: Any) -> None:
-    """For a model that is loaded whole, such as a draft."""
+def keep_attention_fused(model: PreTrainedModel) -> None:
+    """Do the same in each call of a model that is loaded whole, such as a draft."""
     forward, device = model.forward, model.device
 
     @functools.wraps(forward)
@@ -115,7 +116,7 @@ def _with_heads(states: Tensor, heads: int) -> Tensor:
 def _is_fused(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, is_causal: bool
 ) -> bool:
-    """torch is asked, since its rules change with the card and the release."""
+    """Ask torch whether a fused kernel takes these. Its rules change with card and release."""
     grouped = query.shape[1] != key.shape[1]
     params = cuda.SDPAParams(query, key, value, mask, 0.0, is_causal, grouped)
     return cuda.can_use_flash_attention(params) or cuda.can_use_efficient_attention(params)

@@ -14,20 +14,25 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from transformers import PreTrainedModel
 
 from layerfeed.common.nested import leaves, map_leaves
 from layerfeed.weights import compat
 from layerfeed.weights.recipes.graph import COPIES, aten, meta_like
 from layerfeed.weights.streamed import Streamed
 
-_TILE_ON_CPU, _TILE_ON_DEVICE = 1 << 20, 1 << 26
+_TILE_ON_CPU = 1 << 20
+_TILE_ON_DEVICE = 1 << 26
 _deferring = contextvars.ContextVar("deferring", default=False)
 _ITSELF = object()
 
 
 @dataclass
 class _Pending:
-    """`steps` are (op, args, kwargs). Any other than an elementwise one sets `value` instead."""
+    """Logits that are yet to be computed: the head's input, and the `steps` after the head.
+
+    Each step is an elementwise (op, args, kwargs). Any other operation needs the whole `value`.
+    """
 
     head: Any
     project: Callable[[Tensor], Tensor]
@@ -36,6 +41,8 @@ class _Pending:
     value: Tensor | None = None
 
     def finish(self, tile: Tensor, some: slice) -> Tensor:
+        """Run the steps on the head's output for `some` of the vocabulary."""
+
         def operand(value: Any) -> Any:
             if value is _ITSELF:
                 return tile
@@ -54,6 +61,8 @@ class _Pending:
 
 
 class _Deferred(Tensor):
+    """The stand-in for the logits."""
+
     pending: _Pending
 
     @staticmethod
@@ -72,7 +81,7 @@ class _Deferred(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         logits: _Deferred = leaves((args, kwargs), cls)[0]
-        pending, mutates = logits.pending, compat.writes_in_place(op)
+        pending = logits.pending
         if op in (aten.alias.default, aten.detach.default):
             return cls(pending, logits.shape, logits.dtype)
         if not logits._can_note(op, args, kwargs):
@@ -82,7 +91,7 @@ class _Deferred(Tensor):
             _ITSELF if arg is logits else map_leaves(arg, Tensor, Tensor.clone) for arg in args
         ]
         steps = [*pending.steps, (op, noted, kwargs)]
-        if mutates:
+        if compat.writes_in_place(op):
             pending.steps = steps
             return logits
         others = {key: value for key, value in kwargs.items() if key != "device"}
@@ -104,7 +113,8 @@ class _Deferred(Tensor):
         )
 
 
-def make_head_deferrable(model: Any) -> None:
+def make_head_deferrable(model: PreTrainedModel) -> None:
+    """Make the output head return a stand-in inside `deferred_head`."""
     head = model.get_output_embeddings()
     if isinstance(head, torch.nn.Module) and type(getattr(head, "out_features", None)) is int:
         vars(head)["forward"] = partial(_project, head, head.forward)
@@ -133,7 +143,7 @@ def deferred_head() -> Iterator[None]:
 
 
 def log_probabilities(logits: Tensor, targets: Tensor, most_at_once: int) -> Tensor:
-    """Of the `targets`, which have the shape of the logits without their last dimension."""
+    """The log-probability of each target. `targets` lacks the last dimension of the logits."""
     wanted = targets.flatten()
     totals = torch.full(wanted.shape, -torch.inf, device=wanted.device)
     chosen = torch.zeros_like(totals)
@@ -162,7 +172,7 @@ def _tiles(logits: Tensor, most: int) -> Iterator[tuple[slice, slice, Tensor]]:
 
 
 def _head_slices(pending: _Pending, every: slice) -> Iterator[tuple[slice, Callable[..., Tensor]]]:
-    """All tokens meet a slice while it is loaded, so that it is read once."""
+    """The head in slices. All tokens meet a slice while it is loaded, so it is read once."""
     head = pending.head
     weight = head.weight if type(head) is torch.nn.Linear else None
     if not (isinstance(weight, Streamed) and len(weight.state.pieces) > 1 and not weight.views):

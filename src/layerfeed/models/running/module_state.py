@@ -19,12 +19,12 @@ _Key = tuple[int, str]
 
 
 def _belongs_to_a_call(value: object) -> bool:
-    """A flag says what has been done to the model itself, such as rescaling or hooking it."""
+    """Flags and functions do not: they say what was done to the model, such as rescaling it."""
     return not (isinstance(value, bool) or callable(value))
 
 
 class ModuleState:
-    """Finds such attributes by comparing the modules before and after each turn."""
+    """Swaps those attributes between requests. It finds them by comparing before and after."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         own = [m for m in model.modules() if not type(m).__module__.startswith("torch.nn.")]
@@ -39,17 +39,18 @@ class ModuleState:
         self._of_cache = weakref.WeakKeyDictionary()
 
     def switch_to(self, request: Request, *, alone: bool) -> None:
-        """A call that starts alone finds the modules as the last one left them."""
+        """Put a request's attributes in place. One that starts alone finds the last one's."""
         if request.module_state is not None and request.module_state is self._owner:
             return
         self.save()
         if request.module_state is not None or not alone:
             self._restore(request.module_state or {})
-        self._owner = request.module_state = (
-            {} if request.module_state is None else request.module_state
-        )
+        if request.module_state is None:
+            request.module_state = {}
+        self._owner = request.module_state
 
     def save(self) -> None:
+        """Note what has changed as belonging to the request that ran."""
         changes = self._changes()
         if self._owner is None:  # The user made them.
             self._initial |= {key: self._get(key) for key in changes.keys() & self._initial.keys()}
@@ -59,7 +60,7 @@ class ModuleState:
         self._owner, self._last_owner = None, self._owner
 
     def continue_from(self, cache: object) -> None:
-        """A loop of plain forward calls is one sequence, known by its cache."""
+        """Restore what the last call with this cache left, since both are one sequence."""
         saved = self._of_cache.get(cache) if isinstance(cache, Cache) else None
         if saved and saved is not self._last_owner:
             self._restore(saved)
@@ -70,7 +71,8 @@ class ModuleState:
 
     def _changes(self) -> dict[_Key, Any]:
         """The former values of what has changed since it was last asked."""
-        values, former = self._all_values(), {}
+        values = self._all_values()
+        former = {}
         if len(values) == len(self._values) and all(map(is_, values, self._values)):
             return {}
         for number, (table, copy) in enumerate(zip(self._tables, self._copies, strict=True)):

@@ -14,36 +14,37 @@ log = logging.getLogger("layerfeed")
 
 
 def open_device(device: torch.device) -> Device | None:
-    """None for the CPU, which computes on host memory."""
+    """What copies weights to the device. None for the CPU, which computes on host memory."""
     if device.type == "cpu":
         return None
     return CudaDevice(device) if device.type == "cuda" else BlockingDevice(device)
 
 
 def choose_device(wanted: str | int | torch.device | None) -> torch.device:
+    """The device that a user's `device=` means, with its index."""
     if str(wanted).removeprefix("-").isdecimal():  # As in transformers' pipelines, -1 is the CPU.
         wanted = "cpu" if str(wanted) == "-1" else f"cuda:{wanted}"
     if wanted is None or wanted == "auto":
-        wanted = next((kind for kind in ("cuda", "xpu", "mps") if _count(kind)), "cpu")
+        wanted = _accelerator() or "cpu"
     try:
         device = torch.device(wanted)
     except (RuntimeError, TypeError):
         raise OptionError(f'device={wanted!r} is no device. Try "auto", "cpu" or "cuda".') from None
     if device.type == "cpu":
         return torch.device("cpu")
-    if (device.index or 0) >= (count := _count(device.type)):
+    count = torch.accelerator.device_count() if device.type == _accelerator() else 0
+    if (device.index or 0) >= count:
         raise OptionError(
             f"device={wanted!r}, but torch {torch.__version__} finds {count or 'no'} "
             f'{device.type.upper()} device(s) here. Pass device="auto" or "cpu".'
         )
-    return torch.empty(0, device=device).device  # With its index.
+    return torch.empty(0, device=device).device
 
 
-def _count(kind: str) -> int:
-    backend = getattr(torch, kind, None)
-    if not (hasattr(backend, "is_available") and hasattr(backend, "device_count")):
-        return 0
-    return int(backend.device_count()) if backend.is_available() else 0  # type: ignore[union-attr]
+def _accelerator() -> str | None:
+    """The type of the accelerator that is present. A build of torch drives one type at most."""
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return device.type if device else None
 
 
 @functools.cache

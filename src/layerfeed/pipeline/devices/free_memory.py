@@ -8,7 +8,8 @@ import psutil
 import torch
 
 # The rest is left for activations, the KV cache and the user's own program.
-_SHARE, _RESERVE = 0.75, 512 << 20
+_SHARE = 0.75
+_RESERVE = 512 << 20
 _UNIFIED_RING = 1 << 30
 # The files of cgroup v2 and v1: the limit, the usage, and the part of that which can be reclaimed.
 _CGROUP_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file"))
@@ -27,7 +28,7 @@ def auto_budgets(device: torch.device, host: int | None, on_device: int | None) 
     """The host's and the device's budgets, given the sizes that the user chose, if any."""
     automatic = auto_host_budget()
     if not shares_host_memory(device):
-        can_tell = hasattr(getattr(torch, device.type), "mem_get_info")
+        can_tell = hasattr(torch.get_device_module(device), "mem_get_info")
         return automatic, _leave_room(free_bytes(device)) if can_tell else 0
     # A weight that the device keeps needs no copy in a pass, so the host gets little but a ring.
     if on_device is None:
@@ -41,8 +42,8 @@ def shares_host_memory(device: torch.device) -> bool:
 
 
 def free_bytes(device: torch.device) -> int:
-    """The host's, for a device that cannot tell."""
-    backend = getattr(torch, device.type)
+    """The memory that is free on a device. For one that cannot tell, it is the host's."""
+    backend = torch.get_device_module(device)
     if hasattr(backend, "mem_get_info"):
         unused = backend.memory_reserved(device) - backend.memory_allocated(device)
         return int(backend.mem_get_info(device)[0] + unused)

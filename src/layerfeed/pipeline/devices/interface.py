@@ -70,13 +70,13 @@ class Device(Protocol):
 def as_current(device: torch.device) -> AbstractContextManager[object]:
     """Make it this thread's current device, where pinning and Triton's kernels take place."""
     if device.type in ("cuda", "xpu"):
-        return getattr(torch, device.type).device(device)  # type: ignore[no-any-return]
+        return torch.get_device_module(device).device(device)  # type: ignore[no-any-return]
     return contextlib.nullcontext()
 
 
 def synchronize(device: torch.device) -> None:
     """Wait for all the work that is queued on it."""
-    if device.type == "mps":  # There is only one.
+    if device.type == "mps":  # torch 2.6's `accelerator.synchronize` passes it over.
         torch.mps.synchronize()
-    else:
-        getattr(torch, device.type).synchronize(device)
+    elif device.type != "cpu":
+        torch.accelerator.synchronize(device)

@@ -23,8 +23,9 @@ _PATTERN_BYTES, _PATTERN_OFFSET = 256 << 10, 8
 
 
 class DeviceQueue:
-    """Needs no thread: the compute thread queues copies ahead, and events keep them in order.
+    """Copies units from the host queue to the device, ahead of the computing.
 
+    It needs no thread: the compute thread queues the copies, and events keep them in order.
     Three waits make it safe. A copy waits for the last kernel that read its target. A kernel
     waits for the copy of its unit. Host memory is refilled only once its copy has ended.
     """
@@ -32,14 +33,17 @@ class DeviceQueue:
     def __init__(
         self, host: HostQueue, device: Device, tier: Tier, timeline: Timeline, largest_unit: int
     ) -> None:
-        self._host, self._device, self._timeline = host, device, timeline
+        self._host = host
+        self._device = device
+        self._timeline = timeline
         ring_size = min(tier.ring, max(device.largest_block, largest_unit))
-        ring_size -= ring_size % DEVICE_ALIGNMENT  # The homes follow it.
+        ring_size -= ring_size % DEVICE_ALIGNMENT  # The resident units follow it.
         self._ring = Ring(ring_size, lambda unit: unit.device_layout, self._vacate)
         self._resident: dict[Unit, range] = {}
         end = ring_size
         for unit in tier.resident:
-            self._resident[unit] = range(end, end := end + unit.device_layout.size)
+            self._resident[unit] = range(end, end + unit.device_layout.size)
+            end += unit.device_layout.size
         self._experts = ExpertCache(tier, self._resident, self._vacate, start=end)
         self._memory = DeviceMemory(
             device, [range(ring_size), *self._resident.values(), *self._experts.slots()]
@@ -54,12 +58,12 @@ class DeviceQueue:
 
     def copies_are_right(self) -> bool:
         """Before any unit is read, send random bytes the way that units will go, and compare."""
-        ring, homes = self._host.ring_memory, self._host.resident_memory
+        ring, resident = self._host.ring_memory, self._host.resident_memory
         # Every streamed byte crosses the ring, so it has first call on what can be pinned.
         ring.pin(range(len(ring.tensor)))
         try:
             # Twice, since a stale page or cache would still hold the pattern before.
-            return all(map(self._delivers_a_pattern, (ring, ring, homes, homes)))
+            return all(map(self._delivers_a_pattern, (ring, ring, resident, resident)))
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:  # The driver refuses such a copy.
@@ -70,7 +74,8 @@ class DeviceQueue:
         upcoming = list(islice(upcoming, _HORIZON))
         window = self._trim(chain([unit], upcoming), used)
         if unit not in self._arrivals:
-            if not (source := self._host.get_if_ready(unit)):
+            source = self._host.get_if_ready(unit)
+            if source is None:
                 self._collect_copies(wait=True)  # The read may need their room.
                 source = self._host.get(unit, self._not_here(upcoming), self._take_left())
             if unit not in self._resident:
@@ -88,7 +93,8 @@ class DeviceQueue:
         self._collect_copies(wait=True)  # The host may give their slots to others.
         self._experts.offer(picked, likely, self._ring.placed)
         self._host.expect(
-            *([u for u in units if u not in self._resident] for units in (picked, likely))
+            picked=[unit for unit in picked if unit not in self._resident],
+            likely=[unit for unit in likely if unit not in self._resident],
         )
 
     def unfilled_host_bytes(self) -> int:
@@ -101,7 +107,9 @@ class DeviceQueue:
             unit: self._arrivals[unit] for unit in self._resident.keys() & self._arrivals
         }
         self._ring.placed.clear()
-        self._freed, self._leaving_host, self._left_host = [], {}, []
+        self._freed.clear()
+        self._leaving_host.clear()
+        self._left_host.clear()
 
     def close(self) -> None:
         try:
@@ -113,7 +121,8 @@ class DeviceQueue:
     def _delivers_a_pattern(self, memory: HostMemory) -> bool:
         source = memory.tensor[_PATTERN_OFFSET:][:_PATTERN_BYTES]
         target = self._memory.blocks[0][: len(source)]
-        if not (size := len(target)):
+        size = len(target)
+        if not size:
             return True
         memory.pin(range(_PATTERN_OFFSET, _PATTERN_OFFSET + size))
         memory.buffer[_PATTERN_OFFSET:][:size] = pattern = os.urandom(size)
@@ -128,6 +137,7 @@ class DeviceQueue:
         return window
 
     def _top_up(self, window: list[Unit], upcoming: list[Unit]) -> None:
+        """Send the units that have been read and have room here, and let the host read on."""
         for unit in self._not_here(window):
             source = self._host.get_if_ready(unit)
             if not source or not (unit in self._resident or self._ring.place(unit)):
@@ -138,21 +148,20 @@ class DeviceQueue:
 
     def _send(self, unit: Unit, source: Loaded) -> None:
         span = self._find(unit)
+        elsewhere = []
         for freed, event in self._freed:
             if freed.start < span.stop and span.start < freed.stop:
-                self._device.copy_waits_for(event)
-        # The copy stream is in order, so what it has waited for once is settled.
-        self._freed = [
-            (freed, event)
-            for freed, event in self._freed
-            if not (freed.start < span.stop and span.start < freed.stop)
-        ]
+                self._device.copy_waits_for(event)  # Once will do: the copy stream is in order.
+            else:
+                elsewhere.append((freed, event))
+        self._freed = elsewhere
         target = Loaded(self._memory[span], unit.device_layout)
         copies = [(target.bytes_of(extent), source.bytes_of(extent)) for extent in unit.extents]
         self._sent_at[unit] = time.perf_counter()
         self._arrivals[unit] = self._leaving_host[unit] = self._device.copy(copies)
 
     def _collect_copies(self, *, wait: bool) -> None:
+        """Note the copies that have ended, whose host memory may be used again."""
         for unit, event in list(self._leaving_host.items()):
             if wait:
                 self._device.host_waits_for(event)

@@ -9,7 +9,7 @@ from layerfeed.pipeline.units import Loaded, Unit
 
 
 class ExpertQueue:
-    """Lends one expert at a time."""
+    """Lends one expert at a time, and reads ahead those that the router has picked."""
 
     def __init__(self, queue: HostQueue | DeviceQueue, *, read_ahead: bool) -> None:
         self._queue, self._read_ahead = queue, read_ahead

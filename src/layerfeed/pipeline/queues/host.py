@@ -10,11 +10,12 @@ from layerfeed.pipeline.queues.ring import Ring
 from layerfeed.pipeline.reader import Read, Reader
 from layerfeed.pipeline.units import Loaded, Unit
 
+# Resident units need no room in the ring, so this bounds how far ahead they are read.
 READ_AHEAD_OF_RESIDENT = 512 << 20
 
 
 class HostQueue:
-    """A ring that units pass through, and a home for each kept unit.
+    """A ring that units pass through, and a place beside it for each resident unit.
 
     It is driven by the compute thread, so nothing is read unless the model has moved on. With a
     `pinner`, memory is pinned just before it is first filled.
@@ -26,7 +27,8 @@ class HostQueue:
         self._resident: dict[Unit, range] = {}
         end = 0
         for unit in sorted(tier.resident, key=lambda unit: -unit.host_layout.alignment):
-            self._resident[unit] = range(end, end := end + unit.host_layout.size)
+            self._resident[unit] = range(end, end + unit.host_layout.size)
+            end += unit.host_layout.size
         self._experts = ExpertCache(tier, self._resident, self._vacate, start=end)
         self.ring_memory = HostMemory(tier.ring, pinner)
         self.resident_memory = HostMemory(self._experts.end, pinner)
@@ -36,13 +38,14 @@ class HostQueue:
     def get(self, unit: Unit, upcoming: Iterable[Unit], used: Iterable[Unit]) -> Loaded:
         """Wait for a unit. The `used` ones may be overwritten from now on."""
         window = self._trim([unit], upcoming, used)
-        if (read := self._reads.get(unit)) and read.error:  # The fault may have passed since.
-            self._reader.cancel(read)
-            self._start(unit)
-        elif not read:
+        read = self._reads.get(unit)
+        if read is None:  # It was not forecast.
             if unit not in self._resident:
                 self._ring.force(unit, window)
             self._start(unit, urgent=bool(self._reads))
+        elif read.error:  # The fault may have passed since.
+            self._reader.cancel(read)
+            self._start(unit)
         self._fill(window)
         self._reader.wait(self._reads[unit])
         return self._loaded(unit)
@@ -50,13 +53,13 @@ class HostQueue:
     def read_ahead(
         self, upcoming: Iterable[Unit], used: Iterable[Unit], held: Iterable[Unit] = ()
     ) -> None:
-        """The `held` units stay where they are."""
+        """Start reading as many `upcoming` units as fit. The `held` ones stay where they are."""
         self._fill(
             self._trim([unit for unit in held if unit not in self._resident], upcoming, used)
         )
 
     def expect(self, picked: Sequence[Unit], likely: Sequence[Unit]) -> None:
-        """A router has picked. Without others that are `likely`, computing waits for these."""
+        """Note the experts that a router has picked. With none `likely` too, they are urgent."""
         self._urgent = not likely
         self._experts.offer(picked, likely, self._ring.placed)
 
@@ -65,7 +68,7 @@ class HostQueue:
         return self._loaded(unit) if read and read.done.is_set() and not read.error else None
 
     def unfilled_host_bytes(self) -> int:
-        """The bytes of the homes that have yet to be read into, and so take no RAM for now."""
+        """The bytes for resident units that have yet to be read, and so take no RAM for now."""
         filled = sum(len(span) for unit, span in self._resident.items() if unit in self._reads)
         return self._experts.end - filled
 
@@ -74,7 +77,7 @@ class HostQueue:
             self.ring_memory.give_back_pages()
 
     def reset(self) -> None:
-        """Forget all but the kept units that have arrived."""
+        """Forget all but the resident units that have arrived."""
         self._reader.cancel_all()
         self._reads = {
             unit: read
@@ -91,6 +94,8 @@ class HostQueue:
     def _trim(
         self, first: list[Unit], upcoming: Iterable[Unit], used: Iterable[Unit]
     ) -> list[Unit]:
+        """The next units that fit together. What lies in the ring and is not among them may go."""
+
         def needed() -> Iterable[Unit]:
             yield from first
             for unit in upcoming:

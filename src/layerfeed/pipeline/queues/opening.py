@@ -20,7 +20,7 @@ Queue = HostQueue | DeviceQueue
 
 
 class Queues(NamedTuple):
-    """`device` is the one that they copy with, which may not be the one that was asked for."""
+    """A model's queues, and the device that they copy with, which may be a blocking stand-in."""
 
     dense: Queue
     experts: Queue | None
@@ -39,12 +39,14 @@ def open_queues(
     device: Device | None,
     timeline: Timeline,
 ) -> Queues:
-    """If the copy stream fails its check, they use blocking copies."""
+    """Take the queues' memory. If the copy stream fails its check, use blocking copies."""
     if queues := _open_and_check(reader, units, allocation, device, timeline):
         return queues
     assert device
     blocking = BlockingDevice(device.torch_device)
-    if device.pinner and (queues := _open_and_check(reader, units, allocation, blocking, timeline)):
+    if device.pinner:  # Otherwise its copies were blocking already.
+        queues = _open_and_check(reader, units, allocation, blocking, timeline)
+    if queues:
         log.warning(
             "A test pattern did not reach %s intact through pinned memory and a copy stream, so "
             "blocking copies are used. They passed the same test, but are slower and do not "
@@ -65,7 +67,7 @@ def _open_and_check(
     device: Device | None,
     timeline: Timeline,
 ) -> Queues | None:
-    """None if the check fails. Then, or after an error, nothing stays allocated or pinned."""
+    """Open the queues and test them. If that fails, nothing stays allocated or pinned."""
 
     def open_queue(members: Sequence[Unit], host: Tier, on_device: Tier | None) -> Queue:
         queue: Queue = HostQueue(reader, host, device.pinner if device else None)
@@ -78,7 +80,8 @@ def _open_and_check(
 
     dense, experts = split_experts(units)
     with contextlib.ExitStack() as on_failure:
-        dense_queue, expert_queue = open_queue(dense, allocation.host, allocation.device), None
+        dense_queue = open_queue(dense, allocation.host, allocation.device)
+        expert_queue = None
         if experts:
             expert_queue = open_queue(experts, allocation.host_experts, allocation.device_experts)
         for queue in (dense_queue, expert_queue):

@@ -23,18 +23,21 @@ class Ring:
     ) -> None:
         self.capacity = capacity
         self.placed: dict[Unit, range] = {}
-        self._layout_of, self._vacate = layout_of, vacate
+        self._layout_of = layout_of
+        self._vacate = vacate
         self._unwanted_steps: dict[Unit, int] = {}
         self._cursor = 0
 
     def place(self, unit: Unit) -> bool:
+        """Give a unit the next gap that is large enough. Return whether there is one."""
         size, alignment, _ = self._layout_of(unit)
         taken = sorted((span.start, span.stop) for span in self.placed.values())
         starts = [round_up(stop, alignment) for _, stop in [(0, 0), *taken]]
         stops = [start for start, _ in taken] + [self.capacity]
         gaps = list(zip(starts, stops, strict=True))
         cursor = round_up(self._cursor, alignment)
-        for start, stop in [(max(start, cursor), stop) for start, stop in gaps] + gaps:
+        gaps_after_cursor = [(max(start, cursor), stop) for start, stop in gaps]
+        for start, stop in gaps_after_cursor + gaps:
             if start + size <= stop:
                 self.placed[unit] = range(start, start + size)
                 self._cursor = start + size
@@ -55,12 +58,14 @@ class Ring:
             self._cursor = 0
 
     def evict_unwanted(self, wanted: Iterable[Unit], used: Iterable[Unit]) -> None:
-        """Those that have been `used` go at once."""
-        wanted, used = set(wanted), set(used)
+        """Evict what has not been `wanted` for a few steps, or at once if it has been `used`."""
+        wanted = set(wanted)
+        used = set(used)
         for unit in list(self.placed):
             steps = 0 if unit in wanted else self._unwanted_steps.get(unit, 0) + 1
             self._unwanted_steps[unit] = steps
-            if steps > (0 if unit in used else _STEPS_OF_GRACE):
+            grace = 0 if unit in used else _STEPS_OF_GRACE
+            if steps > grace:
                 self.evict(unit)
 
     def window(
@@ -68,7 +73,7 @@ class Ring:
     ) -> list[Unit]:
         """The first units that fit together.
 
-        Those with a home elsewhere need no room here, but are taken up to `reach` bytes only.
+        Resident units need no room here, but are taken up to `reach` bytes only.
         """
         window: dict[Unit, None] = {}
         room = self.capacity

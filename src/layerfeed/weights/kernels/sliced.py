@@ -12,10 +12,13 @@ Slices = Iterable[tuple[slice, Tensor]]
 Bias = Tensor | None
 Dtype = torch.dtype | None  # Of the result, if it is not that of the operands.
 _MATMULS = (torch.matmul, torch.linalg.matmul, Tensor.matmul, Tensor.__matmul__)
-_MMS, _ADDMMS = (torch.mm, Tensor.mm), (torch.addmm, Tensor.addmm)
+_MMS = (torch.mm, Tensor.mm)
+_ADDMMS = (torch.addmm, Tensor.addmm)
 
 
 class Product(NamedTuple):
+    """A product of W and `other`. Call `multiply(other, slices, rows of W, bias, dtype)`."""
+
     multiply: Callable[[Tensor, Slices, int, Bias, Dtype], Tensor]
     other: Tensor
     bias: Tensor | None = None
@@ -24,7 +27,7 @@ class Product(NamedTuple):
 def find_product(
     op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], matrix: Tensor, *, transposed: bool
 ) -> Product | None:
-    """`matrix` is W, or its transpose."""
+    """Recognise an operation as a product with `matrix`, which is W or its transpose."""
     position = next((number for number, arg in enumerate(args) if arg is matrix), None)
     if op is functional.linear and position == 1:
         bias = args[2] if len(args) > 2 else kwargs.get("bias")
@@ -67,7 +70,7 @@ def _w_times(x: Tensor, slices: Slices, rows: int, _: Bias, dtype: Dtype) -> Ten
 
 
 def _times_w(x: Tensor, slices: Slices, rows: int, bias: Bias, dtype: Dtype) -> Tensor:
-    """Each slice adds to all of the result, so the sum is kept in float32 or better."""
+    """x @ W. Each slice adds to all of the result, so the sum is kept in float32 or better."""
     if x.shape[-1] != rows:
         raise RuntimeError(f"a tensor of shape {tuple(x.shape)} cannot multiply {rows} rows")
     total: Any = 0 if bias is None else bias
@@ -79,6 +82,7 @@ def _times_w(x: Tensor, slices: Slices, rows: int, bias: Bias, dtype: Dtype) -> 
 
 
 def join(parts: Slices, rows: int, dtype: Dtype, *, dim: int) -> Tensor:
+    """Put the results for the slices side by side along `dim`, holding one at a time."""
     result = None
     for some, part in parts:
         if result is None:

@@ -13,12 +13,15 @@ from layerfeed.weights.kernels.sliced import Slices
 HALF = (torch.bfloat16, torch.float16)
 LARGEST_TILE = 8 << 20
 _TOKENS_TIMED = (4, 8, 16, 32, 64, 128)
-_FEWEST_WEIGHTS, _ROUNDS = 1 << 16, 6
+_FEWEST_WEIGHTS = 1 << 16
+_ROUNDS = 6
 _CLEAR_GAIN = 1.25
 _MOST_ROWS = 256  # A small tile is still in the cache when it is multiplied.
 
 
 class Upcaster:
+    """Copies a few rows of a 16-bit matrix at a time into one float32 buffer."""
+
     def __init__(self, memory: Tensor, dtypes: Iterable[torch.dtype]) -> None:
         self._memory = memory[: len(memory) // 4 * 4].view(torch.float32)
         # Now, since the reader's threads can make a product seem ten times as slow.
@@ -27,7 +30,7 @@ class Upcaster:
                 _is_faster(dtype, tokens)
 
     def pays(self, x: object, weight: Tensor) -> bool:
-        """`weight` may be a meta tensor."""
+        """Whether this product is faster in float32. `weight` may be a meta tensor."""
         if not (isinstance(x, Tensor) and x.ndim and x.dtype == weight.dtype and x.dtype in HALF):
             return False
         tokens = x.numel() // max(1, x.shape[-1])
@@ -39,10 +42,11 @@ class Upcaster:
         return not torch.is_autocast_enabled("cpu") and _is_faster(x.dtype, timed)
 
     def tiles(self, slices: Slices) -> Iterator[tuple[slice, Tensor]]:
-        """Each tile overwrites the one before."""
+        """The rows of the slices in float32. Each tile overwrites the one before."""
         for some, value in slices:
             step = min(len(self._memory) // value.shape[1], _MOST_ROWS)
-            step -= step % 64 if step > 64 else 0
+            if step > 64:
+                step -= step % 64
             for start in range(0, len(value), step):
                 part = value[start : start + step]
                 rows = slice(some.start + start, some.start + start + len(part))
@@ -51,7 +55,7 @@ class Upcaster:
 
 @functools.cache
 def _is_faster(dtype: torch.dtype, tokens: int) -> bool:
-    """It is measured, since the CPU's name does not tell which kernels torch has for it."""
+    """Time both ways, since a CPU's name does not tell which kernels torch has for it."""
     weight, x = torch.ones(1024, 1024, dtype=dtype), torch.ones(tokens, 1024, dtype=dtype)
     tile = torch.empty(weight.shape, dtype=torch.float32)
     native = Timer(lambda: functional.linear(x, weight))

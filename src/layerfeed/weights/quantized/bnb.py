@@ -49,7 +49,8 @@ def _read_4bit(builder: QuantizedBuilder, bnb: Any) -> None:
     keys = [name for name in builder.recipes if ".quant_state.bitsandbytes__" in name]
     compute_dtype = getattr(torch, builder.scheme.get("bnb_4bit_compute_dtype") or "float32")
     for key, text in zip(keys, builder.read_now([builder.take(key) for key in keys]), strict=True):
-        name, state = key.partition(".quant_state.")[0], json.loads(text.numpy().tobytes())
+        name = key.partition(".quant_state.")[0]
+        state = json.loads(text.numpy().tobytes())
         shape, block = state["shape"], state["blocksize"]
         if state["quant_type"] not in ("nf4", "fp4") or block not in _BLOCK_SIZES:
             raise builder.refuse(f"the type {state['quant_type']} in blocks of {block}")
@@ -70,7 +71,7 @@ def _read_4bit(builder: QuantizedBuilder, bnb: Any) -> None:
             parts["nested_quant_map"] = builder.take(f"{name}.nested_quant_map", [256])
             shares["nested_absmax"] = Fraction(row, block)
         kernels = _FourBit(bnb, state, compute_dtype)
-        # On a CPU its product expands the whole matrix, often to float32, outside the budget.
+        # On a CPU its product dequantizes the whole matrix, often to float32, outside the budget.
         codec = Codec(kernels.dequantize, kernels.linear if builder.exact else None)
         builder.put(name, builder.matrix(codec, shape, parts, shares))
 
@@ -82,6 +83,7 @@ def _read_8bit(builder: QuantizedBuilder, bnb: Any) -> None:
     threshold = float(builder.scheme.get("llm_int8_threshold", 6.0))
     codec = Codec(partial(_dequantize_8bit, bnb), partial(_linear_8bit, bnb, threshold))
     for stem in builder.stems(".SCB"):
+        logging.getLogger(bnb.matmul.__module__).addFilter(_is_news)  # It is added once.
         weight = builder.take(f"{stem}.weight")
         if weight.meta.dtype != torch.int8:
             raise builder.refuse(f"scales for the {weight.meta.dtype} tensor {stem}.weight")
@@ -97,18 +99,15 @@ def _dequantize_8bit(bnb: Any, parts: Parts, _: torch.Size) -> Any:
 def _linear_8bit(
     bnb: Any, threshold: float, x: torch.Tensor, parts: Parts, _: torch.Size, bias: Any
 ) -> Any:
-    """LLM.int8 quantizes the activations too, so an expanded weight would give other numbers."""
+    """LLM.int8's own product. It quantizes the activations too, so no other gives its numbers."""
     state = bnb.MatmulLtState(CB=parts["weight"], SCB=parts["scale"])
-    state.threshold, state.is_training, state.has_fp16_weights = threshold, False, False
-    logger = logging.getLogger("bitsandbytes.autograd._functions")
-    logger.addFilter(_is_news)
-    try:
-        product = bnb.matmul(x.reshape(-1, x.shape[-1]), parts["weight"], state=state, bias=bias)
-    finally:
-        logger.removeFilter(_is_news)
+    state.threshold = threshold
+    state.is_training = False
+    state.has_fp16_weights = False
+    product = bnb.matmul(x.reshape(-1, x.shape[-1]), parts["weight"], state=state, bias=bias)
     return product.reshape(*x.shape[:-1], -1)
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """It would say for every slice of every layer that it casts its input to float16."""
+    """Drop the notice of a cast to float16, which would come for every slice of every layer."""
     return "inputs will be cast" not in str(record.msg)

@@ -9,14 +9,18 @@ import torch
 
 from layerfeed.common.errors import CheckpointError, UnsupportedError
 from layerfeed.weights.recipes.graph import Codec, Quantized, Recipe, Step, aten, view_of
-from layerfeed.weights.recipes.rows import call
+from layerfeed.weights.recipes.rows import op_on
 
 ONE = Fraction(1)
 
 
 @dataclass
 class QuantizedBuilder:
-    """`dtype` is the one to compute in. `absent` maps tensors to shards that are missing."""
+    """A format's reader takes the stored parts out of `recipes`, and puts whole weights in.
+
+    `scheme` is the quantization config, and `dtype` the one to compute in. `absent` maps tensors to
+    shards that are missing. `expanded` has the names of the weights that were put in.
+    """
 
     recipes: dict[str, Recipe]
     scheme: dict[str, Any]
@@ -27,9 +31,10 @@ class QuantizedBuilder:
     expanded: set[str] = field(default_factory=set)
 
     def stems(self, ending: str) -> list[str]:
+        """The names that have this ending, without it."""
         return [name.removesuffix(ending) for name in self.recipes if name.endswith(ending)]
 
-    def names(self, name: str) -> bool:
+    def has(self, name: str) -> bool:
         """Whether the checkpoint has this tensor, or should."""
         return name in self.recipes or name in self.absent
 
@@ -72,13 +77,13 @@ class QuantizedBuilder:
 
 
 def each_matrix(convert: Callable[..., Recipe], weight: Recipe, scale: Recipe) -> Recipe:
-    """For a fused tensor of experts, whose parts all have one entry for each expert."""
+    """Convert each expert of a fused tensor, whose parts have one entry for each expert."""
     count = len(weight.meta)
     if scale.meta.shape[:1] != (count,):
         raise ValueError(f"{count} experts have scales of the shape {list(scale.meta.shape)}")
     steps = [Step(aten.select.int, (0, number), {}) for number in range(count)]
     matrices = [convert(view_of(weight, step), view_of(scale, step)) for step in steps]
-    return call(matrices, Step(aten.stack.default, (), {}))
+    return op_on(matrices, Step(aten.stack.default, (), {}))
 
 
 def ceil_div(count: int, step: int) -> int:

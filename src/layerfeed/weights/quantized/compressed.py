@@ -10,9 +10,10 @@ import torch
 from torch.nn import functional
 
 from layerfeed.common.extras import import_extra
+from layerfeed.common.hooks import Hook
 from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, ceil_div
 from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step, aten
-from layerfeed.weights.recipes.rows import call
+from layerfeed.weights.recipes.rows import op_on
 
 _PACKED = "pack-quantized"
 _FORMATS = (_PACKED, "int-quantized", "float-quantized", "naive-quantized")
@@ -20,6 +21,9 @@ _FORMATS = (_PACKED, "int-quantized", "float-quantized", "naive-quantized")
 
 # Older tools wrote "frozen" beside packed tensors, so the tensors decide.
 _STATUSES = ("compressed", "frozen")
+FORWARD_QUANTIZE = Hook(
+    "compressed-tensors", "lifecycle.forward.forward_quantize", "Quantizing the activations"
+)
 
 
 def _module(name: str) -> Any:
@@ -44,7 +48,7 @@ class _Kernels:
         return self.compressor.decompress(state, scheme)["weight"]
 
     def linear(self, x: torch.Tensor, parts: Parts, shape: torch.Size, bias: Any) -> torch.Tensor:
-        """The activations are rounded as the scheme says, as they are in transformers."""
+        """The product with activations that are rounded as the scheme says, as in transformers."""
         holder = SimpleNamespace(**parts, quantization_status=self.status)
         x = self.quantize_activations(holder, x, "input", self.scheme.input_activations)
         return functional.linear(x, self.dequantize(parts, shape).to(x.dtype), bias)
@@ -57,7 +61,8 @@ def read(builder: QuantizedBuilder) -> None:
     shapes = dict(zip(keys, builder.read_now([builder.take(key) for key in keys]), strict=True))
     with torch.device("meta"):
         kinds = [torch.nn.Linear(1, 1), torch.nn.Embedding(1, 1)]
-    match, kernels_of = _module("utils").match_targets, {}
+    match = _module("utils").match_targets
+    kernels_of = {}
     for stem in builder.stems(".weight_scale"):
         likely = kinds[::-1] if "embed" in stem.rpartition(".")[2] else kinds
         targets = [target for kind in likely for target in match(stem, kind, schemes)]
@@ -89,14 +94,18 @@ def _parse(builder: QuantizedBuilder) -> Any:
 
 def _find_kernels(builder: QuantizedBuilder, scheme: Any, config: Any) -> _Kernels:
     layout = scheme.format or config.format
-    if (layout := getattr(layout, "value", layout)) not in _FORMATS:
+    layout = getattr(layout, "value", layout)
+    if layout not in _FORMATS:
         raise builder.refuse(f"the format {layout}")
     if scheme.output_activations:
         raise builder.refuse("quantized outputs")
+    quantize_activations = None
+    if scheme.input_activations:
+        quantize_activations = FORWARD_QUANTIZE.require(_module("quantization"))
     return _Kernels(
         scheme,
         _module("compressors").BaseCompressor.get_value_from_registry(layout),
-        _module("quantization.lifecycle.forward").forward_quantize,
+        quantize_activations,
         _module("quantization").QuantizationStatus.COMPRESSED,
     )
 
@@ -109,15 +118,14 @@ def _matrix(
 
     def take(name: str, *shapes: Any) -> None:
         parts[name] = builder.take(f"{stem}.{name}", *shapes)
-        if (
-            name.endswith("_scale") and parts[name].meta.dtype != builder.dtype
-        ):  # As transformers does.
+        # transformers casts the scales to the model's dtype.
+        if name.endswith("_scale") and parts[name].meta.dtype != builder.dtype:
             parts[name] = call(
                 parts[name], Step(aten._to_copy.default, (), {"dtype": builder.dtype})
             )
 
     per_word = Fraction(about.num_bits, 32) if logical is not None else ONE
-    if logical is None and builder.names(f"{stem}.weight_packed"):
+    if logical is None and builder.has(f"{stem}.weight_packed"):
         take("weight_shape")
     if logical is None:
         take("weight")
@@ -130,10 +138,11 @@ def _matrix(
     shares = dict.fromkeys(parts, ONE)
 
     strategy = getattr(about.strategy, "value", about.strategy)
-    blocks = {"channel": (1, columns), "group": (1, about.group_size)}
+    row_blocks = {"channel": (1, columns), "group": (1, about.group_size)}
+    block = about.block_structure if strategy == "block" else row_blocks.get(strategy)
     if strategy == "tensor":
         grids: list[tuple[int, ...]] = [(1,), ()]
-    elif block := (blocks | {"block": about.block_structure}).get(strategy):
+    elif block:
         grids = [(ceil_div(rows, block[0]), ceil_div(columns, block[1]))]
         shares["weight_scale"] = Fraction(1, block[0])
     else:
@@ -141,18 +150,19 @@ def _matrix(
     take("weight_scale", *grids)
     if about.symmetric:
         builder.recipes.pop(f"{stem}.weight_zero_point", None)
-    elif strategy in blocks:
+    elif strategy in row_blocks:
         height = ceil_div(rows * per_word.numerator, per_word.denominator)
         take("weight_zero_point", (height, grids[0][1]))
         shares["weight_zero_point"] = per_word
     else:
         take("weight_zero_point", *grids)
-        shares |= {"weight_zero_point": shares["weight_scale"]} if strategy == "block" else {}
-    if builder.names(f"{stem}.weight_g_idx"):
+        if strategy == "block":
+            shares["weight_zero_point"] = shares["weight_scale"]
+    if builder.has(f"{stem}.weight_g_idx"):
         take("weight_g_idx", (columns,))
     if inputs and inputs.dynamic is not True:
         take("input_scale")
-        if not inputs.symmetric or builder.names(f"{stem}.input_zero_point"):
+        if not inputs.symmetric or builder.has(f"{stem}.input_zero_point"):
             take("input_zero_point")
     codec = Codec(kernels.dequantize, kernels.linear if inputs else None)
     return builder.matrix(codec, (rows, columns), parts, shares)

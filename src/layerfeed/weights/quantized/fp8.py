@@ -1,4 +1,4 @@
-"""Small floats with a scale for each block: FP8, and MXFP4."""
+"""FP8 weights, with a scale for each block, each row or the whole matrix."""
 
 from fractions import Fraction
 from functools import partial
@@ -16,7 +16,7 @@ def read_fp8(builder: QuantizedBuilder) -> None:
     for name, weight in list(builder.recipes.items()):
         stem = name.removesuffix("weight")
         scales = [f"{name}_scale_inv", f"{name}_scale", f"{stem}scale", f"{stem}qscale_weight"]
-        key = next(filter(builder.names, scales), None)
+        key = next(filter(builder.has, scales), None)
         if key is None or weight.meta.ndim not in (2, 3):
             continue
         if weight.meta.itemsize > 1:
@@ -44,7 +44,8 @@ def _scaled_matrix(builder: QuantizedBuilder, name: str, weight: Recipe, scale: 
     shape, grid = weight.meta.shape, scale.meta.shape
     if scale.meta.numel() == 1:
         scale = view_of(scale, Step(aten.view.default, ([1, 1],), {}))
-        block, shares = list(shape), {"weight": ONE}
+        block = list(shape)
+        shares = {"weight": ONE}
     else:
         block = list(builder.scheme.get("weight_block_size") or shape)
         if list(grid) != list(map(ceil_div, shape, block)):
@@ -57,7 +58,7 @@ def _scaled_matrix(builder: QuantizedBuilder, name: str, weight: Recipe, scale: 
 
 
 def _dequantize_fp8(height: int, width: int, parts: Parts, shape: torch.Size) -> torch.Tensor:
-    """Not by transformers' converter, which misplaces or refuses blocks that the edge cuts."""
+    """Scale each block. transformers' converter misplaces or refuses those that the edge cuts."""
     scale = parts["scale"]
     scale = (scale.float() - 127).exp2() if scale.dtype == torch.uint8 else scale.float()
     scale = scale.repeat_interleave(min(height, shape[0]), 0)[: shape[0]]

@@ -41,7 +41,7 @@ def read_gptq(builder: QuantizedBuilder) -> None:
         # With act-order any input may belong to any group, so each slice needs all the scales.
         shuffled = bool(builder.scheme.get("desc_act", True))
         shares = {} if shuffled else dict.fromkeys(parts, Fraction(1, group))
-        if builder.scheme.get("desc_act") or builder.names(f"{stem}.g_idx"):
+        if builder.scheme.get("desc_act") or builder.has(f"{stem}.g_idx"):
             parts["groups"], shares["groups"] = builder.take(f"{stem}.g_idx", shape[:1]), ONE
         else:
             shuffled, shares = False, dict.fromkeys(parts, Fraction(1, group))

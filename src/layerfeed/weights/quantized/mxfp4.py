@@ -6,7 +6,7 @@ import torch
 
 from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, each_matrix
 from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step, aten, view_of
-from layerfeed.weights.recipes.rows import call
+from layerfeed.weights.recipes.rows import op_on
 
 _AS_BYTES = Step(aten.view.dtype, (torch.uint8,), {})
 _MX_BLOCK_BYTES = 16
@@ -24,7 +24,7 @@ def read_mxfp4(builder: QuantizedBuilder) -> None:
         experts = each_matrix(partial(mxfp4_matrix, builder, stem), blocks, scales)
         experts = view_of(experts, Step(aten.transpose.int, (1, 2), {}))
         contiguous = Step(aten.clone.default, (), {"memory_format": torch.contiguous_format})
-        builder.put(stem, call(experts, contiguous))
+        builder.put(stem, op_on(experts, contiguous))
 
 
 def mxfp4_matrix(builder: QuantizedBuilder, name: str, blocks: Recipe, scales: Recipe) -> Recipe:

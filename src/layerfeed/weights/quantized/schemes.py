@@ -21,11 +21,15 @@ _SCALE_ENDINGS = ("_scale", "_scale_inv")
 
 def take_scheme(stored_config: dict[str, Any]) -> dict[str, Any] | None:
     """Remove the `quantization_config`, so that transformers builds ordinary layers."""
-    tables = [t for t in (stored_config, stored_config.get("text_config")) if isinstance(t, dict)]
-    keys = ("quantization_config", "compression_config")
-    if not (found := [about for t in tables for key in keys if (about := t.pop(key, None))]):
+    found = []
+    for section in (stored_config, stored_config.get("text_config")):
+        if isinstance(section, dict):
+            found.append(section.pop("quantization_config", None))
+            found.append(section.pop("compression_config", None))
+    first = next(filter(None, found), None)
+    if first is None:
         return None
-    scheme = dict(found[0]) if isinstance(found[0], dict) else {}
+    scheme = dict(first) if isinstance(first, dict) else {}
     if scheme.get("load_in_4bit") or scheme.get("load_in_8bit"):
         scheme["quant_method"] = "bitsandbytes"
     if not scheme.get("quant_method"):
@@ -56,7 +60,7 @@ def build_recipes(builder: QuantizedBuilder) -> None:
 
 
 def refuse_leftovers(recipes: dict[str, Recipe], method: str | None) -> None:
-    """Packed values must never be cast as if they were weights."""
+    """Raise if quantized values are left, which must never be cast as if they were weights."""
     for name, recipe in recipes.items():
         meta = recipe.meta
         if meta.ndim < 2 or not name.endswith(_PACKED_NAMES):

@@ -27,8 +27,9 @@ from layerfeed.weights.recipes.graph import (
 )
 
 _JOINS = (aten.cat, aten.stack)
-# Expanding makes temporaries, so it is done in tiles. On a CPU they stay in the cache.
-_TILE_ON_CPU, _TILE_ON_DEVICE = 1 << 19, 1 << 22
+# Dequantizing makes temporaries, so it is done in tiles. On a CPU they stay in the cache.
+_TILE_ON_CPU = 1 << 19
+_TILE_ON_DEVICE = 1 << 22
 _CPU = torch.device("cpu")
 # Some devices lack these.
 _RARE_DTYPES = (
@@ -61,7 +62,10 @@ def private_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Evaluator:
-    """New tensors are cut from `scratch` while it lasts, so they live only as long as it does."""
+    """Call it with a recipe to get the tensor. `bytes_of` gives the stored bytes of an extent.
+
+    New tensors are cut from `scratch` while it lasts, so they live only as long as it does.
+    """
 
     def __init__(
         self,
@@ -69,7 +73,9 @@ class Evaluator:
         device: torch.device,
         scratch: torch.Tensor | None = None,
     ) -> None:
-        self._bytes_of, self._device, self._scratch = bytes_of, device, scratch
+        self._bytes_of = bytes_of
+        self._device = device
+        self._scratch = scratch
 
     def __call__(self, recipe: Recipe) -> torch.Tensor:
         if isinstance(recipe, Stored):
@@ -80,7 +86,7 @@ class Evaluator:
         if isinstance(recipe, Constant):
             return recipe.value.to(self._device)
         if isinstance(recipe, Op):
-            return self._call(recipe)
+            return self._run_op(recipe)
         if isinstance(recipe, Quantized):
             return self._dequantize(recipe)
         if isinstance(recipe, Edit):
@@ -91,6 +97,7 @@ class Evaluator:
         )
 
     def edit(self, value: torch.Tensor, edit: Edit) -> torch.Tensor:
+        """Replay an in-place change on `value`."""
         part = value
         for view in edit.views:
             part = view(part)
@@ -101,9 +108,11 @@ class Evaluator:
         return {name: self(part) for name, part in recipe.parts.items()}
 
     def _dequantize(self, recipe: Quantized) -> torch.Tensor:
-        parts, out = self.parts_of(recipe), self._empty(recipe.meta)
+        parts = self.parts_of(recipe)
+        out = self._empty(recipe.meta)
         elements = _TILE_ON_CPU if out.is_cpu else _TILE_ON_DEVICE
-        step = round_up(max(1, elements * len(out) // max(1, out.numel())), recipe.granule)
+        rows = elements * len(out) // max(1, out.numel())
+        step = round_up(max(1, rows), recipe.granule)
         for start in range(0, len(out), step):
             tile = out[start : start + step]
             some = {
@@ -113,17 +122,19 @@ class Evaluator:
             tile.copy_(recipe.codec.dequantize(parts | some, tile.shape))
         return out
 
-    def _call(self, call: Op) -> torch.Tensor:
-        first, step = map_leaves(call.first, Recipe, self), self._resolve(call.step)
+    def _run_op(self, recipe: Op) -> torch.Tensor:
+        first = map_leaves(recipe.first, Recipe, self)
+        step = self._resolve(recipe.step)
         if step.op in COPIES:
-            return self._empty(call.meta).copy_(first)
+            return self._empty(recipe.meta).copy_(first)
         if step.op.overloadpacket in _JOINS:
-            out = self._empty(call.meta)
+            out = self._empty(recipe.meta)
             step.op.overloadpacket.out(first, *step.args, **step.kwargs, out=out)
             return out
         return step(first)
 
     def _resolve(self, step: Step) -> Step:
+        """The step with tensors in the place of the recipes among its arguments."""
         arguments: Any = map_leaves((step.args, step.kwargs), Recipe, self)
         return Step(step.op, arguments[0], arguments[1], step.output)
 
@@ -133,7 +144,8 @@ class Evaluator:
     def _take(self, size: int) -> torch.Tensor:
         if self._scratch is None or len(self._scratch) < size:
             return torch.empty(size, dtype=torch.uint8, device=self._device)
-        memory, self._scratch = self._scratch[:size], self._scratch[scratch_needed(size) :]
+        memory = self._scratch[:size]
+        self._scratch = self._scratch[scratch_needed(size) :]
         return memory
 
 

@@ -50,7 +50,8 @@ class Stored:
 
     @classmethod
     def of(cls, name: str, entry: TensorEntry) -> "Stored":
-        if not isinstance(dtype := getattr(torch, entry.dtype, None), torch.dtype):
+        dtype = getattr(torch, entry.dtype, None)
+        if not isinstance(dtype, torch.dtype):
             raise CheckpointError(
                 f"{name} in {entry.extent.file.name} has the dtype {entry.dtype}, which torch "
                 f"{torch.__version__} lacks. Upgrade torch, or use another checkpoint."
@@ -70,6 +71,8 @@ class Stored:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Constant:
+    """A tensor that is held in memory, and is not in the checkpoint."""
+
     value: torch.Tensor
 
     @property
@@ -113,9 +116,9 @@ QuantizedLinear: TypeAlias = Callable[
 
 
 class Codec(NamedTuple):
-    """`dequantize(parts, shape)` gives the matrix.
+    """The functions of a quantized format. `dequantize(parts, shape)` gives the matrix.
 
-    A format whose product is not that of its expanded matrix has `linear(x, parts, shape, bias)`.
+    A format whose product is not that of that matrix also has `linear(x, parts, shape, bias)`.
     """
 
     dequantize: Callable[[Parts, torch.Size], torch.Tensor]
@@ -154,6 +157,7 @@ def view_of(recipe: Recipe, step: Step) -> Recipe:
 
 
 def walk(recipe: Recipe) -> Iterator[Recipe]:
+    """The recipe, and all those that it is made from."""
     yield recipe
     if isinstance(recipe, Op | Edit):
         for source in leaves((recipe.first, recipe.step.args, recipe.step.kwargs), Recipe):
@@ -176,17 +180,20 @@ def is_random(recipe: Recipe) -> bool:
 
 
 def is_misaligned(stored: Stored) -> bool:
+    """Whether its bytes must be copied before they can be viewed as its dtype."""
     return stored.extent.offset % stored.meta.itemsize != 0
 
 
 def allocations_of(recipe: Recipe) -> list[int]:
-    """The size of each new tensor that evaluating it makes. None, if the bytes are the value."""
+    """The size of each new tensor that evaluating it makes. Empty if the bytes are the value."""
     sizes = []
     for node in walk(recipe):
         if isinstance(node, Stored):
-            sizes += [node.extent.size] if is_misaligned(node) else []
-        elif isinstance(node, Edit | Quantized) or (
-            isinstance(node, Op) and not node.step.op.is_view
-        ):
+            if is_misaligned(node):
+                sizes.append(node.extent.size)
+        elif isinstance(node, Op):
+            if not node.step.op.is_view:
+                sizes.append(node.meta.nbytes)
+        elif isinstance(node, Edit | Quantized):
             sizes.append(node.meta.nbytes)
     return sizes

@@ -39,6 +39,8 @@ class _RecordedRecipe(SharedRecipe):
 
 
 class Placeholder(Symbolic):
+    """Stands for a stored tensor while a model loads. Only small ones are ever read for that."""
+
     state: _RecordedRecipe
 
     @classmethod
@@ -69,13 +71,13 @@ class Placeholder(Symbolic):
             return recorded[0]
 
         def read(placeholder: Placeholder) -> torch.Tensor:
-            extents = extents_of(recipe := placeholder.recipe)
-            if (size := sum(extent.size for extent in extents)) > _MOST_READ_AT_OPEN:
+            size = sum(extent.size for extent in extents_of(placeholder.recipe))
+            if size > _MOST_READ_AT_OPEN:
                 raise CheckpointError(
                     f"transformers needs the values of a {format_size(size)} tensor to load this "
                     f"model ({op}), so it cannot be streamed. Save it again with transformers."
                 )
-            return read_now([recipe])[0]
+            return placeholder.read()
 
         return op(*map_leaves(args, cls, read), **map_leaves(kwargs, cls, read))
 
@@ -83,7 +85,7 @@ class Placeholder(Symbolic):
     def _record(
         cls, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], read_now: ReadNow
     ) -> tuple[Any] | None:
-        """None if the operation needs values."""
+        """The operation's result as placeholders, in a tuple of one. None if it needs values."""
         if torch.Tag.nondeterministic_seeded in op.tags or not args:
             return None
         # A recipe is replayed on whichever device computes.
@@ -117,9 +119,10 @@ def _same_bytes(one: Recipe, other: Recipe) -> bool:
 
 
 class NoRandomWeights(TorchFunctionMode):
-    """transformers allocates and fills each missing or misshapen weight before it reports them.
+    """Makes placeholders of the weights that a loader would fill with random numbers.
 
-    For a large model that would exhaust the memory, so they become placeholders too.
+    transformers allocates each missing or misshapen weight before it reports them. For a large
+    model that would exhaust the memory.
     """
 
     def __init__(self, read_now: ReadNow) -> None:

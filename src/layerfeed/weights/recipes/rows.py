@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from layerfeed.common.nested import leaves, map_leaves
+from layerfeed.pipeline.units import round_up
 from layerfeed.weights.recipes.graph import (
     COPIES,
     Constant,
@@ -27,7 +28,7 @@ _JOINS = (aten.cat.default, aten.stack.default)
 
 
 def rows_of(recipe: Recipe, start: int, stop: int) -> Recipe | None:
-    """None if those rows cannot be made without the others."""
+    """The recipe of some rows. None if they cannot be made without the others."""
     if recipe.meta.ndim == 0:
         return None
     if (start, stop) == (0, len(recipe.meta)):
@@ -48,7 +49,7 @@ def rows_of(recipe: Recipe, start: int, stop: int) -> Recipe | None:
         return None
     if _is_elementwise(recipe) or _permutes_within_rows(recipe):
         first = rows_of(recipe.first, start, stop)
-        return first and call(first, recipe.step)
+        return first and op_on(first, recipe.step)
     if recipe.step.op in _JOINS:
         return _rows_of_joined(recipe, start, stop)
     if recipe.step.op.is_view:
@@ -57,25 +58,27 @@ def rows_of(recipe: Recipe, start: int, stop: int) -> Recipe | None:
 
 
 def row_granule(recipe: Recipe) -> int:
-    """Slices that meet at multiples of this many rows share no bytes."""
+    """The rows that belong together. Slices that meet at multiples of it share no bytes."""
     return math.lcm(*(node.granule for node in walk(recipe) if isinstance(node, Quantized)))
 
 
 def without_needless_copies(recipe: Recipe) -> Recipe:
-    """The same values, though perhaps with other strides and alignment."""
+    """A cheaper recipe for the same values, though perhaps with other strides and alignment."""
     if not isinstance(recipe, Op):
         return recipe
-    first, op = map_leaves(recipe.first, Recipe, without_needless_copies), recipe.step.op
+    first = map_leaves(recipe.first, Recipe, without_needless_copies)
+    op = recipe.step.op
     if op is aten.clone.default:
         return first  # type: ignore[no-any-return]
     if op is aten.stack.default and len(first) == 1:
         return view_of(first[0], Step(aten.unsqueeze.default, (_joined_dim(recipe),), {}))
     # Other views depend on the strides of what they view.
     keeps_meaning = not op.is_view or _permutes_within_rows(recipe)
-    return call(first, recipe.step) if keeps_meaning else recipe
+    return op_on(first, recipe.step) if keeps_meaning else recipe
 
 
-def call(first: Recipe | list[Recipe], step: Step) -> Op:
+def op_on(first: Recipe | list[Recipe], step: Step) -> Op:
+    """The recipe of a step on a recipe, or on a list of them."""
     if isinstance(first, list) and step.op in _JOINS:
         layouts = tuple((part.meta.shape, part.meta.stride(), part.meta.dtype) for part in first)
         dim = step.args[0] if step.args else step.kwargs.get("dim", 0)
@@ -85,7 +88,7 @@ def call(first: Recipe | list[Recipe], step: Step) -> Op:
 
 @functools.lru_cache(maxsize=64)
 def _joined_meta(op: Any, dim: int, layouts: tuple[Any, ...]) -> torch.Tensor:
-    """torch works this out slowly, in Python, and it is the same for every expert."""
+    """The layout of joined tensors. It is slow to work out, and the same for every expert."""
     parts = [torch.empty_strided(*where, dtype=dtype, device="meta") for *where, dtype in layouts]
     joined: torch.Tensor = op(parts, dim)
     return joined
@@ -105,11 +108,14 @@ def _permutes_within_rows(recipe: Op) -> bool:
 
 
 def _rows_of_quantized(recipe: Quantized, start: int, stop: int) -> Recipe | None:
-    granule, parts = recipe.granule, dict(recipe.parts)
-    first, last = start - start % granule, min(stop + -stop % granule, len(recipe.meta))
+    """Dequantize the whole granules that cover the rows, and cut those out."""
+    parts = dict(recipe.parts)
+    first = start - start % recipe.granule
+    last = min(round_up(stop, recipe.granule), len(recipe.meta))
     for name in recipe.shares:
         some = recipe.rows_of_part(name, first, last)
-        if (part := rows_of(parts[name], some.start, some.stop)) is None:
+        part = rows_of(parts[name], some.start, some.stop)
+        if part is None:
             return None
         parts[name] = part
     covering = replace(recipe, parts=parts, meta=recipe.meta[: last - first])
@@ -137,11 +143,11 @@ def _rows_of_joined(recipe: Op, start: int, stop: int) -> Recipe | None:
                 parts.append(rows_of(part, max(start, 0), min(stop, length)))
             start, stop = start - length, stop - length
     found = [part for part in parts if part]
-    return call(found, recipe.step) if len(found) == len(parts) else None
+    return op_on(found, recipe.step) if len(found) == len(parts) else None
 
 
 def _rows_of_view(recipe: Op, start: int, stop: int) -> Recipe | None:
-    """A view that is itself a run of whole rows, as splitting a fused matrix gives."""
+    """Rows of a view that is itself a run of whole rows, as splitting a fused matrix gives."""
     whole = recipe.first.meta
     part = recipe.step(whole)
     if whole.ndim == 0 or whole.dtype != part.dtype or not whole.stride(0):

@@ -27,7 +27,7 @@ _SHAPE_ONLY = (
 
 
 class SharedRecipe:
-    """What a tensor and all its views share."""
+    """The recipe that a tensor and all its views share, so that a change to one reaches all."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -37,7 +37,11 @@ class SharedRecipe:
 
 
 class Symbolic(torch.Tensor):
-    """Subclasses say what happens to the operations that make new values."""
+    """A tensor that is some `views` of the recipe in its `state`, with the layout of `meta`.
+
+    Views and in-place changes only make new recipes. Subclasses say what happens to the operations
+    that make new values.
+    """
 
     state: Any
     views: tuple[Step, ...]
@@ -78,6 +82,7 @@ class Symbolic(torch.Tensor):
         self.state, self.views, self.meta = other.state, other.views, other.meta
 
     def _holding(self, value: torch.Tensor) -> Self:
+        """A tensor of this kind whose recipe is that constant."""
         raise NotImplementedError
 
     def _as_argument(self) -> Recipe:
@@ -86,10 +91,13 @@ class Symbolic(torch.Tensor):
 
     @classmethod
     def _compute(cls, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run, or record, an operation that needs values."""
         raise NotImplementedError
 
     @classmethod
     def _freeze(cls, arguments: Any) -> Any:
+        """The arguments with a recipe for the present value of each tensor."""
+
         def freeze(tensor: torch.Tensor) -> Recipe:
             if isinstance(tensor, Symbolic):
                 return tensor._as_argument()
@@ -115,7 +123,8 @@ class Symbolic(torch.Tensor):
             if op.overloadpacket in _SHAPE_ONLY:
                 device = kwargs.get("device") or first.device
                 return op(first.meta, *args[1:], **kwargs | {"device": device})
-            if op.is_view and (views := first._views(op, args[1:], kwargs)) is not None:
+            views = first._views(op, args[1:], kwargs) if op.is_view else None
+            if views is not None:
                 return views
         return cls._compute(op, args, kwargs)
 
@@ -123,7 +132,7 @@ class Symbolic(torch.Tensor):
         return getattr(other, "state", None) is self.state and other.views == self.views
 
     def _views(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """None if the result is a copy after all, as that of `to` or `reshape` may be."""
+        """The result of a view operation. None if it is a copy, as that of `to` may be."""
         if leaves((args, kwargs), (torch.Tensor, torch.device)):
             return None
         result = op(self.meta, *args, **kwargs)
@@ -146,6 +155,7 @@ class Symbolic(torch.Tensor):
     def _edit(
         self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], written: list[Any]
     ) -> Self:
+        """Record an in-place operation on this tensor."""
         if len(written) > 1 or self is not args[0] or torch.Tag.inplace_view in op.tags:
             raise LayerfeedError(
                 f"The model applies {op} to a weight in place, which cannot be streamed. "
