@@ -35,7 +35,7 @@ from tests.support.quantized import (
     write_mxfp4,
 )
 
-FIXTURES = Path(__file__).parent.parent / "fixtures" / "quantized"
+FIXTURES = Path(__file__).parents[2] / "fixtures" / "quantized"
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
