@@ -37,6 +37,7 @@ USES = {
 }
 EDITS = {
     "scale": lambda w: w.div_(4),
+    "remainder by a tensor": lambda w: w.__imod__(torch.tensor(0.01)),
     "through data": lambda w: w.data.mul_(2).add_(1),
     "one row": lambda w: w[3].zero_(),
     "setitem": lambda w: w.__setitem__((slice(2, 9), 4), 7.0),

@@ -39,6 +39,9 @@ BUFFERS = Hook("torch", "_buffers", _STREAMING)
 CHILDREN = Hook("torch", "_modules", _STREAMING)
 APPLY = Hook("torch", "nn.Module._apply", "The guard against moving or casting a streamed model")
 
+# What `to`, `half` and the like become. Despite its name it is in the stable core set of ATen.
+CAST = torch.ops.aten._to_copy.default
+
 # Only torch's allocators for CUDA and XPU have an exception of their own.
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|allocate memory|not enough memory|ALLOC_FAILED|bad_alloc|Invalid buffer size"
@@ -50,8 +53,9 @@ _NO_ADDRESS = "Cannot access data pointer of Tensor"
 _MAY_ALIAS = frozenset(
     [
         *("__getitem__", "__setitem__", "to", "type_as", "view_as", "expand_as", "reshape_as"),
-        *("narrow", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__"),
-        *("__iand__", "__ior__", "__ixor__"),
+        *("narrow", "tensor_split", "slice_inverse"),
+        *("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ifloordiv__"),
+        *("__imod__", "__ipow__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"),
     ]
 )
 # As `__torch_function__` receives them: a property arrives as its getter.

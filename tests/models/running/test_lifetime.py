@@ -32,7 +32,7 @@ def our_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("layerfeed")]
 
 
-@pytest.mark.parametrize("how", ["close", "collect"])
+@pytest.mark.parametrize("how", ["close", "close on a thread named like ours", "collect"])
 @pytest.mark.parametrize("where", ["local", "http", "s3"])
 def test_everything_is_released(server, s3, how, where):
     source = {"local": server.folder, "http": server.url, "s3": s3.upload(server.folder)}[where]
@@ -44,7 +44,11 @@ def test_everything_is_released(server, s3, how, where):
     memory = [weakref.ref(part.buffer.obj) for part in (queue.ring_memory, queue.resident_memory)]
     assert our_threads()
     del queue
-    if how == "close":
+    if how == "close on a thread named like ours":
+        closer = threading.Thread(target=model.feed.close, name="layerfeed-batch")
+        closer.start()
+        closer.join()
+    elif how == "close":
         model.feed.close()
         model.feed.close()
         with pytest.raises(LayerfeedError, match="closed"):

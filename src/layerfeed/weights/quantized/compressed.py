@@ -11,8 +11,9 @@ from torch.nn import functional
 
 from layerfeed.common.extras import import_extra
 from layerfeed.common.hooks import Hook
+from layerfeed.weights import compat
 from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, ceil_div
-from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step, aten
+from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step
 from layerfeed.weights.recipes.rows import op_on
 
 _PACKED = "pack-quantized"
@@ -120,9 +121,7 @@ def _matrix(
         parts[name] = builder.take(f"{stem}.{name}", *shapes)
         # transformers casts the scales to the model's dtype.
         if name.endswith("_scale") and parts[name].meta.dtype != builder.dtype:
-            parts[name] = call(
-                parts[name], Step(aten._to_copy.default, (), {"dtype": builder.dtype})
-            )
+            parts[name] = op_on(parts[name], Step(compat.CAST, (), {"dtype": builder.dtype}))
 
     per_word = Fraction(about.num_bits, 32) if logical is not None else ONE
     if logical is None and builder.has(f"{stem}.weight_packed"):

@@ -15,9 +15,10 @@ from layerfeed.checkpoint.tensors import TensorEntry, elements_spanned
 from layerfeed.common.errors import CheckpointError
 from layerfeed.common.nested import leaves
 from layerfeed.storage.extents import Extent
+from layerfeed.weights import compat
 
 aten = torch.ops.aten
-COPIES = (aten._to_copy.default, aten.clone.default)
+COPIES = (compat.CAST, aten.clone.default)
 
 
 def meta_like(tensor: torch.Tensor) -> torch.Tensor:

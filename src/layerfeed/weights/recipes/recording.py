@@ -111,7 +111,7 @@ class Placeholder(Symbolic):
 
 def _same_bytes(one: Recipe, other: Recipe) -> bool:
     if isinstance(one, Op) and isinstance(other, Op):
-        casts = one.step.op is other.step.op is aten._to_copy.default
+        casts = one.step.op is other.step.op is compat.CAST
         return casts and one.meta.dtype == other.meta.dtype and _same_bytes(one.first, other.first)
     if isinstance(one, Stored) and isinstance(other, Stored):
         return one.extent == other.extent and one.meta.stride() == other.meta.stride()
