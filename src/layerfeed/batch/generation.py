@@ -13,7 +13,7 @@ from layerfeed.batch.prompts import CONTEXT_TOKENS, check_model, decode, encode_
 from layerfeed.batch.runner import in_order
 from layerfeed.batch.sampling import NAMES, RowSampler, Sampling, token_count
 from layerfeed.common.errors import OptionError
-from layerfeed.models.speculation.speculator import in_a_batch
+from layerfeed.models import compat
 
 # These hold for each row as they would for that row alone.
 _FOR_GENERATE = (
@@ -71,9 +71,7 @@ class Generating:
             ends = self._config.eos_token_id
             self._ends = set(torch.as_tensor([] if ends is None else ends).flatten().tolist())
             if shared:  # A bad value is the caller's fault, and not that of the first row.
-                trial = copy.deepcopy(self._config)
-                model._prepare_special_tokens(trial, True, device="cpu")
-                model._get_logits_processor(trial, 1, None, None, LogitsProcessorList(), "cpu")
+                compat.check_logits_options(model, copy.deepcopy(self._config))
         except (RuntimeError, TypeError, ValueError) as error:
             raise OptionError(f"transformers refuses {', '.join(shared)}: {error}") from None
         stops = self._config.stop_strings or ()
@@ -114,8 +112,7 @@ class Generating:
                         finish(rows[index], completion)
             return torch.tensor(done, device=sequences.device)
 
-        generate = in_a_batch()(self._model.generate)
-        generate(
+        self._model.generate(
             input_ids=ids.to(self._model.device),
             attention_mask=mask.to(self._model.device),
             max_new_tokens=batch.shape.new,

@@ -12,9 +12,9 @@ from layerfeed.batch.admission import MicroBatch, Row
 from layerfeed.batch.prompts import check_model, encode_each
 from layerfeed.batch.runner import in_order
 from layerfeed.common.errors import NonFiniteError, OptionError
+from layerfeed.models import compat
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.logits import deferred_head, log_probabilities
-from layerfeed.models.traits import CACHE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,7 @@ def _score_rows(model: Any, batch: MicroBatch, finish: Callable[[Row, Any], None
     ids = torch.tensor(padded, device=model.device)
     caching: dict[str, Any] = {"use_cache": bool(chunk)}
     if chunk:
-        caching[CACHE] = DynamicCache(config=model.config)
+        caching[compat.cache_argument()] = DynamicCache(config=model.config)
     runtime = runtime_of(model)
     parts = []
     chunks = (each.split(chunk or width, 1) for each in (ids, ids.roll(-1, 1)))

@@ -1,77 +1,95 @@
 """What a model's config and layers tell about how its tokens reach one another."""
 
 import inspect
-from dataclasses import fields
 from typing import Any
 
 import torch
-from transformers.generation.utils import GenerateDecoderOnlyOutput
+from transformers import PreTrainedConfig, PreTrainedModel
 
-# The name of the cache's argument, which differs between versions of transformers.
-(CACHE,) = {each.name for each in fields(GenerateDecoderOnlyOutput)} & {"cache", "past_key_values"}
-_ORIGINAL = "original_max_position_embeddings"
+from layerfeed.models import compat
+
+_LENGTH = "max_position_embeddings"
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
-def setting(config: Any, name: str) -> Any:
-    """None if there is none. For one that may vary between layers, the general value."""
+def setting(config: PreTrainedConfig, name: str) -> Any:
+    """A field of the config, or None. For one that may vary between layers, the general value."""
     try:
         return getattr(config, name, None)
     except Exception:  # transformers has an error of its own for those.
         return vars(config).get(name)
 
 
-def takes(model: Any, argument: str) -> bool:
+def takes(model: PreTrainedModel, argument: str) -> bool:
+    """Whether the model's `forward` names this argument."""
     return argument in inspect.signature(model.forward).parameters
 
 
-def ignores_padding(model: Any) -> bool:
+def takes_cache(model: PreTrainedModel) -> bool:
+    """Whether the model can go on from the usual cache of keys and values."""
+    return compat.knows_cache_argument() and takes(model, compat.cache_argument())
+
+
+def ignores_padding(model: PreTrainedModel) -> bool:
     """Whether a row's numbers are the same beside longer rows. If unsure, it says no."""
     return model.config.is_encoder_decoder or (obeys_mask(model) and not stretches_from(model))
 
 
-def takes_chunks(model: Any) -> bool:
+def takes_chunks(model: PreTrainedModel) -> bool:
     """Whether a prompt gives the same numbers in several passes. If unsure, it says no."""
-    if model.config.is_encoder_decoder or not takes(model, CACHE):
+    if model.config.is_encoder_decoder or not takes_cache(model):
         return False
-    looks_ahead = any(vars(m).get("is_causal") is False for m in model.get_decoder().modules())
+    modules = model.get_decoder().modules()
+    looks_ahead = any(vars(module).get("is_causal") is False for module in modules)
     # transformers 5.17 cuts positions that have several axes along the wrong one.
     has_axes = hasattr(model.base_model, "get_rope_index")
     return obeys_mask(model) and not (looks_ahead or has_axes or stretches_from(model))
 
 
-def obeys_mask(model: Any) -> bool:
+def obeys_mask(model: PreTrainedModel) -> bool:
     """Whether tokens reach each other through masked attention alone, at the given positions."""
     kinds = set(setting(model.config.get_text_config(), "layer_types") or ())
     return (
         takes(model, "position_ids")
-        and model._supports_attention_backend
+        and compat.uses_attention_interface(model)
         and kinds <= {"full_attention", "sliding_attention"}
         and not has_recurrence(model)
     )
 
 
-def has_recurrence(model: Any) -> bool:
-    """State-space and linear-attention layers all have a short convolution."""
+def has_recurrence(model: PreTrainedModel) -> bool:
+    """Whether it has state-space or linear-attention layers. All have a short convolution."""
     return any(isinstance(module, torch.nn.Conv1d) for module in model.get_decoder().modules())
 
 
-def stretches_from(model: Any) -> int | None:
-    """The length beyond which the rotary table follows the longest position in a pass."""
+def stretches_from(model: PreTrainedModel) -> int | None:
+    """The length beyond which the rotary frequencies follow the longest position in a pass."""
     config = model.config.get_text_config()
     rope = setting(config, "rope_parameters")
     if not any(kind in str(rope) for kind in ("dynamic", "longrope")):
         return None
     is_dynamic = rope.get("rope_type") == "dynamic"
-    length = setting(config, "max_position_embeddings") if is_dynamic else rope.get(_ORIGINAL)
+    length = setting(config, _LENGTH) if is_dynamic else rope.get(_ORIGINAL_LENGTH)
     return int(length or 1)
 
 
-def context_length(model: Any) -> int | None:
+def context_length(model: PreTrainedModel) -> int | None:
+    """The most tokens that the decoder is meant for, if its config tells."""
     config = model.config.get_text_config(decoder=True)
-    length, rope = (setting(config, key) for key in ("max_position_embeddings", "rope_parameters"))
+    length = setting(config, _LENGTH)
     if type(length) is not int or length <= 0:
         return None
+    rope = setting(config, "rope_parameters")
     if isinstance(rope, dict) and rope.get("factor"):
-        original = rope.get(_ORIGINAL) or length
+        original = rope.get(_ORIGINAL_LENGTH) or length
         return max(length, int(original * rope["factor"]))
     return length
+
+
+def sliding_window(model: PreTrainedModel) -> int | None:
+    """How many tokens the decoder's sliding layers see. None if it has no such layer."""
+    config = model.config.get_text_config(decoder=True)
+    kinds = setting(config, "layer_types")
+    if kinds and "sliding_attention" not in kinds:
+        return None
+    return setting(config, "sliding_window") or None

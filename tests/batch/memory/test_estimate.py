@@ -10,7 +10,7 @@ import transformers
 
 from layerfeed import LayerfeedError, generate_batch, score
 from layerfeed.batch.memory import footprint
-from layerfeed.models import traits
+from layerfeed.models import compat, traits
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.pipeline.devices import free_memory
 from tests.batch.test_generation import LISTS, alone, assert_scores
@@ -84,7 +84,7 @@ def test_a_budget_that_may_never_fill_refuses_no_row(stream, tmp_path, leave_fre
 @pytest.mark.parametrize("model_type", ["llama", "deepseek_v3", "deepseek_v32", "qwen3_5"])
 def test_the_size_of_the_cache(stream, tmp_path, model_type):
     model = stream(write_or_skip(model_type, tmp_path))
-    cache = model(torch.full((1, 10), 5), use_cache=True)[traits.CACHE]
+    cache = model(torch.full((1, 10), 5), use_cache=True)[compat.cache_argument()]
     tensors = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
     size, estimate = sum(t.nbytes for t in tensors if t is not None), footprint.measure(model)
     assert size <= 10 * estimate.full_layers * estimate.cached_per_layer <= 1.2 * size

@@ -1,15 +1,12 @@
 """An estimate of the memory that a micro-batch takes beside the weights, from the config."""
 
 import importlib.util
-import inspect
 import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import transformers
-
 from layerfeed.batch.memory.dimensions import Dimensions
-from layerfeed.models import traits
+from layerfeed.models import compat, traits
 from layerfeed.models.running.attention import has_fused_kernel
 from layerfeed.models.running.feed import runtime_of
 
@@ -111,7 +108,7 @@ def _cached_elements(model: Any, sizes: Dimensions) -> int:
     # transformers keeps latent attention compressed, where a repository's own code expands it.
     is_compressed = type(model).__module__.startswith("transformers.")
     if sizes.indexer_heads:  # 5.17 expands the sparse kind too.
-        is_compressed &= tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
+        is_compressed &= compat.compresses_sparse_latents()
     if is_compressed and (latent := sizes.get("kv_lora_rank")):
         return latent + sizes.get("qk_rope_head_dim")
     return 2 * sizes.key_heads * sizes.usual_head
@@ -127,7 +124,8 @@ def _per_score(model: Any, sizes: Dimensions, *, is_eager: bool) -> Cost:
     if not is_eager and _is_fused(model, sizes):
         return Cost(0, indexing)
     # Eager attention returns its weights, and an older model's position bias lasts the whole pass.
-    is_kept = is_eager and not (_waits_between_blocks(model) and model._supports_attention_backend)
+    is_dropped = _waits_between_blocks(model) and compat.uses_attention_interface(model)
+    is_kept = is_eager and not is_dropped
     kept = 2 * sizes.heads * sizes.item if is_kept else 0
     return Cost(kept, max(indexing, sizes.heads * (3 * sizes.item + 8)))
 
@@ -155,34 +153,23 @@ def _scan_elements(model: Any, sizes: Dimensions) -> int:
         return 4 * channels * sizes.state
     elements = heads * (5 * chunk + 4 * sizes.state)
     # Older releases of transformers form each product whole before they sum it.
-    if not _uses(model, "einsum"):
+    if not compat.source_mentions(model, "einsum"):
         elements += heads * chunk * sizes.state + channels * max(chunk, sizes.state)
     return elements
 
 
 def _is_eager(model: Any, sizes: Dimensions) -> bool:
     """Whether the model's own code makes a tensor with an entry for each head and pair."""
-    if model.config.is_encoder_decoder or _uses(
-        model, "position_bias"
-    ):  # Whichever kernel follows.
-        return True
-    return sizes.config._attn_implementation in ("eager", None)
+    if model.config.is_encoder_decoder or compat.source_mentions(model, "position_bias"):
+        return True  # Whichever kernel follows.
+    return compat.attention_implementation(sizes.config) in ("eager", None)
 
 
 def _is_fused(model: Any, sizes: Dimensions) -> bool:
-    if sizes.config._attn_implementation != "sdpa":  # FlashAttention or the like.
+    if compat.attention_implementation(sizes.config) != "sdpa":  # FlashAttention or the like.
         return True
     if model.device.type == "cuda":
         grouped, exact = sizes.key_heads != sizes.heads, runtime_of(model).settings.exact
         return has_fused_kernel(model.device, model.dtype, sizes.head, grouped=grouped, exact=exact)
     # The CPU's fused kernel wants heads of one size.
     return model.device.type == "cpu" and sizes.get("v_head_dim", default=sizes.head) == sizes.head
-
-
-def _uses(model: Any, name: str) -> bool:
-    """Whether the decoder's source file has this name in it, which no config would tell."""
-    code = type(model.get_decoder()).forward
-    try:
-        return name in inspect.getsource(sys.modules[inspect.unwrap(code).__module__])
-    except (OSError, TypeError):  # A class from a notebook has no file.
-        return False

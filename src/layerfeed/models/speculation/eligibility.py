@@ -7,18 +7,24 @@ import torch
 from transformers import DynamicCache, EosTokenCriteria, MaxLengthCriteria
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from layerfeed.models import traits
+from layerfeed.models import compat, traits
 from layerfeed.models.speculation.decoding import Rules
 from layerfeed.models.speculation.tree import window_of
-from layerfeed.models.traits import CACHE
 
-_USUAL = {CACHE, "use_cache", "logits_to_keep", "attention_mask", "position_ids"}
+_USUAL = {
+    "cache",
+    "past_key_values",
+    "use_cache",
+    "logits_to_keep",
+    "attention_mask",
+    "position_ids",
+}
 _USUAL |= {"synced_gpus", "tokenizer"}
 _WITH_STATE = ("ClassifierFreeGuidance", "SynthID", "PrefixConstrained")
 
 
 def to_any_draft(model: Any, ids: torch.Tensor, config: Any, inputs: dict[str, Any]) -> str | None:
-    cache = inputs.get(CACHE)
+    cache = inputs.get(compat.cache_argument())
     if model.config.is_encoder_decoder:
         return "the model has an encoder"
     if not inputs.get("use_cache") or type(cache) is not DynamicCache or cache.offloading:
@@ -43,7 +49,9 @@ def to_any_draft(model: Any, ids: torch.Tensor, config: Any, inputs: dict[str, A
 def takes_trees(model: Any) -> bool:
     """Whether a token's numbers follow from the mask and the positions that it is given."""
     config = model.config.get_text_config(decoder=True)
-    if config._attn_implementation not in ("sdpa", "eager") or not traits.takes(model, CACHE):
+    if config._attn_implementation not in ("sdpa", "eager") or not traits.takes(
+        model, compat.cache_argument()
+    ):
         return False
     kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
     return (
@@ -83,7 +91,7 @@ def _can_go_back(model: Any) -> bool:
     if getattr(model, "_is_stateful", False) or getattr(model, "_supported_generation_modes", None):
         return False
     # Some older models have no cache, or cannot take several new tokens on top of one.
-    if not (model._supports_attention_backend and traits.takes(model, CACHE)):
+    if not (model._supports_attention_backend and traits.takes(model, compat.cache_argument())):
         return False
     is_croppable = getattr(DynamicCache(config=model.config), "is_croppable", True)
     return is_croppable and not traits.has_recurrence(model)

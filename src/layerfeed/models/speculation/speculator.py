@@ -1,11 +1,10 @@
 """Speculative decoding: several tokens for each pass, and the same text."""
 
-import contextlib
 import contextvars
 import copy
 import inspect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from transformers.cache_utils import DynamicLayer
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from layerfeed.common.nested import map_leaves
+from layerfeed.models import compat
 from layerfeed.models.speculation import eligibility
 from layerfeed.models.speculation.chain import LONGEST, Chain
 from layerfeed.models.speculation.costs import PassCosts
@@ -25,27 +25,12 @@ from layerfeed.models.speculation.decoding import (
 )
 from layerfeed.models.speculation.drafters import Calibration, Drafter, LookupDrafter, ModelDrafter
 from layerfeed.models.speculation.tree import TreeCache
-from layerfeed.models.traits import CACHE
 from layerfeed.pipeline.pipeline import Pipeline
 
 log = logging.getLogger("layerfeed")
 # They may hold tensors that are where the prompt is.
 _OWN_RULES = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
-_in_a_batch = contextvars.ContextVar("in_a_batch", default=False)
 _chain: contextvars.ContextVar[Chain | None] = contextvars.ContextVar("chain", default=None)
-
-
-@contextlib.contextmanager
-def in_a_batch() -> Iterator[None]:
-    token = _in_a_batch.set(True)
-    try:
-        yield
-    finally:
-        _in_a_batch.reset(token)
-
-
-def is_in_a_batch() -> bool:
-    return _in_a_batch.get()
 
 
 def steer(generator: Any) -> Any:
@@ -61,6 +46,7 @@ class Speculation:
 
     def __init__(self, draft: Any, pipeline: Pipeline, *, is_remote: bool, exact: bool) -> None:
         self._draft, self._exact = draft, exact
+        self._scheduler = pipeline.scheduler
         self._costs = PassCosts(pipeline, is_remote=is_remote)
         self._said: set[str] = set()
         rests = partial(_say, self._said, "it does not pay here, and is only tried now and then")
@@ -100,9 +86,11 @@ class Speculation:
         """In the place of transformers' loop for greedy decoding and sampling, which is `plain`."""
         if rules.config.max_length - ids.shape[1] < 2:
             return plain()
-        reason = "a batch shares its passes already" if len(ids) > 1 or _in_a_batch.get() else None
+        request = self._scheduler.mine()
+        is_batch = len(ids) > 1 or (request and request.is_micro_batch)
+        reason = "a batch shares its passes already" if is_batch else None
         if not (reason := reason or eligibility.to_any_draft(model, ids, rules.config, inputs)):
-            if context := self._context_for_trees(model, inputs[CACHE]):
+            if context := self._context_for_trees(model, inputs[compat.cache_argument()]):
                 held = context.cache.get_seq_length()
                 try:
                     return self._by_trees(model, context, ids, rules)
@@ -111,7 +99,9 @@ class Speculation:
                     if not isinstance(error, IgnoresTreesError):
                         raise
                     self._takes_trees = False
-            reason = eligibility.to_chains(model, self._draft, ids, rules, inputs[CACHE])
+            reason = eligibility.to_chains(
+                model, self._draft, ids, rules, inputs[compat.cache_argument()]
+            )
         if reason:
             self.decline(reason)
             return plain()
@@ -144,7 +134,7 @@ class Speculation:
             rules.streamer.end()
         if not rules.config.return_dict_in_generate:
             return sequences
-        outputs: dict[str, Any] = {CACHE: context.cache}
+        outputs: dict[str, Any] = {compat.cache_argument(): context.cache}
         outputs |= {
             "scores": tuple(decoder.scores) or None,
             "logits": tuple(decoder.logits) or None,

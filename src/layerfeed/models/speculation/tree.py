@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from layerfeed.models.traits import CACHE, context_length, setting, takes
+from layerfeed.models.compat import cache_argument
+from layerfeed.models.traits import context_length, setting, takes
 
 # Longer runs of context go through the model first, without a mask of tokens by tokens.
 _MOST_MASKED = 1024
@@ -117,7 +118,7 @@ class TreeCache:
         return {"full_attention": additive(visible), "sliding_attention": sliding}
 
     def _forward(self, tokens: list[int], kept: int, **inputs: Any) -> torch.Tensor:
-        inputs |= {CACHE: self.cache} | ({"logits_to_keep": kept} if self._keeps else {})
+        inputs |= {cache_argument(): self.cache} | ({"logits_to_keep": kept} if self._keeps else {})
         ids = torch.tensor([tokens], device=self._model.device)
         logits: torch.Tensor = self._model(input_ids=ids, use_cache=True, **inputs).logits
         return logits[0, -kept:]

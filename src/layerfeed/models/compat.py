@@ -1,0 +1,525 @@
+"""Every use of the private or undocumented parts of transformers and PEFT.
+
+Each has a contract test. All are looked up when they are used, and if one is gone, the feature
+that needs it says so.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import (
+    Cache,
+    GenerationConfig,
+    LogitsProcessorList,
+    PreTrainedConfig,
+    PreTrainedModel,
+    StoppingCriteriaList,
+)
+
+from layerfeed.common.hooks import Hook
+
+Method = Callable[..., Any]
+_hook = functools.partial(Hook, "transformers")
+_DRAFTS = "Decoding with a draft"
+
+
+def _find_callable(hook: Hook, owner: object, *args: object, **kwargs: object) -> Method | None:
+    """The function with these arguments bound, or None and a notice if it takes them no longer."""
+    function = hook.find_or_warn(owner)
+    if function is None:
+        return None
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        hook.warn()
+        return None
+    return functools.partial(function, *args, **kwargs)
+
+
+# Loading.
+
+CLASS_FROM_CODE = _hook(
+    "dynamic_module_utils.get_class_from_dynamic_module", "Running a repository's own code"
+)
+TIED_WEIGHTS = _hook("all_tied_weights_keys", "Checking a damaged checkpoint's tied weights")
+_HIDING_THE_BAR = "Hiding transformers' bar for loading weights"
+SET_BAR_HOOK = _hook("utils.logging.set_tqdm_hook", _HIDING_THE_BAR)
+EMPTY_BAR = _hook("utils.logging.EmptyTqdm", _HIDING_THE_BAR)
+_LOADER_LOG = "transformers.modeling_utils"
+_MISLEADING = ("LOAD REPORT", "so we will NOT tie them")
+
+
+def class_from_code(reference: str, folder: Path) -> type[PreTrainedModel]:
+    """Import a model class that `auto_map` names, from the Python files in `folder`."""
+    found: type[PreTrainedModel] = CLASS_FROM_CODE.require(transformers)(reference, folder)
+    return found
+
+
+def tied_weights(model: PreTrainedModel) -> dict[str, str]:
+    """For the name of each tied weight, that of the weight whose values it takes."""
+    return dict(TIED_WEIGHTS.require(model))
+
+
+@contextlib.contextmanager
+def quiet_loading() -> Iterator[list[str]]:
+    """Collect what `from_pretrained` logs, and hold back its bar and its report.
+
+    Both would mislead, since no weight is being loaded.
+    """
+    messages: list[str] = []
+
+    def collect(record: logging.LogRecord) -> bool:
+        text = record.getMessage()
+        messages.append(text)
+        return not any(phrase in text for phrase in _MISLEADING)
+
+    with contextlib.ExitStack() as undo:
+        logger = logging.getLogger(_LOADER_LOG)
+        logger.addFilter(collect)
+        undo.callback(logger.removeFilter, collect)
+        set_hook = SET_BAR_HOOK.find_or_warn(transformers)
+        empty_bar = EMPTY_BAR.find_or_warn(transformers)
+        if set_hook and empty_bar:
+            previous = set_hook(lambda _, args, kwargs: empty_bar(*args, **kwargs))
+            undo.callback(set_hook, previous)
+        yield messages
+
+
+def failed_conversions(messages: list[str]) -> list[str]:
+    """The tensors that the loader could not assemble. Only the report that it logs names them."""
+    report = re.sub(r"\x1b\[\d+m", "", "\n".join(messages))
+    return re.findall(r"^(\S+) *\| CONVERSION", report, re.MULTILINE)
+
+
+# Attention and caches.
+
+ATTENTION_BACKEND = _hook(
+    "is_backend_compatible", "Padding prompts, splitting long ones and using a draft"
+)
+ATTENTION_KERNEL = _hook(
+    "_attn_implementation", "Fitting batches and drafts to the attention kernel"
+)
+CACHE_ARGUMENT = _hook(
+    "generation.GenerateDecoderOnlyOutput", "Splitting long prompts and using a draft"
+)
+FULL_LAYER = _hook("cache_utils.DynamicLayer", "Checking a tree of guesses")
+SLIDING_LAYER = _hook("cache_utils.DynamicSlidingWindowLayer", FULL_LAYER.feature)
+CACHED_STATES = tuple(_hook(name, FULL_LAYER.feature) for name in ("keys", "values"))
+CROPPABLE = _hook("is_croppable", "Checking a chain of guesses")
+
+
+def uses_attention_interface(model: PreTrainedModel) -> bool:
+    """Whether its attention is transformers' shared code, which obeys any mask it is given."""
+    is_compatible = ATTENTION_BACKEND.find_or_warn(model)
+    return bool(is_compatible and is_compatible())
+
+
+def attention_implementation(config: PreTrainedConfig) -> str | None:
+    """The kernel that was chosen, such as "sdpa" or "eager". None if it is not known."""
+    name: str | None = ATTENTION_KERNEL.find_or_warn(config)
+    return name
+
+
+def cache_argument() -> str:
+    """The name under which models take and return their cache. It differs between releases."""
+    name = _find_cache_argument()
+    if name is None:
+        raise CACHE_ARGUMENT.error()
+    return name
+
+
+def knows_cache_argument() -> bool:
+    """Whether `cache_argument` has an answer, for a feature that a model can run without."""
+    if _find_cache_argument() is None:
+        CACHE_ARGUMENT.warn()
+        return False
+    return True
+
+
+def _find_cache_argument() -> str | None:
+    output = CACHE_ARGUMENT.find(transformers)
+    names = {field.name for field in dataclasses.fields(output)} if output else set()
+    return next((name for name in ("cache", "past_key_values") if name in names), None)
+
+
+def has_plain_layers(cache: Cache, *, may_slide: bool) -> bool:
+    """Whether each layer holds only keys and values, in the form that `edit_states` needs."""
+    hooks = (FULL_LAYER, SLIDING_LAYER) if may_slide else (FULL_LAYER,)
+    kinds = [hook.find_or_warn(transformers) for hook in hooks]
+    if any(type(layer) not in kinds for layer in cache.layers):
+        return False
+    for hook in CACHED_STATES:
+        if not all(hasattr(layer, hook.name) for layer in cache.layers):
+            hook.warn()
+            return False
+    return True
+
+
+def edit_states(cache: Cache, edit: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Replace each layer's keys and values, whose last axis but one is that of the tokens."""
+    for layer in cache.layers:
+        for hook in CACHED_STATES:
+            states = hook.require(layer)
+            if states is not None and states.ndim > 2:  # Or else the layer is still empty.
+                setattr(layer, hook.name, edit(states))
+
+
+def can_crop(cache: Cache) -> bool:
+    """Whether transformers can take the latest tokens out of this cache again."""
+    return bool(CROPPABLE.find_or_warn(cache))
+
+
+def compresses_sparse_latents() -> bool:
+    """Whether sparse latent attention caches its latents. Earlier releases cache whole keys."""
+    release = tuple(map(int, transformers.__version__.split(".")[:2]))
+    return release >= (5, 27)
+
+
+def builds_sliding_masks(model: PreTrainedModel) -> bool:
+    """Whether the decoder's masks obey `sliding_window`. Otherwise only its cache does."""
+    code = sys.modules[type(model.get_decoder()).__module__]
+    return hasattr(code, "create_sliding_window_causal_mask")
+
+
+def source_mentions(model: PreTrainedModel, name: str) -> bool:
+    """Whether the decoder's source file has this name in it, which no config would tell."""
+    forward = inspect.unwrap(type(model.get_decoder()).forward)
+    try:
+        return name in inspect.getsource(sys.modules[forward.__module__])
+    except (OSError, TypeError):  # A class from a notebook has no file.
+        return False
+
+
+# Experts and extensions.
+
+_SPARING_EXPERTS = "Keeping a batch from copying experts on the GPU"
+EXPERTS_KERNEL = _hook("config._experts_implementation", _SPARING_EXPERTS)
+EXPERTS_FUNCTIONS = _hook("integrations.moe.ALL_EXPERTS_FUNCTIONS", _SPARING_EXPERTS)
+ROUTING = _hook("top_k_index", "Reading the picked experts ahead")
+
+# Model code hands weights through these to causal-conv1d, mamba-ssm and RWKV's kernel. One that
+# is not listed makes the model raise, with `extensions.explain_missing_address`.
+EXTENSION_ENTRY_POINTS = (
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "mamba_inner_fn",
+    "mamba_selective_scan",
+    "mamba_split_conv1d_scan_combined",
+    "rwkv_linear_attention",
+    "selective_scan_fn",
+)
+
+
+def has_experts_interface(module: torch.nn.Module) -> bool:
+    """Whether it is a layer of experts that `use_experts_implementation` has decorated."""
+    return hasattr(module, "is_concatenated") and hasattr(module.forward, "__wrapped__")
+
+
+def eager_experts(module: torch.nn.Module) -> Method:
+    """The layer's own `forward`, which touches one picked expert at a time."""
+    return functools.partial(inspect.unwrap(type(module).forward), module)
+
+
+def picked_experts(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
+    """The experts that a call of the layer will use. Its first integer tensor is the routing."""
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.Tensor) and not value.is_floating_point():
+            numbers: list[int] = value.unique().tolist()
+            return numbers
+    ROUTING.warn()
+    return []
+
+
+def experts_without_copies(module: torch.nn.Module) -> Method | None:
+    """A `forward` that copies no expert, for a layer whose kernel transformers picks by itself.
+
+    It is None if the user chose another kernel.
+    """
+    if EXPERTS_KERNEL.find_or_warn(module) not in ("auto", "grouped_mm"):
+        return None
+    kernels = EXPERTS_FUNCTIONS.find(transformers) or {}
+    if "grouped_mm" not in kernels:
+        EXPERTS_FUNCTIONS.warn()
+        return None
+    return functools.partial(kernels["grouped_mm"], module)
+
+
+# The inside of `generate`.
+
+SAMPLE = _hook("_sample", "Counting the tokens of greedy decoding and sampling")
+BEAM_SEARCH = _hook("_beam_search", "Counting the tokens of beam search")
+ASSISTED = _hook("_assisted_decoding", "Counting the tokens of assisted decoding")
+DRAFT_LOOP = _hook(SAMPLE.name, _DRAFTS)
+CHAIN_LOOP = _hook(ASSISTED.name, CROPPABLE.feature)
+AUTO_COMPILE = _hook("_valid_auto_compile_criteria", "Keeping `generate` from compiling the model")
+_STOPPING_AT_ONCE = "Saving the last pass of a text on Apple's GPUs"
+PREFILL = _hook("_prefill", _STOPPING_AT_ONCE)
+IS_ASSISTANT = _hook("is_assistant", _STOPPING_AT_ONCE)
+_CHECKING_OPTIONS = "Checking a batch's options before it starts"
+SPECIAL_TOKENS = _hook("_prepare_special_tokens", _CHECKING_OPTIONS)
+MAKE_PROCESSORS = _hook("_get_logits_processor", _CHECKING_OPTIONS)
+_STEERING = "Choosing the length of each chain of guesses"
+MAKE_GENERATOR = _hook("_get_candidate_generator", _STEERING)
+GET_CANDIDATES = _hook("get_candidates", _STEERING)
+UPDATE_STRATEGY = _hook("update_candidate_strategy", _STEERING)
+LOOKUP_LENGTH = _hook("num_output_tokens", _STEERING)
+DRAFT_LENGTH = _hook("num_assistant_tokens", _STEERING)
+DRAFT_THRESHOLDS = tuple(
+    _hook(f"{config}.assistant_confidence_threshold", _STEERING)
+    for config in ("generation_config", "assistant_generation_config")
+)
+# The processors that a rejected guess would disturb, by a part of their classes' names.
+STATEFUL_PROCESSORS = {
+    part: _hook(name, "Checking a chain of guesses with logits processors")
+    for part, name in {
+        "ClassifierFreeGuidance": "UnbatchedClassifierFreeGuidanceLogitsProcessor",
+        "SynthID": "SynthIDTextWatermarkLogitsProcessor",
+        "PrefixConstrained": "PrefixConstrainedLogitsProcessor",
+    }.items()
+}
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """What `generate` has prepared for one of its loops. `inputs` go on to the model."""
+
+    ids: torch.Tensor
+    config: GenerationConfig
+    processors: LogitsProcessorList
+    stopping_criteria: StoppingCriteriaList
+    streamer: Any
+    inputs: dict[str, Any]
+
+    @classmethod
+    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Decoding | None":
+        """Read the arguments of a loop. It is None if they are passed in an unknown way."""
+        needed = {"generation_config", "logits_processor", "stopping_criteria"}
+        if len(args) != 1 or not needed <= kwargs.keys():
+            return None
+        inputs = dict(kwargs)
+        return cls(
+            ids=args[0],
+            config=inputs.pop("generation_config"),
+            processors=inputs.pop("logits_processor"),
+            stopping_criteria=inputs.pop("stopping_criteria"),
+            streamer=inputs.pop("streamer", None),
+            inputs=inputs,
+        )
+
+
+def override(base: type, hook: Hook, wrap: Callable[[Method], Method]) -> dict[str, Method]:
+    """The member with which a subclass wraps a private method, or none if `base` lacks it.
+
+    The feature that needs the method reports its absence.
+    """
+    method = hook.find(base)
+    if method is None:
+        return {}
+    return {hook.name: functools.wraps(method)(wrap(method))}
+
+
+def without_compiling(base: type) -> dict[str, Method]:
+    """The member that keeps `generate` from compiling a subclass.
+
+    The public `disable_compile` would be lost whenever a caller brings a config of their own.
+    """
+    AUTO_COMPILE.find_or_warn(base)
+    return override(base, AUTO_COMPILE, lambda _: lambda *_, **__: False)
+
+
+def can_use_drafts() -> bool:
+    """Whether a draft has a loop to replace, and a cache to work on."""
+    has_loop = DRAFT_LOOP.find_or_warn(transformers.GenerationMixin) is not None
+    return has_loop and knows_cache_argument()
+
+
+def stopping_at_once(base: type) -> dict[str, Method]:
+    """The member that saves a subclass the pass after the end of a text.
+
+    On Apple's GPUs transformers notices that end a token late. It decides so just after the
+    prefill, and makes an exception for an assistant model alone, so the model poses as one.
+    """
+
+    def wrap(prefill: Method) -> Method:
+        def then_pose(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+            output = prefill(model, *args, **kwargs)
+            if model.device.type != "cpu":
+                given = (*args, *kwargs.values())
+                config = next((each for each in given if isinstance(each, GenerationConfig)), None)
+                if hasattr(config, IS_ASSISTANT.name):
+                    setattr(config, IS_ASSISTANT.name, True)
+                else:
+                    IS_ASSISTANT.warn()
+            return output
+
+        return then_pose
+
+    return override(base, PREFILL, wrap)
+
+
+@contextlib.contextmanager
+def posing_ends_with_loop(model: PreTrainedModel, config: GenerationConfig) -> Iterator[None]:
+    """Put back what `stopping_at_once` changes in the config while a loop runs."""
+    if model.device.type != "cpu":
+        PREFILL.find_or_warn(model)
+    before = IS_ASSISTANT.find(config)
+    try:
+        yield
+    finally:
+        if hasattr(config, IS_ASSISTANT.name):
+            setattr(config, IS_ASSISTANT.name, before)
+
+
+def check_logits_options(model: PreTrainedModel, config: GenerationConfig) -> None:
+    """Make the logits processors of a config, to raise whatever transformers raises of its values.
+
+    It changes the config. If transformers' methods have changed, it checks nothing and says so.
+    """
+    prepare = _find_callable(
+        SPECIAL_TOKENS, model, config, kwargs_has_attention_mask=True, device="cpu"
+    )
+    make = _find_callable(
+        MAKE_PROCESSORS,
+        model,
+        config,
+        input_ids_seq_length=1,
+        logits_processor=LogitsProcessorList(),
+        device="cpu",
+    )
+    if prepare and make:
+        prepare()
+        make()
+
+
+def refuses_assistants(model: PreTrainedModel) -> bool:
+    """Whether its class tells `generate` not to check guesses. Only such classes have the names."""
+    is_stateful = getattr(model, "_is_stateful", False)  # 5.17 has it, and 5.27 asks the cache.
+    return bool(is_stateful or getattr(model, "_supported_generation_modes", None))
+
+
+def may_keep_state(processor: object) -> bool:
+    """Whether a logits processor could be changed by seeing a token that is then taken back."""
+    kind = type(processor)
+    if not kind.__module__.startswith("transformers."):
+        return True
+    for part, hook in STATEFUL_PROCESSORS.items():
+        if part in kind.__name__ or hook.find_or_warn(transformers) is None:
+            return True
+    return False
+
+
+def assisted_loop(
+    model: PreTrainedModel, decoding: Decoding, draft: PreTrainedModel | None
+) -> Callable[[], Any] | None:
+    """transformers' assisted decoding, ready to run. It passes by the override that counts tokens.
+
+    It is None, with a notice, if that loop is gone or takes other arguments.
+    """
+    loop = CHAIN_LOOP.find_or_warn(type(model))
+    if loop is None:
+        return None
+    arguments = {
+        "logits_processor": decoding.processors,
+        "stopping_criteria": decoding.stopping_criteria,
+        "generation_config": decoding.config,
+        "streamer": decoding.streamer,
+        "inputs_tensor": decoding.ids,
+        "assistant_model": draft,
+    }
+    # The loop would take any other name for an input of the model.
+    if not arguments.keys() <= inspect.signature(loop).parameters.keys():
+        CHAIN_LOOP.warn()
+        return None
+    return functools.partial(
+        inspect.unwrap(loop), model, decoding.ids, **arguments, **decoding.inputs
+    )
+
+
+class Candidates:
+    """The controls of the object that makes the guesses in transformers' assisted decoding."""
+
+    def __init__(self, generator: Any, length: Hook) -> None:
+        self._generator = generator
+        self._length = length
+
+    @classmethod
+    def of(cls, generator: object, *, by_lookup: bool) -> "Candidates | None":
+        """Take control of a generator. It is None, with a notice, if a control is missing."""
+        length = LOOKUP_LENGTH if by_lookup else DRAFT_LENGTH
+        thresholds = () if by_lookup else DRAFT_THRESHOLDS
+        for hook in (length, GET_CANDIDATES, UPDATE_STRATEGY, *thresholds):
+            if hook.find_or_warn(generator) is None:
+                return None
+        for hook in thresholds:  # Or it would end a chain early, to make a pass cheaper.
+            config, field = hook.name.split(".")
+            setattr(getattr(generator, config), field, 0)
+        return cls(generator, length)
+
+    def set_length(self, length: int) -> None:
+        setattr(self._generator, self._length.name, length)
+
+    def watch(
+        self,
+        before_guessing: Callable[[], None],
+        after_guessing: Callable[[int], None],
+        after_checking: Callable[[int], None],
+    ) -> None:
+        """Call these in each round, with the number of tokens that were guessed, then accepted."""
+        guess = GET_CANDIDATES.require(self._generator)
+        update = UPDATE_STRATEGY.require(self._generator)
+
+        def get_candidates(ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            before_guessing()
+            candidates = guess(ids, *args, **kwargs)
+            after_guessing(candidates[0].shape[1] - ids.shape[1])
+            return candidates
+
+        def update_strategy(ids: torch.Tensor, scores: torch.Tensor, matches: int) -> None:
+            after_checking(int(matches))
+            update(ids, scores, matches)
+
+        setattr(self._generator, GET_CANDIDATES.name, get_candidates)
+        setattr(self._generator, UPDATE_STRATEGY.name, update_strategy)
+
+
+# PEFT.
+
+_FOLDING = "Reading by routing the experts that an adapter changes"
+ADAPTED_PARAMETER = Hook("peft", "get_param", _FOLDING)
+DELTA_FACTORS = Hook("peft", "get_delta_factors", _FOLDING)
+_SAVED_PREFIX = "base_model.model."
+# PEFT saves a resized embedding under up to three names.
+_SAVED_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
+
+
+def adapted_parameter(module: torch.nn.Module) -> torch.Tensor | None:
+    """The base's weight, if this is PEFT's wrapper for one of `target_parameters`."""
+    get_parameter = ADAPTED_PARAMETER.find(module)
+    return get_parameter() if get_parameter else None
+
+
+def delta_factors(wrapper: Any) -> tuple[torch.Tensor, torch.Tensor, float] | None:
+    """The wrapper's change to a stack of experts, as `left @ right * scaling`."""
+    get_factors = _find_callable(DELTA_FACTORS, wrapper, wrapper.active_adapters[0])
+    return get_factors() if get_factors else None
+
+
+def saved_weight_names(module_name: str) -> list[str]:
+    """The names under which an adapter may hold the whole weight of a base model's module."""
+    return [f"{_SAVED_PREFIX}{module_name}.{key}" for key in ("weight", "base_layer.weight")]
+
+
+def is_saved_copy(tensor_name: str) -> bool:
+    """Whether an adapter's tensor is a further copy of one that has a place in the model."""
+    return bool(_SAVED_COPY.search(tensor_name))
