@@ -33,24 +33,31 @@ def chat(model: Any, tokenizer: Any, prompt: str, count: int, **options: Any) ->
 def ours(source: str, draft: str | None, prompts: list[str], count: int, options: Any) -> Any:
     from layerfeed import AutoModel
 
-    if pass_seconds := options.pop("pass_seconds", None):
-        _pretend_link(pass_seconds)
-    model = AutoModel.from_pretrained(source, device="cpu", draft=draft, **options)
+    pass_seconds = options.pop("pass_seconds", None)
+    if pass_seconds:
+        model = _open_as_if_slow(source, pass_seconds, device="cpu", draft=draft, **options)
+    else:
+        model = AutoModel.from_pretrained(source, device="cpu", draft=draft, **options)
     tokenizer, began = model.tokenizer, time.perf_counter()
     texts = [chat(model, tokenizer, prompt, count) for prompt in prompts]
     seconds, stats = time.perf_counter() - began, model.feed.stats()
     return {"texts": texts, "speed": stats.tokens / seconds, "per_pass": stats.tokens_per_pass}
 
 
-def _pretend_link(seconds: float) -> None:
-    """The planner is told that each pass waited for its reads until this time was up."""
-    from layerfeed.models.speculation import costs
+def _open_as_if_slow(source: str, seconds: float, **options: Any) -> Any:
+    """The cost model is told that each pass waited for its reads until this time was up."""
+    from layerfeed.api.options import parse_options
+    from layerfeed.models.open import open_model
+    from layerfeed.models.speculation.costs import CostModel, Timing
+    from layerfeed.models.speculation.policy import DraftPolicy
 
-    record = costs.PassCosts.record
-    costs._DISK = (3.4e9 / seconds, costs._NETWORK[1])
-    costs.PassCosts.record = lambda self, timing: record(
-        self, timing._replace(seconds=max(seconds, timing.computing), reading=seconds)
-    )
+    class SlowLink(CostModel):
+        def record(self, timing: Timing) -> None:
+            super().record(timing._replace(seconds=max(seconds, timing.computing), reading=seconds))
+
+    remote = CostModel.guess(0, 0, is_remote=True)
+    policy = DraftPolicy(cost_model=SlowLink(seconds, remote.most_tokens))
+    return open_model(*parse_options(source, options), draft_policy=policy)
 
 
 def assisted(folder: str, draft: str) -> Any:

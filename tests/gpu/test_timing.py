@@ -6,8 +6,9 @@ import transformers
 
 from layerfeed import plan
 from layerfeed.models.running.feed import runtime_of
-from layerfeed.models.speculation import costs
-from tests.models.test_speculation import ONE, assert_same
+from layerfeed.models.speculation.costs import CostModel
+from layerfeed.models.speculation.policy import DraftPolicy
+from tests.models.speculation.test_speculator import ONE, assert_same
 from tests.support.checkpoints import greedy, reference, weight_bytes
 
 LINK = 200_000  # Bytes a second, at which a pass over the tiny model takes seconds.
@@ -27,22 +28,25 @@ def clock(simulator, monkeypatch):
     return simulator.state
 
 
-@pytest.fixture
-def timings(monkeypatch):
-    recorded, record = [], costs.PassCosts.record
-    monkeypatch.setattr(
-        costs.PassCosts, "record", lambda self, new: recorded.append(new) or record(self, new)
-    )
-    return recorded
+class Recorded(CostModel):
+    """The real cost model, from the guess that a pass takes no time. It keeps every timing."""
+
+    def __init__(self):
+        super().__init__(1e-5, most_tokens=4)
+        self.timings = []
+
+    def record(self, timing):
+        self.timings.append(timing)
+        super().record(timing)
 
 
 @pytest.mark.parametrize("trees", [True, False])
 @pytest.mark.parametrize("blocking", [False, True])
-def test_a_slow_link_counts_as_reading(on_gpu, target, draft, clock, timings, trees, blocking):
+def test_a_slow_link_counts_as_reading(on_gpu, target, draft, clock, trees, blocking):
     clock.garbles_pinned = blocking
-    model = on_gpu(target, draft=draft, **ALL_IN_RAM)
-    runtime_of(model).speculation._takes_trees = trees
-    runtime_of(model).speculation._costs.most_tokens = 4
+    policy = DraftPolicy(cost_model=Recorded(), trees=trees)
+    model = on_gpu(target, draft=draft, draft_policy=policy, **ALL_IN_RAM)
+    timings = policy.cost_model.timings
     assert_same(model, reference(target).cuda())
     transfer = runtime_of(model).pipeline.metrics.transferred_bytes / LINK
     assert transfer > 0.7 * weight_bytes(target) / LINK
@@ -56,9 +60,11 @@ def test_a_slow_link_counts_as_reading(on_gpu, target, draft, clock, timings, tr
     assert max(timing.tokens for timing in timings) >= (64 if trees else 8)
 
 
-def test_the_clock_stops_when_the_kernels_have_run(on_gpu, target, clock, timings):
+def test_the_clock_stops_when_the_kernels_have_run(on_gpu, target, clock):
     clock.link_bytes_per_second, clock.kernel_seconds = 10**12, 0.01
-    model = on_gpu(target, draft="lookup", device_memory="auto")
+    policy = DraftPolicy(cost_model=Recorded())
+    model = on_gpu(target, draft="lookup", draft_policy=policy, device_memory="auto")
+    timings = policy.cost_model.timings
     launches = []
     model.register_forward_pre_hook(lambda *_: launches.append(-clock.launches))
     model.register_forward_hook(lambda *_: launches.append(launches.pop() + clock.launches))
@@ -87,8 +93,12 @@ def test_plan_times_the_device_that_computes(on_gpu, target, clock, device):
 @pytest.mark.parametrize("how", ["tree", "chain", "exact"])
 @pytest.mark.filterwarnings("ignore")
 def test_a_draft_takes_inputs_that_are_on_the_cpu(on_gpu, target, draft, caplog, source, how):
-    model = on_gpu(target, draft=draft if source == "model" else source, exact=how == "exact")
-    runtime_of(model).speculation._takes_trees = how == "tree"
+    model = on_gpu(
+        target,
+        draft=draft if source == "model" else source,
+        exact=how == "exact",
+        draft_policy=DraftPolicy(trees=how == "tree"),
+    )
     options = {"attention_mask": torch.ones_like(ONE), "max_new_tokens": 12, "min_new_tokens": 9}
     assert torch.equal(model.generate(ONE, **options), reference(target).generate(ONE, **options))
     assert "without the draft" not in caplog.text.replace("draft: it does not pay", "")

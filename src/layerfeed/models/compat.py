@@ -147,6 +147,18 @@ def knows_cache_argument() -> bool:
     return True
 
 
+def detailed_output(
+    sequences: torch.Tensor,
+    scores: tuple[torch.Tensor, ...],
+    logits: tuple[torch.Tensor, ...],
+    cache: Cache,
+) -> Any:
+    """What `generate` returns with `return_dict_in_generate`."""
+    kind = CACHE_ARGUMENT.require(transformers)
+    with_cache = {cache_argument(): cache}
+    return kind(sequences=sequences, scores=scores or None, logits=logits or None, **with_cache)
+
+
 def _find_cache_argument() -> str | None:
     output = CACHE_ARGUMENT.find(transformers)
     names = {field.name for field in dataclasses.fields(output)} if output else set()
@@ -206,6 +218,9 @@ def source_mentions(model: PreTrainedModel, name: str) -> bool:
 _SPARING_EXPERTS = "Keeping a batch from copying experts on the GPU"
 EXPERTS_KERNEL = _hook("config._experts_implementation", _SPARING_EXPERTS)
 EXPERTS_FUNCTIONS = _hook("integrations.moe.ALL_EXPERTS_FUNCTIONS", _SPARING_EXPERTS)
+EXPERTS_DECORATOR = _hook(
+    "integrations.moe.use_experts_implementation", "Reading only the experts that are picked"
+)
 ROUTING = _hook("top_k_index", "Reading the picked experts ahead")
 
 # Model code hands weights through these to causal-conv1d, mamba-ssm and RWKV's kernel. One that
@@ -221,9 +236,33 @@ EXTENSION_ENTRY_POINTS = (
 )
 
 
-def has_experts_interface(module: torch.nn.Module) -> bool:
-    """Whether it is a layer of experts that `use_experts_implementation` has decorated."""
+def expert_modules(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """The layers of experts that `use_experts_implementation` has decorated, by name."""
+    found = {name: each for name, each in model.named_modules() if _is_decorated(each)}
+    parameters = model.named_parameters()
+    if not found and any("expert" in name and each.ndim == 3 for name, each in parameters):
+        # Either this mixture does without the decorator, or its marks have changed.
+        decorate = EXPERTS_DECORATOR.find_or_warn(transformers)
+        if decorate and not _marks_experts(decorate):
+            EXPERTS_DECORATOR.warn()
+    return found
+
+
+def _is_decorated(module: torch.nn.Module) -> bool:
     return hasattr(module, "is_concatenated") and hasattr(module.forward, "__wrapped__")
+
+
+def _marks_experts(decorate: Method) -> bool:
+    class Experts(torch.nn.Module):
+        def __init__(self, config: PreTrainedConfig) -> None:
+            super().__init__()
+
+        def forward(self) -> None: ...
+
+    try:
+        return _is_decorated(decorate(Experts)(PreTrainedConfig()))
+    except (AttributeError, TypeError):
+        return False
 
 
 def eager_experts(module: torch.nn.Module) -> Method:
@@ -296,10 +335,15 @@ class Decoding:
 
     ids: torch.Tensor
     config: GenerationConfig
-    processors: LogitsProcessorList
+    processors: Any  # A `LogitsProcessorList`, whose annotations name obsolete tensor classes.
     stopping_criteria: StoppingCriteriaList
     streamer: Any
     inputs: dict[str, Any]
+
+    @property
+    def cache(self) -> Any:
+        """The cache among the inputs. Some models have none, or a class of their own."""
+        return self.inputs.get(cache_argument())
 
     @classmethod
     def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Decoding | None":
@@ -503,10 +547,17 @@ _SAVED_PREFIX = "base_model.model."
 _SAVED_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
 
 
-def adapted_parameter(module: torch.nn.Module) -> torch.Tensor | None:
-    """The base's weight, if this is PEFT's wrapper for one of `target_parameters`."""
-    get_parameter = ADAPTED_PARAMETER.find(module)
-    return get_parameter() if get_parameter else None
+def adapted_parameters(model: torch.nn.Module) -> list[tuple[str, Any, torch.Tensor]]:
+    """The name, PEFT's wrapper and the base's weight for each of an adapter's `target_parameters`.
+
+    A wrapper comes after those inside it.
+    """
+    found = []
+    for name, module in reversed(list(model.named_modules())):
+        get_parameter = ADAPTED_PARAMETER.find(module)
+        if get_parameter:
+            found.append((name, module, get_parameter()))
+    return found
 
 
 def delta_factors(wrapper: Any) -> tuple[torch.Tensor, torch.Tensor, float] | None:

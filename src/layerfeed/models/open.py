@@ -4,12 +4,14 @@ import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import OptionError
 from layerfeed.common.sizes import format_size
+from layerfeed.models import compat
 from layerfeed.models.loading.adapter import apply_adapter, open_with_adapter
 from layerfeed.models.loading.draft import load_draft
 from layerfeed.models.loading.fingerprint import Fingerprint
@@ -22,7 +24,6 @@ from layerfeed.models.running.logits import make_head_deferrable
 from layerfeed.models.running.runtime import Runtime
 from layerfeed.models.running.streamed_model import StreamedModel
 from layerfeed.models.settings import Settings
-from layerfeed.models.speculation.speculator import Speculation
 from layerfeed.pipeline.budget import Allocation
 from layerfeed.pipeline.devices.choice import open_device, warn_of_slow_bfloat16
 from layerfeed.pipeline.devices.free_memory import free_bytes
@@ -37,30 +38,39 @@ from layerfeed.weights.install import install_streamed
 from layerfeed.weights.partition import Partition
 from layerfeed.weights.provider import WeightProvider
 
+if TYPE_CHECKING:
+    from layerfeed.models.speculation.policy import DraftPolicy
+
 log = logging.getLogger("layerfeed")
 OpenDevice = Callable[[torch.device], Device | None]
 
 
 def open_model(
-    location: Location, settings: Settings, *, open_device: OpenDevice = open_device
+    location: Location,
+    settings: Settings,
+    *,
+    open_device: OpenDevice = open_device,
+    draft_policy: "DraftPolicy | None" = None,
 ) -> StreamedModel:
     """Build the model from its headers, and connect its weights to a pipeline.
 
-    `open_device` makes what copies weights to the accelerator.
+    `open_device` makes what copies weights to the accelerator. `draft_policy` can give a draft
+    a cost model of the caller's.
     """
     with as_current(settings.device), contextlib.ExitStack() as on_failure, untracked():
         # A model in which each weight is a recipe.
         source, side_files, adapter = open_with_adapter(location, settings.adapter, on_failure)
         model, stored_config, checkpoint = open_skeleton(source, side_files, settings)
         weights = weights_of(model)
+        can_draft = settings.draft is not None and compat.can_use_drafts()
         draft = None
-        if isinstance(settings.draft, Location):
+        if can_draft and isinstance(settings.draft, Location):
             draft = load_draft(settings.draft, model, side_files, settings)
         if draft is not None:
             limits = settings.limits.leaving(draft.get_memory_footprint())
             settings = replace(settings, limits=limits)
 
-        # Its units, where each is kept, and the pipeline that brings them.
+        # Its units, where each will be, and the pipeline that brings them.
         tree = module_tree(model, weights, settings)
         partition, allocation = place(tree, source, settings)
         if source.cache:
@@ -80,13 +90,16 @@ def open_model(
             copy_weights_for_extensions(model)
 
         remote_bytes = traffic_per_token(source, partition.units, allocation).network_bytes
-        speculation = None
-        if draft or settings.draft == "lookup":
-            speculation = Speculation(
-                draft, pipeline, is_remote=remote_bytes > 0, exact=settings.exact
+        speculator = None
+        if draft or (can_draft and settings.draft == "lookup"):
+            # Only now, so that nothing in it can break a model without a draft.
+            from layerfeed.models.speculation.speculator import Speculator
+
+            speculator = Speculator(
+                draft, pipeline, draft_policy, is_remote=remote_bytes > 0, exact=settings.exact
             )
         fingerprint = Fingerprint.of(stored_config, checkpoint, adapter)
-        runtime = Runtime(model, provider, side_files, fingerprint, speculation, settings)
+        runtime = Runtime(model, provider, side_files, fingerprint, speculator, settings)
         streamed = patches.attach(model, runtime)
         on_failure.pop_all()
 

@@ -16,10 +16,11 @@ from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source, open_source
 from layerfeed.common.errors import CheckpointError, LayerfeedError, OptionError, UnsupportedError
 from layerfeed.common.extras import import_extra
+from layerfeed.models import compat
 from layerfeed.pipeline.reader import Reader
 from layerfeed.storage.files import stat_if_present
 from layerfeed.storage.location import Location
-from layerfeed.weights.recipes.graph import Constant, Op, Step, Stored, aten, meta_like
+from layerfeed.weights.recipes.graph import Constant, Op, Recipe, Step, Stored, aten, meta_like
 from layerfeed.weights.recipes.reading import read_now
 from layerfeed.weights.streamed import Streamed
 
@@ -44,7 +45,10 @@ class Adapter:
 def open_with_adapter(
     location: Location, given: Location | None, cleanup: contextlib.ExitStack
 ) -> tuple[Source, SideFiles, Adapter | None]:
-    """The base model's source. One that holds only an adapter leads to the base that it names."""
+    """Open the base model's source, and read the adapter that is there or is `given`.
+
+    A source that holds only an adapter leads to the base that it names.
+    """
     with contextlib.ExitStack() as first:
         source, side_files = open_source(location, first)
         adapter = _read(source) if _has(source, CONFIG) else None
@@ -102,7 +106,7 @@ def _read(source: Source) -> Adapter:
     peft = import_extra("peft", "peft", "A LoRA adapter")
     try:
         # A megatron_core field names a module for PEFT to import.
-        fields |= {"inference_mode": True, "megatron_config": None}
+        fields.update(inference_mode=True, megatron_config=None)
         config = peft.LoraConfig.from_peft_type(**fields)
     except (TypeError, ValueError, AttributeError) as error:
         raise CheckpointError(f"PEFT refuses {loop.label}/{CONFIG}: {error} Correct it.") from error
@@ -112,7 +116,7 @@ def _read(source: Source) -> Adapter:
 
 
 def apply_adapter(adapter: Adapter, model: PreTrainedModel) -> None:
-    """In place, so that the model keeps its class."""
+    """Have PEFT add its layers to the model. It works in place, so the model keeps its class."""
     peft = import_extra("peft", "peft", "A LoRA adapter")
     cure = f"Check its {CONFIG}, and that {adapter.label} was trained on this base model."
     _follow_vocabulary(adapter, model)
@@ -129,55 +133,70 @@ def apply_adapter(adapter: Adapter, model: PreTrainedModel) -> None:
         detail = f"it lacks {detail}." if isinstance(error, KeyError) else detail
         raise CheckpointError(f"The adapter does not fit the model: {detail} {cure}") from error
     missing = [name for name in report.missing_keys if "lora_" in name]
-    # PEFT saves a resized table under up to three names.
-    copies = re.compile(r"\.(modules_to_save|original_module)\.")
-    if stray := missing or [key for key in report.unexpected_keys if not copies.search(key)]:
+    unexpected = [name for name in report.unexpected_keys if not compat.is_saved_copy(name)]
+    stray = missing or unexpected
+    if stray:
         fault = "lacks" if missing else "has no place in the model for"
         raise CheckpointError(f"The adapter {fault} {stray[0]} ({len(stray)} in all). {cure}")
-    _fold_into_experts(model)
+    _fold_into_experts(adapter, model)
     model.eval().requires_grad_(False)
 
 
-def _follow_vocabulary(adapter: Adapter, model: Any) -> None:
-    """An adapter that adds tokens brings whole tables, which take the place of the base's."""
-    table, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if not (isinstance(table, torch.nn.Embedding) and isinstance(head, torch.nn.Linear)):
+def _follow_vocabulary(adapter: Adapter, model: PreTrainedModel) -> None:
+    """Put in the whole embedding and head that an adapter brings if it adds tokens."""
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    if not (isinstance(embedding, torch.nn.Embedding) and isinstance(head, torch.nn.Linear)):
         return
 
     def saved(module: torch.nn.Module) -> torch.Tensor | None:
-        name = next(name for name, each in model.named_modules() if each is module)
-        keys = (f"base_model.model.{name}.{key}" for key in ("weight", "base_layer.weight"))
-        return next((adapter.tensors[key] for key in keys if key in adapter.tensors), None)
+        path = next(name for name, each in model.named_modules() if each is module)
+        names = compat.saved_weight_names(path)
+        return next((adapter.tensors[name] for name in names if name in adapter.tensors), None)
 
-    rows, outputs = saved(table), saved(head)
-    if rows is None or len(rows) == table.num_embeddings:
+    rows = saved(embedding)
+    if rows is None or len(rows) == embedding.num_embeddings:
         return
-    config = adapter.config
-    if outputs is None and head.weight is table.weight and config.ensure_weight_tying:
+    outputs = saved(head)
+    if outputs is None and head.weight is embedding.weight and adapter.config.ensure_weight_tying:
         outputs = rows
     if outputs is None or head.bias is not None:
         raise UnsupportedError(
-            f"The adapter changes the vocabulary from {table.num_embeddings} to {len(rows)}, "
+            f"The adapter changes the vocabulary from {embedding.num_embeddings} to {len(rows)}, "
             "without a whole output head. Merge it into its base with PEFT, and open the result."
         )
-    for module, value in ((table, rows), (head, outputs)):
-        module.weight = torch.nn.Parameter(value.to(model.device, model.dtype, copy=True), False)
-    table.num_embeddings = head.out_features = model.config.get_text_config().vocab_size = len(rows)
+    for module, value in ((embedding, rows), (head, outputs)):
+        on_device = value.to(model.device, model.dtype, copy=True)
+        module.weight = torch.nn.Parameter(on_device, requires_grad=False)
+    embedding.num_embeddings = len(rows)
+    head.out_features = len(rows)
+    model.config.get_text_config().vocab_size = len(rows)
 
 
-def _fold_into_experts(model: torch.nn.Module) -> None:
-    """PEFT would add its change to all of a layer's experts in every pass, and so read them all."""
-    for name, wrapper in reversed(list(model.named_modules())):
-        if not hasattr(wrapper, "get_delta_factors"):
+def _fold_into_experts(adapter: Adapter, model: PreTrainedModel) -> None:
+    """Make the adapter's change to experts a step of their recipes.
+
+    PEFT would add it to all of a layer's experts in every pass, and so read them all.
+    """
+    adapted = compat.adapted_parameters(model)
+    if adapter.config.target_parameters and not adapted:
+        compat.ADAPTED_PARAMETER.warn()
+    for name, wrapper, weight in adapted:
+        if not (isinstance(weight, Streamed) and weight.ndim == 3):
             continue
-        wrapped: Any = wrapper
-        if not (isinstance(weight := wrapped.get_param(), Streamed) and weight.ndim == 3):
+        delta = compat.delta_factors(wrapper)
+        if delta is None:
             continue
-        left, right, scaling = wrapped.get_delta_factors(wrapped.active_adapters[0])
-        holders: list[Any] = [weight.state, *weight.state.pieces]
-        for holder in holders:
-            rows = getattr(holder, "rows", None) or range(len(weight))
-            factors = (Constant(each.detach()[rows.start : rows.stop]) for each in (left, right))
-            step = Step(aten.baddbmm.default, tuple(factors), {"alpha": scaling})
-            holder.recipe = Op(holder.recipe, step, meta_like(holder.recipe.meta.contiguous()))
-        model.set_submodule(name, wrapped.base_layer)
+        state = weight.state
+        state.recipe = _plus_delta(state.recipe, range(len(weight)), *delta)
+        for piece in state.pieces:
+            piece.recipe = _plus_delta(piece.recipe, piece.rows or range(len(weight)), *delta)
+        model.set_submodule(name, wrapper.base_layer)
+
+
+def _plus_delta(
+    recipe: Recipe, experts: range, left: torch.Tensor, right: torch.Tensor, scaling: float
+) -> Recipe:
+    factors = [Constant(each.detach()[experts.start : experts.stop]) for each in (left, right)]
+    step = Step(aten.baddbmm.default, tuple(factors), {"alpha": scaling})
+    return Op(recipe, step, meta_like(recipe.meta.contiguous()))

@@ -7,10 +7,10 @@ from typing import Any
 
 import transformers
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from layerfeed.checkpoint.side_files import SideFiles
-from layerfeed.common.errors import CheckpointError, OptionError, UnsupportedError
+from layerfeed.common.errors import CheckpointError, LayerfeedError, OptionError, UnsupportedError
+from layerfeed.models import compat
 from layerfeed.weights.quantized.schemes import take_scheme
 
 # Where the named class is unknown: the endings of its name, and the table to look in instead.
@@ -49,6 +49,10 @@ def find_architecture(
     trust_remote_code: bool,
     option_names: list[str],
 ) -> Architecture:
+    """Apply the overrides to the `stored` config, and find its class.
+
+    `option_names` are offered as corrections for an override that nothing takes.
+    """
     overrides = dict(overrides)
     given_config = overrides.pop("config", None)
     given_generation = overrides.pop("generation_config", None)
@@ -86,7 +90,7 @@ def find_architecture(
         generation = copy.deepcopy(generation)
         generation.update(**unused)
 
-    model_class = trust_remote_code and _class_from_code(config, auto_map, side_files)
+    model_class = _class_from_code(config, auto_map, side_files) if trust_remote_code else None
     model_class = model_class or _class_from_transformers(config)
     if model_class.config_class is config.sub_configs.get("text_config"):
         config = config.get_text_config()
@@ -94,7 +98,7 @@ def find_architecture(
 
 
 def _check_fields(stored: dict[str, Any]) -> dict[str, Any]:
-    """The fields that are used before transformers has checked them. Returns `auto_map`."""
+    """Check the fields that are used before transformers checks them, and return `auto_map`."""
     names, auto_map = stored.get("architectures") or [], stored.get("auto_map") or {}
     if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
         raise CheckpointError('"architectures" in config.json must be a list of names. Correct it.')
@@ -104,6 +108,7 @@ def _check_fields(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_known(stored: dict[str, Any]) -> None:
+    """Raise unless transformers has the model's code."""
     model_type, auto_map = stored.get("model_type"), str(stored.get("auto_map") or "")
     known = isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
     names = stored.get("architectures") or []
@@ -154,22 +159,29 @@ def _load_generation_config(side_files: SideFiles, stored: dict[str, Any]) -> Ge
         ) from error
 
 
-def _class_from_code(config: Any, auto_map: dict[str, Any], side_files: SideFiles) -> Any:
+def _class_from_code(
+    config: PreTrainedConfig, auto_map: dict[str, Any], side_files: SideFiles
+) -> type[PreTrainedModel] | None:
+    """The repository's own class, if it has one. The one that the config names comes first."""
     models = {kind: name for kind, name in auto_map.items() if kind.startswith("AutoModel")}
     named = [n for n in models.values() if n.rpartition(".")[2] in (config.architectures or ())]
     preferred = [models[kind] for kind in _CODE_PREFERENCE if kind in models]
-    for reference in [*named, *preferred, *models.values()]:
-        try:
-            return get_class_from_dynamic_module(reference, side_files.folder)
-        except Exception as error:
-            raise CheckpointError(
-                f"The repository's code ({reference}) failed to load: {error} "
-                "Install what it needs, or use the transformers version that it was written for."
-            ) from error
-    return None
+    references = [*named, *preferred, *models.values()]
+    if not references:
+        return None
+    try:
+        return compat.class_from_code(references[0], side_files.folder)
+    except LayerfeedError:
+        raise
+    except Exception as error:
+        raise CheckpointError(
+            f"The repository's code ({references[0]}) failed to load: {error} "
+            "Install what it needs, or use the transformers version that it was written for."
+        ) from error
 
 
-def _class_from_transformers(config: Any) -> Any:
+def _class_from_transformers(config: PreTrainedConfig) -> Any:
+    """The class that the config names, or else the nearest kind that transformers has for it."""
     names = config.architectures or []
     fitting = (type(config), config.sub_configs.get("text_config"))
     for name in names:
@@ -182,7 +194,8 @@ def _class_from_transformers(config: Any) -> Any:
     if not decodes and type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
         tables.append("MODEL_MAPPING")  # An encoder, although it could be given a causal head.
     for table in (*tables, *_GENERATORS):
-        if found := getattr(transformers, table).get(type(config), None):
+        found = getattr(transformers, table).get(type(config), None)
+        if found:
             return found[0] if isinstance(found, tuple | list) else found
     raise UnsupportedError(
         f"transformers {transformers.__version__} has no class for {names or config.model_type}. "

@@ -3,9 +3,9 @@
 import contextlib
 import dataclasses
 import logging
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import open_source
@@ -28,11 +28,17 @@ _SAME_TOKENS = 0.95
 
 
 def open_draft(
-    location: Location, model: Any, settings: Settings, cleanup: contextlib.ExitStack
-) -> tuple[Any, Reader, SideFiles]:
-    """Its skeleton. The options that describe the main model do not apply to it."""
-    changes: dict[str, Any] = {"variant": None, "use_safetensors": None, "overrides": {}}
-    own = dataclasses.replace(settings, dtype=model.dtype, load_options={}, **changes)
+    location: Location, model: PreTrainedModel, settings: Settings, cleanup: contextlib.ExitStack
+) -> tuple[PreTrainedModel, Reader, SideFiles]:
+    """Build the draft's skeleton. The options that describe the main model do not apply to it."""
+    own = dataclasses.replace(
+        settings,
+        dtype=model.dtype,
+        load_options={},
+        overrides={},
+        variant=None,
+        use_safetensors=None,
+    )
     source, side_files = open_source(location, cleanup)
     draft = open_skeleton(source, side_files, own)[0]
     if not draft.can_generate() or draft.config.is_encoder_decoder:
@@ -40,8 +46,10 @@ def open_draft(
     return draft, Reader(source), side_files
 
 
-def load_draft(location: Location, model: Any, model_files: SideFiles, settings: Settings) -> Any:
-    """None if it could never guess a token."""
+def load_draft(
+    location: Location, model: PreTrainedModel, model_files: SideFiles, settings: Settings
+) -> PreTrainedModel | None:
+    """Read a draft onto the model's device. One with another tokenizer gives None and a notice."""
     with contextlib.ExitStack() as cleanup:
         draft, reader, side_files = open_draft(location, model, settings, cleanup)
         if _tokenizers_differ(model_files, side_files, settings):
@@ -53,17 +61,18 @@ def load_draft(location: Location, model: Any, model_files: SideFiles, settings:
             return None
         weights = weights_of(draft)
         size = sum(weight.recipe.meta.nbytes for weight in weights.values())
-        if size > (free := free_bytes(settings.device)):
+        free = free_bytes(settings.device)
+        if size > free:
             raise OptionError(
                 f"The draft takes {format_size(size)}, and {format_size(free)} is free. "
                 'Give a smaller one, or draft="lookup".'
             )
         values: dict[WeightSpec, torch.Tensor] = {}
         for group in _groups(list(weights.values())):
-            for weight, value in zip(
-                group, read_now(reader, [w.recipe for w in group]), strict=True
-            ):
+            loaded = read_now(reader, [weight.recipe for weight in group])
+            for weight, value in zip(group, loaded, strict=True):
                 values[weight] = value.to(settings.device, copy=True)
+            del loaded  # Or two groups would be held at once.
         replace_placeholders(draft, weights, values.__getitem__, settings.device)
     if settings.device.type == "cuda" and not settings.exact:
         keep_attention_fused(draft)
@@ -71,22 +80,23 @@ def load_draft(location: Location, model: Any, model_files: SideFiles, settings:
 
 
 def _groups(weights: list[WeightSpec]) -> list[list[WeightSpec]]:
+    """The weights in runs that are small enough to be read at once."""
     groups: list[list[WeightSpec]] = []
     room = 0
     for weight in weights:
-        if (room := room - weight.size) < 0 or not groups:
+        if weight.size > room or not groups:
             groups.append([])
-            room = _READ_AT_ONCE - weight.size
+            room = _READ_AT_ONCE
         groups[-1].append(weight)
+        room -= weight.size
     return groups
 
 
 def _tokenizers_differ(one: SideFiles, other: SideFiles, settings: Settings) -> bool:
     try:
-        first, second = (
-            load_preprocessor("tokenizer", files, settings.trust_remote_code).get_vocab()
-            for files in (one, other)
-        )
-    except LayerfeedError:  # There is no telling, and a draft that misses is given rests.
+        first = load_preprocessor("tokenizer", one, settings.trust_remote_code).get_vocab()
+        second = load_preprocessor("tokenizer", other, settings.trust_remote_code).get_vocab()
+    except LayerfeedError:  # There is no telling, and a draft that misses is backed off from.
         return False
-    return len(first.items() & second.items()) < _SAME_TOKENS * min(len(first), len(second))
+    same = first.items() & second.items()
+    return len(same) < _SAME_TOKENS * min(len(first), len(second))

@@ -2,23 +2,35 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from layerfeed.common.errors import CheckpointError
+from layerfeed.models import compat
 
 Shape = tuple[int, ...]
 Mismatch = tuple[str, Sequence[int], Sequence[int]]
 _MOST_TRIALS = 24
 
 
+class _Candidate(NamedTuple):
+    """A new value for a field of the config, or of its `part`. The likelier ones sort first."""
+
+    is_in_a_sum: bool
+    part: str
+    field: str
+    value: int
+
+
 def explain_mismatch(model: PreTrainedModel, mismatches: list[Mismatch]) -> CheckpointError:
+    """The error for tensors of the wrong shape. Each is given as (name, stored, expected)."""
     name, stored, expected = mismatches[0]
     others = f" So do {len(mismatches) - 1} more tensors." if len(mismatches) > 1 else ""
     cure = "Check that config.json belongs to these weights."
-    if fix := _find_fix(model, mismatches):
+    fix = _find_fix(model, mismatches)
+    if fix:
         cure = f"Pass {fix} to from_pretrained, or correct config.json: with it, all shapes agree."
     return CheckpointError(
         f"{name} differs from the config: the checkpoint has the shape {list(stored)}, and the "
@@ -31,6 +43,7 @@ def _shapes(model: torch.nn.Module) -> dict[str, Shape]:
 
 
 def _find_fix(model: PreTrainedModel, mismatches: list[Mismatch]) -> str | None:
+    """The argument with which all shapes would agree. It is found by building the model again."""
     now = _shapes(model)
     stored = {name: tuple(shape) for name, shape, _ in mismatches}
     changes = {
@@ -41,7 +54,7 @@ def _find_fix(model: PreTrainedModel, mismatches: list[Mismatch]) -> str | None:
     }
     # A tensor that is tied to a misshapen one changes with it, without being reported.
     same_change = {now[name]: shape for name, shape in stored.items() if name in now}
-    tied = {*getattr(model, "all_tied_weights_keys", ())}
+    tied = compat.tied_weights(model).keys()
     goal = {name: same_change.get(now[name], now[name]) for name in tied & now.keys()}
     goal = now | goal | stored
     trials = sorted(set(_candidates(model.config, changes)))
@@ -58,16 +71,17 @@ def _find_fix(model: PreTrainedModel, mismatches: list[Mismatch]) -> str | None:
     return None
 
 
-def _candidates(config: Any, changes: set[tuple[int, int]]) -> Iterator[tuple[bool, str, str, int]]:
+def _candidates(config: PreTrainedConfig, changes: set[tuple[int, int]]) -> Iterator[_Candidate]:
     """Fields of which a misshapen dimension may be a multiple, or else a sum."""
     for part in ("", *config.sub_configs):
-        if (owner := getattr(config, part, None) if part else config) is None:
+        owner = getattr(config, part, None) if part else config
+        if owner is None:
             continue
         for field, value in owner.to_dict().items():
             if type(value) is not int or value <= 0 or field.endswith(("_id", "layers", "_layer")):
                 continue
             for want, have in changes:
                 if want % value == 0 and value * have % want == 0:
-                    yield False, part, field, value * have // want
+                    yield _Candidate(False, part, field, value * have // want)
                 elif value < want and value + have > want:
-                    yield True, part, field, value + have - want
+                    yield _Candidate(True, part, field, value + have - want)

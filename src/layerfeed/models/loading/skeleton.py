@@ -1,23 +1,20 @@
 """The transformers model with a recipe in place of each weight."""
 
-import contextlib
 import logging
-import re
 import sys
 import threading
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from transformers import Conv1D, PreTrainedModel
-from transformers.utils import logging as transformers_logging
 
 from layerfeed.checkpoint.file_names import weight_file_names
 from layerfeed.checkpoint.index import Checkpoint, read_checkpoint, read_config
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import CheckpointError, LayerfeedError
+from layerfeed.models import compat
 from layerfeed.models.loading.config import Architecture, find_architecture
 from layerfeed.models.loading.mismatch import explain_mismatch
 from layerfeed.models.settings import Settings
@@ -66,25 +63,11 @@ def _build(
     read_now: ReadNow,
     settings: Settings,
 ) -> PreTrainedModel:
+    """Let transformers load placeholders, which record whatever it does to them."""
     _check_some_weights(checkpoint)
-    recipes: dict[str, Recipe] = {
-        name: Stored.of(name, entry) for name, entry in checkpoint.tensors.items()
-    }
-    dtype, scheme = settings.dtype, architecture.quantization
-    if scheme:
-        if not isinstance(dtype, torch.dtype):
-            dtype = _own_dtype(architecture, recipes)
-        builder = QuantizedBuilder(
-            recipes, scheme, dtype, settings.exact, checkpoint.absent, read_now
-        )
-        schemes.build_recipes(builder)
-        if scheme["quant_method"] in ("awq", "bitsandbytes", "gptq"):
-            _transpose_conv1d(builder, architecture.model_class, architecture.config)
-    # A repository's own code may unpack its weights itself.
-    if scheme or architecture.model_class.__module__.startswith("transformers."):
-        schemes.refuse_leftovers(recipes, scheme["quant_method"] if scheme else None)
+    recipes, dtype = _recipes(architecture, checkpoint, read_now, settings)
     placeholders = {name: Placeholder.of(recipe, read_now) for name, recipe in recipes.items()}
-    with _one_at_a_time, _quietly() as said:
+    with _one_at_a_time, compat.quiet_loading() as messages:
         try:
             with NoRandomWeights(read_now):
                 loaded: Any = architecture.model_class.from_pretrained(
@@ -100,31 +83,72 @@ def _build(
         except LayerfeedError:
             raise
         except Exception as error:
-            raise _explain_failure(error, said, checkpoint) from error
+            raise _explain_failure(error, messages, checkpoint) from error
         model: PreTrainedModel = loaded[0]
         report = loaded[1]
         if report["mismatched_keys"]:
             raise explain_mismatch(model, sorted(report["mismatched_keys"]))
-    # transformers would quietly tie a weight whose shard is missing to its twin.
-    tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
-    prefix = f"{model.base_model_prefix}."
-    lost = {name for name in tied if checkpoint.absent.keys() & {name, name.removeprefix(prefix)}}
-    if missing := sorted(lost.union(report["missing_keys"])):
+
+    missing = sorted(_lost_tied_weights(model, checkpoint).union(report["missing_keys"]))
+    if missing:
         raise CheckpointError(
             f"{type(model).__name__} needs {_some_of(missing)}, which the checkpoint lacks. "
             + (_absent_shards(checkpoint) or "Check that config.json belongs to these weights.")
         )
-    if unused := sorted(report["unexpected_keys"]):
+    unused = sorted(report["unexpected_keys"])
+    if unused:
         log.warning("%s does not use the checkpoint's %s.", type(model).__name__, _some_of(unused))
     return model
 
 
-def _transpose_conv1d(builder: QuantizedBuilder, model_class: Any, config: Any) -> None:
-    """These formats store GPT-2's transposed layers as ordinary linear ones."""
+def _recipes(
+    architecture: Architecture,
+    checkpoint: Checkpoint,
+    read_now: ReadNow,
+    settings: Settings,
+) -> tuple[dict[str, Recipe], torch.dtype | str]:
+    """The checkpoint as if it were not quantized, and the dtype to load it in."""
+    recipes: dict[str, Recipe] = {
+        name: Stored.of(name, entry) for name, entry in checkpoint.tensors.items()
+    }
+    dtype = settings.dtype
+    scheme = architecture.quantization
+    if not scheme:
+        # A repository's own code may unpack its weights itself.
+        if architecture.model_class.__module__.startswith("transformers."):
+            schemes.refuse_leftovers(recipes, None)
+        return recipes, dtype
+
+    if not isinstance(dtype, torch.dtype):
+        dtype = _own_dtype(architecture, recipes)
+    builder = QuantizedBuilder(recipes, scheme, dtype, settings.exact, checkpoint.absent, read_now)
+    schemes.build_recipes(builder)
+    if scheme["quant_method"] in ("awq", "bitsandbytes", "gptq"):
+        _transpose_conv1d(builder, architecture)
+    schemes.refuse_leftovers(recipes, scheme["quant_method"])
+    return recipes, dtype
+
+
+def _lost_tied_weights(model: PreTrainedModel, checkpoint: Checkpoint) -> set[str]:
+    """The weights whose shard is missing, and which transformers has quietly tied to a twin."""
+    if not checkpoint.absent:
+        return set()
+    tied = compat.tied_weights(model)
+    prefix = f"{model.base_model_prefix}."
+    return {
+        name
+        for name in (*tied, *tied.values())
+        if name in checkpoint.absent or name.removeprefix(prefix) in checkpoint.absent
+    }
+
+
+def _transpose_conv1d(builder: QuantizedBuilder, architecture: Architecture) -> None:
+    """Turn GPT-2's transposed layers back, which some formats store as ordinary linear ones."""
+    model_class = architecture.model_class
     if not hasattr(sys.modules[model_class.__module__], Conv1D.__name__):
         return
     with torch.device("meta"):
-        model = model_class(config)
+        model = model_class(architecture.config)
     for path, module in model.named_modules():
         name = f"{path}.weight"
         for key in {name, name.removeprefix(f"{model.base_model_prefix}.")} & builder.expanded:
@@ -133,6 +157,7 @@ def _transpose_conv1d(builder: QuantizedBuilder, model_class: Any, config: Any) 
 
 
 def _own_dtype(architecture: Architecture, recipes: dict[str, Recipe]) -> torch.dtype:
+    """The dtype of a quantized model's other weights, by its config or else as stored."""
     named = [architecture.config.dtype, architecture.config.get_text_config().dtype]
     stored = (recipe.meta.dtype for name, recipe in recipes.items() if name.endswith(".weight"))
     plain = (torch.bfloat16, torch.float16, torch.float32)
@@ -155,36 +180,14 @@ def _check_some_weights(checkpoint: Checkpoint) -> None:
         )
 
 
-def _explain_failure(error: Exception, said: list[str], checkpoint: Checkpoint) -> CheckpointError:
+def _explain_failure(
+    error: Exception, messages: list[str], checkpoint: Checkpoint
+) -> CheckpointError:
     cure = _absent_shards(checkpoint) or "Check config.json and the arguments."
-    # The tensors whose conversion failed are named only in the report that transformers logs.
-    report = re.sub(r"\x1b\[\d+m", "", "\n".join(said))
-    if failed := re.findall(r"^(\S+) *\| CONVERSION", report, re.MULTILINE):
+    failed = compat.failed_conversions(messages)
+    if failed:
         return CheckpointError(
             f"transformers cannot assemble {_some_of(failed)}: some of the parts in the checkpoint "
             f"are missing or misshapen. {_absent_shards(checkpoint) or 'Download it again.'}"
         )
     return CheckpointError(f"transformers cannot load this model: {error} {cure}")
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[list[str]]:
-    """Hold back what would mislead: a bar for weights that are not loaded, and the load report."""
-    said: list[str] = []
-
-    def keep(record: logging.LogRecord) -> bool:
-        text = record.getMessage()
-        said.append(text)
-        return "LOAD REPORT" not in text and "so we will NOT tie them" not in text
-
-    def without_bar(factory: Any, args: Any, kwargs: Any) -> Any:
-        return transformers_logging.EmptyTqdm(*args, **kwargs)
-
-    logger = logging.getLogger("transformers.modeling_utils")
-    logger.addFilter(keep)
-    hook = transformers_logging.set_tqdm_hook(without_bar)
-    try:
-        yield said
-    finally:
-        transformers_logging.set_tqdm_hook(hook)
-        logger.removeFilter(keep)

@@ -3,16 +3,17 @@
 Their own eager code runs, since it touches one picked expert at a time.
 """
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from layerfeed.models import compat
+from layerfeed.models.compat import Method
 from layerfeed.pipeline.pipeline import Pipeline
+from layerfeed.pipeline.scheduler import Scheduler
 from layerfeed.pipeline.units import Unit
 from layerfeed.weights.experts import ExpertLayer
 
@@ -27,36 +28,49 @@ def route_experts(
     *,
     exact: bool,
 ) -> None:
-    """Layers without `units` stream whole, or are kept whole."""
+    """Replace the `forward` of each layer. Those without `units` stream whole, or are resident."""
     routed = list(units)
     for layer in layers:
-        eager = partial(inspect.unwrap(type(layer.module).forward), layer.module)
+        module = layer.module
         if layer in units:
-            after = routed.index(layer) + 1
-            following = units[routed[after % len(routed)]]
-            vars(layer.module)["forward"] = _RoutedForward(
-                eager, pipeline, units[layer], following, is_last=after == len(routed)
+            following = routed[(routed.index(layer) + 1) % len(routed)]
+            vars(module)["forward"] = _RoutedForward(
+                compat.eager_experts(module),
+                pipeline,
+                units[layer],
+                units[following],
+                is_last=layer is routed[-1],
             )
         elif exact:
-            vars(layer.module)["forward"] = eager
-        elif layer.module.config._experts_implementation in ("auto", "grouped_mm"):
-            vars(layer.module)["forward"] = partial(_kept_forward, layer.module, pipeline)
+            vars(module)["forward"] = compat.eager_experts(module)
+        elif pipeline.allocation.device:
+            _avoid_copies_in_batches(module, pipeline.scheduler)
 
 
-def _kept_forward(module: Any, pipeline: Pipeline, *args: Any, **kwargs: Any) -> Any:
-    """On a GPU transformers may copy the experts of each token, for speed.
+def _avoid_copies_in_batches(module: torch.nn.Module, scheduler: Scheduler) -> None:
+    """Keep micro-batches to the kernel that copies no expert.
 
-    For a wide micro-batch that takes gigabytes, so a batch keeps to the kernel that copies none.
+    On a GPU transformers may copy the experts of each token, for speed. For a wide micro-batch
+    that takes gigabytes.
     """
-    call = pipeline.scheduler.running()
-    if call and call.is_micro_batch and pipeline.allocation.device:
-        return ALL_EXPERTS_FUNCTIONS["grouped_mm"](module, *args, **kwargs)
-    return type(module).forward(module, *args, **kwargs)
+    without_copies = compat.experts_without_copies(module)
+    if without_copies is None:
+        return
+    usual = partial(type(module).forward, module)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        request = scheduler.running()
+        kernel = without_copies if request and request.is_micro_batch else usual
+        return kernel(*args, **kwargs)
+
+    vars(module)["forward"] = forward
 
 
 @dataclass(eq=False)
 class _RoutedForward:
-    eager: Any
+    """Reads the experts that all requests in the pass have picked, and then runs the layer."""
+
+    eager: Method
     pipeline: Pipeline
     units: list[Unit]
     following: list[Unit]
@@ -64,25 +78,25 @@ class _RoutedForward:
     was_crowded: bool = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tensors = [value for value in (*args, *kwargs.values()) if torch.is_tensor(value)]
-        choices = [value for value in tensors if not value.is_floating_point()]
-        numbers = choices[0].unique().tolist() if choices else []
+        picks = compat.picked_experts(args, kwargs)
+        scheduler = self.pipeline.scheduler
         with self.pipeline.lifecycle.turn():
-            turns, queue = self.pipeline.scheduler, self.pipeline.lender.experts
+            queue = self.pipeline.lender.experts
             assert queue
-            turns.rendezvous(self, numbers, self._expect)
+            scheduler.rendezvous(self, picks, self._expect)
             output = self.eager(*args, **kwargs)
-            if not turns.others_may_need(queue.lent):
+            if not scheduler.others_may_need(queue.lent):
                 queue.release()
             return output
 
-    def _expect(self, choices_of_calls: list[list[int]]) -> list[None]:
-        numbers = sorted({number for choices in choices_of_calls for number in choices})
+    def _expect(self, picks_of_requests: list[list[int]]) -> list[None]:
+        numbers = sorted({number for picks in picks_of_requests for number in picks})
         picked = [self.units[number] for number in numbers if 0 <= number < len(self.units)]
-        crowded = len(picked) >= _NEARLY_ALL * len(self.units)
+        is_crowded = len(picked) >= _NEARLY_ALL * len(self.units)
         # A prompt's crowded pass is followed by sparse ones, and a large batch's is not.
-        goes_on = crowded and (self.was_crowded or not self.is_last)
-        self.was_crowded = crowded
-        assert self.pipeline.lender.experts
-        self.pipeline.lender.experts.expect(picked, self.following if goes_on else ())
-        return [None] * len(choices_of_calls)
+        stays_crowded = is_crowded and (self.was_crowded or not self.is_last)
+        self.was_crowded = is_crowded
+        queue = self.pipeline.lender.experts
+        assert queue
+        queue.expect(picked, self.following if stays_crowded else ())
+        return [None] * len(picks_of_requests)

@@ -13,28 +13,23 @@ import torch
 
 from layerfeed.common.errors import LayerfeedError
 from layerfeed.common.nested import map_leaves
+from layerfeed.models.compat import EXTENSION_ENTRY_POINTS
 from layerfeed.weights.compat import is_missing_address
 from layerfeed.weights.streamed import Streamed
 
-# Model code hands weights through these to causal-conv1d, mamba-ssm and RWKV's kernel.
-_ENTRY_POINTS = (
-    "causal_conv1d_fn",
-    "causal_conv1d_update",
-    "mamba_inner_fn",
-    "mamba_selective_scan",
-    "mamba_split_conv1d_scan_combined",
-    "rwkv_linear_attention",
-    "selective_scan_fn",
-)
 _IS_WRAPPED = "_layerfeed_copies_weights"
 
 
 def copy_weights_for_extensions(model: torch.nn.Module) -> None:
-    """Wrap those functions in the model's own source files. Other models see no difference."""
+    """Wrap the functions that lead to them, in the model's own source files.
+
+    Other models see no difference.
+    """
     for source in {type(module).__module__ for module in model.modules()} & sys.modules.keys():
         names = vars(sys.modules[source])
-        for name in _ENTRY_POINTS:
-            if callable(function := names.get(name)) and not hasattr(function, _IS_WRAPPED):
+        for name in EXTENSION_ENTRY_POINTS:
+            function = names.get(name)
+            if callable(function) and not hasattr(function, _IS_WRAPPED):
                 names[name] = _with_real_weights(function)
 
 

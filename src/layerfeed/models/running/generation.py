@@ -1,87 +1,83 @@
 """transformers' decoding loops, with their tokens counted and a draft used where there is one."""
 
-import functools
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from transformers import GenerationConfig, GenerationMixin
 
+from layerfeed.common.hooks import Hook
+from layerfeed.models import compat
+from layerfeed.models.compat import Decoding, Method
 from layerfeed.models.running.feed import runtime_of
-from layerfeed.models.speculation.decoding import Rules
-from layerfeed.models.speculation.speculator import steer
+from layerfeed.models.running.streamed_model import StreamedModel
 
-_LOOPS = {"_sample": "", "_beam_search": "beam search", "_assisted_decoding": "another draft"}
+# The loops that cannot use our draft, by what the caller has asked for.
+_WITHOUT_DRAFT = {compat.BEAM_SEARCH: "beam search", compat.ASSISTED: "another draft"}
 
 
-def decoding_methods(base: Any) -> dict[str, Any]:
-    """Overrides for the streaming class."""
-    if not all(hasattr(base, name) for name in (*_LOOPS, "_get_candidate_generator")):
+def decoding_methods(base: type) -> dict[str, Method]:
+    """The methods of `generate` that the streaming subclass of `base` overrides."""
+    if not issubclass(base, GenerationMixin):  # It generates by other means, or by an inner model.
         return {}
-    methods = {name: _counted(getattr(base, name), name) for name in _LOOPS}
-
-    @functools.wraps(base._get_candidate_generator)
-    def get_candidate_generator(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return steer(base._get_candidate_generator(self, *args, **kwargs))
-
-    methods["_get_candidate_generator"] = get_candidate_generator
-    if hasattr(base, "_prefill"):
-        methods["_prefill"] = _stopping_at_once(base._prefill)
+    methods = compat.without_compiling(base)
+    methods.update(compat.stopping_at_once(base))
+    methods.update(compat.override(base, compat.MAKE_GENERATOR, _steered))
+    for hook in (compat.SAMPLE, *_WITHOUT_DRAFT):
+        hook.find_or_warn(base)
+        methods.update(compat.override(base, hook, partial(_counted, hook)))
     return methods
 
 
-def _stopping_at_once(prefill: Callable[..., Any]) -> Callable[..., Any]:
-    """On Apple's GPUs transformers notices the end of a text a token late, which costs a pass.
+def _steered(make_generator: Method) -> Method:
+    def make_and_steer(model: StreamedModel, *args: Any, **kwargs: Any) -> Any:
+        generator = make_generator(model, *args, **kwargs)
+        speculator = runtime_of(model).speculator
+        if speculator:
+            speculator.steer(generator)
+        return generator
 
-    It decides that just after the prefill, and makes an exception for an assistant model alone.
-    """
-
-    @functools.wraps(prefill)
-    def then_pose(self: Any, input_ids: Any, generation_config: Any, *args: Any, **kw: Any) -> Any:
-        output = prefill(self, input_ids, generation_config, *args, **kw)
-        if self.device.type != "cpu":
-            generation_config.is_assistant = True  # `_counted` puts it back.
-        return output
-
-    return then_pose
+    return make_and_steer
 
 
-def _counted(loop: Callable[..., Any], name: str) -> Callable[..., Any]:
-    @functools.wraps(loop)
-    def decode(self: Any, ids: torch.Tensor, *args: Any, **inputs: Any) -> Any:
-        plain = functools.partial(loop, self, ids, *args, **inputs)
-        runtime = runtime_of(self)
-        speculation = runtime.speculation
-        if args or "generation_config" not in inputs:
+def _counted(hook: Hook, loop: Method) -> Method:
+    def decode(model: StreamedModel, *args: Any, **kwargs: Any) -> Any:
+        runtime = runtime_of(model)
+        speculator = runtime.speculator
+        plain = partial(loop, model, *args, **kwargs)
+        decoding = Decoding.of(args, kwargs)
+        if decoding is None:
+            hook.warn()
+            if speculator:
+                compat.DRAFT_LOOP.warn()
             return plain()
-        config = inputs.pop("generation_config")
-        is_assistant = config.is_assistant
-        try:
-            if speculation and name == "_sample":
-                process, stop = inputs.pop("logits_processor"), inputs.pop("stopping_criteria")
-                rules = Rules(process, stop, config, inputs.pop("streamer", None))
-                output = speculation.sample(self, plain, ids, rules, inputs)
-            else:
-                if speculation:
-                    speculation.decline(f"{_LOOPS[name]} is asked for")
-                output = plain()
-        finally:
-            config.is_assistant = is_assistant
+
+        if speculator and hook in _WITHOUT_DRAFT:
+            speculator.decline(f"{_WITHOUT_DRAFT[hook]} is asked for")
+            speculator = None
+        with compat.posing_ends_with_loop(model, decoding.config):
+            output = speculator.sample(model, decoding, plain) if speculator else plain()
+
         sequences = getattr(output, "sequences", output)
         if isinstance(sequences, torch.Tensor) and sequences.ndim == 2:
-            runtime.pipeline.metrics.count_tokens(
-                _count_tokens(sequences[:, ids.shape[-1] :], config)
-            )
+            new = sequences[:, decoding.ids.shape[-1] :]
+            runtime.pipeline.metrics.count_tokens(_count_tokens(new, decoding.config))
         return output
 
     return decode
 
 
-def _count_tokens(new: torch.Tensor, config: Any) -> int:
-    """Without the padding that follows the end of a row."""
-    pad = getattr(config, "_pad_token_tensor", None)
-    if len(new) == 1 or pad is None:
+def _count_tokens(new: torch.Tensor, config: GenerationConfig) -> int:
+    """The new tokens of all rows, without the padding that follows the end of a row."""
+    ends = _token_list(config.eos_token_id)
+    pads = _token_list(config.pad_token_id) or ends  # transformers pads with an end if it must.
+    if len(new) == 1 or not pads:
         return new.numel()
-    padding = (new == pad).flip(1).cumprod(1).sum(1)
-    ends = getattr(config, "_eos_token_tensor", None)
-    pads_with_an_end = ends is not None and bool((ends == pad).any())
-    return new.numel() - int((padding - int(pads_with_an_end)).clamp(min=0).sum())
+    padding = (new == pads[0]).flip(1).cumprod(1).sum(1)
+    if pads[0] in ends:  # Then the first of them is the row's own.
+        padding = (padding - 1).clamp(min=0)
+    return new.numel() - int(padding.sum())
+
+
+def _token_list(tokens: int | list[int] | torch.Tensor | None) -> list[int]:
+    return [] if tokens is None else torch.as_tensor(tokens).flatten().tolist()

@@ -121,12 +121,8 @@ def make_head_deferrable(model: PreTrainedModel) -> None:
 
 
 def _project(head: Any, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    if (
-        not _deferring.get()
-        or len(args) != 1
-        or kwargs
-        or torch.is_autocast_enabled(args[0].device.type)
-    ):
+    is_plain_call = len(args) == 1 and not kwargs
+    if not (_deferring.get() and is_plain_call) or torch.is_autocast_enabled(args[0].device.type):
         return forward(*args, **kwargs)
     shape = (*args[0].shape[:-1], head.out_features)
     deferred: Tensor = _Deferred(_Pending(head, forward, args[0]), shape, args[0].dtype)

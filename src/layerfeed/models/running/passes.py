@@ -46,8 +46,8 @@ def as_one_request(generate: Method) -> Method:
     def in_one_request(self: StreamedModel, *args: Any, **kwargs: Any) -> Any:
         runtime = runtime_of(self)
         with runtime.generation():
-            if runtime.speculation:
-                return runtime.speculation.generate(self, generate, *args, **kwargs)
+            if runtime.speculator:
+                return runtime.speculator.generate(self, generate, *args, **kwargs)
             return generate(self, *args, **kwargs)
 
     return in_one_request

@@ -47,7 +47,6 @@ def _streaming_class(base: Any) -> Any:
         "tokenizer": _preprocessor("tokenizer"),
         "processor": _preprocessor("processor"),
         "tie_weights": lambda self, *args, **kwargs: None,
-        "_valid_auto_compile_criteria": lambda self, *args, **kwargs: False,
         "save_pretrained": _refusal("saved", "Its checkpoint is unchanged: copy that instead."),
         "resize_token_embeddings": _refusal(
             "resized", "Resize it with transformers, and save that."

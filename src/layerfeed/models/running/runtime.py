@@ -21,7 +21,7 @@ from layerfeed.weights import compat
 from layerfeed.weights.provider import WeightProvider
 
 if TYPE_CHECKING:
-    from layerfeed.models.speculation.speculator import Speculation
+    from layerfeed.models.speculation.speculator import Speculator
 
 
 class Runtime:
@@ -36,13 +36,13 @@ class Runtime:
         provider: WeightProvider,
         side_files: SideFiles,
         fingerprint: Fingerprint,
-        speculation: "Speculation | None",
+        speculator: "Speculator | None",
         settings: Settings,
     ) -> None:
         self.pipeline = provider.pipeline
         self.side_files = side_files
         self.fingerprint = fingerprint
-        self.speculation = speculation
+        self.speculator = speculator
         self.settings = settings
         self.module_state = ModuleState(model)
         self.pipeline.lifecycle.swap_between_turns(self.module_state)

@@ -1,61 +1,61 @@
-"""transformers' assisted decoding, with the length of each draft chosen from measured costs."""
+"""transformers' assisted decoding, with the length of each chain chosen from measured costs."""
 
 import contextlib
 import time
-from typing import Any
 
-from layerfeed.models.speculation.costs import PassCosts
-from layerfeed.models.speculation.decoding import DraftBackoff
+from layerfeed.models.compat import Candidates
+from layerfeed.models.speculation.backoff import DraftBackoff
+from layerfeed.models.speculation.timer import PassTimer
 
 LONGEST = 24
+_MEMORY = 0.95
 
 
 class Chain:
-    """For models that cannot check a tree. It learns the odds that one more token is accepted."""
+    """For models that cannot check a tree. It learns how likely each guess is to be accepted."""
 
-    def __init__(self, costs: PassCosts, pace: DraftBackoff) -> None:
-        self._costs, self._pace = costs, pace
-        self._accepted, self._offered = 3.0, 4.0
+    def __init__(self, timer: PassTimer, backoff: DraftBackoff) -> None:
+        self._timer = timer
+        self._backoff = backoff
+        self._accepted = 3.0
+        self._checked = 4.0
 
-    def steer(self, generator: Any) -> None:
-        draft, update = generator.get_candidates, generator.update_candidate_strategy
-        field = (
-            "num_output_tokens"
-            if hasattr(generator, "num_output_tokens")
-            else "num_assistant_tokens"
-        )
-        setattr(generator, field, LONGEST)  # Caches keep this many past states.
-        for name in ("generation_config", "assistant_generation_config"):
-            if config := getattr(generator, name, None):  # It ends a draft early, for a cheap pass.
-                config.assistant_confidence_threshold = 0
-        timing, offered = contextlib.ExitStack(), 0
+    def steer(self, candidates: Candidates) -> None:
+        """Choose the length of every chain that these candidates will form, and time them."""
+        candidates.set_length(LONGEST)  # Caches keep this many past states.
+        timing = contextlib.ExitStack()
+        began = 0.0
+        offered = 0
 
-        def get_candidates(ids: Any, **options: Any) -> Any:
+        def before_guessing() -> None:
+            nonlocal began
+            candidates.set_length(self._best_length())
+            began = time.perf_counter()
+
+        def after_guessing(count: int) -> None:
             nonlocal offered
-            setattr(generator, field, self._best_length())
-            began, candidates = time.perf_counter(), draft(ids, **options)
-            if offered := candidates[0].shape[1] - ids.shape[1]:
-                self._pace.time_step((time.perf_counter() - began) / offered)
-            timing.enter_context(self._costs.timing(offered + 1))
-            return candidates
+            offered = count
+            if offered:
+                self._backoff.time_step((time.perf_counter() - began) / offered)
+            timing.enter_context(self._timer.timing(offered + 1))
 
-        def update_candidate_strategy(ids: Any, scores: Any, matches: Any) -> None:
+        def after_checking(accepted: int) -> None:
             timing.close()
-            self._accepted = 0.95 * self._accepted + int(matches) + 0.01
-            self._offered = 0.95 * self._offered + min(int(matches) + 1, offered) + 0.02
-            update(ids, scores, matches)
+            # The small terms bring a draft that has been given up back for another try.
+            self._accepted = _MEMORY * self._accepted + accepted + 0.01
+            self._checked = _MEMORY * self._checked + min(accepted + 1, offered) + 0.02
 
-        generator.get_candidates = get_candidates
-        generator.update_candidate_strategy = update_candidate_strategy
+        candidates.watch(before_guessing, after_guessing, after_checking)
 
     def _best_length(self) -> int:
-        odds = self._accepted / self._offered
+        costs = self._timer.costs
+        probability = self._accepted / self._checked
 
         def rate(length: int) -> float:
-            tokens = sum(odds**step for step in range(length + 1))
-            return tokens / (length * self._pace.step_seconds + self._costs.seconds(length + 1))
+            tokens = sum(probability**step for step in range(length + 1))
+            return tokens / (length * self._backoff.step_seconds + costs.seconds(length + 1))
 
-        best = max(range(min(LONGEST + 1, self._costs.most_tokens)), key=rate)
-        if not best and self._pace.on_rest:
-            self._pace.on_rest()
+        best = max(range(min(LONGEST + 1, costs.most_tokens)), key=rate)
+        if not best and self._backoff.on_cooldown:
+            self._backoff.on_cooldown()
         return best

@@ -1,70 +1,102 @@
-"""What proposes candidates, and learns from the model's choices how often it is right."""
+"""What proposes guesses, and learns from the model's choices how often it is right."""
 
 from collections import Counter, defaultdict
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
+from transformers import PreTrainedModel
 
 from layerfeed.models.speculation.tree import Node, TreeCache
 
+Guesses = list[tuple[int, float]]
+
 _TEMPERATURES = torch.tensor([0.25, 0.35, 0.5, 0.7, 1.0, 1.4])
 _TRUSTS = torch.tensor([0.02, 0.1, 0.3, 0.5, 0.7, 0.85, 0.93, 0.98])
-_CONSIDERED, _PROPOSED, _ODDS_OF_ANY, _MEMORY = 64, 24, 1 / 200, 0.995
-# For a match of so many tokens, a first guess at the odds that the text goes on as it did before.
+_CONSIDERED = 64
+_PROPOSED = 24
+_PROBABILITY_OF_ANY = 1 / 200
+_MEMORY = 0.995
+# For a match of so many tokens, a first guess at how likely the text is to go on as it did before.
 _MATCHES = {8: 0.9, 5: 0.75, 3: 0.55, 2: 0.35, 1: 0.15}
 
 
 class Drafter(Protocol):
-    def propose(self, ids: list[int], nodes: list[Node]) -> list[list[tuple[int, float]]]:
-        """For each node, some next tokens with their odds, the best first."""
+    def propose(self, ids: list[int], nodes: list[Node]) -> list[Guesses]:
+        """For each node, some next tokens with their probabilities, the best first."""
 
     def learn(self, path: list[Node], tokens: list[int]) -> None:
-        """After each node of the path, the model chose that token."""
+        """Note the token that the model chose after each node of the path."""
 
 
 class Calibration:
-    """The temperature and the trust that best turn a draft's logits into the model's choices."""
+    """Turns a draft's logits into the probabilities that the model chooses each token.
+
+    It keeps the log-likelihood of the model's past choices for each pair of a temperature and a
+    trust, which is the share of probability that the draft's best tokens get. The best pair counts.
+    """
 
     def __init__(self, *, sampling: bool) -> None:
-        expected = 1.0 if sampling else 0.6
-        self._fit = -(_TEMPERATURES[:, None] / expected).log().abs() - 4 * (_TRUSTS - 0.93).abs()
+        usual_temperature = 1.0 if sampling else 0.6
+        from_usual_temperature = (_TEMPERATURES[:, None] / usual_temperature).log().abs()
+        from_usual_trust = (_TRUSTS - 0.93).abs()
+        self._likelihood = -from_usual_temperature - 4 * from_usual_trust
 
-    def odds(self, logits: torch.Tensor) -> torch.Tensor:
-        temperature, trust = divmod(int(self._fit.argmax()), len(_TRUSTS))
+    def probabilities(self, logits: torch.Tensor) -> torch.Tensor:
+        temperature, trust = divmod(int(self._likelihood.argmax()), len(_TRUSTS))
         return (logits / _TEMPERATURES[temperature]).softmax(-1) * _TRUSTS[trust]
 
     def learn(self, logits: torch.Tensor, is_chosen: torch.Tensor) -> None:
-        odds = ((logits / _TEMPERATURES[:, None]).softmax(-1) * is_chosen).sum(-1, keepdim=True)
-        self._fit = self._fit * _MEMORY + (odds * _TRUSTS + _ODDS_OF_ANY * (1 - _TRUSTS)).log()
+        by_temperature = (logits / _TEMPERATURES[:, None]).softmax(-1)
+        of_choice = (by_temperature * is_chosen).sum(-1, keepdim=True)
+        predicted = of_choice * _TRUSTS + _PROBABILITY_OF_ANY * (1 - _TRUSTS)
+        self._likelihood = self._likelihood * _MEMORY + predicted.log()
 
 
 class ModelDrafter:
-    def __init__(self, draft: Any, calibration: Calibration, vocabulary: int) -> None:
-        self._context, self._calibration = TreeCache(draft), calibration
-        self._known = len(draft.get_input_embeddings().weight)
-        # Models of one family often pad their vocabularies to different sizes.
-        self._vocabulary = min(vocabulary, self._known)
+    """Proposes the best tokens of a small model."""
 
-    def propose(self, ids: list[int], nodes: list[Node]) -> list[list[tuple[int, float]]]:
-        too_long = self._context.depth_left(ids) < max(node.depth for node in nodes)
-        if too_long or ids[-1] >= self._known:
+    def __init__(self, draft: PreTrainedModel, calibration: Calibration, vocabulary: int) -> None:
+        self._cache = TreeCache(draft)
+        self._calibration = calibration
+        self._own_vocabulary = vocabulary_size(draft)
+        # Models of one family often pad their vocabularies to different sizes.
+        self._shared_vocabulary = min(vocabulary, self._own_vocabulary)
+        self._considered: dict[Node, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def propose(self, ids: list[int], nodes: list[Node]) -> list[Guesses]:
+        is_too_long = self._cache.depth_left(ids) < max(node.depth for node in nodes)
+        if is_too_long or ids[-1] >= self._own_vocabulary:
             return [[] for _ in nodes]
-        if self._context.pending(ids):
-            ids = [min(token, self._known - 1) for token in ids]
-        self._context.catch_up(ids)
-        logits = self._context.run(ids, nodes)[:, : self._vocabulary]
-        best, tokens = (each.cpu() for each in logits.topk(min(_CONSIDERED, logits.shape[1])))
-        best = best.float().nan_to_num(-1e4, 1e4, -1e4)
-        for node, *note in zip(nodes, best, tokens, strict=True):
-            node.note = note
-        odds = self._calibration.odds(best)[:, :_PROPOSED].tolist()
-        return [list(zip(*each, strict=False)) for each in zip(tokens.tolist(), odds, strict=True)]
+        if self._cache.pending(ids):
+            ids = [min(token, self._own_vocabulary - 1) for token in ids]
+        self._cache.catch_up(ids)
+        all_logits = self._cache.run(ids, nodes)[:, : self._shared_vocabulary]
+        best = all_logits.topk(min(_CONSIDERED, all_logits.shape[1]))
+        logits = best.values.cpu().float().nan_to_num(-1e4, 1e4, -1e4)
+        tokens = best.indices.cpu()
+        probabilities = self._calibration.probabilities(logits)[:, :_PROPOSED].tolist()
+        proposals = []
+        for row, node in enumerate(nodes):
+            self._considered[node] = logits[row], tokens[row]
+            proposals.append(list(zip(tokens[row].tolist(), probabilities[row], strict=False)))
+        return proposals
 
     def learn(self, path: list[Node], tokens: list[int]) -> None:
-        self._context.keep(path)
+        self._cache.keep(path)
         for node, token in zip(path, tokens, strict=True):
-            if node.note:
-                self._calibration.learn(node.note[0], node.note[1] == token)
+            if node in self._considered:
+                logits, considered = self._considered[node]
+                self._calibration.learn(logits, considered == token)
+        self._considered.clear()
+
+
+@dataclass
+class _Record:
+    """How often the text went on as it did before, after a match of one length."""
+
+    hits: float
+    trials: float
 
 
 class LookupDrafter:
@@ -73,9 +105,10 @@ class LookupDrafter:
     def __init__(self) -> None:
         self._followers: defaultdict[tuple[int, ...], Counter[int]] = defaultdict(Counter)
         self._indexed = 1
-        self._records = {length: [4 * odds, 4.0] for length, odds in _MATCHES.items()}
+        self._records = {length: _Record(4 * guess, 4) for length, guess in _MATCHES.items()}
+        self._proposed: dict[Node, tuple[_Record, set[int]]] = {}
 
-    def propose(self, ids: list[int], nodes: list[Node]) -> list[list[tuple[int, float]]]:
+    def propose(self, ids: list[int], nodes: list[Node]) -> list[Guesses]:
         for end in range(self._indexed, len(ids)):
             for length in _MATCHES:
                 if length <= end:
@@ -85,16 +118,25 @@ class LookupDrafter:
 
     def learn(self, path: list[Node], tokens: list[int]) -> None:
         for node, token in zip(path, tokens, strict=True):
-            if node.note:
-                length, followers = node.note
-                self._records[length][0] += token in followers
-                self._records[length][1] += 1
+            if node in self._proposed:
+                record, followers = self._proposed[node]
+                record.hits += token in followers
+                record.trials += 1
+        self._proposed.clear()
 
-    def _after(self, ids: list[int], node: Node) -> list[tuple[int, float]]:
-        text = ids[-max(_MATCHES) - 1 : -1] + [each.token for each in node.lineage()[::-1]]
-        for length, (hits, trials) in self._records.items():
-            if length <= len(text) and (followers := self._followers.get(tuple(text[-length:]))):
-                node.note = length, set(followers)
-                share = min(hits / trials, 0.99) / followers.total()
+    def _after(self, ids: list[int], node: Node) -> Guesses:
+        """The followers of the longest match of the text that ends in this node."""
+        before_root = ids[-max(_MATCHES) - 1 : -1]
+        text = before_root + [each.token for each in reversed(node.lineage())]
+        for length, record in self._records.items():
+            followers = self._followers.get(tuple(text[-length:])) if length <= len(text) else None
+            if followers:
+                self._proposed[node] = record, set(followers)
+                share = min(record.hits / record.trials, 0.99) / followers.total()
                 return [(token, share * count) for token, count in followers.most_common(_PROPOSED)]
         return []
+
+
+def vocabulary_size(model: PreTrainedModel) -> int:
+    """The rows of the embedding, which may be more than the tokenizer has tokens."""
+    return len(model.get_input_embeddings().weight)  # type: ignore[arg-type]

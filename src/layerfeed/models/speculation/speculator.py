@@ -1,72 +1,90 @@
-"""Speculative decoding: several tokens for each pass, and the same text."""
+"""For each call of `generate`, the choice between a tree of guesses, a chain and plain decoding."""
 
-import contextvars
 import copy
-import inspect
+import dataclasses
 import logging
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from transformers.cache_utils import DynamicLayer
-from transformers.generation.utils import GenerateDecoderOnlyOutput
+from transformers import Cache, PreTrainedModel
 
-from layerfeed.common.nested import map_leaves
+from layerfeed.common.nested import leaves, map_leaves
 from layerfeed.models import compat
+from layerfeed.models.compat import Decoding
 from layerfeed.models.speculation import eligibility
+from layerfeed.models.speculation.backoff import DraftBackoff
 from layerfeed.models.speculation.chain import LONGEST, Chain
-from layerfeed.models.speculation.costs import PassCosts
-from layerfeed.models.speculation.decoding import (
-    DraftBackoff,
-    IgnoresTreesError,
-    Rules,
-    TreeDecoder,
+from layerfeed.models.speculation.costs import CostModel
+from layerfeed.models.speculation.decoding import IgnoresTreesError, TreeDecoder
+from layerfeed.models.speculation.drafters import (
+    Drafter,
+    LookupDrafter,
+    ModelDrafter,
+    vocabulary_size,
 )
-from layerfeed.models.speculation.drafters import Calibration, Drafter, LookupDrafter, ModelDrafter
+from layerfeed.models.speculation.policy import DraftPolicy
+from layerfeed.models.speculation.timer import PassTimer
 from layerfeed.models.speculation.tree import TreeCache
 from layerfeed.pipeline.pipeline import Pipeline
+from layerfeed.pipeline.scheduler import Request
 
 log = logging.getLogger("layerfeed")
 # They may hold tensors that are where the prompt is.
 _OWN_RULES = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
-_chain: contextvars.ContextVar[Chain | None] = contextvars.ContextVar("chain", default=None)
+_DOES_NOT_PAY = "it does not pay here, and is only tried now and then"
+_USUAL_LOOKUP_LENGTH = 10
 
 
-def steer(generator: Any) -> Any:
-    """Takes the candidate generator that transformers has made."""
-    if chain := _chain.get():
-        _chain.set(None)  # The draft may make one of its own.
-        chain.steer(generator)
-    return generator
+class Speculator:
+    """Holds a model's draft, and what has been learned about it in earlier calls.
 
+    `draft` is a loaded model, or None to guess by lookup. `takes_trees` is None until it is known.
+    """
 
-class Speculation:
-    """`draft` is a loaded model, or None to draft by lookup."""
-
-    def __init__(self, draft: Any, pipeline: Pipeline, *, is_remote: bool, exact: bool) -> None:
-        self._draft, self._exact = draft, exact
+    def __init__(
+        self,
+        draft: PreTrainedModel | None,
+        pipeline: Pipeline,
+        policy: DraftPolicy | None,
+        *,
+        is_remote: bool,
+        exact: bool,
+    ) -> None:
+        policy = policy or DraftPolicy()
+        metrics = pipeline.metrics
+        costs = policy.cost_model or CostModel.guess(
+            metrics.streamed_bytes, metrics.transferred_bytes, is_remote=is_remote
+        )
+        self.draft = draft
+        self.takes_trees: bool | None = None if policy.trees and not exact else False
+        self._obeys_trees = False
+        self._exact = exact
         self._scheduler = pipeline.scheduler
-        self._costs = PassCosts(pipeline, is_remote=is_remote)
+        self._timer = PassTimer(pipeline, costs)
         self._said: set[str] = set()
-        rests = partial(_say, self._said, "it does not pay here, and is only tried now and then")
-        self._pace = DraftBackoff(rests if draft else None)
-        self._calibrations = {
-            sampling: Calibration(sampling=sampling) for sampling in (False, True)
-        }
-        self._chain = Chain(self._costs, self._pace)
-        self._takes_trees: bool | None = None
+        # A bound method would make a cycle, and keep the draft until the next collection.
+        self._backoff = DraftBackoff(partial(_say, self._said, _DOES_NOT_PAY) if draft else None)
+        self._calibrations = {each: policy.calibration(sampling=each) for each in (False, True)}
+        self._chain = Chain(self._timer, self._backoff)
+        self._chained: set[Request | None] = set()
+        self._caches_of_callers: weakref.WeakSet[Cache] = weakref.WeakSet()
 
     def decline(self, reason: str) -> None:
+        """Tell the user, once for each reason, that a call goes without the draft."""
         _say(self._said, reason)
 
     def generate(
-        self, model: Any, generate: Callable[..., Any], /, *args: Any, **options: Any
+        self, model: PreTrainedModel, generate: Callable[..., Any], /, *args: Any, **options: Any
     ) -> Any:
-        """transformers' plain loop takes a prompt on the CPU, and its assisted one does not.
+        """Call the model's own `generate`, which will come back to `sample`.
 
-        So the prompt moves before `generate` makes its rules for it, and the result moves back.
+        transformers' plain loop takes a prompt on the CPU, and its assisted one does not. So the
+        prompt moves before `generate` makes its rules for it, and the result moves back.
         """
+        self._caches_of_callers.update(leaves(options, Cache))
         ids: Any = args[0] if args else options.get("input_ids", options.get("inputs"))
         is_elsewhere = isinstance(ids, torch.Tensor) and ids.device != model.device
         has_own_rules = len(args) > 1 or any(options.get(name) for name in _OWN_RULES)
@@ -80,87 +98,101 @@ class Speculation:
             output[name] = _moved(output[name], ids.device)
         return output
 
-    def sample(
-        self, model: Any, plain: Callable[[], Any], ids: torch.Tensor, rules: Rules, inputs: Any
-    ) -> Any:
-        """In the place of transformers' loop for greedy decoding and sampling, which is `plain`."""
-        if rules.config.max_length - ids.shape[1] < 2:
+    def sample(self, model: PreTrainedModel, decoding: Decoding, plain: Callable[[], Any]) -> Any:
+        """Take the place of `plain`, transformers' loop for greedy decoding and sampling."""
+        if decoding.config.max_length - decoding.ids.shape[1] < 2:
             return plain()
-        request = self._scheduler.mine()
-        is_batch = len(ids) > 1 or (request and request.is_micro_batch)
-        reason = "a batch shares its passes already" if is_batch else None
-        if not (reason := reason or eligibility.to_any_draft(model, ids, rules.config, inputs)):
-            if context := self._context_for_trees(model, inputs[compat.cache_argument()]):
-                held = context.cache.get_seq_length()
-                try:
-                    return self._by_trees(model, context, ids, rules)
-                except BaseException as error:
-                    context.rewind(held)  # The caller's cache must not keep a tree.
-                    if not isinstance(error, IgnoresTreesError):
-                        raise
-                    self._takes_trees = False
-            reason = eligibility.to_chains(
-                model, self._draft, ids, rules, inputs[compat.cache_argument()]
-            )
+        reason = self._why_not_alone(decoding) or eligibility.why_no_draft(model, decoding)
+        if not reason:
+            output = self._by_trees(model, decoding)
+            if output is not None:
+                return output
+            reason = eligibility.why_no_chains(model, self.draft, decoding)
         if reason:
             self.decline(reason)
             return plain()
-        return self._by_chains(model, ids, rules, inputs)
+        return self._by_chains(model, decoding, plain)
 
-    def _can_use_trees(self, model: Any) -> bool:
-        if self._takes_trees is None:
-            models = filter(None, (model, self._draft))
-            self._takes_trees = not self._exact and all(map(eligibility.takes_trees, models))
-        return self._takes_trees
+    def steer(self, generator: object) -> None:
+        """Take control of the candidate generator that transformers has made, if it is for us."""
+        if self._exact or self._scheduler.mine() not in self._chained:
+            return
+        candidates = compat.Candidates.of(generator, by_lookup=self.draft is None)
+        if candidates:
+            self._chain.steer(candidates)
 
-    def _context_for_trees(self, model: Any, cache: Any) -> TreeCache | None:
-        if not self._can_use_trees(model):
+    def _why_not_alone(self, decoding: Decoding) -> str | None:
+        request = self._scheduler.mine()
+        if len(decoding.ids) > 1 or (request and request.is_micro_batch):
+            return "a batch shares its passes already"
+        return None
+
+    def _can_use_trees(self, model: PreTrainedModel) -> bool:
+        if self.takes_trees is None:
+            models = [model] if self.draft is None else [model, self.draft]
+            self.takes_trees = all(map(eligibility.takes_trees, models))
+        return self.takes_trees
+
+    def _tree_cache(self, model: PreTrainedModel, given: Cache) -> TreeCache | None:
+        """A cache that does not slide. The caller's own must be filled, and cannot be replaced."""
+        if compat.has_plain_layers(given, may_slide=False):
+            return TreeCache(model, given)
+        if given in self._caches_of_callers or given.get_seq_length():
             return None
-        if not (getattr(cache, "_is_user_defined", False) or cache.get_seq_length()):
-            return TreeCache(model)
-        slides = any(type(layer) is not DynamicLayer for layer in cache.layers)
-        return None if slides else TreeCache(model, cache)
+        return TreeCache(model)
 
-    def _by_trees(self, model: Any, context: TreeCache, ids: torch.Tensor, rules: Rules) -> Any:
-        drafter: Drafter = LookupDrafter()
-        if self._draft:
-            calibration = self._calibrations[bool(rules.config.do_sample)]
-            drafter = ModelDrafter(
-                self._draft, calibration, len(model.get_input_embeddings().weight)
-            )
-        decoder = TreeDecoder(context, drafter, self._costs, self._pace)
-        sequences: Any = decoder.decode(ids, rules)
-        if rules.streamer is not None:
-            rules.streamer.end()
-        if not rules.config.return_dict_in_generate:
-            return sequences
-        outputs: dict[str, Any] = {compat.cache_argument(): context.cache}
-        outputs |= {
-            "scores": tuple(decoder.scores) or None,
-            "logits": tuple(decoder.logits) or None,
-        }
-        return GenerateDecoderOnlyOutput(sequences=sequences, **outputs)
-
-    def _by_chains(self, model: Any, ids: torch.Tensor, rules: Rules, inputs: Any) -> Any:
-        config = copy.copy(rules.config)
-        config.cache_implementation = None  # The cache has been made.
-        if self._draft is None:
-            config.prompt_lookup_num_tokens = 10 if self._exact else LONGEST
-        token = _chain.set(None if self._exact else self._chain)
+    def _by_trees(self, model: PreTrainedModel, decoding: Decoding) -> Any:
+        """The output of `generate`. It is None, with the cache unchanged, if trees do not work."""
+        tree_cache = self._tree_cache(model, decoding.cache) if self._can_use_trees(model) else None
+        if tree_cache is None:
+            return None
+        length_before = tree_cache.cache.get_seq_length()
+        drafter = self._drafter(model, sampling=bool(decoding.config.do_sample))
+        decoder = TreeDecoder(
+            decoding, tree_cache, drafter, self._timer, self._backoff, is_verified=self._obeys_trees
+        )
         try:
-            return inspect.unwrap(type(model)._assisted_decoding)(  # Its tokens are counted once.
-                model,
-                ids,
-                logits_processor=rules.process,
-                stopping_criteria=rules.should_stop,
-                generation_config=config,
-                streamer=rules.streamer,
-                inputs_tensor=ids,
-                assistant_model=self._draft,
-                **inputs,
-            )
+            decoder.decode()
+        except BaseException as error:
+            tree_cache.rewind(length_before)  # The caller's cache must not keep a tree.
+            if not isinstance(error, IgnoresTreesError):
+                raise
+            self.takes_trees = False
+            return None
+        self._obeys_trees = True
+
+        if decoding.streamer is not None:
+            decoding.streamer.end()
+        if not decoding.config.return_dict_in_generate:
+            return decoder.sequence
+        return compat.detailed_output(
+            decoder.sequence, tuple(decoder.scores), tuple(decoder.logits), tree_cache.cache
+        )
+
+    def _drafter(self, model: PreTrainedModel, *, sampling: bool) -> Drafter:
+        if self.draft is None:
+            return LookupDrafter()
+        return ModelDrafter(self.draft, self._calibrations[sampling], vocabulary_size(model))
+
+    def _by_chains(
+        self, model: PreTrainedModel, decoding: Decoding, plain: Callable[[], Any]
+    ) -> Any:
+        config = copy.copy(decoding.config)
+        config.cache_implementation = None  # The cache has been made.
+        if self.draft is None:
+            config.prompt_lookup_num_tokens = _USUAL_LOOKUP_LENGTH if self._exact else LONGEST
+        decoding = dataclasses.replace(decoding, config=config)
+        assisted = compat.assisted_loop(model, decoding, self.draft)
+        if assisted is None:
+            return plain()
+        if not self._exact:
+            compat.MAKE_GENERATOR.find_or_warn(model)
+        request = self._scheduler.mine()
+        self._chained.add(request)
+        try:
+            return assisted()
         finally:
-            _chain.reset(token)
+            self._chained.discard(request)
 
 
 def _moved(value: Any, device: torch.device) -> Any:

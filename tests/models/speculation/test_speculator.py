@@ -11,9 +11,7 @@ import transformers
 
 from layerfeed import LayerfeedError, generate_batch, plan
 from layerfeed.cli.main import main
-from layerfeed.models.running.feed import runtime_of
-from layerfeed.models.speculation import costs
-from layerfeed.models.speculation.costs import PassCosts
+from layerfeed.models.speculation.policy import DraftPolicy
 from tests.support.checkpoints import (
     IDS,
     greedy,
@@ -21,6 +19,7 @@ from tests.support.checkpoints import (
     write_confident,
     write_llama,
 )
+from tests.support.drafts import LinearCosts, notices, slow_link, speculator_of
 from tests.support.file_server import FileServer
 from tests.support.threads import at_once
 
@@ -29,14 +28,14 @@ DETAILS = {"output_logits": True, "output_scores": True, "return_dict_in_generat
 
 
 @pytest.fixture
-def slow_link(monkeypatch):
-    """The costs that are measured would differ from run to run."""
-    monkeypatch.setattr(PassCosts, "seconds", lambda _, tokens: 1000 + 5 * tokens)
-    monkeypatch.setattr(costs, "_DISK", (1, 48))
+def drafted(stream):
+    """Opens a model with a draft, at fixed costs: measured ones would differ from run to run."""
 
+    def open_with(folder, draft, trees=True, per_token=5, **options):
+        policy = slow_link(per_token, trees=trees)
+        return stream(folder, draft=draft, draft_policy=policy, **options)
 
-def notices(caplog):
-    return [r.getMessage() for r in caplog.records if "without the draft" in r.getMessage()]
+    return open_with
 
 
 def assert_same(model, loaded, ids=ONE, count=40, **options):
@@ -49,11 +48,18 @@ def assert_same(model, loaded, ids=ONE, count=40, **options):
     return found
 
 
-def test_a_tree_beats_a_chain_and_both_keep_the_text(stream, target, draft, s3, slow_link, caplog):
+def watch_masks(model):
+    masks = []
+    model.register_forward_pre_hook(
+        lambda _, args, kwargs: masks.append(kwargs.get("attention_mask")), with_kwargs=True
+    )
+    return masks
+
+
+def test_a_tree_beats_a_chain_and_both_keep_the_text(drafted, target, draft, s3, caplog):
     rates = []
     for trees in (True, False):
-        model = stream(target, draft=s3.upload(draft))
-        runtime_of(model).speculation._takes_trees = trees
+        model = drafted(target, s3.upload(draft), trees)
         assert_same(model, reference(target), count=60, repetition_penalty=1.3)
         stats = model.feed.stats()
         assert stats.tokens == 60
@@ -66,7 +72,10 @@ def test_a_tree_beats_a_chain_and_both_keep_the_text(stream, target, draft, s3, 
 def test_with_the_costs_that_it_measures(stream, target, draft, source):
     model = stream(target, draft=draft if source == "model" else source)
     for ids in (ONE, IDS[1:, :1], ONE.repeat(1, 3)):
+        masks = watch_masks(model)
         assert_same(model, reference(target), ids)
+        # How many guesses pay depends on the machine, but each pass is that of a tree.
+        assert {mask.ndim for mask in masks} == {4}
 
 
 @pytest.mark.parametrize(
@@ -79,43 +88,44 @@ def test_with_the_costs_that_it_measures(stream, target, draft, source):
     ids=lambda fields: fields["kind"],
 )
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_trees_with_sliding_windows_and_experts(stream, tmp_path, slow_link, fields, attention):
+def test_trees_with_sliding_windows_and_experts(drafted, tmp_path, fields, attention):
     folder = write_confident(tmp_path / "target", **fields)
     draft = write_confident(tmp_path / "draft", 0.005, **fields)
-    model = stream(folder, draft=draft, attn_implementation=attention)
+    model = drafted(folder, draft, attn_implementation=attention)
     assert_same(model, reference(folder, attn_implementation=attention))
-    assert runtime_of(model).speculation._takes_trees
+    assert speculator_of(model).takes_trees
     assert model.feed.stats().tokens_per_pass > 2
 
 
-def test_lookup_repeats_the_prompt(stream, target, slow_link):
+def test_lookup_repeats_the_prompt(drafted, target):
     text = itertools.cycle(range(20, 50))
 
     def recite(_, scores):
         return scores.index_fill(1, torch.tensor([next(text)]), 1e4)
 
-    model = stream(target, draft="lookup")
+    model = drafted(target, "lookup")
     found = greedy(model, torch.arange(20, 50)[None], 90, logits_processor=[recite])
     assert found[0].tolist() == [*range(20, 50)] * 4
     assert model.feed.stats().passes < 15
 
 
 @pytest.mark.parametrize("trees", [True, False])
-def test_sampling_keeps_the_distribution(stream, target, tmp_path, slow_link, trees, monkeypatch):
-    monkeypatch.setattr(PassCosts, "seconds", lambda _, tokens: 1000 + 100 * tokens)
+def test_sampling_keeps_the_distribution(drafted, target, tmp_path, trees):
     folder = write_confident(tmp_path / "target", num_hidden_layers=1)
     draft = write_confident(tmp_path / "draft", 0.02, num_hidden_layers=1)
-    model, loaded, count = stream(folder, draft=draft, host_memory="auto"), reference(folder), 400
-    runtime_of(model).speculation._takes_trees = trees
+    model = drafted(folder, draft, trees, per_token=100, host_memory="auto")
+    loaded, count = reference(folder), 400
 
     @torch.no_grad()
-    def odds_after(prefix):
+    def probabilities_after(prefix):
         best = loaded(torch.tensor([[5, *prefix]])).logits[0, -1].topk(2)
         return zip(best.indices.tolist(), (best.values / 3).softmax(0).tolist(), strict=True)
 
     expected = {(): 1.0}
     for _ in range(3):
-        expected = {(*text, t): p * q for text, p in expected.items() for t, q in odds_after(text)}
+        expected = {
+            (*text, t): p * q for text, p in expected.items() for t, q in probabilities_after(text)
+        }
     torch.manual_seed(0)
     options = {"do_sample": True, "temperature": 3.0, "top_k": 2, "max_new_tokens": 3}
     draws = (
@@ -128,25 +138,27 @@ def test_sampling_keeps_the_distribution(stream, target, tmp_path, slow_link, tr
     assert model.feed.stats().tokens_per_pass > 1.1
 
 
-def test_a_seed_gives_the_same_sample_as_without(stream, target, draft, slow_link):
-    texts = []
-    for model in (stream(target, draft=draft), reference(target)):
+def test_a_seed_gives_the_same_sample_as_without(drafted, target, draft):
+    model, texts = drafted(target, draft), []
+    for each in (model, reference(target)):
         torch.manual_seed(1)
-        texts.append(greedy(model, ONE, 40, do_sample=True, top_p=0.9))
+        texts.append(greedy(each, ONE, 40, do_sample=True, top_p=0.9))
     assert torch.equal(*texts)
+    assert model.feed.stats().tokens_per_pass > 1.5
 
 
 def test_exact_is_transformers_assisted_decoding(stream, target, draft):
     options = {"ids": ONE, "count": 20, "min_new_tokens": None} | DETAILS
-    found = greedy(stream(target, draft=draft, exact=True), **options)
+    model = stream(target, draft=draft, exact=True)
+    found = greedy(model, **options)
     expected = greedy(reference(target), assistant_model=reference(draft), **options)
     assert torch.equal(torch.cat(found.logits), torch.cat(expected.logits))
+    assert model.feed.stats().tokens_per_pass > 1.5
 
 
 @pytest.mark.parametrize("trees", [True, False])
-def test_it_stops_streams_and_continues_as_without(stream, target, draft, slow_link, trees):
-    model, loaded = stream(target, draft=draft), reference(target)
-    runtime_of(model).speculation._takes_trees = trees
+def test_it_stops_streams_and_continues_as_without(drafted, target, draft, trees):
+    model, loaded = drafted(target, draft, trees), reference(target)
     whole = greedy(loaded, ONE, 30)
     ending = {"eos_token_id": int(whole[0, 21]), "min_new_tokens": None}
     streamer = transformers.TextIteratorStreamer(model.tokenizer)
@@ -154,6 +166,7 @@ def test_it_stops_streams_and_continues_as_without(stream, target, draft, slow_l
         greedy(model, ONE, 30, streamer=streamer, **ending), greedy(loaded, ONE, 30, **ending)
     )
     assert "".join(streamer) == model.tokenizer.decode(greedy(loaded, ONE, 30, **ending)[0])
+    assert model.feed.stats().tokens_per_pass > 1.5
     cache = transformers.DynamicCache(config=model.config)
     first = greedy(model, ONE, 9, past_key_values=cache)
     assert cache.get_seq_length() == first.shape[1] - 1
@@ -162,39 +175,55 @@ def test_it_stops_streams_and_continues_as_without(stream, target, draft, slow_l
     assert cache.get_seq_length() == longer.shape[1] + 8
 
 
+SHORT = {"kind": "opt", "max_position_embeddings": 20, "tie_word_embeddings": False}
 LONGROPE = {"rope_type": "longrope", "original_max_position_embeddings": 16, "rope_theta": 100.0}
 LONGROPE |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "factor": 4.0}
 
 
 @pytest.mark.parametrize("trees", [True, False])
 @pytest.mark.parametrize(
-    ("fields", "draft_fields", "options"),
+    ("fields", "draft_fields", "options", "not_by_trees", "not_by_chains"),
     [
-        ({}, {}, {"guidance_scale": 2.0}),
-        ({}, {}, {"cache_implementation": "dynamic"}),
-        ({}, {"kind": "mistral", "sliding_window": 5}, {}),
-        ({}, {"kind": "opt", "max_position_embeddings": 20, "tie_word_embeddings": False}, {}),
-        ({"rope_parameters": LONGROPE, "max_position_embeddings": 64}, {}, {}),
-        ({"sliding_window": 5}, {}, {}),
+        ({}, {}, {"guidance_scale": 2.0}, None, "may keep state"),
+        ({}, {}, {"cache_implementation": "dynamic"}, None, None),
+        ({}, {"kind": "mistral", "sliding_window": 5}, {}, None, "too short"),
+        ({}, SHORT, {}, None, "too short"),
+        ({"rope_parameters": LONGROPE, "max_position_embeddings": 64}, {}, {}, "rotary", "rotary"),
+        ({"sliding_window": 5}, {}, {}, "only the cache", "only the cache"),
     ],
     ids=["guidance", "named cache", "sliding draft", "short draft", "longrope", "unused window"],
 )
 def test_what_a_draft_could_disturb(
-    stream, tmp_path, slow_link, trees, fields, draft_fields, options
+    drafted, tmp_path, caplog, trees, fields, draft_fields, options, not_by_trees, not_by_chains
 ):
     folder = write_confident(tmp_path / "target", **fields)
-    model = stream(
-        folder, draft=write_confident(tmp_path / "draft", 0.005, **fields | draft_fields)
-    )
-    runtime_of(model).speculation._takes_trees = trees
+    draft = write_confident(tmp_path / "draft", 0.005, **fields | draft_fields)
+    model, steps = drafted(folder, draft, trees), []
+    speculator_of(model).draft.register_forward_hook(lambda *_: steps.append(0))
     assert_same(model, reference(folder), count=20, **options)
+    reason = not_by_trees if trees else not_by_chains
+    if reason:
+        assert [reason in notice for notice in notices(caplog)] == [True]
+    assert bool(steps) == (reason is None)
 
 
-def test_stop_strings_and_an_interrupt(stream, target, draft, slow_link, caplog):
-    model, loaded = stream(target, draft=draft), reference(target)
+def test_a_sliding_cache_of_the_callers_is_filled(drafted, tmp_path):
+    fields = {"kind": "mistral", "sliding_window": 64}
+    folder = write_confident(tmp_path, **fields)
+    model = drafted(folder, folder)
+    cache = transformers.DynamicCache(config=model.config)
+    found = greedy(model, ONE, 12, past_key_values=cache)
+    assert torch.equal(found, greedy(reference(folder), ONE, 12))
+    assert cache.get_seq_length() == found.shape[1] - 1
+    assert model.feed.stats().passes < 12
+
+
+def test_stop_strings_and_an_interrupt(drafted, target, draft, caplog):
+    model, loaded = drafted(target, draft), reference(target)
     stop = {"stop_strings": ["word"], "tokenizer": model.tokenizer}
     assert assert_same(model, loaded, count=60, **stop).sequences.shape[1] < 72
     assert not notices(caplog)
+    assert model.feed.stats().tokens_per_pass > 1.5
 
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -205,40 +234,39 @@ def test_stop_strings_and_an_interrupt(stream, target, draft, slow_link, caplog)
     assert cache.get_seq_length() == 0
 
 
-def test_a_long_prompt_gets_no_square_mask(stream, target, draft, slow_link):
-    model, sizes = stream(target, draft=draft), []
-
-    def note(_, args, kwargs):
-        sizes.append(
-            0 if kwargs.get("attention_mask") is None else kwargs["attention_mask"].numel()
-        )
-
-    model.register_forward_pre_hook(note, with_kwargs=True)
+def test_a_long_prompt_gets_no_square_mask(drafted, target, draft):
+    model = drafted(target, draft)
+    masks = watch_masks(model)
     assert_same(model, reference(target), ONE.repeat(1, 100), 10)
-    assert 0 < max(sizes) < 1200**2 / 4
+    assert 0 < max(mask.numel() for mask in masks if mask is not None) < 1200**2 / 4
+    assert model.feed.stats().passes < 10
 
 
-def test_a_model_that_ignores_the_tree_is_found_out(stream, target, draft, slow_link):
+def test_a_model_that_ignores_the_tree_is_found_out(drafted, target, draft):
     def drop_the_mask(_, args, kwargs):
         return args, kwargs | {"attention_mask": None}
 
-    model = stream(target, draft=draft)
+    model = drafted(target, draft)
     model.register_forward_pre_hook(drop_the_mask, with_kwargs=True)
     assert_same(model, reference(target))
-    assert runtime_of(model).speculation._takes_trees is False
+    assert speculator_of(model).takes_trees is False
+    assert model.feed.stats().tokens_per_pass > 1.5  # By chains.
 
 
-def test_a_vocabulary_padded_to_another_size(stream, target, tmp_path, slow_link):
+def test_a_vocabulary_padded_to_another_size(drafted, target, tmp_path):
     for size in (300, 400):
-        model = stream(target, draft=write_confident(tmp_path / str(size), vocab_size=size))
+        model = drafted(target, write_confident(tmp_path / str(size), vocab_size=size))
+        masks = watch_masks(model)
         assert_same(model, reference(target), torch.tensor([[310, 5, 315]]), 12)
+        assert max(mask.shape[-2] for mask in masks[1:]) > 1  # Guesses were checked.
 
 
-def test_concurrent_calls(stream, target, draft, slow_link):
-    model, prompts = stream(target, draft=draft), [ONE, IDS[1:, :5], IDS[1:, 3:]]
+def test_concurrent_calls(drafted, target, draft):
+    model, prompts = drafted(target, draft), [ONE, IDS[1:, :5], IDS[1:, 3:]]
     futures = at_once(model, [partial(greedy, model, ids, 20) for ids in prompts])
     for future, ids in zip(futures, prompts, strict=True):
         assert torch.equal(future.result(), greedy(reference(target), ids, 20))
+    assert model.feed.stats().passes < 15
 
 
 @pytest.mark.parametrize(
@@ -264,13 +292,12 @@ def test_a_recurrent_model_cannot_take_a_token_back(stream, tmp_path, caplog):
     assert len(notices(caplog)) == 1
 
 
-def test_a_draft_that_does_not_pay_is_rested(stream, target, tmp_path, slow_link, caplog):
-    model, steps = stream(target, draft=write_confident(tmp_path, seed=5)), []
-    runtime_of(model).speculation._draft.register_forward_hook(lambda *_: steps.append(0))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(PassCosts, "seconds", lambda _, tokens: 1e-4 * tokens)
-        assert_same(model, reference(target), count=100)
-    assert len(steps) < 25
+def test_a_draft_that_does_not_pay_is_backed_off_from(stream, target, tmp_path, caplog):
+    policy = DraftPolicy(cost_model=LinearCosts(0, 1e-4))
+    model, steps = stream(target, draft=write_confident(tmp_path, seed=5), draft_policy=policy), []
+    speculator_of(model).draft.register_forward_hook(lambda *_: steps.append(0))
+    assert_same(model, reference(target), count=100)
+    assert 0 < len(steps) < 25
     assert ["does not pay" in notice for notice in notices(caplog)] == [True]
 
 
@@ -286,8 +313,9 @@ def test_drafts_that_cannot_be_used(stream, target, tmp_path, draft, caplog):
         stream(target, draft=reference(draft))
 
 
-def test_the_commands_report_tokens_a_pass(target, draft, slow_link, capsys, stream):
+def test_the_commands_report_tokens_a_pass(target, draft, capsys, stream):
     arguments = ["generate", str(target), "hello", "-n", "30", "--host-memory", "min"]
+    arguments.append("--exact")  # So that the number of guesses does not depend on the machine.
     assert main(arguments) == 0
     plain = capsys.readouterr().out
     assert main([*arguments, "--draft", str(draft)]) == 0
