@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from layerfeed.api.auto_model import AutoModel
-from layerfeed.batch.admission import Row, TooLargeError
+from layerfeed.batch.admission import TooLargeError
 from layerfeed.batch.generation import Generating
 from layerfeed.batch.prompts import check_model, encode
+from layerfeed.batch.rows import Row
 from layerfeed.batch.runner import Runner
 from layerfeed.batch.sampling import NAMES, Sampling, token_count
 from layerfeed.common.errors import LayerfeedError, OptionError

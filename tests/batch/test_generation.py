@@ -6,13 +6,20 @@ import random
 import signal
 import threading
 from collections import Counter
+from dataclasses import replace
 
 import psutil
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from layerfeed import LayerfeedError, generate_batch, score
+from layerfeed.batch.generation import generate_within
+from layerfeed.batch.memory.estimate import MemoryEstimate
+from layerfeed.batch.rows import Row
+from layerfeed.batch.runner import run_in_order
+from layerfeed.batch.scoring import Scoring
 from layerfeed.models.running import logits
 from layerfeed.weights.kernels import upcast
 from tests.support.checkpoints import (
@@ -35,20 +42,29 @@ def alone(loaded, ids, count, **options):
     return new[-(len(new) - 1) if loaded.config.is_encoder_decoder else len(ids) :].tolist()
 
 
-@torch.no_grad()
+def with_room(model, **fields):
+    """The memory that a batch would find, with these fields of its `Room` changed."""
+    memory = MemoryEstimate.of(model)
+    return replace(memory, room=replace(memory.room, **fields))
+
+
 def assert_scores(model, loaded, lists=LISTS, tolerance=1e-4):
-    for result, ids in zip(score(model, lists), lists, strict=True):
+    assert_right_scores(score(model, lists), loaded, lists, tolerance)
+
+
+@torch.no_grad()
+def assert_right_scores(results, loaded, lists=LISTS, tolerance=1e-4):
+    for result, ids in zip(results, lists, strict=True):
         expected = loaded(torch.tensor([ids])).logits[0, :-1].float().log_softmax(-1)
         expected = expected.gather(1, torch.tensor(ids)[1:, None])[:, 0]
         assert result.token_ids == ids
         torch.testing.assert_close(torch.tensor(result.logprobs), expected, rtol=0, atol=tolerance)
 
 
-def test_ninety_six_chat_rows_take_eight_passes(stream, tiny, resize):
-    resize(tokens_at_once=300)
+def test_ninety_six_chat_rows_take_eight_passes(stream, tiny):
     model, loaded = stream(tiny, exact=True), reference(tiny)
     chats = [[{"role": "user", "content": f"row {n} " * (n % 7)}] for n in range(96)]
-    completions = generate_batch(model, chats, max_new_tokens=8)
+    completions = generate_within(model, chats, 8, {}, with_room(model, tokens_at_once=300))
     assert model.feed.stats().passes == 8
     assert model.feed.stats().bytes_read < 8.2 * weight_bytes(tiny)
     for chat, completion in zip(chats[::5], completions[::5], strict=True):
@@ -61,10 +77,10 @@ def test_ninety_six_chat_rows_take_eight_passes(stream, tiny, resize):
 
 
 @pytest.mark.parametrize("options", [{}, {"repetition_penalty": 3.0, "eos_token_id": [*range(40)]}])
-def test_with_little_memory_new_rows_start_as_others_finish(stream, tiny, resize, options):
-    resize(waiting=700_000, tokens_at_once=100)
+def test_with_little_memory_new_rows_start_as_others_finish(stream, tiny, options):
     model, loaded = stream(tiny), reference(tiny)
-    completions = generate_batch(model, LISTS, max_new_tokens=6, **options)
+    memory = with_room(model, waiting=700_000, tokens_at_once=100)
+    completions = generate_within(model, LISTS, 6, options, memory)
     assert [c.token_ids for c in completions] == [alone(loaded, ids, 6, **options) for ids in LISTS]
     assert 12 < model.feed.stats().passes < 100
 
@@ -169,20 +185,47 @@ def test_the_row_at_fault_is_named_and_nothing_runs_on(stream, tmp_path):
     assert_scores(model, reference(folder), [[5, 6, 7]])
 
 
-def test_ctrl_c_ends_the_micro_batches(stream, tiny, resize, request):
+def test_ctrl_c_ends_the_micro_batches(stream, tiny, request):
     # A job in the background of a shell starts with the signal ignored.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    resize(tokens_at_once=100)
     model, calls = stream(tiny), []
+    memory = with_room(model, tokens_at_once=100)
     hook = model.model.norm.register_forward_hook(
         lambda *_: calls.append(0) or (_thread.interrupt_main() if len(calls) == 30 else None)
     )
     with pytest.raises(KeyboardInterrupt):
-        generate_batch(model, LISTS, max_new_tokens=500, min_new_tokens=500)
+        generate_within(model, LISTS, 500, {"min_new_tokens": 500}, memory)
     hook.remove()
     assert not [thread for thread in threading.enumerate() if thread.name == "layerfeed-batch"]
     assert_scores(model, reference(tiny), LISTS[:3])
+
+
+class LogitsSeen(TorchDispatchMode):
+    """Notes the size of each real tensor that is as wide as the vocabulary."""
+
+    def __init__(self, sizes):
+        super().__init__()
+        self.sizes = sizes
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        is_real = type(result) is torch.Tensor and not result.is_meta
+        if is_real and result.shape[-1:] == (TINY["vocab_size"],):
+            self.sizes.append(result.numel())
+        return result
+
+
+class WatchedScoring(Scoring):
+    """A mode holds for one thread, so each micro-batch enters its own."""
+
+    def __init__(self, model):
+        super().__init__(model)
+        self.logit_counts = []
+
+    def __call__(self, batch, finish):
+        with LogitsSeen(self.logit_counts):
+            super().__call__(batch, finish)
 
 
 @pytest.mark.parametrize("exact", [False, True])
@@ -198,15 +241,17 @@ def test_ctrl_c_ends_the_micro_batches(stream, tiny, resize, request):
     ],
     ids=lambda fields: fields.get("kind", str(fields)),
 )
-def test_scoring_takes_one_pass_and_no_whole_logits(
-    stream, tmp_path, resize, monkeypatch, fields, exact
-):
-    resize(tokens_at_once=200)
+def test_scoring_takes_one_pass_and_no_whole_logits(stream, tmp_path, monkeypatch, fields, exact):
     monkeypatch.setattr(logits, "_TILE_ON_CPU", 5000)
-    monkeypatch.setattr(logits._Pending, "whole", None)
     folder = write_llama(tmp_path, **fields)
     model = stream(folder, exact=exact)
-    assert_scores(model, reference(folder))
+    work = WatchedScoring(model)
+    rows = [Row(index, ids) for index, ids in enumerate(LISTS)]
+    results = run_in_order(model, work, rows, with_room(model, tokens_at_once=200))
+    assert_right_scores(results, reference(folder))
+    # A tile has 64 tokens. In slices of the head, none is as wide as the vocabulary.
+    assert max(work.logit_counts, default=0) <= 64 * TINY["vocab_size"]
+    assert work.logit_counts or not exact
     assert model.feed.stats().passes == 1
     assert model.feed.stats().bytes_read < 1.3 * weight_bytes(folder)
 

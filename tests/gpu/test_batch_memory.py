@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from layerfeed import LayerfeedError, generate_batch, score
-from layerfeed.batch.memory import footprint
+from layerfeed.batch.memory.footprint import Shape, measure_footprint
 from layerfeed.cli.main import main
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.ray import Predictor
@@ -58,7 +58,7 @@ def test_rows_are_admitted_by_the_room_on_the_device(
 )
 def test_the_estimate_is_near_the_peak(on_gpu, tmp_path, simulator, model_type):
     model = on_gpu(write_or_skip(model_type, tmp_path), exact=True)
-    estimate = sum(footprint.measure(model).cost(footprint.Shape(rows=1, prompt=300)))
+    estimate = measure_footprint(model).cost(Shape(rows=1, prompt=300)).total
     simulator.leave_free(1e9)
     before = simulator.state.allocated
     score(model, [[token % 256 for token in range(300)]])

@@ -13,10 +13,12 @@ import torch
 import transformers
 
 from layerfeed import LayerfeedError, generate_batch, plan, score
+from layerfeed.batch.generation import generate_within
+from layerfeed.batch.scoring import score_within
 from layerfeed.cli.main import main
 from layerfeed.ray import Predictor
 from tests import simulated_cuda
-from tests.batch.test_generation import LISTS, alone, assert_scores
+from tests.batch.test_generation import LISTS, alone, assert_right_scores, with_room
 from tests.models.test_model_kinds import llava, mllama, t5
 from tests.support.checkpoints import IDS, assert_right, greedy, reference, write_llama
 from tests.support.file_server import FileServer
@@ -75,11 +77,11 @@ def test_generate(on_gpu, tiny, device, options):
     assert torch.equal(*results)
 
 
-def test_batches_and_scores(on_gpu, tiny, device, resize):
-    resize(tokens_at_once=200)
+def test_batches_and_scores(on_gpu, tiny, device):
     model, loaded = on_gpu(tiny, device=device), reference(tiny)
-    assert_scores(model, loaded, LISTS[:20])
-    completions = generate_batch(model, LISTS[:20], max_new_tokens=3)
+    memory = with_room(model, tokens_at_once=200)
+    assert_right_scores(score_within(model, LISTS[:20], memory), loaded, LISTS[:20])
+    completions = generate_within(model, LISTS[:20], 3, {}, memory)
     assert [each.token_ids for each in completions] == [alone(loaded, i, 3) for i in LISTS[:20]]
     assert model.feed.stats().passes == 4
     sampling = {"max_new_tokens": 3, "top_p": 0.9, "seed": 1}

@@ -7,8 +7,9 @@ import pytest
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from layerfeed import generate_batch, score
-from layerfeed.batch.memory import room as _room
+from layerfeed.batch.generation import generate_within
+from layerfeed.batch.memory.estimate import MemoryEstimate
+from layerfeed.batch.scoring import score_within
 from layerfeed.models import traits
 from tests.batch.test_generation import alone
 from tests.models.test_zoo import (
@@ -21,15 +22,20 @@ from tests.models.test_zoo import (
 from tests.support.checkpoints import IDS, reference
 
 
-def check_chunks(model, loaded, monkeypatch):
+class ChunksOfSeven(MemoryEstimate):
+    def choose_chunk(self, shape):
+        return 7
+
+
+def check_chunks(model, loaded):
     """A prompt in two passes, as when it does not fit in one."""
-    monkeypatch.setattr(_room, "choose_chunk", lambda *_: 7)
+    memory = ChunksOfSeven.of(model)
     model.tokenizer = SimpleNamespace(decode=lambda ids, **_: "")
     logprobs = loaded(input_ids=IDS[:1].cuda()).logits[0].log_softmax(-1).cpu()
     passes, expected = model.feed.stats().passes, logprobs[:-1].gather(1, IDS[0, 1:, None])[:, 0]
-    (result,) = score(model, IDS[:1])
+    (result,) = score_within(model, IDS[:1], memory)
     torch.testing.assert_close(torch.tensor(result.logprobs), expected, rtol=1e-4, atol=1e-3)
-    (completion,) = generate_batch(model, IDS[:1], max_new_tokens=1)
+    (completion,) = generate_within(model, IDS[:1], 1, {}, memory)
     assert completion.token_ids == alone(loaded, IDS[0].tolist(), 1)
     assert model.feed.stats().passes == passes + 4
 
@@ -37,7 +43,7 @@ def check_chunks(model, loaded, monkeypatch):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("model_type", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 @torch.no_grad()
-def test_architecture(model_type, on_gpu, tmp_path, monkeypatch):
+def test_architecture(model_type, on_gpu, tmp_path):
     """The host keeps the weights, and each pass sends them all through the device's ring."""
     folder, ids = write_or_skip(model_type, tmp_path), IDS.cuda()
     open_model = partial(on_gpu, folder, host_memory="auto")
@@ -49,7 +55,7 @@ def test_architecture(model_type, on_gpu, tmp_path, monkeypatch):
     default = open_model(draft=folder)
     check_shared_passes(exact, default, loaded)
     if traits.takes_chunks(exact):
-        check_chunks(exact, loaded, monkeypatch)
+        check_chunks(exact, loaded)
     with forcing_trees():
         check_drafts(default, loaded)
 

@@ -10,7 +10,6 @@ import transformers
 
 from layerfeed import AutoModel
 from layerfeed.api.options import parse_options
-from layerfeed.batch.memory import room as _room
 from layerfeed.models.open import open_model
 from tests.support.checkpoints import write_confident, write_llama, write_tokenizer
 from tests.support.file_server import FileServer
@@ -97,16 +96,3 @@ def hub_cache(tmp_path, monkeypatch):
     """An empty Hub cache."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub-cache"))
     return tmp_path / "hub-cache"
-
-
-@pytest.fixture
-def resize(monkeypatch):
-    """Changes fields of the `Room` that a batch finds."""
-
-    def change(**fields):
-        measure = _room.measure
-        monkeypatch.setattr(
-            _room, "measure", lambda *given: dataclasses.replace(measure(*given), **fields)
-        )
-
-    return change

@@ -1,1 +1,5 @@
-"""Many requests that share each read of the model. Start with `runner.py`."""
+"""Many prompts that share each read of the model. Start with `runner.py`.
+
+`generation.py` and `scoring.py` turn prompts into rows, and say what to do with a few of them.
+`admission.py` groups the rows into micro-batches that fit in memory, and the runner runs those.
+"""

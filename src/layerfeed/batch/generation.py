@@ -1,4 +1,4 @@
-"""`layerfeed.generate_batch`."""
+"""Continuing many prompts: `layerfeed.generate_batch`."""
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
@@ -6,26 +6,45 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
-from transformers import LogitsProcessorList, StoppingCriteriaList
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from layerfeed.batch.admission import MicroBatch, Row
+from layerfeed.batch.memory.estimate import MemoryEstimate, chunk_options
 from layerfeed.batch.prompts import CONTEXT_TOKENS, check_model, decode, encode_each
-from layerfeed.batch.runner import in_order
+from layerfeed.batch.rows import MicroBatch, Row
+from layerfeed.batch.runner import run_in_order
 from layerfeed.batch.sampling import NAMES, RowSampler, Sampling, token_count
 from layerfeed.common.errors import OptionError
 from layerfeed.models import compat
+from layerfeed.models.running.streamed_model import StreamedModel
 
-# These hold for each row as they would for that row alone.
-_FOR_GENERATE = (
-    *("eos_token_id", "min_new_tokens", "repetition_penalty"),
-    *("bad_words_ids", "sequence_bias", "suppress_tokens"),
+# These go on to transformers, and hold for each row as they would for that row alone.
+_SHARED_OPTIONS = (
+    "eos_token_id",
+    "min_new_tokens",
+    "repetition_penalty",
+    "bad_words_ids",
+    "sequence_bias",
+    "suppress_tokens",
 )
+# These would take padding, or another row's limit, for the row's own.
 _BY_POSITION = ("min_length", "forced_eos_token_id", "forced_bos_token_id", "no_repeat_ngram_size")
+# Sampling and stopping are done for each row, whatever the checkpoint's defaults are.
+_PLAIN_GREEDY = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "return_dict_in_generate": False,
+    "stop_strings": None,
+    "max_time": None,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    """`token_ids` are all the new ones. `text` has no special tokens, and ends before a stop."""
+    """What the model wrote after one prompt.
+
+    `token_ids` are all the new ones. `text` has no special tokens, and ends before a stop.
+    """
 
     text: str
     token_ids: list[int]
@@ -33,7 +52,7 @@ class Completion:
 
 
 def generate_batch(
-    model: Any, prompts: Iterable[Any], *, max_new_tokens: int, **sampling: Any
+    model: StreamedModel, prompts: Iterable[Any], *, max_new_tokens: int, **sampling: Any
 ) -> list[Completion]:
     """Continue many prompts with shared passes over the weights, and return them in order.
 
@@ -46,104 +65,159 @@ def generate_batch(
             `min_new_tokens`, `repetition_penalty`, `bad_words_ids`, `sequence_bias` and
             `suppress_tokens` are as in transformers.
     """
+    return generate_within(model, prompts, max_new_tokens, sampling, memory=None)
+
+
+def generate_within(
+    model: StreamedModel,
+    prompts: Iterable[Any],
+    max_new_tokens: int,
+    options: Mapping[str, Any],
+    memory: MemoryEstimate | None,
+) -> list[Completion]:
+    """Do as `generate_batch` does, within the given memory. With None, the memory is measured."""
     check_model(model)
-    if unknown := sorted(sampling.keys() - {*NAMES, *_FOR_GENERATE}):
-        known = ", ".join((*NAMES, *_FOR_GENERATE))
-        raise OptionError(f"generate_batch does not take {unknown[0]!r}. It takes: {known}.")
-    count = token_count({"max_new_tokens": max_new_tokens}, "max_new_tokens")
-    options = Sampling.parse(sampling, model.generation_config)
+    _check_names(options)
+    limit = token_count({"max_new_tokens": max_new_tokens}, "max_new_tokens")
+    sampling = Sampling.parse(options, model.generation_config)
     rows = [
-        Row(index, ids, count, replace(options, seed=options.seed + index))
+        Row(index, ids, limit, replace(sampling, seed=sampling.seed + index))
         for index, ids in enumerate(encode_each(model, prompts, "prompts"))
     ]
-    shared = {name: sampling[name] for name in _FOR_GENERATE if name in sampling}
-    return in_order(model, Generating(model, shared), rows)
+    shared = {name: options[name] for name in _SHARED_OPTIONS if name in options}
+    return run_in_order(model, Generating(model, shared), rows, memory)
+
+
+def _check_names(options: Mapping[str, Any]) -> None:
+    known = (*NAMES, *_SHARED_OPTIONS)
+    unknown = options.keys() - known
+    if unknown:
+        raise OptionError(
+            f"generate_batch does not take {min(unknown)!r}. It takes: {', '.join(known)}."
+        )
 
 
 class Generating:
-    """The work on a micro-batch. Each row's `options` are its `Sampling`."""
+    """The work of continuing a micro-batch, with one `generate` for all of its rows.
 
-    def __init__(self, model: Any, shared: Mapping[str, Any]) -> None:
-        self._model, self._tokenizer = model, model.tokenizer
-        self._config = copy.deepcopy(model.generation_config)
+    Each row's `options` are its `Sampling`. `shared` are options of transformers for every row.
+    """
+
+    def __init__(self, model: StreamedModel, shared: Mapping[str, Any]) -> None:
+        config = copy.deepcopy(model.generation_config)
         try:
-            self._config.update(**shared)
-            ends = self._config.eos_token_id
-            self._ends = set(torch.as_tensor([] if ends is None else ends).flatten().tolist())
+            config.update(**shared)
+            end_ids = _end_ids(config)
             if shared:  # A bad value is the caller's fault, and not that of the first row.
-                compat.check_logits_options(model, copy.deepcopy(self._config))
+                compat.check_logits_options(model, copy.deepcopy(config))
         except (RuntimeError, TypeError, ValueError) as error:
             raise OptionError(f"transformers refuses {', '.join(shared)}: {error}") from None
-        stops = self._config.stop_strings or ()
-        self._stops = (stops,) if isinstance(stops, str) else tuple(stops)
-        self._special = {
-            number: str(token)
-            for number, token in getattr(self._tokenizer, "added_tokens_decoder", {}).items()
-            if token.special
-        }
-        # These would take padding, or another row's limit, for the row's own.
-        self.counts_positions = any(getattr(self._config, name, None) for name in _BY_POSITION)
-        pad = self._config.pad_token_id
-        # Sampling and stopping are done for each row, whatever the checkpoint's defaults are.
-        self._fixed: dict[str, Any] = {"do_sample": False, "num_beams": 1, **shared}
-        self._fixed |= {"num_return_sequences": 1, "return_dict_in_generate": False}
-        self._fixed |= {"stop_strings": None, "max_time": None}
-        self._fixed |= {"pad_token_id": pad if pad is not None and pad >= 0 else 0}
 
-    def __call__(self, batch: MicroBatch, finish: Callable[[Row, Any], None]) -> None:
-        rows, width, chunk = batch.rows, batch.shape.prompt, batch.shape.chunk
-        on_left = not self._model.config.is_encoder_decoder
-        # Padded with a token of its own, a row looks no different to a repetition penalty.
-        ids = torch.tensor([[row.ids[0]] * width for row in rows])
-        mask = torch.zeros_like(ids)
-        for index, row in enumerate(rows):
-            span = slice(width - len(row.ids), None) if on_left else slice(len(row.ids))
-            ids[index, span], mask[index, span] = torch.tensor(row.ids), 1
-        tokens: list[list[int]] = [[] for _ in rows]
-        done = [False] * len(rows)
+        self.counts_positions = any(getattr(config, name, None) for name in _BY_POSITION)
+        self._model = model
+        self._stopper = _Stopper(model, end_ids, config.stop_strings)
+        pad_id = max(0, config.pad_token_id or 0)
+        self._options = {**shared, **_PLAIN_GREEDY, "pad_token_id": pad_id}
+
+    def __call__(self, batch: MicroBatch, finish: Callable[[Row, Completion], None]) -> None:
+        rows = batch.rows
+        ids, mask = self._pad(rows, batch.shape.prompt)
+        replies: list[list[int]] = [[] for _ in rows]
+        is_done = [False] * len(rows)
 
         def note_tokens(sequences: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            """A stopping criterion that also finishes each row as soon as it ends."""
             batch.has_prefilled = True
             for index, token in enumerate(sequences[:, -1].tolist()):
-                if not done[index]:
-                    tokens[index].append(token)
-                    if completion := self._completion(rows[index], tokens[index]):
-                        done[index] = True
-                        finish(rows[index], completion)
-            return torch.tensor(done, device=sequences.device)
+                if is_done[index]:
+                    continue
+                replies[index].append(token)
+                completion = self._stopper.completion_if_ended(rows[index], replies[index])
+                if completion:
+                    is_done[index] = True
+                    finish(rows[index], completion)
+            return torch.tensor(is_done, device=sequences.device)
 
+        sampler = RowSampler([row.options for row in rows])
         self._model.generate(
             input_ids=ids.to(self._model.device),
             attention_mask=mask.to(self._model.device),
             max_new_tokens=batch.shape.new,
-            logits_processor=LogitsProcessorList([RowSampler([row.options for row in rows])]),
+            logits_processor=LogitsProcessorList([sampler]),
             stopping_criteria=StoppingCriteriaList([note_tokens]),
-            **self._fixed | ({"prefill_chunk_size": chunk, "use_cache": True} if chunk else {}),
+            **self._options,
+            **chunk_options(batch.shape.chunk),
         )
-        for row, new, is_done in zip(rows, tokens, done, strict=True):
-            if not is_done:  # Some rule of the model's own ended it.
-                finish(
-                    row, Completion(text=self._text(row, new), token_ids=new, finish_reason="stop")
-                )
+        for row, reply, done in zip(rows, replies, is_done, strict=True):
+            if not done:  # Some rule of the model's own ended it.
+                text = self._stopper.text_of(row, reply)
+                finish(row, Completion(text=text, token_ids=reply, finish_reason="stop"))
 
-    def _completion(self, row: Row, new: list[int]) -> Completion | None:
+    def _pad(self, rows: list[Row], width: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The rows' ids and their mask, padded on the left, or on the right for an encoder."""
+        pads_right = self._model.config.is_encoder_decoder
+        # Padded with a token of its own, a row looks no different to a repetition penalty.
+        ids = torch.tensor([[row.ids[0]] * width for row in rows])
+        mask = torch.zeros_like(ids)
+        for index, row in enumerate(rows):
+            start = 0 if pads_right else width - len(row.ids)
+            columns = slice(start, start + len(row.ids))
+            ids[index, columns] = torch.tensor(row.ids)
+            mask[index, columns] = 1
+        return ids, mask
+
+
+def _end_ids(config: GenerationConfig) -> set[int]:
+    if config.eos_token_id is None:
+        return set()
+    return set(torch.as_tensor(config.eos_token_id).flatten().tolist())
+
+
+class _Stopper:
+    """Decides where a row's reply ends, and what its text is."""
+
+    def __init__(
+        self, model: StreamedModel, end_ids: set[int], stops: str | Iterable[str] | None
+    ) -> None:
+        self._tokenizer = model.tokenizer
+        self._continues_prompt = not model.config.is_encoder_decoder
+        self._end_ids = end_ids
+        self._stops = (stops,) if isinstance(stops, str) else tuple(stops or ())
+        # The text leaves these out, so a stop that is one of them must be found by its id.
+        added = getattr(self._tokenizer, "added_tokens_decoder", {})
+        self._special = {number: str(token) for number, token in added.items() if token.special}
+
+    def completion_if_ended(self, row: Row, reply: list[int]) -> Completion | None:
+        """The row's completion, if the reply's latest token is its last."""
         stops = (*row.options.stop, *self._stops)
-        ended = new[-1] in self._ends or self._special.get(new[-1]) in stops
-        if not (ended or len(new) >= row.max_new_tokens):
-            longest = max((len(stop.encode("utf-8", "replace")) for stop in stops), default=0)
-            recent = self._text(row, new[-longest - CONTEXT_TOKENS :]) if stops else ""
-            if not any(stop in recent for stop in stops):
-                return None
-        text = self._text(row, new[:-1] if ended else new)
-        if found := [text.index(stop) for stop in stops if stop in text]:
-            return Completion(text=text[: min(found)], token_ids=new, finish_reason="stop")
-        if ended or len(new) >= row.max_new_tokens:
-            return Completion(text=text, token_ids=new, finish_reason="stop" if ended else "length")
+        is_end_token = reply[-1] in self._end_ids or self._special.get(reply[-1]) in stops
+        is_at_limit = len(reply) >= row.max_new_tokens
+        if not (is_end_token or is_at_limit or self._has_recent_stop(row, reply, stops)):
+            return None
+
+        text = self.text_of(row, reply[:-1] if is_end_token else reply)
+        cuts = [text.index(stop) for stop in stops if stop in text]
+        if cuts:
+            return Completion(text=text[: min(cuts)], token_ids=reply, finish_reason="stop")
+        if is_end_token:
+            return Completion(text=text, token_ids=reply, finish_reason="stop")
+        if is_at_limit:
+            return Completion(text=text, token_ids=reply, finish_reason="length")
         return None
 
-    def _text(self, row: Row, new: list[int]) -> str:
-        context = [] if self._model.config.is_encoder_decoder else row.ids[-CONTEXT_TOKENS:]
-        before, text = (decode(self._tokenizer, ids) for ids in (context, context + new))
+    def text_of(self, row: Row, reply: list[int]) -> str:
+        """Decode a reply as it reads after its prompt, with any space that it starts with."""
+        context = row.ids[-CONTEXT_TOKENS:] if self._continues_prompt else []
+        before = decode(self._tokenizer, context)
+        text = decode(self._tokenizer, context + reply)
         if text.startswith(before) and "\ufffd" not in before:
             return text[len(before) :]
-        return decode(self._tokenizer, new)
+        return decode(self._tokenizer, reply)
+
+    def _has_recent_stop(self, row: Row, reply: list[int], stops: tuple[str, ...]) -> bool:
+        """Look for a stop in the last few tokens, to spare decoding them all at every step."""
+        if not stops:
+            return False
+        most_tokens = max(len(stop.encode("utf-8", "replace")) for stop in stops)
+        recent = self.text_of(row, reply[-most_tokens - CONTEXT_TOKENS :])
+        return any(stop in recent for stop in stops)

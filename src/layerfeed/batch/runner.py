@@ -1,217 +1,255 @@
-"""Micro-batches, each an ordinary call in a thread of its own, that share their passes."""
+"""Running micro-batches at once, each in a thread of its own, so that they share their passes."""
 
-import gc
 import queue
 import threading
 import time
-import traceback
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol, Self
+from collections.abc import Iterable, Iterator
+from typing import Generic, Self
 
-from layerfeed.batch.admission import PADDING_SHARE, Admission, MicroBatch, Row, TooLargeError
+from layerfeed.batch import failures
+from layerfeed.batch.admission import PADDING_SHARE, Admission, TooLargeError
+from layerfeed.batch.memory.estimate import MemoryEstimate
 from layerfeed.batch.memory.heap import HeapTrimmer
-from layerfeed.common.errors import LayerfeedError, NonFiniteError
+from layerfeed.batch.rows import Finished, MicroBatch, Result, Row, Work
+from layerfeed.common.errors import LayerfeedError
 from layerfeed.models.running.feed import runtime_of
-from layerfeed.weights.compat import is_fault_of_the_machine, is_out_of_memory
+from layerfeed.models.running.streamed_model import StreamedModel
+from layerfeed.weights.compat import is_out_of_memory
 
 _MOST_THREADS = 256
-_POLL_SECONDS, _STOP_SECONDS = 0.2, 5.0
-Finished = tuple[Row, Any]
+_POLL_SECONDS = 0.2
+_GATHER_SECONDS = 0.01  # Rows that end in one pass are reported together.
+_STOP_SECONDS = 5.0
 
 
-class Work(Protocol):
-    def __call__(self, batch: MicroBatch, finish: Callable[[Row, Any], None]) -> None:
-        """Run its rows together, and `finish` each as soon as it is done."""
+class Runner(Generic[Result]):
+    """Does `work` on rows, with as many at a time as memory and `max_active` allow.
 
+    Iterating gives lists of rows with their results, or with the exception that each caused. A
+    list comes several times a second, and may be empty. A `TooLargeError` is this machine's fault
+    and not the row's, so it must not be saved as a result.
 
-class Runner:
-    """Iterating gives lists of rows with their results, or with the exception that each caused.
-
-    A list comes several times a second, and may be empty. Rows are drawn as there is room. One
-    that is None gives the caller a chance to do something else. A `TooLargeError` is this
-    machine's fault and not the row's, so it must not be saved as a result.
+    Rows are drawn as there is room. One that is None gives the caller a chance to do something
+    else. `memory` is measured now, unless it is given.
     """
 
     def __init__(
-        self, model: Any, work: Work, rows: Iterable[Row | None], max_active: int | None = None
+        self,
+        model: StreamedModel,
+        work: Work[Result],
+        rows: Iterable[Row | None],
+        max_active: int | None = None,
+        *,
+        memory: MemoryEstimate | None = None,
     ) -> None:
-        self._work, self._rows = work, iter(rows)
+        memory = memory or MemoryEstimate.of(model)
+        self._work = work
         self._pipeline = runtime_of(model).pipeline
-        self._admission = Admission(model, keeps_apart=getattr(work, "counts_positions", False))
-        self._heap = HeapTrimmer(self._admission.room.waiting)
-        self._max_active = max_active or _MOST_THREADS * self._admission.room.rows_at_once
-        self._live: dict[MicroBatch, threading.Thread] = {}
+        self._admission = Admission(model, memory, counts_positions=work.counts_positions)
+        self._heap = HeapTrimmer(memory.room.waiting)
+        self._max_active = max_active or _MOST_THREADS * memory.room.rows_at_once
+
+        self._rows = iter(rows)
+        self._held_back: Row | None = None  # It was drawn, and there was no room for it.
+        self._has_drawn_all = False
         self._queued: list[MicroBatch] = []
-        self._refused: list[Finished] = []
-        self._next: Row | None = None
-        self._drawn_all = False
-        self._events: queue.SimpleQueue[tuple[MicroBatch, Finished | None]] = queue.SimpleQueue()
+        self._running: dict[MicroBatch, threading.Thread] = {}
+        self._refused: list[Finished[Result]] = []
+
+        # A thread reports each row that it finishes, and then None as it ends.
+        self._reports: queue.SimpleQueue[tuple[MicroBatch, Finished[Result] | None]]
+        self._reports = queue.SimpleQueue()
         self._cancelled = threading.Event()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """A thread that waits for a stalled read ends by itself later."""
+        """Stop the micro-batches. One that waits for a stalled read ends by itself later."""
         self._cancelled.set()
         deadline = time.monotonic() + _STOP_SECONDS
-        for thread in self._live.values():
+        for thread in self._running.values():
             if thread.is_alive():
                 thread.join(max(0, deadline - time.monotonic()))
         self._heap.trim()
 
-    def __iter__(self) -> Iterator[list[Finished]]:
-        while self._live or self._queued or not self._drawn_all:
-            self._start_more()
-            finished, failure = self.collect(_POLL_SECONDS if self._live else 0)
-            self._heap.trim_if_grown(self._taken())
+    def __iter__(self) -> Iterator[list[Finished[Result]]]:
+        while self._running or self._queued or not self._has_drawn_all:
+            self._schedule()
+            finished, failure = self.collect(_POLL_SECONDS if self._running else 0)
+            self._heap.trim_if_grown(self._bytes_taken())
             yield finished
             if failure:
                 raise failure
 
-    def collect(self, timeout: float = 0) -> tuple[list[Finished], BaseException | None]:
-        finished, self._refused = self._refused, []
-        failure = None
+    def collect(self, timeout: float = 0) -> tuple[list[Finished[Result]], BaseException | None]:
+        """The rows that have finished since the last time, and any error that ends the batch."""
+        finished = self._refused
+        self._refused = []
+        failure: BaseException | None = None
         while True:
             try:
-                batch, result = self._events.get(timeout=timeout)
+                batch, report = self._reports.get(timeout=timeout)
             except queue.Empty:
                 return finished, failure
-            timeout = min(timeout, 0.01)  # Rows that end in one pass are saved together.
-            if result:
-                batch.unfinished.remove(result[0])
-                finished.append(result)
+            timeout = min(timeout, _GATHER_SECONDS)
+            if report:
+                row, _ = report
+                batch.unfinished.remove(row)
+                finished.append(report)
                 continue
-            self._live.pop(batch).join()
-            if _ends_the_job(batch.error):
-                failure = failure or batch.error
-                continue
-            try:
-                finished += self._after(batch)
-            except LayerfeedError as error:
+
+            self._running.pop(batch).join()
+            error = batch.error
+            if error is None:
+                self._admission.note_success(batch)
+            elif isinstance(error, Exception) and failures.may_be_fault_of_a_row(error):
+                try:
+                    finished += self._recover(batch, error)
+                except LayerfeedError as no_memory_left:
+                    failure = failure or no_memory_left
+            else:
                 failure = failure or error
 
-    def _after(self, batch: MicroBatch) -> list[Finished]:
-        """Queue again what a micro-batch left undone, or return it with its error."""
-        left = [row for row in batch.rows if row in batch.unfinished]
-        if batch.error is None:
-            self._admission.note_success(batch)
-        elif is_out_of_memory(batch.error):
+    def _recover(self, batch: MicroBatch, error: Exception) -> list[Finished[Result]]:
+        """Queue again the rows that a failed micro-batch left, or return them with their error."""
+        left = batch.rows_left()
+        if is_out_of_memory(error):
             try:
-                again = self._admission.with_less(batch)
-            except TooLargeError as error:
-                return [(row, error) for row in left]
-            # Those that are queued were made for the room that there was.
-            for queued in self._queued:
-                again += self._admission.group(queued.rows) if len(queued.rows) > 1 else [queued]
-            self._queued = again
-        elif len(batch.rows) > 1:  # Each runs alone, to find the one at fault.
+                smaller = self._admission.shrink(batch)
+            except TooLargeError as too_large:
+                return [(row, too_large) for row in left]
+            self._queued = smaller + self._regroup_queued()
+            return []
+        if len(batch.rows) > 1:  # Each runs alone, to find the one at fault.
             self._queued += [self._admission.micro_batch([row]) for row in left]
-        else:
-            return [(row, batch.error) for row in left]
-        return []
+            return []
+        return [(row, error) for row in left]
 
-    def _taken(self) -> int:
-        return self._admission.room.taken_by(batch.cost for batch in self._live)
+    def _regroup_queued(self) -> list[MicroBatch]:
+        """The queued micro-batches, split to fit a room that has shrunk since they were made."""
+        regrouped = []
+        for batch in self._queued:
+            if len(batch.rows) > 1:
+                regrouped += self._admission.group(batch.rows)
+            else:
+                regrouped.append(batch)
+        return regrouped
 
-    def _start_more(self) -> None:
+    def _bytes_taken(self) -> int:
+        return self._admission.room.taken_by(batch.cost for batch in self._running)
+
+    def _schedule(self) -> None:
+        """Start as many micro-batches as there is room for."""
         if not self._queued:
             self._queued = self._admission.group(self._draw())
-        running = list(self._live)
-        while self._queued and len(running) < _MOST_THREADS:
-            if refusal := self._admission.refusal(self._queued[0]):
-                self._refused.append((self._queued.pop(0).rows[0], refusal))
-            elif self._admission.admits(self._queued[0], running):
-                running.append(self._queued.pop(0))
-            else:
-                break
-        if not (starting := running[len(self._live) :]):
-            return
-        self._admission.note_start(starting, running)
-        self._heap.trim()  # New threads would not reuse what the finished ones left.
-        with self._pipeline.lifecycle.turn():  # None of them begins a pass without the others.
-            for batch in starting:
-                self._live[batch] = thread = threading.Thread(
-                    target=self._run, args=(batch,), name="layerfeed-batch", daemon=True
-                )
-                thread.start()
-                while thread.is_alive() and not self._pipeline.scheduler.knows(thread.ident):
-                    time.sleep(0.0002)
+        starting = self._admit()
+        if starting:
+            self._admission.note_start(starting, [*self._running, *starting])
+            self._heap.trim()  # New threads would not reuse what the finished ones left.
+            self._start(starting)
 
     def _draw(self) -> list[Row]:
-        """Not a few at a time, since a small micro-batch computes slowly."""
-        count = self._max_active - sum(len(batch.unfinished) for batch in self._live)
-        whole = self._admission.room.waiting
-        room = whole - self._taken()
-        if self._live and (count < self._max_active / 4 or room < whole / 8):
+        """Take as many new rows as there is room for.
+
+        It takes none while it could take only a few, since a small micro-batch computes slowly.
+        """
+        free_rows = self._max_active - sum(len(batch.unfinished) for batch in self._running)
+        all_bytes = self._admission.room.waiting
+        free_bytes = all_bytes - self._bytes_taken()
+        is_nearly_full = free_rows < self._max_active / 4 or free_bytes < all_bytes / 8
+        if self._running and is_nearly_full:
             return []
+
         rows: list[Row] = []
-        for _ in range(count):
+        for _ in range(free_rows):
             try:
-                row, self._next = self._next or next(self._rows), None
+                row = self._held_back or next(self._rows)
             except StopIteration:
-                self._drawn_all = True
+                self._has_drawn_all = True
                 break
+            self._held_back = None
             if row is None:
                 continue
-            room -= int(self._admission.micro_batch([row]).cost.waiting * PADDING_SHARE)
-            if room < 0 and (rows or self._live):
-                self._next = row
+            free_bytes -= int(self._admission.cost_alone(row).waiting * PADDING_SHARE)
+            if free_bytes < 0 and (rows or self._running):
+                self._held_back = row
                 break
             rows.append(row)
         return rows
 
+    def _admit(self) -> list[MicroBatch]:
+        """Take from the head of the queue the micro-batches that fit beside the running ones."""
+        admitted: list[MicroBatch] = []
+        while self._queued and len(self._running) + len(admitted) < _MOST_THREADS:
+            batch = self._queued[0]
+            refusal = self._admission.refusal(batch)
+            if refusal:
+                self._refused.append((batch.rows[0], refusal))
+            elif self._admission.admits(batch, [*self._running, *admitted]):
+                admitted.append(batch)
+            else:
+                break
+            self._queued.pop(0)
+        return admitted
+
+    def _start(self, batches: list[MicroBatch]) -> None:
+        """Start their threads while holding the turn, so that none begins a pass alone."""
+        scheduler = self._pipeline.scheduler
+        with self._pipeline.lifecycle.turn():
+            for batch in batches:
+                thread = threading.Thread(
+                    target=self._run, args=(batch,), name="layerfeed-batch", daemon=True
+                )
+                self._running[batch] = thread
+                thread.start()
+                while thread.is_alive() and not scheduler.knows(thread.ident):
+                    time.sleep(0.0002)
+
     def _run(self, batch: MicroBatch) -> None:
-        def finish(row: Row, result: Any) -> None:
-            self._events.put((batch, (row, result)))
+        """The life of a micro-batch's thread."""
+
+        def finish(row: Row, result: Result) -> None:
+            self._reports.put((batch, (row, result)))
 
         try:
-            with self._pipeline.lifecycle.turn() as call:
-                call.cancelled, call.is_micro_batch = self._cancelled, True
+            with self._pipeline.lifecycle.turn() as request:
+                request.cancelled = self._cancelled
+                request.is_micro_batch = True
                 try:
                     self._work(batch, finish)
                 except Exception as error:
-                    _free_activations(error)  # Before the next one runs.
+                    failures.free_activations(error)  # Before the next one has its turn.
                     raise
         except BaseException as error:
             batch.error = error
-        self._events.put((batch, None))
+        self._reports.put((batch, None))
 
 
-def _free_activations(error: BaseException) -> None:
-    """The frames of its traceback hold them."""
-    link: BaseException | None = error
-    while link:
-        traceback.clear_frames(link.__traceback__)
-        link = link.__context__
-    if is_out_of_memory(error):
-        gc.collect()
+def run_in_order(
+    model: StreamedModel, work: Work[Result], rows: list[Row], memory: MemoryEstimate | None = None
+) -> list[Result]:
+    """Run all the rows, and return their results in the same order. The first failure is raised.
 
-
-def _ends_the_job(error: BaseException | None) -> bool:
-    """The fault of a store or of the machine must never be saved as that of a row."""
-    if error is None or isinstance(error, NonFiniteError) or is_out_of_memory(error):
-        return False
-    if isinstance(error, RuntimeError):
-        return is_fault_of_the_machine(error)
-    is_ours = isinstance(error, LayerfeedError | OSError)
-    return is_ours or not isinstance(error, Exception)
-
-
-def in_order(model: Any, work: Work, rows: list[Row]) -> list[Any]:
-    """The results of rows whose keys count from 0. The first failure is raised."""
-    results: list[Any] = [None] * len(rows)
-    with Runner(model, work, sorted(rows, key=lambda row: -len(row.ids))) as runner:
+    Each row's key is the number by which an error names it.
+    """
+    results: dict[Row, Result] = {}
+    longest_first = sorted(rows, key=lambda row: -len(row.ids))
+    with Runner(model, work, longest_first, memory=memory) as runner:
         for finished in runner:
             for row, result in finished:
-                if isinstance(result, TooLargeError):
-                    raise LayerfeedError(f"Item {row.key} cannot run. {result}") from result
-                if isinstance(result, LayerfeedError):
-                    raise result
-                if isinstance(result, Exception):
-                    raise LayerfeedError(
-                        f"The model failed on item {row.key} ({len(row.ids)} tokens): "
-                        f"{type(result).__name__}: {result}. Shorten or remove it."
-                    ) from result
-                results[row.key] = result
-    return results
+                results[row] = _result_or_raise(row, result)
+    return [results[row] for row in rows]
+
+
+def _result_or_raise(row: Row, result: Result | Exception) -> Result:
+    if isinstance(result, TooLargeError):
+        raise LayerfeedError(f"Item {row.key} cannot run. {result}") from result
+    if isinstance(result, LayerfeedError):
+        raise result
+    if isinstance(result, Exception):
+        raise LayerfeedError(
+            f"The model failed on item {row.key} ({len(row.ids)} tokens): "
+            f"{type(result).__name__}: {result}. Shorten or remove it."
+        ) from result
+    return result

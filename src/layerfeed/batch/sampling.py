@@ -4,19 +4,21 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 import torch
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 
 from layerfeed.common.errors import OptionError
 
 NAMES = ("do_sample", "temperature", "top_p", "top_k", "seed", "stop")
+# These values leave the model's distribution as it is. Giving any of the names turns sampling on.
+_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """A temperature of 0 is greedy."""
+    """How one row chooses its tokens, and the strings that end it. A temperature of 0 is greedy."""
 
     temperature: float
     top_p: float
@@ -25,34 +27,39 @@ class Sampling:
     stop: tuple[str, ...]
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any], defaults: Any = None) -> "Sampling":
-        """`defaults` is a generation config. Without a seed, torch's global generator gives one."""
-        given = {name: given[name] for name in NAMES if given.get(name) is not None}
-        samples = given.get("do_sample", bool(given.keys() & {"temperature", "top_p", "top_k"}))
+    def parse(cls, options: Mapping[str, Any], defaults: GenerationConfig | None = None) -> Self:
+        """Check a user's options, and fill in the rest. Names outside `NAMES` are passed over.
+
+        Without a seed, torch's global generator gives one.
+        """
+        given = {name: options[name] for name in NAMES if options.get(name) is not None}
+        samples = given.get("do_sample", any(name in given for name in _NEUTRAL))
         if samples not in (True, False):
             raise OptionError(f"do_sample={samples!r} must be True or False.")
-        fields: dict[str, Any] = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
-        fields |= {name: value for name in fields if (value := getattr(defaults, name, None))}
-        fields |= given
-        temperature = number(fields, "temperature", Real, lambda t: 0 <= t < 1e30, "0 or more")
-        stop = fields.get("stop", ())
-        stop = [stop] if isinstance(stop, str) else stop
-        if not (isinstance(stop, list | tuple) and all(isinstance(s, str) and s for s in stop)):
-            raise OptionError("stop must be a string or a list of strings, none of them empty.")
+        fields = {name: getattr(defaults, name, None) or value for name, value in _NEUTRAL.items()}
+        fields.update(given)
+
+        temperature = _number(fields, "temperature", Real, lambda t: 0 <= t < 1e30, "0 or more")
+        if not samples:
+            temperature = 0
+        stop = _stop_strings(fields.get("stop", ()))
         if "seed" not in fields:
-            fields["seed"] = int(torch.randint(1 << 62, ())) if samples and temperature else 0
-        return cls(
-            temperature=float(temperature) if samples else 0.0,
-            top_p=float(number(fields, "top_p", Real, lambda p: 0 <= p <= 1, "from 0 to 1")),
-            top_k=int(number(fields, "top_k", Integral, lambda k: k >= -1, "a whole number")),
-            seed=int(number(fields, "seed", Integral, lambda _: True, "a whole number")),
-            stop=tuple(stop),
-        )
+            fields["seed"] = int(torch.randint(1 << 62, ())) if temperature else 0
+        top_p = _number(fields, "top_p", Real, lambda p: 0 <= p <= 1, "from 0 to 1")
+        top_k = _number(fields, "top_k", Integral, lambda k: k >= -1, "a whole number")
+        seed = _number(fields, "seed", Integral, lambda _: True, "a whole number")
+        return cls(float(temperature), float(top_p), int(top_k), int(seed), stop)
 
 
-def number(
-    fields: Mapping[str, Any], name: str, kind: Any, is_valid: Callable[[Any], bool], rule: str
+def token_count(fields: Mapping[str, Any], name: str) -> int:
+    """The field of this name, checked as a number of tokens."""
+    return int(_number(fields, name, Integral, lambda n: n > 0, "a whole number above 0"))
+
+
+def _number(
+    fields: Mapping[str, Any], name: str, kind: type, is_valid: Callable[[Any], bool], rule: str
 ) -> Any:
+    """The field of this name, if it is a valid number of this kind. The error states `rule`."""
     value = fields[name]
     if isinstance(value, float) and kind is Integral and value.is_integer():
         value = int(value)  # As tables and spreadsheets write whole numbers.
@@ -61,29 +68,38 @@ def number(
     return value
 
 
-def token_count(fields: Mapping[str, Any], name: str) -> int:
-    return int(number(fields, name, Integral, lambda n: n > 0, "a whole number above 0"))
+def _stop_strings(stop: object) -> tuple[str, ...]:
+    strings = [stop] if isinstance(stop, str) else stop
+    if isinstance(strings, list | tuple) and all(isinstance(s, str) and s for s in strings):
+        return tuple(strings)
+    raise OptionError("stop must be a string or a list of strings, none of them empty.")
 
 
 class RowSampler:
     """A logits processor for greedy `generate`: it leaves each sampled row one token to choose."""
 
     def __init__(self, rows: list[Sampling]) -> None:
-        self._rows = [
-            (index, row, torch.Generator().manual_seed(row.seed % (1 << 64)))
-            for index, row in enumerate(rows)
-            if row.temperature
+        self._sampled = [
+            (index, sampling, torch.Generator().manual_seed(sampling.seed % (1 << 64)))
+            for index, sampling in enumerate(rows)
+            if sampling.temperature
         ]
 
-    def __call__(self, ids: Any, scores: torch.Tensor) -> torch.Tensor:
-        for index, row, generator in self._rows:
-            logits: Any = scores[index : index + 1].cpu().double()
-            logits = (logits - logits.max()) / row.temperature
-            if row.top_k > 0:
-                logits = TopKLogitsWarper(row.top_k)(ids, logits)
-            if row.top_p < 1:
-                logits = TopPLogitsWarper(row.top_p)(ids, logits)
-            token = int(torch.multinomial(logits.softmax(-1), 1, generator=generator))
+    def __call__(self, ids: torch.LongTensor, scores: torch.Tensor) -> torch.Tensor:
+        for index, sampling, generator in self._sampled:
+            probabilities = _probabilities(ids, scores[index : index + 1], sampling)
+            token = int(torch.multinomial(probabilities, 1, generator=generator))
             scores[index] = -math.inf
             scores[index, token] = 0
         return scores
+
+
+def _probabilities(ids: torch.LongTensor, scores: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+    """One row's distribution, on the CPU, so that a seed draws the same token on any device."""
+    logits: Any = scores.cpu().double()  # transformers' warpers ask for a `FloatTensor`.
+    logits = (logits - logits.max()) / sampling.temperature
+    if sampling.top_k > 0:
+        logits = TopKLogitsWarper(sampling.top_k)(ids, logits)
+    if sampling.top_p < 1:
+        logits = TopPLogitsWarper(sampling.top_p)(ids, logits)
+    return torch.softmax(logits, dim=-1)

@@ -13,13 +13,14 @@ from typing import Any
 from tqdm import tqdm
 
 from layerfeed.api.auto_model import AutoModel
-from layerfeed.batch.admission import Row, TooLargeError
+from layerfeed.batch.admission import TooLargeError
 from layerfeed.batch.generation import Generating
 from layerfeed.batch.jobs.input import Input
 from layerfeed.batch.jobs.openai import answer, parse_request, refusal
 from layerfeed.batch.jobs.output import Output, open_output
 from layerfeed.batch.prompts import check_model
-from layerfeed.batch.runner import Finished, Runner
+from layerfeed.batch.rows import Finished, Row
+from layerfeed.batch.runner import Runner
 from layerfeed.common.errors import LayerfeedError, OptionError
 from layerfeed.common.progress import Bar, wants_progress
 from layerfeed.models.running.feed import runtime_of
@@ -63,7 +64,7 @@ def run_batch(
                     refused.append(refusal(output.row_id(line.index), line, error))
                     yield None
 
-        def save(finished: list[Finished]) -> None:
+        def save(finished: list[Finished[Any]]) -> None:
             done = []
             for row, result in finished:
                 if isinstance(result, TooLargeError):

@@ -10,11 +10,9 @@ from typing import Any
 import torch
 
 from layerfeed.api.auto_model import AutoModel
-from layerfeed.batch.memory import footprint
-from layerfeed.batch.memory import room as _room
+from layerfeed.batch.memory.estimate import chunk_for_prompt, chunk_options
 from layerfeed.batch.prompts import CONTEXT_TOKENS, check_model, decode
 from layerfeed.common.errors import OptionError
-from layerfeed.models import traits
 from layerfeed.models.running.feed import runtime_of
 
 
@@ -101,6 +99,7 @@ def generate(
             torch.manual_seed(seed)
         model.generation_config.max_length = None
         began = time.perf_counter()
+        chunk = chunk_for_prompt(model, inputs["input_ids"].shape[1], max_new_tokens)
         model.generate(
             input_ids=inputs["input_ids"],
             attention_mask=inputs.get("attention_mask"),
@@ -108,7 +107,7 @@ def generate(
             do_sample=sample or bool(sampling),
             num_beams=1,
             streamer=printer,
-            **sampling | _chunking(model, inputs["input_ids"].shape[1], max_new_tokens),
+            **sampling | chunk_options(chunk),
         )
         seconds, stats = time.perf_counter() - began, feed.stats()
     print(
@@ -117,18 +116,6 @@ def generate(
         + f"{stats.bytes_read / seconds / 1e9:.3g} GB/s, limited by {stats.bottleneck}",
         file=sys.stderr,
     )
-
-
-def _chunking(model: Any, prompt: int, new: int) -> dict[str, Any]:
-    """What `generate` needs for a prompt that does not fit in memory at once."""
-    if prompt <= _room.SMALLEST_CHUNK or not traits.takes_chunks(model):
-        return {}
-    about, shape = footprint.measure(model), footprint.Shape(1, prompt, new)
-    room = _room.measure(model, about)
-    if not (chunk := _room.choose_chunk(model, about, room, shape)):
-        return {}
-    _room.warn_of_chunks(shape._replace(chunk=chunk), room)
-    return {"prefill_chunk_size": chunk, "use_cache": True}
 
 
 def _encode(tokenizer: Any, prompt: str, system: str | None, *, chat: bool) -> Any:

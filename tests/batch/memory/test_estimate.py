@@ -9,11 +9,12 @@ import torch
 import transformers
 
 from layerfeed import LayerfeedError, generate_batch, score
-from layerfeed.batch.memory import footprint
+from layerfeed.batch.memory.footprint import measure_footprint
+from layerfeed.batch.scoring import score_within
 from layerfeed.models import compat, traits
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.pipeline.devices import free_memory
-from tests.batch.test_generation import LISTS, alone, assert_scores
+from tests.batch.test_generation import LISTS, alone, assert_scores, with_room
 from tests.models.test_zoo import write_or_skip
 from tests.support.checkpoints import TINY, reference, write_llama, write_model, write_tokenizer
 from tests.support.prompts import GPT_OSS, random_prompts, write_long
@@ -86,7 +87,8 @@ def test_the_size_of_the_cache(stream, tmp_path, model_type):
     model = stream(write_or_skip(model_type, tmp_path))
     cache = model(torch.full((1, 10), 5), use_cache=True)[compat.cache_argument()]
     tensors = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
-    size, estimate = sum(t.nbytes for t in tensors if t is not None), footprint.measure(model)
+    size = sum(t.nbytes for t in tensors if t is not None)
+    estimate = measure_footprint(model)
     assert size <= 10 * estimate.full_layers * estimate.cached_per_layer <= 1.2 * size
 
 
@@ -118,15 +120,14 @@ def test_a_refusal_of_the_allocator_is_met_with_fewer_rows(stream, tiny, caplog)
     assert caplog.text.count("ran out of memory on cpu") == 1
 
 
-def test_the_room_grows_back_after_a_passing_shortage(stream, tiny, resize):
+def test_the_room_grows_back_after_a_passing_shortage(stream, tiny):
     def note(_, inputs):
         widths.append(len(inputs[0]))
         torch.empty(1 << 55 if len(widths) == 1 else 1)
 
-    resize(waiting=400_000, working=10**9)
     model, widths = stream(tiny, host_memory="auto"), []
     model.model.norm.register_forward_pre_hook(note)
-    score(model, [[5] * 20] * 2000)
+    score_within(model, [[5] * 20] * 2000, with_room(model, waiting=400_000, working=10**9))
     assert widths[1] < 0.6 * widths[0]
     assert max(widths[-5:]) >= widths[0]
 
@@ -144,7 +145,8 @@ def test_weights_that_have_yet_to_be_read_are_not_room(stream, tmp_path):
 @pytest.mark.parametrize(("host", "device"), [(None, None), (4 * GB, None), (None, 4 * GB)])
 def test_apples_two_budgets_come_from_one_memory(leave_free, monkeypatch, host, device):
     leave_free(16 * GB)
-    monkeypatch.setattr(free_memory, "container_headroom", list)
+    for files in ("_CGROUP_V1", "_CGROUP_V2"):  # The tests may run in a container with less.
+        monkeypatch.setattr(free_memory, files, ("no limit", "no usage", ()))
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 15 * GB)
     monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 3 * GB)
     monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: GB)

@@ -5,10 +5,10 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from layerfeed.batch.admission import Row
 from layerfeed.batch.generation import Completion
 from layerfeed.batch.jobs.input import Line
 from layerfeed.batch.prompts import encode
+from layerfeed.batch.rows import Row
 from layerfeed.batch.sampling import Sampling, token_count
 from layerfeed.common.errors import OptionError
 from layerfeed.models.traits import context_length

@@ -1,1 +1,1 @@
-"""How much memory a batch takes beside the weights, and how much it has. Start with `room.py`."""
+"""The memory that a batch takes beside the weights, and what is free. Start with `estimate.py`."""

@@ -1,0 +1,62 @@
+"""Rows, the micro-batches that they run in, and the work that is done on one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from layerfeed.batch.memory.footprint import Cost, Shape
+
+Result = TypeVar("Result")
+Result_co = TypeVar("Result_co", covariant=True)
+
+
+@dataclass(eq=False)
+class Row:
+    """One prompt of a batch. `key` is for its owner to know it by, and `options` for the work."""
+
+    key: Any
+    ids: list[int]
+    max_new_tokens: int = 0
+    options: Any = None
+
+
+# A row with its result, or with the exception that it caused.
+Finished = tuple[Row, Result | Exception]
+
+
+@dataclass(eq=False)
+class MicroBatch:
+    """Rows that go through the model together, as one request to the pipeline's scheduler."""
+
+    rows: list[Row]
+    shape: Shape
+    cost: Cost
+    most_logits: int  # How many a step of scoring may hold.
+    share: float = 1.0  # The part of the room that could be used when it started.
+    peak: int = 0  # The most bytes that all micro-batches took while it ran.
+    has_prefilled: bool = False  # Work that generates sets it at the first new token.
+    is_second_try: bool = False
+    unfinished: set[Row] = field(default_factory=set)
+    error: BaseException | None = None
+
+    def rows_left(self) -> list[Row]:
+        """The rows that have no result yet, in their order."""
+        return [row for row in self.rows if row in self.unfinished]
+
+
+class Work(Protocol[Result_co]):
+    """What is done with each micro-batch, such as generating or scoring."""
+
+    @property
+    def counts_positions(self) -> bool:
+        """Whether padding, or a neighbour's limit of new tokens, would change a row's result."""
+
+    def __call__(self, batch: MicroBatch, finish: Callable[[Row, Result_co], None]) -> None:
+        """Run the rows together, and `finish` each as soon as it is done."""
+
+
+def shape_of(rows: list[Row]) -> Shape:
+    """The shape of a micro-batch of these rows, with each padded to the longest."""
+    lengths = {len(row.ids) for row in rows}
+    new = max(row.max_new_tokens for row in rows)
+    return Shape(len(rows), max(lengths), new, is_padded=len(lengths) > 1)
