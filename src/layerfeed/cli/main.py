@@ -79,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
 
     batch = command(
         "batch",
-        _lazily("cli.batch", "run_batch"),
+        _lazily("batch.jobs.job", "run_batch"),
         "run a file of OpenAI Batch requests, resumably",
     )
     _add_source(batch)
@@ -106,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     pack.add_argument("--unpack", action="store_true", help="restore the original files")
     pack.add_argument("--dest-options", type=_json_object, metavar="JSON", help="for DEST's store")
 
-    verify = command("verify", _lazily("cli.verify", "verify"), "read and check a whole checkpoint")
+    verify = command("verify", _lazily("api.verifying", "verify"), "read and check a whole checkpoint")
     _add_source(verify)
     for sub in (generate, batch, plan):
         sub.add_argument(
