@@ -61,7 +61,7 @@ def scoring(source: str, budget: str) -> dict[str, Any]:
 def job(folder: str, count: int) -> dict[str, Any]:
     from transformers import LlamaForCausalLM  # noqa: F401 (importing is not the job's time)
 
-    from layerfeed.batch.jobs.job import run_batch
+    from layerfeed.cli.batch import run as run_batch
 
     with tempfile.TemporaryDirectory(dir=harness.WORK) as work:
         with Path(work, "in.jsonl").open("w") as file:

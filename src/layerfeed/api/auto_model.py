@@ -1,4 +1,4 @@
-"""The front door."""
+"""`layerfeed.AutoModel`, which opens a model."""
 
 import os
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from layerfeed.api.options import parse_options
+from layerfeed.api.options import OPTION_NAMES, parse_options
 from layerfeed.models.open import open_model
 from layerfeed.models.running.streamed_model import StreamedModel
 
@@ -65,23 +65,8 @@ class AutoModel:
         Raises:
             LayerfeedError: With the cause and the cure.
         """
+        named = {name: value for name, value in locals().items() if name in OPTION_NAMES}
         if source is None:  # transformers' name for it.
             source = options.pop("pretrained_model_name_or_path", None)
-        options |= {
-            "device": device,
-            "dtype": dtype,
-            "host_memory": host_memory,
-            "device_memory": device_memory,
-            "disk_cache": disk_cache,
-            "cache_dir": cache_dir,
-            "exact": exact,
-            "revision": revision,
-            "subfolder": subfolder,
-            "token": token,
-            "storage_options": storage_options,
-            "trust_remote_code": trust_remote_code,
-            "adapter": adapter,
-            "draft": draft,
-            "progress": progress,
-        }
-        return open_model(*parse_options(source, options))
+        location, settings = parse_options(source, options | named)
+        return open_model(location, settings)

@@ -1,12 +1,13 @@
-"""`layerfeed plan` and `layerfeed.plan`."""
+"""`layerfeed.plan`: what a run would take, and what would help it most."""
 
-import json
 import os
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from layerfeed.api.options import parse_options
 from layerfeed.common.sizes import format_size
+from layerfeed.pipeline.budget import Allocation
 from layerfeed.planning.estimate import Estimate, estimate
 
 _PACKED_SHARE = 0.68
@@ -40,32 +41,39 @@ class Plan:
     advice: str
 
     def __str__(self) -> str:
-        size, on_device = format_size, self.device != "cpu"
+        return "\n".join(f"{name:<17}{text}" for name, text in self._rows() if text)
+
+    def _rows(self) -> Iterator[tuple[str, str]]:
+        size = format_size
+        has_device = self.device != "cpu"
+        yield "Source", self.source
+        model = f"{self.model_class}, {size(self.model_bytes)}"
+        yield "Model", f"{model}, {self.dtype} on {self.device}"
+
         least = f"{size(self.least_host_memory)} on the host"
-        least += f", {size(self.least_device_memory)} on the device" if on_device else ""
+        if has_device:
+            least += f", {size(self.least_device_memory)} on the device"
+        yield "Least memory", least
+        if has_device:
+            yield "Device", f"keeps {size(self.kept_on_device)}, takes {size(self.device_bytes)}"
+        yield "Host", f"keeps {size(self.kept_on_host)}, takes {size(self.host_bytes)}"
+        yield "Disk cache", f"keeps {size(self.kept_on_disk)}"
+
         per_token = f"{size(self.bytes_per_token)} in {self.requests_per_token:,} requests"
-        device = f"keeps {size(self.kept_on_device)}, takes {size(self.device_bytes)}"
+        yield "Read per token", f"{per_token}, at {size(self.link_bytes_per_second)}/s"
+        if self.tokens_per_pass > 1:
+            gain = f"about {self.tokens_per_pass:.1f} tokens a pass"
+            yield "With the draft", f"{gain}, if it is a good one"
+        yield "First token", _duration(self.first_token_seconds)
         each = _duration(self.seconds_per_token)
-        rows = {
-            "Source": self.source,
-            "Model": f"{self.model_class}, {size(self.model_bytes)}, {self.dtype} on {self.device}",
-            "Least memory": least,
-            "Device": on_device and device,
-            "Host": f"keeps {size(self.kept_on_host)}, takes {size(self.host_bytes)}",
-            "Disk cache": f"keeps {size(self.kept_on_disk)}",
-            "Read per token": f"{per_token}, at {size(self.link_bytes_per_second)}/s",
-            "With the draft": self.tokens_per_pass > 1
-            and f"about {self.tokens_per_pass:.1f} tokens a pass, if it is a good one",
-            "First token": _duration(self.first_token_seconds),
-            "Later tokens": f"{each} each, limited by {self.bottleneck}",
-            "100 tokens": _duration(self.first_token_seconds + 99 * self.seconds_per_token),
-            "Cost": self.first_token_network_bytes
-            and f"{size(self.first_token_network_bytes + 99 * self.network_bytes_per_token)} over "
-            "the network for 100 tokens. "
-            "A bucket may charge for every byte and request.",
-            "Would help most": self.advice,
-        }
-        return "\n".join(f"{name:<17}{text}" for name, text in rows.items() if text)
+        yield "Later tokens", f"{each} each, limited by {self.bottleneck}"
+        yield "100 tokens", _duration(self.first_token_seconds + 99 * self.seconds_per_token)
+
+        if self.first_token_network_bytes:
+            fetched = size(self.first_token_network_bytes + 99 * self.network_bytes_per_token)
+            caution = "A bucket may charge for every byte and request."
+            yield "Cost", f"{fetched} over the network for 100 tokens. {caution}"
+        yield "Would help most", self.advice
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))  # For notebooks.
@@ -79,15 +87,12 @@ def plan(source: str | os.PathLike[str], **options: Any) -> Plan:
     """
     location, settings = parse_options(source, options)
     found = estimate(location, settings)
-    allocation, per_token = found.allocation, found.per_token
-    converted = sum(unit.stored_size for unit in allocation.converted)
-    on_host = sum(unit.stored_size for unit in allocation.host.resident)
-    on_device = (
-        sum(unit.stored_size for unit in allocation.device.resident) if allocation.device else 0
-    )
-    on_host += allocation.host_experts.slots * allocation.host_experts.slot_size
-    on_device += allocation.device_experts.slots * allocation.device_experts.slot_size
-    first, tokens = found.first_pass, found.tokens_per_pass
+    allocation = found.allocation
+    per_token = found.per_token
+    first = found.first_pass
+    tokens = found.tokens_per_pass
+    on_host, on_device = _resident_bytes(allocation)
+    first_reading_seconds = first.total / found.link_bytes_per_second
     bottleneck = max(found.stages, key=found.stages.__getitem__)
     return Plan(
         source=str(location),
@@ -99,8 +104,8 @@ def plan(source: str | os.PathLike[str], **options: Any) -> Plan:
         least_device_memory=found.least.device or 0,
         host_bytes=allocation.total.host,
         device_bytes=allocation.total.device or 0,
-        kept_on_device=on_device + (converted if allocation.device else 0),
-        kept_on_host=on_host + (0 if allocation.device else converted),
+        kept_on_device=on_device,
+        kept_on_host=on_host,
         kept_on_disk=first.cached_bytes,
         bytes_per_token=round((per_token.network_bytes + per_token.local_bytes) / tokens),
         network_bytes_per_token=round(per_token.network_bytes / tokens),
@@ -109,20 +114,27 @@ def plan(source: str | os.PathLike[str], **options: Any) -> Plan:
         tokens_per_pass=tokens,
         link_bytes_per_second=found.link_bytes_per_second,
         seconds_per_token=found.seconds_per_token,
-        first_token_seconds=max(
-            found.seconds_per_token * tokens, first.total / found.link_bytes_per_second
-        ),
+        first_token_seconds=max(found.seconds_per_token * tokens, first_reading_seconds),
         bottleneck=bottleneck,
         advice=_advise(found, bottleneck),
     )
 
 
-def print_plan(source: str, *, as_json: bool = False, **options: Any) -> None:
-    result = plan(source, **options)
-    print(json.dumps(asdict(result), indent=2) if as_json else result)
+def _resident_bytes(allocation: Allocation) -> tuple[int, int]:
+    """How much of the stored checkpoint stays on the host, and how much on the device."""
+    on_host = sum(unit.stored_size for unit in allocation.host.resident)
+    on_host += allocation.host_experts.slots * allocation.host_experts.slot_size
+    on_device = allocation.device_experts.slots * allocation.device_experts.slot_size
+    converted = sum(unit.stored_size for unit in allocation.converted)
+    if allocation.device:
+        on_device += converted + sum(unit.stored_size for unit in allocation.device.resident)
+    else:
+        on_host += converted
+    return on_host, on_device
 
 
 def _advise(found: Estimate, bottleneck: str) -> str:
+    """The one change that would speed the run up most."""
     per_token = found.per_token
     batch = "A batch of prompts costs no more reading than one, and a draft shares it among tokens."
     ring = found.allocation.host.ring
@@ -145,6 +157,10 @@ def _advise(found: Estimate, bottleneck: str) -> str:
 
 
 def _duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.2g} s"
     if seconds < 100:
-        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
-    return f"{seconds / 60:.1f} minutes" if seconds < 6000 else f"{seconds / 3600:.1f} hours"
+        return f"{seconds:.0f} s"
+    if seconds < 6000:
+        return f"{seconds / 60:.1f} minutes"
+    return f"{seconds / 3600:.1f} hours"

@@ -1,1 +1,5 @@
-"""The command line: parsing and printing, with a file for each command. Start with `main.py`."""
+"""The command line: parsing and printing. Start with `main.py`.
+
+Each command has a file with its `SUMMARY`, `EXAMPLE`, `add_arguments` and `run`. Those files import
+the library inside their functions, since torch takes seconds to load and `--help` needs none of it.
+"""

@@ -1,7 +1,8 @@
-"""The progress bar of a pass."""
+"""Progress bars on stderr."""
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import TextIO
 
 from tqdm.auto import tqdm
 
@@ -16,10 +17,12 @@ def wants_progress(choice: bool | None) -> bool:
 
 
 class Bar(tqdm):  # type: ignore[type-arg]
-    monitor_interval = 0  # Its thread would outlive the model.
+    """tqdm's bar without its monitoring thread, which would outlive the model."""
+
+    monitor_interval = 0
 
 
-def byte_bar(label: str, total: int, *, enabled: bool = True, file: Any = None) -> Any:
+def byte_bar(label: str, total: int, *, enabled: bool = True, file: TextIO | None = None) -> Bar:
     """A bar that counts bytes, and leaves no line behind when it closes."""
     return Bar(
         desc=label,
@@ -36,32 +39,43 @@ class ProgressBar:
     """One bar, reused by the passes of a call. A pass that reads nothing shows none."""
 
     def __init__(self, enabled: bool) -> None:
-        self.enabled = enabled
-        self.file: Any = None
-        self._bar: Any = None
+        self._enabled = enabled
+        self._file: TextIO | None = None
+        self._bar: Bar | None = None
         self._next: tuple[int, int] | None = None
 
-    def begin_pass(self, number: int, size: int) -> None:
-        """Note that a pass will read `size` bytes. The bar shows it from its first read on."""
-        self._next = number, size
+    def write_to(self, file: TextIO) -> None:
+        """Draw on this file in place of stderr, from the next call on."""
+        self._file = file
+
+    def begin_pass(self, number: int, bytes_to_read: Callable[[], int]) -> None:
+        """Note a new pass, which the bar shows from its first read on.
+
+        `bytes_to_read` goes through every unit, so it is called only if the bar is on.
+        """
+        if self._enabled:
+            self._next = number, bytes_to_read()
 
     def advance(self, size: int) -> None:
-        if not self.enabled:
-            return
         if self._next:
-            number, total = self._next
+            self._show_pass(*self._next)
             self._next = None
-            if self._bar is None:
-                self._bar = byte_bar(f"pass {number}", total, file=self.file)
-            else:
-                self._bar.set_description_str(f"pass {number}", refresh=False)
-                self._bar.reset(total)
         if self._bar is not None:
-            self._bar.update(max(0, min(size, self._bar.total - self._bar.n)))
+            left = self._bar.total - self._bar.n
+            self._bar.update(max(0, min(size, left)))
 
     def close(self) -> None:
+        """Take the bar off the screen. The next pass brings it back."""
         bar = self._bar
         self._bar = None
         self._next = None
         if bar is not None:
             bar.close()
+
+    def _show_pass(self, number: int, total: int) -> None:
+        label = f"pass {number}"
+        if self._bar is None:
+            self._bar = byte_bar(label, total, file=self._file)
+        else:
+            self._bar.set_description_str(label, refresh=False)
+            self._bar.reset(total)

@@ -7,9 +7,11 @@ surrogate, so the caller can refuse one line and go on. Damaged UTF-16 raises `U
 
 import io
 import json
+import sys
 from collections.abc import Iterator
 
 _ERRORS = "surrogateescape"
+_MARK = "\ufeff"
 _MARK_SIZE = 3
 
 
@@ -27,6 +29,11 @@ def decode_lines(file: io.BufferedReader) -> Iterator[str]:
 def decode_json(data: bytes | bytearray) -> str:
     """The text that `json.loads` sees in these bytes. JSON needs no mark to be UTF-16 or UTF-32."""
     return data.decode(json.detect_encoding(data), "surrogatepass")
+
+
+def read_standard_input() -> str:
+    """All the text on standard input. Python decodes that itself, as the user's locale says."""
+    return sys.stdin.read().removeprefix(_MARK)
 
 
 def encode(text: str) -> bytes:

@@ -54,9 +54,8 @@ class Metrics:
     def begin_pass(self, residency: Residency) -> None:
         self._pass_began = time.perf_counter()
         self._stalled_before_pass = self._reader.stall_seconds
-        if self.progress.enabled:
-            to_read = sum(unit.stored_size for unit in self._recurring if unit not in residency)
-            self.progress.begin_pass(self.passes + 1, to_read)
+        to_read = (unit.stored_size for unit in self._recurring if unit not in residency)
+        self.progress.begin_pass(self.passes + 1, lambda: sum(to_read))
         self.stop_computing()
         if not residency.is_empty:
             self.compute_on()

@@ -1,155 +1,118 @@
-"""`layerfeed batch`."""
+"""One job: a file of requests goes through a model into a file of results, and can resume."""
 
-import contextlib
 import hashlib
 import json
-import signal
-import sys
-import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from tqdm import tqdm
-
-from layerfeed.api.auto_model import AutoModel
 from layerfeed.batch.admission import TooLargeError
-from layerfeed.batch.generation import Generating
-from layerfeed.batch.jobs.input import Input
-from layerfeed.batch.jobs.openai import answer, parse_request, refusal
-from layerfeed.batch.jobs.output import Output, open_output
+from layerfeed.batch.generation import Completion, Generating
+from layerfeed.batch.jobs import openai
+from layerfeed.batch.jobs.input import Input, Line
+from layerfeed.batch.jobs.output import open_output
 from layerfeed.batch.prompts import check_model
 from layerfeed.batch.rows import Finished, Row
 from layerfeed.batch.runner import Runner
 from layerfeed.common.errors import LayerfeedError, OptionError
-from layerfeed.common.progress import Bar, wants_progress
 from layerfeed.models.running.feed import runtime_of
-from layerfeed.storage.location import Location
-
-_LOG_SECONDS = 60
+from layerfeed.models.running.streamed_model import StreamedModel
 
 
-def run_batch(
-    source: str, input_url: str, output_url: str, *, max_active: int = 1024, **options: Any
-) -> None:
-    began, location = time.perf_counter(), Location.take_from(source, dict(options))
-    requests = Input(input_url, location.beside(input_url).storage_options)
-    model = AutoModel.from_pretrained(source, **options)
-    with model.feed as feed, contextlib.ExitStack() as cleanup:
-        cleanup.callback(requests.close)
+class Job:
+    """Runs the requests whose results are not in the output yet.
+
+    Making one opens the output, and refuses that of another job.
+    """
+
+    def __init__(
+        self,
+        model: StreamedModel,
+        requests: Input,
+        output_url: str,
+        output_options: Mapping[str, Any],
+    ) -> None:
         check_model(model)
-        work = Generating(model, {})
-        runtime = runtime_of(model)
-        identity = requests.digest + runtime.fingerprint.digest(runtime.pipeline.reader)
-        generation = runtime.side_files.read_json("generation_config.json")
-        settings = [str(model.dtype), model.tokenizer.chat_template, generation]
-        job = hashlib.sha256(identity + json.dumps(settings, sort_keys=True).encode()).hexdigest()[
-            :16
-        ]
-        output_options = location.beside(output_url).storage_options
-        output = open_output(output_url, output_options, job, requests.count)
-        cleanup.callback(output.close)
-        resumed, signals = output.count, cleanup.enter_context(_noting_signals())
-        progress = cleanup.enter_context(
-            contextlib.closing(_Progress(output, options.get("progress")))
-        )
-        refused: list[bytes] = []
-        too_large: dict[int, str] = {}  # By line. They stay undone, for a larger machine.
+        self._model = model
+        self._requests = requests
+        self._work = Generating(model, {})
+        self._refusals: list[bytes] = []  # They are saved with the next results.
+        self._too_large: dict[int, str] = {}  # By line. They stay undone, for a larger machine.
+        job_id = _job_id(model, requests)
+        self.output = open_output(output_url, output_options, job_id, requests.count)
 
-        def rows() -> Iterator[Row | None]:
-            for line in requests.lines(output.saved):
-                try:
-                    yield parse_request(model, line)
-                except OptionError as error:
-                    refused.append(refusal(output.row_id(line.index), line, error))
-                    yield None
+    @property
+    def is_complete(self) -> bool:
+        return self.output.count == self._requests.count
 
-        def save(finished: list[Finished[Any]]) -> None:
-            done = []
-            for row, result in finished:
-                if isinstance(result, TooLargeError):
-                    too_large[row.key.line.number] = str(result)
-                else:
-                    done.append(_output_row(output, row, result))
-            output.save([*refused, *done])
-            refused.clear()
-            progress.update()
+    def run(
+        self,
+        max_active: int | None = None,
+        *,
+        on_save: Callable[[], None] = lambda: None,
+        should_stop: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Run rows and save their results, until all have been tried or `should_stop` says so.
 
-        with Runner(model, work, rows(), max_active) as runner:
+        Both callbacks are called several times a second.
+        """
+        with Runner(self._model, self._work, self._rows(), max_active) as runner:
             for finished in runner:
-                save(finished)
-                if signals:
-                    save(runner.collect()[0])
+                self._save(finished)
+                on_save()
+                if should_stop():
+                    finished_meanwhile, _ = runner.collect()
+                    self._save(finished_meanwhile)
+                    on_save()
                     break
-        if is_whole := output.count == requests.count:
-            output.finish()
-        passes = feed.stats().passes
-    print(
-        f"{output.count:,} of {requests.count:,} rows are saved, {output.failures:,} as errors. "
-        f"{output.count - resumed:,} were done now, in {passes:,} passes and "
-        f"{time.perf_counter() - began:.1f} s."
-        + (" Run the same command to go on." if signals and not is_whole else ""),
-        file=sys.stderr,
-    )
-    if signals and not is_whole:
-        raise SystemExit(128 + signals[0])
-    if too_large:
-        first, others = min(too_large), len(too_large) - 1
+        if self.is_complete:
+            self.output.finish()
+
+    def raise_for_rows_too_large(self) -> None:
+        """Raise `LayerfeedError` if rows were left undone because they do not fit in memory."""
+        if not self._too_large:
+            return
+        first = min(self._too_large)
+        others = len(self._too_large) - 1
+        more = f" and {others:,} more" if others else ""
         raise LayerfeedError(
-            f"Input line {first}{f' and {others:,} more' if others else ''} could not run. "
-            f"{too_large[first]} The saved rows are kept, and will not be done again."
+            f"Input line {first}{more} could not run. {self._too_large[first]} "
+            "The saved rows are kept, and will not be done again."
         )
-
-
-def _output_row(output: Output, row: Row, result: Any) -> bytes:
-    line = row.key.line
-    if isinstance(result, Exception):
-        return refusal(output.row_id(line.index), line, result)
-    return answer(output.row_id(line.index), row, result)
-
-
-@contextlib.contextmanager
-def _noting_signals() -> Iterator[list[int]]:
-    """The first is only noted, so that it cannot cut a write. A second has its usual effect."""
-    received: list[int] = []
-    before: dict[signal.Signals, Any] = {}
-
-    def note(number: int, _: object) -> None:
-        received.append(number)
-        signal.signal(number, before[signal.Signals(number)])
-
-    if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGTERM, signal.SIGINT):
-            before[number] = signal.getsignal(number) or signal.SIG_DFL
-            signal.signal(number, note)
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-class _Progress:
-    """A bar on a terminal, and a line each minute in a log."""
-
-    def __init__(self, output: Output, choice: bool | None) -> None:
-        self._output, self._first = output, output.count
-        self._began = self._logged = time.monotonic()
-        self._logs = choice is None and not wants_progress(None)
-        total, hidden = len(output.saved), not wants_progress(choice)
-        self._bar = Bar(total=total, initial=output.count, unit="row", smoothing=0, disable=hidden)
-
-    def update(self) -> None:
-        count, now = self._output.count, time.monotonic()
-        self._bar.update(count - self._bar.n)
-        if self._logs and now - self._logged > _LOG_SECONDS:
-            self._logged, total = now, len(self._output.saved)
-            line = f"{count:,} of {total:,} rows"
-            if done := count - self._first:
-                line += (
-                    f", {tqdm.format_interval((total - count) * (now - self._began) / done)} left"
-                )
-            print(f"layerfeed: {line}", file=sys.stderr, flush=True)
 
     def close(self) -> None:
-        self._bar.close()
+        self.output.close()
+
+    def _rows(self) -> Iterator[Row | None]:
+        """The rows still to do. A bad request gives None, so a long run of them is saved too."""
+        for line in self._requests.lines(self.output.saved):
+            try:
+                yield openai.parse_request(self._model, line)
+            except OptionError as error:
+                self._refusals.append(self._refusal(line, error))
+                yield None
+
+    def _save(self, finished: list[Finished[Completion]]) -> None:
+        results = []
+        for row, result in finished:
+            line: Line = row.key.line
+            if isinstance(result, TooLargeError):
+                self._too_large[line.number] = str(result)
+            elif isinstance(result, Exception):
+                results.append(self._refusal(line, result))
+            else:
+                results.append(openai.answer(self.output.row_id(line.index), row, result))
+        self.output.save([*self._refusals, *results])
+        self._refusals.clear()
+
+    def _refusal(self, line: Line, error: Exception) -> bytes:
+        return openai.refusal(self.output.row_id(line.index), line, error)
+
+
+def _job_id(model: StreamedModel, requests: Input) -> str:
+    """A digest of all that decides the results. Stored outputs hold it, so it must not change."""
+    runtime = runtime_of(model)
+    weights = runtime.fingerprint.digest(runtime.pipeline.reader)
+    generation_config = runtime.side_files.read_json("generation_config.json")
+    settings = [str(model.dtype), model.tokenizer.chat_template, generation_config]
+    identity = requests.digest + weights + json.dumps(settings, sort_keys=True).encode()
+    return hashlib.sha256(identity).hexdigest()[:16]

@@ -1,0 +1,85 @@
+"""The arguments that several commands share, and the parsers of their values."""
+
+import json
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
+from collections.abc import Callable
+from typing import Any
+
+CACHE_DIR_HELP = "default: layerfeed in the user's cache folder"
+_SIZE_HELP = 'bytes, "4GB", "512MiB", "auto" (the default) or "min"'
+
+
+def add_source(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a folder, org/name, s3://… or other URL")
+    add = parser.add_argument_group("source").add_argument
+    add("--revision", help="a branch, tag or commit on the Hub")
+    add("--subfolder", help="the folder inside SOURCE that holds config.json")
+    add("--variant", help="as in transformers: fp16 for model.fp16.safetensors")
+    add("--token", help="a Hub token; HF_TOKEN keeps it out of the process list")
+    add("--storage-options", type=json_object, metavar="JSON", help="for the store, as in fsspec")
+
+
+def add_model(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add("--device", help='"auto" (the default), "cpu", "cuda", "cuda:1", "mps"')
+    add("--dtype", help='"auto" (the checkpoint\'s own), "bfloat16", "float16", "float32"')
+    add("--host-memory", metavar="SIZE", help=f"RAM for weights: {_SIZE_HELP}")
+    add("--device-memory", metavar="SIZE", help=f"GPU memory for weights: {_SIZE_HELP}")
+    add(
+        "--disk-cache",
+        metavar="SIZE",
+        help='disk for remote weights: a size or "auto" (default: 0)',
+    )
+    add("--cache-dir", metavar="DIR", help=CACHE_DIR_HELP)
+    add("--exact", action="store_true", help="logits bit-identical to a fully loaded model's")
+    add("--adapter", metavar="SOURCE", help="a PEFT LoRA adapter")
+    add("--attn-implementation", metavar="NAME", help="as in transformers")
+
+
+def add_draft(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--draft", metavar="SOURCE", help='a small model to guess with, or "lookup"'
+    )
+
+
+def add_progress(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--progress", action=BooleanOptionalAction, help="default: on in a terminal"
+    )
+
+
+def add_trust_remote_code(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the repository's own Python code"
+    )
+
+
+def number(
+    kind: Callable[[str], float], is_valid: Callable[[float], bool], rule: str
+) -> Callable[[str], float]:
+    """Make a `type=` for argparse that takes valid numbers, and quotes `rule` for the others."""
+
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = None
+        if value is None or not is_valid(value):
+            raise ArgumentTypeError(f"{text!r} must be {rule}")
+        return value
+
+    return parse
+
+
+count = number(int, lambda n: n > 0, "a whole number above 0")
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        # The text is not echoed, since it may hold a key.
+        raise ArgumentTypeError("must be a JSON object, such as '{\"anon\": true}'")
+    return value
