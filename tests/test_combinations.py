@@ -11,7 +11,7 @@ import torch
 
 from layerfeed import generate_batch, pack, plan, score
 from layerfeed.models.speculation import costs
-from tests.models.test_adapters import write_adapter
+from tests.models.loading.test_adapter import write_adapter
 from tests.support.checkpoints import IDS, greedy, reference, write_tokenizer
 from tests.support.file_server import FileServer
 from tests.support.hub_server import HubServer

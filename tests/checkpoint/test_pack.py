@@ -20,7 +20,7 @@ from layerfeed.cli.main import main
 from layerfeed.storage.extents import read_bytes
 from layerfeed.storage.location import Location
 from layerfeed.storage.loop import StoreLoop
-from tests.models.test_checkpoints import to_pickle
+from tests.models.loading.test_checkpoints import to_pickle
 from tests.support.checkpoints import (
     IDS,
     assert_right,

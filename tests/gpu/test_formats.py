@@ -128,7 +128,7 @@ def test_resident_experts_take_transformers_own_kernel(on_gpu, tmp_path):
 )
 def test_adapters(on_gpu, tmp_path, base, fields):
     peft = pytest.importorskip("peft", "0.22")
-    from tests.models.test_adapters import write_adapter
+    from tests.models.loading.test_adapter import write_adapter
 
     folder = write_llama(tmp_path / "base", **base)
     adapter = write_adapter(folder, tmp_path / "lora", **fields)
