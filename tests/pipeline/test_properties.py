@@ -67,7 +67,7 @@ def check_random_demands(seed, monkeypatch, device=None):
     assert budget.covers(allocation.total)
 
     # Hedged requests have buffers outside the budget.
-    monkeypatch.setattr("layerfeed.storage.network.retry._MOST_SECOND_REQUESTS", 0)
+    monkeypatch.setattr("layerfeed.storage.network.retry._MOST_HEDGES", 0)
     monkeypatch.setitem(registry._factories, "shuffle", ShufflingStore)
     loop = StoreLoop(registry.Location("shuffle://", storage_options={"seed": seed}))
     pipeline = Pipeline(Source(loop), units, allocation, device)
