@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from layerfeed.batch.generation import generate_within
 from layerfeed.batch.memory.estimate import MemoryEstimate
@@ -16,10 +15,12 @@ from tests.models.test_zoo import (
     assert_near,
     check_drafts,
     check_shared_passes,
-    forcing_trees,
-    write_or_skip,
+    tally_of,
+    write_or_count,
 )
 from tests.support.checkpoints import IDS, reference
+from tests.support.drafts import forced_trees
+from tests.support.floors import ARCHITECTURES
 
 
 class ChunksOfSeven(MemoryEstimate):
@@ -41,23 +42,25 @@ def check_chunks(model, loaded):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("model_type", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
 @torch.no_grad()
-def test_architecture(model_type, on_gpu, tmp_path):
+def test_architecture(model_type, on_gpu, ram_path, tmp_path_factory, caplog):
     """The host keeps the weights, and each pass sends them all through the device's ring."""
-    folder, ids = write_or_skip(model_type, tmp_path), IDS.cuda()
+    tally = tally_of("gpu-zoo", tmp_path_factory)
+    folder = write_or_count(model_type, ram_path, tally)
+    ids = IDS.cuda()
     open_model = partial(on_gpu, folder, host_memory="auto")
     loaded = reference(folder, experts_implementation="eager").cuda()
     expected = loaded(input_ids=ids).logits
 
     exact = open_model(exact=True)
     assert torch.equal(exact(input_ids=ids).logits, expected)
-    default = open_model(draft=folder)
+    default = open_model(draft=folder, draft_policy=forced_trees())
     check_shared_passes(exact, default, loaded)
     if traits.takes_chunks(exact):
         check_chunks(exact, loaded)
-    with forcing_trees():
-        check_drafts(default, loaded)
+    if not check_drafts(default, loaded, caplog):
+        tally.does_not("take a draft", model_type)
 
     # Some models have a branch for 16-bit values on CUDA.
     loaded = reference(folder, dtype=torch.bfloat16, experts_implementation="eager").cuda()

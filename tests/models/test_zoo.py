@@ -1,36 +1,35 @@
 """Every causal architecture of the installed transformers, at the least memory."""
 
-import contextlib
-import os
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
-from layerfeed import generate_batch, score
-from layerfeed.models.speculation.costs import PassCosts
-from layerfeed.models.speculation.drafters import Calibration
+from layerfeed import AutoModel, LayerfeedError, generate_batch, score
 from tests.support.checkpoints import IDS, greedy, reference
+from tests.support.drafts import forced_trees, notices
+from tests.support.floors import ARCHITECTURES, Tally, folder_of_all_workers, installed_floors
 from tests.support.threads import at_once
-from tests.support.zoo import UnsuitableError, write_shrunken
+from tests.support.zoo import UnsuitableError, blaming_transformers, write_shrunken
 
 # If one of these is skipped, the shrinking has broken and not the architecture.
 NEVER_SKIPPED = {"llama", "gpt2", "mixtral", "mamba", "rwkv", "prophetnet", "qwen3_moe", "opt"}
-TWO_BRANCHES = torch.tensor([0.8, 0.1])  # A random model is sure of nothing.
 PROMPTS = [IDS[:1, :5], IDS[1:], IDS[:1, 2:10]]
 WITH_LOGITS = {"output_logits": True, "return_dict_in_generate": True}
+SHARED_PASSES = 3
+DRAFTED_TOKENS = 7
 
 
 def assert_near(found, expected, share=1e-4):
     torch.testing.assert_close(found, expected, rtol=0, atol=share * expected.abs().max().item())
 
 
-def check_against_transformers(stream, folder, dtype, loaded=None, modes=(True, False)):
-    """Returns a model for each value of `exact` in `modes`."""
-    loaded = loaded or reference(folder, dtype=dtype, experts_implementation="eager")
+def check_against_transformers(stream, folder, dtype, loaded):
+    """Returns the exact model and the default one."""
+    modes = (True, False)
     with torch.no_grad():
         logits, tokens = loaded(input_ids=IDS).logits, greedy(loaded, count=3)
     # Slices of a matrix may round differently from the whole, by an ulp or so in each layer.
@@ -49,19 +48,18 @@ def check_against_transformers(stream, folder, dtype, loaded=None, modes=(True, 
 @torch.no_grad()
 def check_shared_passes(exact, default, loaded):
     """Prompts of unequal length, in threads and as micro-batches, against each one alone."""
-    alone, passes = (
-        [greedy(loaded, ids, 2, **WITH_LOGITS) for ids in PROMPTS],
-        exact.feed.stats().passes,
-    )
-    futures = at_once(exact, [partial(greedy, exact, ids, 2, **WITH_LOGITS) for ids in PROMPTS])
-    for future, expected in zip(futures, alone, strict=True):
+    count = SHARED_PASSES
+    alone = [greedy(loaded, ids, count, **WITH_LOGITS) for ids in PROMPTS]
+    passes = exact.feed.stats().passes
+    calls = [partial(greedy, exact, ids, count, **WITH_LOGITS) for ids in PROMPTS]
+    for future, expected in zip(at_once(exact, calls), alone, strict=True):
         assert all(map(torch.equal, future.result().logits, expected.logits))
-    assert exact.feed.stats().passes == passes + 2
+    assert exact.feed.stats().passes == passes + count
 
     lists = [ids[0].tolist() for ids in PROMPTS]
     default.tokenizer = SimpleNamespace(decode=lambda ids, **_: "")
-    completions = generate_batch(default, lists, max_new_tokens=2, min_new_tokens=2)
-    assert [c.token_ids for c in completions] == [a.sequences[0, -2:].tolist() for a in alone]
+    completions = generate_batch(default, lists, max_new_tokens=count, min_new_tokens=count)
+    assert [c.token_ids for c in completions] == [a.sequences[0, -count:].tolist() for a in alone]
     for result, ids in zip(score(default, lists), PROMPTS, strict=True):
         logits = loaded(input_ids=ids.to(loaded.device), use_cache=False).logits.cpu()
         expected = logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
@@ -69,26 +67,31 @@ def check_shared_passes(exact, default, loaded):
 
 
 @torch.no_grad()
-def check_slices_and_drafts(model, loaded):
+def check_slices(model, loaded):
     linear = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear | Conv1D)]
     assert any(len(weight.state.pieces) > 2 for weight in linear)
     assert_near(model(input_ids=IDS).logits, loaded(input_ids=IDS).logits)
-    check_drafts(model, loaded)
 
 
-def check_drafts(model, loaded):
-    """As its own draft a model is always right, so its logits are seen deep in a tree."""
-    found, expected = (greedy(each, IDS[:1], 4, **WITH_LOGITS) for each in (model, loaded))
+@torch.no_grad()
+def check_drafts(model, loaded, caplog):
+    """Returns whether the draft ran. If it did not, the user must have been told.
+
+    As its own draft a model is always right, so its logits are seen deep in a tree.
+    """
+    caplog.clear()
+    before = model.feed.stats().passes
+    found = greedy(model, IDS[:1], DRAFTED_TOKENS, **WITH_LOGITS)
+    passes = model.feed.stats().passes - before
+    expected = greedy(loaded, IDS[:1], DRAFTED_TOKENS, **WITH_LOGITS)
     assert torch.equal(found.sequences, expected.sequences)
     assert_near(torch.cat(found.logits), torch.cat(expected.logits))
 
-
-@contextlib.contextmanager
-def forcing_trees():
-    with pytest.MonkeyPatch.context() as forcing:
-        forcing.setattr(PassCosts, "seconds", lambda _, tokens: 1e4 + tokens)
-        forcing.setattr(Calibration, "odds", lambda _, logits: TWO_BRANCHES.expand(len(logits), 2))
-        yield forcing
+    if notices(caplog):
+        assert passes >= DRAFTED_TOKENS
+        return False
+    assert passes < DRAFTED_TOKENS
+    return True
 
 
 def write_or_skip(model_type, folder):
@@ -99,22 +102,54 @@ def write_or_skip(model_type, folder):
         pytest.skip(str(error))
 
 
+def tally_of(zoo, tmp_path_factory):
+    return Tally(folder_of_all_workers(tmp_path_factory) / zoo, installed_floors())
+
+
+def write_or_count(model_type, folder, tally):
+    """Like `write_or_skip`, and a skip counts against the floors."""
+    try:
+        return write_or_skip(model_type, folder)
+    except pytest.skip.Exception:
+        tally.does_not("run", model_type)
+        tally.does_not("take a draft", model_type)
+        raise
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("model_type", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-def test_architecture(model_type, stream, tmp_path):
-    folder = write_or_skip(model_type, tmp_path)
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_architecture(model_type, stream, tmp_path, ram_path, tmp_path_factory, caplog):
+    tally = tally_of("cpu-zoo", tmp_path_factory)
+    root = tmp_path if model_type in NEVER_SKIPPED else ram_path
+    folder = write_or_count(model_type, root / "float32", tally)
     loaded = reference(folder, experts_implementation="eager")
-    if os.environ.get("LAYERFEED_BRIEF_ZOO") and model_type not in NEVER_SKIPPED:
-        check_against_transformers(stream, folder, torch.float32, loaded, modes=[True])
-        return
     models = check_against_transformers(stream, folder, torch.float32, loaded)
     check_shared_passes(*models, loaded)
-    with forcing_trees():
-        check_slices_and_drafts(stream(folder, draft=folder, least_cap=6000), loaded)
+    sliced = stream(folder, draft=folder, draft_policy=forced_trees(), least_cap=6000)
+    check_slices(sliced, loaded)
+    if not check_drafts(sliced, loaded, caplog):
+        tally.does_not("take a draft", model_type)
 
     loaded = reference(folder, dtype=torch.bfloat16, experts_implementation="eager")
     # Saved in bf16 for half of them, and cast while streaming for the rest.
     if len(model_type) % 2:
-        loaded.save_pretrained(folder := tmp_path / "bf16", max_shard_size="150KB")
+        folder = root / "bfloat16"
+        loaded.save_pretrained(folder, max_shard_size="150KB")
         loaded = reference(folder, dtype=torch.bfloat16, experts_implementation="eager")
     check_against_transformers(stream, folder, torch.bfloat16, loaded)
+
+
+def test_only_a_failure_of_transformers_is_a_reason_to_skip(tmp_path):
+    with pytest.raises(UnsuitableError, match="no-such-type"), blaming_transformers():
+        AutoConfig.for_model("no-such-type")
+    with pytest.raises(LayerfeedError), blaming_transformers():
+        AutoModel.from_pretrained(tmp_path)
+    with pytest.raises(AssertionError), blaming_transformers():
+        assert_near(torch.ones(1), torch.zeros(1))
+
+
+def test_the_architecture_that_breaks_a_floor_fails(tmp_path):
+    floors = {"run": len(ARCHITECTURES) - 1}
+    Tally(tmp_path, floors).does_not("run", "first")
+    with pytest.raises(AssertionError, match="2 do not: first, second"):
+        Tally(tmp_path, floors).does_not("run", "second")

@@ -3,6 +3,8 @@
 import dataclasses
 import gc
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +16,8 @@ from layerfeed.models.open import open_model
 from tests.support.checkpoints import write_confident, write_llama, write_tokenizer
 from tests.support.file_server import FileServer
 from tests.support.s3_server import S3Server
+
+SHARED_MEMORY = Path("/dev/shm")
 
 torch.set_num_threads(1)
 gc.set_threshold(50_000)  # Collections would otherwise take a good part of the time.
@@ -46,21 +50,42 @@ def stream():
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
+def ram(tmp_path_factory):
+    """A folder in memory, where Linux has room for one.
+
+    Weights are read around the page cache, so on a disk each pass of a tiny model waits for dozens
+    of small reads. Models in `tmp_path` are still read from the disk.
+    """
+    if not SHARED_MEMORY.is_dir() or shutil.disk_usage(SHARED_MEMORY).free < 10**9:
+        yield tmp_path_factory.mktemp("ram")
+        return
+    with tempfile.TemporaryDirectory(prefix="layerfeed-tests-", dir=SHARED_MEMORY) as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def ram_path(ram):
+    """Like `tmp_path`, but in `ram`."""
+    with tempfile.TemporaryDirectory(dir=ram) as folder:
+        yield Path(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny(ram):
     """A sharded Llama with a tokenizer. Tests that change it take `copy`."""
-    folder = write_llama(tmp_path_factory.mktemp("tiny"), shard_size="200KB")
+    folder = write_llama(ram / "tiny", shard_size="200KB")
     write_tokenizer(folder)
     return folder
 
 
 @pytest.fixture(scope="session")
-def target(tmp_path_factory):
-    return write_confident(tmp_path_factory.mktemp("target"))
+def target(ram):
+    return write_confident(ram / "target")
 
 
 @pytest.fixture(scope="session")
-def draft(tmp_path_factory):
-    return write_confident(tmp_path_factory.mktemp("draft"), 0.01)
+def draft(ram):
+    return write_confident(ram / "draft", 0.01)
 
 
 @pytest.fixture
