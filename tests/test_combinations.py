@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import uuid
+from functools import partial
 
 import fsspec
 import peft
@@ -10,9 +11,9 @@ import pytest
 import torch
 
 from layerfeed import generate_batch, pack, plan, score
-from layerfeed.models.speculation import costs
 from tests.models.loading.test_adapter import write_adapter
 from tests.support.checkpoints import IDS, greedy, reference, write_tokenizer
+from tests.support.drafts import notices, slow_link
 from tests.support.file_server import FileServer
 from tests.support.hub_server import HubServer
 from tests.support.quantized import MOE, write_fp8
@@ -31,9 +32,21 @@ def made(tmp_path_factory):
     return root / "served", loaded
 
 
+def check_plan(source, options, is_remote):
+    """Each budget is put to use, and what is kept in memory is not read for every token."""
+    plan_of = partial(plan, source, device="cpu", **options)
+    drafted = plan_of()
+    assert drafted.kept_on_host > 0
+    assert (drafted.kept_on_disk > 0) == is_remote
+
+    # With a draft, the bytes for a token depend on how fast this machine is.
+    in_budget = plan_of(draft=None)
+    keeping_nothing = plan_of(draft=None, host_memory="min")
+    assert 0 < in_budget.bytes_per_token < keeping_nothing.bytes_per_token / 2
+
+
 @pytest.mark.parametrize("store", ["local", "http", "s3", "hub", "memory"])
-def test_everything_at_once(stream, made, store, s3, tmp_path, hub_cache, monkeypatch):
-    monkeypatch.setattr(costs.PassCosts, "seconds", lambda _, tokens: 1000 + 5 * tokens)
+def test_everything_at_once(stream, made, store, s3, tmp_path, hub_cache, caplog):
     root, loaded = made
     with contextlib.ExitStack() as servers:
         source, adapter, options = root / "model", root / "lora", {}
@@ -51,11 +64,12 @@ def test_everything_at_once(stream, made, store, s3, tmp_path, hub_cache, monkey
             source, adapter = f"{url}/model", f"{url}/lora"
         options |= {"adapter": adapter, "draft": source, "dtype": "float32", "host_memory": "1.2MB"}
         options |= {"disk_cache": "500kB", "cache_dir": tmp_path}
-        assert plan(source, device="cpu", **options).bytes_per_token < 10**6
-        model = stream(source, **options)
+        check_plan(source, options, is_remote=store != "local")
+        model = stream(source, draft_policy=slow_link(), **options)
         expected = greedy(loaded, IDS, 6)
         assert torch.equal(greedy(model, IDS[:1], 6), expected[:1])
         assert model.feed.stats().passes < 6
+        assert notices(caplog) == []
         completions = generate_batch(model, IDS, max_new_tokens=6, min_new_tokens=6)
         assert [each.token_ids for each in completions] == expected[:, -6:].tolist()
         with torch.no_grad():
