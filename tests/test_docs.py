@@ -281,3 +281,10 @@ def test_the_adapters_recipe(streamed, loaded):
     assert torch.equal(found["mixed"][1], found["legal"][0])
     assert len(found["mixed"].unique(dim=0)) == 3
     assert streamed.feed.stats().passes == 8
+
+
+def test_the_architecture_names_files_that_exist():
+    source = ROOT / "src" / "layerfeed"
+    names = re.findall(r"`([\w/]+(?:\.py|/))`", PAGES["architecture.md"].text)
+    assert len(names) > 40
+    assert [name for name in names if not any(source.glob(f"**/{name}"))] == []

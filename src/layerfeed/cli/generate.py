@@ -14,7 +14,6 @@ from layerfeed.common.errors import OptionError
 if TYPE_CHECKING:
     from transformers import BatchEncoding, PreTrainedTokenizerBase
 
-    from layerfeed.models.running.streamed_model import StreamedModel
     from layerfeed.pipeline.stats import Stats
 
 SUMMARY = "continue a prompt, token by token"

@@ -228,10 +228,12 @@ ROUTING = _hook("top_k_index", "Reading the picked experts ahead")
 EXTENSION_ENTRY_POINTS = (
     "causal_conv1d_fn",
     "causal_conv1d_update",
+    "mamba2_split_conv1d_scan_combined",
     "mamba_inner_fn",
     "mamba_selective_scan",
-    "mamba_split_conv1d_scan_combined",
     "rwkv_linear_attention",
+    # A repository's own code imports these from mamba-ssm.
+    "mamba_split_conv1d_scan_combined",
     "selective_scan_fn",
 )
 
