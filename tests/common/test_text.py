@@ -38,6 +38,13 @@ def test_bytes_that_are_not_utf8_spoil_one_line_and_can_be_put_back():
     assert lines_of(data) == ["first\n", "caf\udce9\n", "last\n"]
     assert [text.encode(line) for line in lines_of(data)] == lines
     assert text.encode(text.decode(data)) == data
+    assert [text.has_invalid_bytes(line) for line in lines_of(data)] == [False, True, False]
+    assert not text.has_invalid_bytes("café 🙂")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_lines_of_joined_files_have_no_marks(encoding):
+    assert lines_of("a\n".encode(encoding) + "b\n".encode(encoding)) == ["a\n", "b\n"]
 
 
 def test_utf16_that_is_cut_short_raises():

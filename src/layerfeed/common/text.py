@@ -5,14 +5,17 @@ mark is dropped, and line ends stay as they are. A byte that is not valid UTF-8 
 surrogate, so the caller can refuse one line and go on. Damaged UTF-16 raises `UnicodeDecodeError`.
 """
 
+import codecs
 import io
 import json
+import re
 import sys
 from collections.abc import Iterator
 
 _ERRORS = "surrogateescape"
 _MARK = "\ufeff"
 _MARK_SIZE = 3
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 def decode(data: bytes | bytearray, errors: str = _ERRORS) -> str:
@@ -21,9 +24,15 @@ def decode(data: bytes | bytearray, errors: str = _ERRORS) -> str:
 
 
 def decode_lines(file: io.BufferedReader) -> Iterator[str]:
-    """The lines of a file of any size, each with its line end. Only a line feed ends a line."""
-    encoding = _encoding_of(file.peek(_MARK_SIZE))
-    return io.TextIOWrapper(file, encoding, _ERRORS, newline="\n")
+    """The lines of a file of any size, each with its line end. Only a line feed ends a line.
+
+    Any line may start with a mark, as it does where files were joined.
+    """
+    encoding = _encoding_of(file.peek(_MARK_SIZE)).removesuffix("-sig")
+    with io.TextIOWrapper(file, encoding, _ERRORS, newline="\n") as lines:
+        for line in lines:
+            if line != _MARK:  # That is all there is of an empty file.
+                yield line.removeprefix(_MARK)
 
 
 def decode_json(data: bytes | bytearray) -> str:
@@ -39,6 +48,16 @@ def read_standard_input() -> str:
 def encode(text: str) -> bytes:
     """Decoded text as UTF-8, with the bytes that were not valid put back as they were."""
     return text.encode("utf-8", _ERRORS)
+
+
+def has_invalid_bytes(text: str) -> bool:
+    """Whether decoded text came from bytes that were not all valid."""
+    return not text.isascii() and _ESCAPED_BYTE.search(text) is not None
+
+
+def without_mark(data: bytes) -> bytes:
+    """UTF-8 that stays as bytes, less the mark that an editor may have put before it."""
+    return data.removeprefix(codecs.BOM_UTF8)
 
 
 def _encoding_of(start: bytes | bytearray) -> str:
