@@ -1,19 +1,22 @@
 """`layerfeed batch`."""
 
 import codecs
+import contextlib
 import gzip
 import json
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_hook
+from transformers import LlamaForCausalLM
 
 from layerfeed import generate_batch, pack
-from layerfeed.batch import generation
 from layerfeed.cli.main import main
 from tests.support.checkpoints import (
     edit_json,
@@ -225,7 +228,7 @@ def test_places_that_cannot_work(batch, tmp_path, tiny, s3, capsys):
         (tmp_path / "out.jsonl.gz", "plain file"),
         (f"{tmp_path}/folder/", "plain file"),
         ("s3://no-such-bucket/out.jsonl", "Cannot write"),
-        ("https://example.invalid/out.jsonl", "Cannot write"),
+        ("https://127.0.0.1:9/out.jsonl", "Cannot write"),
     ]:
         batch([chat(0)], out=out, status=1)
         assert why in capsys.readouterr().err
@@ -237,20 +240,29 @@ def test_places_that_cannot_work(batch, tmp_path, tiny, s3, capsys):
     assert batch([]) == []
 
 
-def during_the_job(monkeypatch, event):
-    run = generation.Generating.__call__
-    monkeypatch.setattr(
-        generation.Generating, "__call__", lambda *args, **more: (event(), run(*args, **more))
-    )
+@pytest.fixture
+def after_each():
+    """Call `event(*inputs)` whenever a module of this class has run, in any model."""
+    with contextlib.ExitStack() as hooks:
+
+        def register(kind, event):
+            def hook(module, inputs, _):
+                if isinstance(module, kind):
+                    event(*inputs)
+
+            hooks.enter_context(register_module_forward_hook(hook))
+
+        yield register
 
 
-def test_a_lack_of_memory_is_not_saved_as_the_fault_of_a_row(batch, tmp_path, monkeypatch):
-    during_the_job(monkeypatch, lambda: torch.empty(1 << 55))
+def test_a_lack_of_memory_is_not_saved_as_the_fault_of_a_row(batch, tmp_path, after_each, capsys):
+    after_each(LlamaForCausalLM, lambda: torch.empty(1 << 55))
     batch([chat(0), chat(1)], status=1)
+    assert "even for one prompt" in capsys.readouterr().err
     assert (tmp_path / "out.jsonl").read_bytes() == b""
 
 
-def test_an_output_that_is_replaced_during_the_job(batch, tmp_path, s3, monkeypatch):
+def test_an_output_that_is_replaced_during_the_job(batch, tmp_path, s3, after_each):
     bucket, path = s3.new_bucket(), tmp_path / "out.jsonl"
 
     def replace():
@@ -258,7 +270,7 @@ def test_an_output_that_is_replaced_during_the_job(batch, tmp_path, s3, monkeypa
         path.write_text("precious\n")
         s3.put(bucket, "out.jsonl", b"precious\n")
 
-    during_the_job(monkeypatch, replace)
+    after_each(LlamaForCausalLM, replace)
     batch([chat(0)], out=f"s3://{bucket}/out.jsonl", status=1)
     path.unlink()
     batch([chat(0)], status=1)
@@ -286,17 +298,21 @@ def test_rows_that_fill_the_context_and_one_that_overflows(batch, tmp_path, caps
     assert "overflowed float16" in errors["28"]
 
 
-def test_max_active_caps_the_rows_in_flight(batch, monkeypatch):
-    active, most, run = set(), [], generation.Generating.__call__
+def test_max_active_caps_the_rows_in_flight(batch, copy, after_each):
+    """Each prompt's token is the length of its reply, so the model's inputs show what is left."""
+    edit_json(copy / "generation_config.json", eos_token_id=None)
+    lengths = [3 + number % 4 for number in range(40)]
+    rows = [text(str(i), prompt=[n, n], max_tokens=n) for i, n in enumerate(lengths)]
+    tokens_left, in_flight = {}, []  # Each micro-batch has a thread of its own.
 
-    def counting(self, micro_batch, finish):
-        active.update(micro_batch.rows)
-        most.append(len(active))
-        run(self, micro_batch, lambda row, result: (active.remove(row), finish(row, result)))
+    def note_rows(ids):
+        tokens_left.setdefault(threading.current_thread(), ids[:, 0].clone())
+        in_flight.append(sum(int((left > 0).sum()) for left in tokens_left.values()))
 
-    monkeypatch.setattr(generation.Generating, "__call__", counting)
-    assert len(batch(map(chat, range(40)), "--max-active", "8")) == 40
-    assert max(most) == 8
+    after_each(torch.nn.Embedding, note_rows)
+    after_each(LlamaForCausalLM, lambda: tokens_left[threading.current_thread()].sub_(1))
+    assert [row["error"] for row in batch(rows, "--max-active", "8", source=copy)] == [None] * 40
+    assert max(in_flight) == 8
 
 
 def test_the_first_format_version_resumes(tmp_path, request, capsys):
