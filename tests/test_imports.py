@@ -1,6 +1,7 @@
-"""Imports point one way: front door, models, pipeline, storage."""
+"""The rules of the source tree: which way imports point, and what is private."""
 
 import ast
+import importlib
 from pathlib import Path
 
 import pytest
@@ -8,36 +9,110 @@ import pytest
 import layerfeed
 
 ROOT = Path(layerfeed.__file__).parent
-FOR_ALL = {"_errors", "_extras", "_sizes"}
-RULES = {
-    "storage": ({"storage"}, {"torch", "transformers"}),
-    "pipeline": ({"storage", "pipeline"}, {"transformers"}),
-    "models": ({"storage", "pipeline", "models"}, set()),
+FILES = sorted(ROOT.rglob("*.py"))
+# Each imports only from those before it.
+ORDER = [
+    *("common", "storage", "checkpoint", "pipeline", "weights", "models"),
+    *("batch", "planning", "api", "cli", "ray"),
+]
+FIRST_TO_IMPORT = {"torch": "pipeline", "transformers": "models"}
+# The documented methods of named tuples, despite their underscore.
+NAMED_TUPLE = {"_replace", "_asdict", "_fields"}
+MAY_USE_PRIVATE_NAMES = {
+    "weights/compat.py": "torch",
+    "models/compat.py": "transformers",
+    "storage/backends/s3.py": "s3fs and botocore",
 }
 
 
+def name_of(path):
+    return path.relative_to(ROOT).as_posix()
+
+
+def nodes_of(path):
+    return list(ast.walk(ast.parse(path.read_text("utf-8"))))
+
+
 def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+    for node in nodes_of(path):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
-@pytest.mark.parametrize("package", RULES)
-def test_a_package_imports_only_from_below(package):
-    ours, banned = RULES[package]
-    names = {
-        tuple(n.split(".")) for path in (ROOT / package).rglob("*.py") for n in imports_of(path)
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def test_the_order_names_every_package():
+    found = {path.relative_to(ROOT).parts[0].removesuffix(".py") for path in FILES}
+    assert found == {*ORDER, "__init__", "__main__"}
+    assert not set(ORDER) & set(layerfeed.__all__)  # Importing one would hide a function.
+
+
+@pytest.mark.parametrize("package", ORDER)
+def test_a_package_imports_only_from_those_before_it(package):
+    position = ORDER.index(package)
+    files = [path for path in FILES if name_of(path).startswith((f"{package}/", f"{package}.py"))]
+    assert files
+    for path in files:
+        for first, *rest in imports_of(path):
+            if first == "layerfeed" and rest != ["__version__"]:
+                assert rest[0] in ORDER[: position + 1], name_of(path)
+            elif first in FIRST_TO_IMPORT:
+                assert position >= ORDER.index(FIRST_TO_IMPORT[first]), name_of(path)
+
+
+def foreign_private_names(path):
+    """The underscore names that a file takes from another, apart from its own base classes'."""
+    nodes = nodes_of(path)
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
+    own |= {
+        node.attr for node in attributes if ast.unparse(node.value) in ("self", "cls", "super()")
     }
-    used = {name[1] for name in names if name[0] == "layerfeed"}
-    assert package in used
-    assert used <= ours | FOR_ALL
-    assert not banned & {name[0] for name in names}
+    used = {node.attr for node in attributes}
+    for node in nodes:
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
+            used |= {arg.value for arg in node.args[1:2] if isinstance(arg, ast.Constant)}
+    imported = {part for name in imports_of(path) for part in name}
+    return set(filter(is_private, (used - own - NAMED_TUPLE) | imported))
+
+
+def test_no_file_touches_the_underscore_names_of_another():
+    found = {name_of(path): names for path in FILES if (names := foreign_private_names(path))}
+    assert {name: found[name] for name in found.keys() - MAY_USE_PRIVATE_NAMES.keys()} == {}
+
+
+def test_that_check_finds_each_way_of_touching_one(tmp_path):
+    (path := tmp_path / "example.py").write_text(
+        "from a._b import _c\nmodel.feed._d\ngetattr(model, '_e')\nself._own\nother._own\n"
+    )
+    assert foreign_private_names(path) == {"_b", "_c", "_d", "_e"}
+
+
+def test_modules_have_plain_names():
+    assert [name_of(path) for path in FILES if is_private(path.stem)] == []
+
+
+def test_each_package_says_where_to_start():
+    for path in ROOT.glob("*/**/__init__.py"):
+        summary = ast.get_docstring(ast.parse(path.read_text("utf-8")))
+        first = summary.partition("Start with `")[2].partition("`")[0]
+        assert (path.parent / first).is_file(), name_of(path)
+
+
+@pytest.mark.parametrize("name", ["", ".storage", ".storage.testing", ".ray"])
+def test_each_public_name_can_be_imported(name):
+    module = importlib.import_module(f"layerfeed{name}")
+    assert module.__all__
+    assert all(callable(getattr(module, public)) for public in module.__all__)
 
 
 def test_the_public_names():
-    expected = ["AutoModel", "LayerfeedError", "generate_batch", "pack", "plan", "score"]
-    assert layerfeed.__all__ == expected
-    assert all(callable(getattr(layerfeed, name)) for name in expected)
+    assert sorted(layerfeed.__all__) == [
+        *("AutoModel", "Completion", "Feed", "LayerfeedError", "Plan", "Score", "Stats"),
+        *("generate_batch", "pack", "plan", "score"),
+    ]
