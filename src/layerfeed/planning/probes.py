@@ -1,79 +1,29 @@
-"""Brief measurements of the device, and of the pipeline at work."""
+"""Timing the pipeline on a sample of the weights, from their source and from a disk cache."""
 
-import itertools
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch.nn import functional
 
 from layerfeed.checkpoint.source import Source
-from layerfeed.pipeline.budget import Tier
-from layerfeed.pipeline.devices.interface import synchronize
+from layerfeed.common.errors import OptionError
+from layerfeed.pipeline.budget import Allocation, Tier
+from layerfeed.pipeline.disk_placement import choose_cached
 from layerfeed.pipeline.queues.host import HostQueue
 from layerfeed.pipeline.reader import Reader, chunk_size_for
 from layerfeed.pipeline.units import Unit
+from layerfeed.planning.workload import ENOUGH_SECONDS
 
-_LARGEST_RING, _FIRST_ROUND, _LONGEST_ROUND = 256 << 20, 2 << 20, 1 << 30
-_ENOUGH_SECONDS = 0.6
-_BEYOND_CACHES = 256 << 20
-_TRANSFER_BYTES = 64 << 20
-# What a decoder does beside each product costs about as much as normalising this many times, and
-# lending it a streamed weight as much again.
-_NORMS_PER_MATRIX = 2
-
-
-class Workload:
-    """Stands in for decoding: one token times matrices of a typical shape."""
-
-    def __init__(self, device: torch.device, like: torch.Tensor, model_size: int) -> None:
-        columns = like.shape[-1]
-        rows = max(1, min(like.nbytes, _BEYOND_CACHES // 4) // (columns * like.itemsize))
-        count = max(1, min(model_size, _BEYOND_CACHES) // (rows * columns * like.itemsize))
-        self._device = device
-        self._all = torch.full((count, rows, columns), 0.01, dtype=like.dtype, device=device)
-        self._token = torch.ones_like(self._all[0, :1])
-        self._matrices = itertools.cycle(self._all)
-        self._owed = 0.0
-
-    def run(self, size: float, *, streamed: bool = False) -> None:
-        """Compute on that many bytes of weights."""
-        self._owed += size
-        while self._owed > 0:
-            functional.linear(self._token, matrix := next(self._matrices))
-            for _ in range(_NORMS_PER_MATRIX * (1 + streamed)):
-                wide = torch.cat(self._token.float().chunk(2, -1), -1)
-                (wide * (wide.pow(2).mean(-1, keepdim=True) + 1).rsqrt()).to(matrix.dtype)
-            self._owed -= matrix.nbytes
-
-    def bytes_per_second(self) -> float:
-        return self._all.nbytes / self._seconds(lambda: self.run(self._all.nbytes))
-
-    def seconds_per_further_token(self, size: int) -> float:
-        """What one more token adds to a pass over that many bytes."""
-        matrix, count = self._all[0], 64
-        tokens = self._token.repeat(count, 1)
-        ways = [lambda: functional.linear(tokens, matrix)]
-        if matrix.is_cpu:
-            ways.append(lambda: functional.linear(tokens.float(), matrix.float()))
-        return min(map(self._seconds, ways)) / count * size / matrix.nbytes
-
-    def transfer_bytes_per_second(self) -> float:
-        pinned = self._device.type == "cuda"
-        host = torch.empty(_TRANSFER_BYTES, dtype=torch.uint8, pin_memory=pinned)
-        return host.nbytes / self._seconds(lambda: host.to(self._device))
-
-    def _seconds(self, work: Callable[[], object]) -> float:
-        times: list[float] = []
-        synchronize(self._device)
-        while len(times) < 3 or (sum(times) < _ENOUGH_SECONDS and len(times) < 40):
-            began = time.perf_counter()
-            work()
-            synchronize(self._device)
-            times.append(time.perf_counter() - began)
-        return statistics.median(times)
+_SMALLEST_RING = 64 << 10
+_LARGEST_RING = 256 << 20
+_FIRST_SAMPLE = 2 << 20
+_LARGEST_SAMPLE = 1 << 30
+_CACHED_SAMPLE = 128 << 20
+_CACHED_REPEATS = 9
 
 
 class Timing(NamedTuple):
@@ -87,6 +37,7 @@ class PipelineProbe:
     """Passes the first units through a ring like the real one, while the workload runs.
 
     Reading, unpacking and computing share cores and memory, so they cannot be timed apart.
+    `compute` is given the size of each unit that arrives. `sample` is what was read last.
     """
 
     def __init__(
@@ -99,58 +50,104 @@ class PipelineProbe:
         read_ahead: bool,
     ) -> None:
         self.sample: list[Unit] = []
-        self._units, self._compute, self._read_ahead = units, compute, read_ahead
-        self._ring_size = min(max(ring_size, 1 << 16), _LARGEST_RING)
-        self._overlaps = read_ahead and ring_size >= 3 * max(
-            unit.host_layout.size for unit in units
-        )
+        self._source = source
+        self._units = units
+        self._compute = compute
+        self._read_ahead = read_ahead
+        largest_unit = max(unit.host_layout.size for unit in units)
+        self._overlaps = read_ahead and ring_size >= 3 * largest_unit
+        self._ring_size = min(max(ring_size, _SMALLEST_RING), _LARGEST_RING)
         self._reader = Reader(source, chunk_size_for(ring_size))
         self._queue = HostQueue(self._reader, Tier(self._ring_size))
         self._queue.ring_memory.tensor.zero_()  # Page faults are not the link's doing.
 
-    def grow(self) -> Timing:
-        """Time longer and longer samples, up to a quarter of the units."""
-        self.sample = self._first(1)
-        latency = statistics.median(self.repeat().reading for _ in range(3))
-        most = min(max(sum(unit.stored_size for unit in self._units) // 4, 1), _LONGEST_ROUND)
-        size = min(_FIRST_ROUND, most // 4 + 1)
+    def time_source(self) -> Timing:
+        """Time ever larger samples, until one takes long enough or is a quarter of the units."""
+        self.sample = self._first_bytes(1)
+        latency = statistics.median(self._time_sample().reading for _ in range(3))
+        quarter = max(1, stored_size(self._units) // 4)
+        largest = min(quarter, _LARGEST_SAMPLE)
+        size = min(_FIRST_SAMPLE, largest // 4 + 1)
         while True:
-            self.sample = self._first(size)
-            elapsed, reading = self.repeat()
-            if elapsed * size > _ENOUGH_SECONDS or size == most:
-                # The wait for the first request is paid here, and hidden in a long run.
-                return Timing(*(max(t - latency / size, t / 2) for t in (elapsed, reading)))
-            size = min(size * 16, int(2.5 * _ENOUGH_SECONDS / elapsed))
-            size = most if 2 * size > most else size
+            self.sample = self._first_bytes(size)
+            timing = self._time_sample()
+            if timing.elapsed * size > ENOUGH_SECONDS or size == largest:
+                return _without_latency(timing, latency / size)
+            ample_size = int(2.5 * ENOUGH_SECONDS / timing.elapsed)
+            size = min(size * 16, ample_size)
+            if 2 * size > largest:
+                size = largest
 
-    def shorten(self, size: int) -> None:
-        self.sample = self._first(min(size, sum(unit.stored_size for unit in self.sample) // 2 + 1))
+    def time_cache(self, folder: Path, ring_size: int) -> Timing:
+        """Time half of the last sample through a temporary disk cache in `folder`.
 
-    def repeat(self) -> Timing:
-        began, cpu, reading = time.perf_counter(), time.process_time(), self._reader.read_seconds
+        The source must have no cache of its own attached. `ring_size` is that of the real run.
+        """
+        size = min(_CACHED_SAMPLE, stored_size(self.sample) // 2 + 1)
+        self.sample = self._first_bytes(size)
+        none_resident = Allocation(Tier(ring_size), None)
+        budget = 2 * _CACHED_SAMPLE
+        source = self._source
+        try:
+            with tempfile.TemporaryDirectory(dir=folder, prefix="layerfeed-probe-") as temporary:
+                choose_cached(source, self.sample, none_resident, budget, temporary, warn=False)
+                assert source.cache
+                source.cache.claim()
+                self._time_sample()  # This fills the cache.
+                self._time_sample()  # The first direct read of a new file flushes it.
+                timings = sorted(self._time_sample() for _ in range(_CACHED_REPEATS))
+        except OSError as error:
+            raise OptionError(
+                f"Cannot write in {folder}: {error.strerror}. Pass another cache_dir."
+            ) from None
+        return timings[_CACHED_REPEATS // 2]
+
+    def _time_sample(self) -> Timing:
+        """Read the sample once, and compute on each of its units."""
+        began = time.perf_counter()
+        cpu_before = time.process_time()
+        reading_before = self._reader.read_seconds
         for number, unit in enumerate(self.sample):
             upcoming = self.sample[number + 1 :] if self._read_ahead else []
-            self._queue.get(unit, upcoming, self.sample[number - 1 : number])
+            previous = self.sample[number - 1 : number]
+            self._queue.get(unit, upcoming, previous)
             self._compute(unit.stored_size)
-        elapsed, reading = time.perf_counter() - began, self._reader.read_seconds - reading
-        busy = (time.process_time() - cpu) / torch.get_num_threads()
+        elapsed = time.perf_counter() - began
+        reading = self._reader.read_seconds - reading_before
+        busy = (time.process_time() - cpu_before) / torch.get_num_threads()
         self._queue.reset()
         if self._overlaps:  # In a long run, reading goes on while the last units are computed.
             elapsed = min(elapsed, max(reading, busy))
-        size = sum(unit.stored_size for unit in self.sample)
+        size = stored_size(self.sample)
         return Timing(elapsed / size, reading / size)
 
-    def _first(self, size: int) -> list[Unit]:
+    def _first_bytes(self, size: int) -> list[Unit]:
         """The first `size` bytes, in units that fit the ring."""
         sample = []
         for unit in self._units:
             fits = unit.host_layout.size <= self._ring_size
-            extents, room = [], min(size, unit.stored_size if fits else self._ring_size // 4)
-            for span in unit.reads:
-                if taken := min(span.extent.size, room):
-                    extents.append(span.extent._replace(size=taken))
-                    room, size = room - taken, size - taken
+            most = unit.stored_size if fits else self._ring_size // 4
+            room = min(size, most)
+            extents = []
+            for read in unit.reads:
+                taken = min(read.extent.size, room)
+                if taken:
+                    extents.append(read.extent._replace(size=taken))
+                    room -= taken
+                    size -= taken
             sample.append(Unit(unit.name, extents))
             if not size:
                 break
         return sample
+
+
+def stored_size(units: Sequence[Unit]) -> int:
+    """The bytes that these units take in the checkpoint, before any packing."""
+    return sum(unit.stored_size for unit in units)
+
+
+def _without_latency(timing: Timing, latency: float) -> Timing:
+    """Take off the wait for the first request, which a long run hides, but never more than half."""
+    elapsed = max(timing.elapsed - latency, timing.elapsed / 2)
+    reading = max(timing.reading - latency, timing.reading / 2)
+    return Timing(elapsed, reading)
