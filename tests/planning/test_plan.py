@@ -35,17 +35,22 @@ def test_the_plan_agrees_with_the_run(stream, folder, tmp_path, name, options):
     options |= {"device": "cpu", "cache_dir": tmp_path / "cache"}
     with FileServer(folder.with_name(name)) as server:
         planned = plan(server.url, **options)
-        assert sum(len(request.range) for request in server.requests) < weight_bytes(folder) * 0.6
+        assert sum(len(request.range) for request in server.requests) < weight_bytes(folder) / 2
         assert list(tmp_path.iterdir()) == []
         model = stream(server.url, **options)
-        assert planned.bytes_per_token == pytest.approx(bytes_per_pass(model), rel=0.05)
+        first_token_bytes = sum(file.stat().st_size for file in server.folder.iterdir())
+        later_token_bytes = bytes_per_pass(model)
         requests = model.feed.stats().requests
         bytes_per_pass(model)
         per_pass = (model.feed.stats().requests - requests) / 13
+    assert planned.bytes_per_token == pytest.approx(later_token_bytes, rel=0.05)
+    assert planned.first_token_network_bytes == pytest.approx(first_token_bytes, rel=0.05)
+    # However fast the link was found to be, each time must allow for the bytes that came over it.
+    assert planned.first_token_seconds * planned.link_bytes_per_second > 0.95 * first_token_bytes
+    assert planned.seconds_per_token * planned.link_bytes_per_second > 0.9 * later_token_bytes
     assert planned.requests_per_token == pytest.approx(per_pass, rel=0.1)
     assert planned.host_bytes == model.feed.stats().host_bytes
     assert planned.model_bytes == weight_bytes(folder)
-    assert planned.first_token_seconds >= planned.seconds_per_token > 0
     assert "charge for every byte" in str(planned)
 
 
