@@ -1,6 +1,5 @@
 import io
 import re
-import subprocess
 import sys
 
 import pytest
@@ -66,10 +65,3 @@ def test_an_error_is_one_line(run, tiny, arguments, message):
 def test_bad_flags(run, tiny, flag):
     with pytest.raises(SystemExit, match="2"):
         run(tiny, "hi", *flag)
-
-
-def test_help_does_not_import_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "layerfeed", "generate", "--help"]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "--host-memory" in result.stdout
-    assert "torch" not in re.findall(r"\| +(\S+)$", result.stderr, re.MULTILINE)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from layerfeed.storage.cache.folder import CachedFile
 
 SUMMARY = "list or clear the disk cache"
-EXAMPLE = "layerfeed cache clear s3://my-bucket/llama-70b"
+EXAMPLE = "layerfeed cache clear s3://my-models/llama-70b"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
