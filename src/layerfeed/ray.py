@@ -1,5 +1,6 @@
 """A predictor for Ray Data's `map_batches`."""
 
+import itertools
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from layerfeed.api.auto_model import AutoModel
 from layerfeed.batch.admission import TooLargeError
-from layerfeed.batch.generation import Generating
+from layerfeed.batch.generation import Completion, Generating
 from layerfeed.batch.prompts import check_model, encode
 from layerfeed.batch.rows import Row
 from layerfeed.batch.runner import Runner
@@ -16,7 +17,7 @@ from layerfeed.batch.sampling import NAMES, Sampling, token_count
 from layerfeed.common.errors import LayerfeedError, OptionError
 
 __all__ = ["Predictor"]
-_LIMITS = ("max_tokens", "max_new_tokens")
+_PROMPT_COLUMNS = ("messages", "prompt")
 
 
 class Predictor:
@@ -43,6 +44,7 @@ class Predictor:
         **options: Any,
     ) -> None:
         self._defaults = {"max_tokens": max_new_tokens} | _given(sampling_params)
+        # Bad defaults should fail now, and not on every row.
         Sampling.parse(self._defaults)
         token_count(self._defaults, "max_tokens")
         self._continues = should_continue_on_error
@@ -51,41 +53,54 @@ class Predictor:
         self._work = Generating(self._model, {})
 
     def __call__(self, batch: Any) -> dict[str, Any]:
-        """`batch` is a dict of columns, a pandas frame or an Arrow table."""
+        """Continue each row of a dict of columns, a pandas frame or an Arrow table."""
         columns = batch.to_pydict() if hasattr(batch, "to_pydict") else dict(batch)
-        if not (prompts := [list(columns[k]) for k in ("messages", "prompt") if k in columns]):
-            raise OptionError('The dataset needs a column "messages" or "prompt". Rename yours.')
-        count = len(prompts[0])
-        settings = list(columns.get("sampling_params", [None] * count))
-        results: list[Any] = [None] * count
+        prompts = _prompts(columns)
+        settings = list(columns.get("sampling_params", [None] * len(prompts)))
+        texts = np.full(len(prompts), "", dtype=object)
+        reasons = np.full(len(prompts), "error", dtype=object)
+        errors = np.full(len(prompts), "", dtype=object)
+        for index, result in self._results(prompts, settings):
+            if isinstance(result, Completion):
+                texts[index] = result.text
+                reasons[index] = result.finish_reason
+            else:
+                errors[index] = result
+
+        added = {"generated_text": texts, "finish_reason": reasons}
+        if self._continues:
+            added["__inference_error__"] = errors
+        return columns | added
+
+    def _results(
+        self, prompts: list[object], settings: list[object]
+    ) -> list[tuple[int, Completion | str]]:
+        """Run the prompts, and return each one's index with its completion or its error message."""
+        results: list[tuple[int, Completion | str]] = []
         rows = []
-        for index in range(count):
+        for index, prompt in enumerate(prompts):
             try:
-                prompt = next((each[index] for each in prompts if each[index] is not None), None)
                 rows.append(self._row(index, prompt, settings[index]))
             except OptionError as error:
-                results[index] = self._failure(error)
-        with Runner(self._model, self._work, sorted(rows, key=lambda row: -len(row.ids))) as runner:
-            for row, result in (each for finished in runner for each in finished):
-                if isinstance(result, TooLargeError):
-                    raise result
-                results[row.key] = (
-                    self._failure(result) if isinstance(result, Exception) else result
-                )
-        added = {
-            "generated_text": [getattr(result, "text", "") for result in results],
-            "finish_reason": [getattr(result, "finish_reason", "error") for result in results],
-        }
-        if self._continues:
-            added["__inference_error__"] = [r if isinstance(r, str) else "" for r in results]
-        return columns | {name: np.array(values, dtype=object) for name, values in added.items()}
+                results.append((index, self._message_or_raise(error)))
 
-    def _row(self, index: int, prompt: Any, settings: Any) -> Row:
+        longest_first = sorted(rows, key=lambda row: -len(row.ids))
+        with Runner(self._model, self._work, longest_first) as runner:
+            for row, result in itertools.chain.from_iterable(runner):
+                if isinstance(result, TooLargeError):  # The machine's fault, and not the row's.
+                    raise result
+                if isinstance(result, Exception):
+                    results.append((row.key, self._message_or_raise(result)))
+                else:
+                    results.append((row.key, result))
+        return results
+
+    def _row(self, index: int, prompt: object, settings: object) -> Row:
         fields = self._defaults | _given(settings)
         sampling = Sampling.parse(fields, self._model.generation_config)
         return Row(index, encode(self._model, prompt), token_count(fields, "max_tokens"), sampling)
 
-    def _failure(self, error: Exception) -> str:
+    def _message_or_raise(self, error: Exception) -> str:
         if self._continues:
             return str(error)
         raise LayerfeedError(
@@ -93,18 +108,33 @@ class Predictor:
         ) from error
 
 
-def _given(settings: Any) -> dict[str, Any]:
-    """Arrow gives every row every key, with None for those that it lacks."""
-    if not isinstance(settings, Mapping | None):
+def _prompts(columns: Mapping[str, Any]) -> list[object]:
+    """Each row's `messages`, or its `prompt` if it has none."""
+    present = [list(columns[name]) for name in _PROMPT_COLUMNS if name in columns]
+    if not present:
+        raise OptionError('The dataset needs a column "messages" or "prompt". Rename yours.')
+    prompts = []
+    for cells in zip(*present, strict=True):
+        filled = [cell for cell in cells if cell is not None]
+        prompts.append(filled[0] if filled else None)
+    return prompts
+
+
+def _given(settings: object) -> dict[str, Any]:
+    """Check the names in `sampling_params`, and return those that are set, as Python values."""
+    if settings is None:
+        return {}
+    if not isinstance(settings, Mapping):
         raise OptionError("sampling_params must be a dict.")
-    given = {
-        "max_tokens" if name in _LIMITS else name: value.tolist()
-        if hasattr(value, "tolist")
-        else value
-        for name, value in (settings or {}).items()
-        if value is not None
-    }
-    if unknown := given.keys() - {"max_tokens", *NAMES}:
+    given = {}
+    for name, value in settings.items():
+        if value is None:  # Arrow gives every row every key.
+            continue
+        if name == "max_new_tokens":
+            name = "max_tokens"
+        given[name] = value.tolist() if hasattr(value, "tolist") else value
+    unknown = given.keys() - {"max_tokens", *NAMES}
+    if unknown:
         raise OptionError(
             f"sampling_params has {min(unknown)!r}, which is not supported. Remove it."
         )

@@ -126,7 +126,8 @@ def _disk_budget(value: object) -> int | Literal["auto"]:
 def _drop_needless(options: dict[str, Any]) -> None:
     """Remove the arguments of transformers and AirLLM that streaming has no use for."""
     for name in ("compression", "quantization_config", "load_in_4bit", "load_in_8bit"):
-        if value := options.pop(name, None):
+        value = options.pop(name, None)
+        if value:
             shown = repr(value) if isinstance(value, str | bool) else "…"
             raise OptionError(f"{name}={shown} is not supported: {_QUANTIZE_ELSEWHERE}.")
     for name in _NO_EFFECT:

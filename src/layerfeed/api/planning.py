@@ -10,7 +10,7 @@ from layerfeed.common.sizes import format_size
 from layerfeed.pipeline.budget import Allocation
 from layerfeed.planning.estimate import Estimate, estimate
 
-_PACKED_SHARE = 0.68
+_PACKED_SHARE = 0.68  # What `layerfeed pack` leaves of bfloat16 weights.
 
 
 @dataclass(frozen=True, kw_only=True)
