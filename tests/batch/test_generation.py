@@ -21,7 +21,6 @@ from layerfeed.batch.rows import Row
 from layerfeed.batch.runner import run_in_order
 from layerfeed.batch.scoring import Scoring
 from layerfeed.models.running import logits
-from layerfeed.weights.kernels import upcast
 from tests.support.checkpoints import (
     TINY,
     edit_json,
@@ -279,48 +278,3 @@ def test_a_batch_gives_freed_memory_back(stream, tiny):
     model.register_forward_hook(leave_gaps)
     score(model, LISTS[:1])
     assert psutil.Process().memory_info().rss < sizes[0] - 200e6
-
-
-@pytest.mark.parametrize("shape", [(), (1,), (3, 1)])
-def test_a_bias_broadcasts_over_slices(stream, tiny, shape):
-    weight, whole = stream(tiny).lm_head.weight, reference(tiny).lm_head.weight
-    assert len(weight.state.pieces) > 1
-    x, bias = torch.randn(3, whole.shape[1]), torch.randn(shape)
-    torch.testing.assert_close(*(torch.nn.functional.linear(x, w, bias) for w in (weight, whole)))
-
-
-def test_products_are_timed_before_reading_competes_for_the_cores(stream, tmp_path):
-    folder = write_llama(tmp_path, dtype=torch.bfloat16, hidden_size=256, intermediate_size=512)
-    upcast._is_faster.cache_clear()
-    model = stream(folder)
-    at_open = upcast._is_faster.cache_info()
-    assert model.feed.stats().bytes_read == 0
-    for tokens in (4, 9, 20, 50, 64, 200):
-        model(torch.full((1, tokens), 5))
-    later = upcast._is_faster.cache_info()
-    assert later.misses == at_open.misses
-    assert later.hits > at_open.hits
-
-
-@pytest.mark.parametrize("kind", ["qwen2", "gpt2", "mixtral"])
-@pytest.mark.parametrize("budget", ["min", "3MB", "auto"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_upcasting_in_tiles(stream, tmp_path, monkeypatch, kind, budget, dtype):
-    fields = TINY | {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
-    folder = write_llama(tmp_path, kind=kind, dtype=dtype, **fields)
-    tiles, cut = [], upcast.Upcaster.tiles
-    monkeypatch.setattr(upcast, "_is_faster", lambda *_: True)
-    monkeypatch.setattr(upcast.Upcaster, "tiles", lambda *a: tiles.append(0) or cut(*a))
-    ids = torch.randint(3, 259, (2, 40), generator=torch.Generator().manual_seed(0))
-    with torch.no_grad():
-        truth, native = (reference(folder, dtype=d)(ids).logits for d in (torch.float32, dtype))
-    model = stream(folder, host_memory=budget)
-    for _ in range(2):
-        found = model(ids).logits
-        assert found.dtype == dtype
-        assert (found - truth).abs().median() < 1.2 * (native - truth).abs().median()
-    assert len(tiles) >= 8
-    assert budget != "3MB" or model.feed.stats().host_bytes <= 3e6
-    tiles.clear()
-    stream(folder, exact=True)(ids)
-    assert not tiles

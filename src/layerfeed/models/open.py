@@ -35,6 +35,7 @@ from layerfeed.weights.autograd import untracked
 from layerfeed.weights.compat import is_out_of_memory
 from layerfeed.weights.converter import Converter
 from layerfeed.weights.install import install_streamed
+from layerfeed.weights.kernels.upcast import IsFaster, is_faster_here
 from layerfeed.weights.partition import Partition
 from layerfeed.weights.provider import WeightProvider
 
@@ -51,11 +52,12 @@ def open_model(
     *,
     open_device: OpenDevice = open_device,
     draft_policy: "DraftPolicy | None" = None,
+    upcast_is_faster: IsFaster = is_faster_here,
 ) -> StreamedModel:
     """Build the model from its headers, and connect its weights to a pipeline.
 
     `open_device` makes what copies weights to the accelerator. `draft_policy` can give a draft
-    a cost model of the caller's.
+    a cost model of the caller's. `upcast_is_faster` decides which 16-bit products run in float32.
     """
     with as_current(settings.device), contextlib.ExitStack() as on_failure, untracked():
         # A model in which each weight is a recipe.
@@ -78,7 +80,9 @@ def open_model(
         converter = Converter(partition.pieces_of_unit, settings.device)
         pipeline = _open_pipeline(source, partition, allocation, converter, settings, open_device)
         on_failure.callback(pipeline.close)
-        provider = WeightProvider(pipeline, converter, exact=settings.exact)
+        provider = WeightProvider(
+            pipeline, converter, exact=settings.exact, upcast_is_faster=upcast_is_faster
+        )
 
         # The changes to its modules.
         install_streamed(model, weights, partition, provider)

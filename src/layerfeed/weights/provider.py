@@ -8,7 +8,7 @@ import torch
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.units import Loaded, Unit
 from layerfeed.weights.converter import Converter
-from layerfeed.weights.kernels.upcast import Upcaster
+from layerfeed.weights.kernels.upcast import IsFaster, Upcaster
 from layerfeed.weights.recipes.evaluation import Evaluator, evaluator_of_constants
 from layerfeed.weights.recipes.graph import Parts, Quantized, Recipe, allocations_of
 from layerfeed.weights.specs import Piece
@@ -29,13 +29,15 @@ class WeightProvider:
     torch's own kernels may be given the weights, and only whole ones.
     """
 
-    def __init__(self, pipeline: Pipeline, converter: Converter, *, exact: bool) -> None:
+    def __init__(
+        self, pipeline: Pipeline, converter: Converter, *, exact: bool, upcast_is_faster: IsFaster
+    ) -> None:
         self.pipeline = pipeline
         self.device = converter.device
         self.exact = exact
         self.has_warned_of_whole = False
         tile = pipeline.buffers.tile
-        self.upcaster = Upcaster(tile, converter.dtypes) if len(tile) else None
+        self.upcaster = Upcaster(tile, converter.dtypes, upcast_is_faster) if len(tile) else None
         self._converter = converter
         self._residency = pipeline.residency
         self._lender = pipeline.lender

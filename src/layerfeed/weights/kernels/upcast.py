@@ -1,7 +1,7 @@
 """Products in float32, a tile at a time, for CPUs on which bfloat16 or float16 is slow."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from timeit import Timer
 
 import torch
@@ -17,17 +17,20 @@ _FEWEST_WEIGHTS = 1 << 16
 _ROUNDS = 6
 _CLEAR_GAIN = 1.25
 _MOST_ROWS = 256  # A small tile is still in the cache when it is multiplied.
+# Says whether float32 is the faster way to multiply this many tokens of this dtype.
+IsFaster = Callable[[torch.dtype, int], bool]
 
 
 class Upcaster:
     """Copies a few rows of a 16-bit matrix at a time into one float32 buffer."""
 
-    def __init__(self, memory: Tensor, dtypes: Iterable[torch.dtype]) -> None:
+    def __init__(self, memory: Tensor, dtypes: Iterable[torch.dtype], is_faster: IsFaster) -> None:
         self._memory = memory[: len(memory) // 4 * 4].view(torch.float32)
-        # Now, since the reader's threads can make a product seem ten times as slow.
+        self._is_faster = is_faster
+        # Asked now, since the reader's threads can make a product seem ten times as slow.
         for dtype in set(dtypes).intersection(HALF):
             for tokens in _TOKENS_TIMED:
-                _is_faster(dtype, tokens)
+                is_faster(dtype, tokens)
 
     def pays(self, x: object, weight: Tensor) -> bool:
         """Whether this product is faster in float32. `weight` may be a meta tensor."""
@@ -39,7 +42,7 @@ class Upcaster:
         if weight.shape[-1] > len(self._memory):
             return False
         timed = min(1 << (tokens.bit_length() - 1), _TOKENS_TIMED[-1])
-        return not torch.is_autocast_enabled("cpu") and _is_faster(x.dtype, timed)
+        return not torch.is_autocast_enabled("cpu") and self._is_faster(x.dtype, timed)
 
     def tiles(self, slices: Slices) -> Iterator[tuple[slice, Tensor]]:
         """The rows of the slices in float32. Each tile overwrites the one before."""
@@ -54,8 +57,8 @@ class Upcaster:
 
 
 @functools.cache
-def _is_faster(dtype: torch.dtype, tokens: int) -> bool:
-    """Time both ways, since a CPU's name does not tell which kernels torch has for it."""
+def is_faster_here(dtype: torch.dtype, tokens: int) -> bool:
+    """Time both ways once, since a CPU's name does not tell which kernels torch has for it."""
     weight, x = torch.ones(1024, 1024, dtype=dtype), torch.ones(tokens, 1024, dtype=dtype)
     tile = torch.empty(weight.shape, dtype=torch.float32)
     native = Timer(lambda: functional.linear(x, weight))
