@@ -75,11 +75,11 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
-def test_prompt_beyond_max_position_embeddings_makes_no_square_mask(stream, tmp_path):
+@pytest.mark.parametrize("key_heads", [2, 4], ids=["grouped heads", "separate heads"])
+def test_prompt_beyond_max_position_embeddings_makes_no_square_mask(stream, tmp_path, key_heads):
     rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}
-    # With grouped heads, the CPU attention of torch 2.6 makes a square of its own.
-    fields = {"num_hidden_layers": 2, "num_key_value_heads": 4, "max_position_embeddings": 4096}
-    folder = write_llama(tmp_path, rope_parameters=rope, **fields)
+    fields = {"num_hidden_layers": 2, "max_position_embeddings": 4096}
+    folder = write_llama(tmp_path, rope_parameters=rope, num_key_value_heads=key_heads, **fields)
     ids = torch.randint(3, 320, (1, 10_001), generator=torch.Generator().manual_seed(0))
     model = stream(folder)
     with LargestTensor() as largest:

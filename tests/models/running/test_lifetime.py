@@ -70,16 +70,24 @@ def test_a_failed_open_leaves_nothing(stream, server):
     assert our_threads() == []
 
 
-def test_an_idle_model_makes_no_requests(stream, server):
+def test_an_idle_model_makes_no_requests(stream, server, monkeypatch):
+    """Once the read-ahead for the next pass has ended, not one more request may come."""
+    # The loser of a hedged read could reach the server after that read has ended.
+    monkeypatch.setattr("layerfeed.storage.network.retry._MOST_HEDGES", 0)
     model = stream(server.url, host_memory="400kB")
     greedy(model)
 
-    def is_quiet():
-        requests = len(server.requests)
-        time.sleep(1)
-        return len(server.requests) == requests
+    def has_nothing_in_flight():
+        before = model.feed.stats().read_seconds  # It grows while any request is in flight.
+        time.sleep(0.001)
+        return model.feed.stats().read_seconds == before
 
-    assert eventually(is_quiet)
+    # The loop works in order, so after this it has begun the reads that the last pass asked for.
+    runtime_of(model).pipeline.source.loop.run(asyncio.sleep(0))
+    assert eventually(has_nothing_in_flight)
+    requests = len(server.requests)
+    time.sleep(1)
+    assert len(server.requests) == requests
 
 
 def test_exit_without_close_while_reads_are_stalled(server, tmp_path):
