@@ -12,10 +12,10 @@ from layerfeed.cli.main import main
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.ray import Predictor
 from tests.batch.test_generation import alone, assert_scores
-from tests.models.test_zoo import write_or_skip
 from tests.support.checkpoints import reference, write_model, write_tokenizer
 from tests.support.prompts import GPT_OSS, random_prompts, write_long
 from tests.support.quantized import MOE
+from tests.support.zoo import write_shrunken
 
 RAN_OUT = "ran out of memory"
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -57,7 +57,7 @@ def test_rows_are_admitted_by_the_room_on_the_device(
     ["llama", "gpt_oss", "bloom", "deepseek_v32", "gemma4_text", "mamba", "nemotron_h", "qwen3_5"],
 )
 def test_the_estimate_is_near_the_peak(on_gpu, tmp_path, simulator, model_type):
-    model = on_gpu(write_or_skip(model_type, tmp_path), exact=True)
+    model = on_gpu(write_shrunken(model_type, tmp_path), exact=True)
     estimate = measure_footprint(model).cost(Shape(rows=1, prompt=300)).total
     simulator.leave_free(1e9)
     before = simulator.state.allocated

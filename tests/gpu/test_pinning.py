@@ -10,9 +10,10 @@ import torch
 
 from layerfeed import AutoModel, LayerfeedError
 from layerfeed.models.running.feed import runtime_of
-from layerfeed.pipeline.devices import pinning
-from layerfeed.pipeline.devices.cuda import CudaPinner
+from layerfeed.pipeline.devices import host_memory, pinning
+from layerfeed.pipeline.devices.cuda import CudaDevice, CudaPinner
 from layerfeed.pipeline.devices.host_memory import HostMemory
+from layerfeed.pipeline.queues import opening
 from tests.support.checkpoints import IDS, assert_right, weight_bytes, write_llama
 
 PIECE = 16 << 10
@@ -29,9 +30,19 @@ def notices(caplog):
 
 
 def test_weights_leave_from_pinned_memory_and_nothing_is_said(on_gpu, tiny, caplog):
-    model = on_gpu(tiny, **STREAMING)
+    # On the simulator, torch calls nothing pinned until it has pinned something itself.
+    assert torch.empty(1, pin_memory=True).is_pinned()
+    were_pinned = []
+
+    class Watched(CudaDevice):
+        def copy(self, copies):
+            were_pinned.extend(source.is_pinned() for _, source in copies)
+            return super().copy(copies)
+
+    model = on_gpu(tiny, open_device=Watched, **STREAMING)
+    were_pinned.clear()  # Those were the copies that check the device.
     assert_right(model, tiny)
-    assert runtime_of(model).pipeline.lender._queue._host.resident_memory.tensor.is_pinned()
+    assert set(were_pinned) == {True}
     assert notices(caplog) == []
 
 
@@ -89,10 +100,10 @@ def test_an_open_that_runs_out_of_device_memory_leaves_nothing(on_gpu, tmp_path,
 
 
 def interrupting_line(number, *modules):
-    lines = itertools.count(1)
+    lines, names = itertools.count(1), {module.__name__ for module in modules}
 
     def trace(frame, event, _):
-        if not frame.f_globals.get("__name__", "").endswith(modules):
+        if frame.f_globals.get("__name__") not in names:
             return None
         if event == "line" and next(lines) == number:
             raise KeyboardInterrupt
@@ -107,7 +118,7 @@ def test_ctrl_c_at_any_line_of_pinning(tiny, simulator, monkeypatch):
     outcomes = set()
     for number in range(1, 900, 13):
         model = None
-        sys.settrace(interrupting_line(number, "devices.pinning", "pipeline.memory", ".queues"))
+        sys.settrace(interrupting_line(number, pinning, host_memory, opening))
         try:
             model = AutoModel.from_pretrained(tiny, **STREAMING)
             model(input_ids=IDS.cuda())
@@ -127,7 +138,7 @@ def test_ctrl_c_at_any_line_of_pinning(tiny, simulator, monkeypatch):
 def test_ctrl_c_while_unpinning_leaves_the_memory_mapped(simulator, small_pieces, number):
     memory = HostMemory(4 * PIECE, CudaPinner(torch.device("cuda", 0)))
     memory.pin(range(4 * PIECE))
-    sys.settrace(interrupting_line(number, "devices.pinning", "pipeline.memory"))
+    sys.settrace(interrupting_line(number, pinning, host_memory))
     try:
         with pytest.raises(KeyboardInterrupt):
             memory.discard()

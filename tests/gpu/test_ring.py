@@ -1,8 +1,8 @@
 """The rings and their waits, without a model."""
 
 import contextlib
+import inspect
 import random
-import sys
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from layerfeed.checkpoint.source import Source
 from layerfeed.pipeline.budget import Allocation, Tier
 from layerfeed.pipeline.devices import pinning
 from layerfeed.pipeline.devices.blocking import BlockingDevice
-from layerfeed.pipeline.devices.cuda import CudaDevice, CudaPinner
+from layerfeed.pipeline.devices.cuda import CudaDevice
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.units import Unit
 from layerfeed.storage.extents import Extent
@@ -21,18 +21,18 @@ from tests.pipeline.test_properties import check_random_demands
 
 CUDA = torch.device("cuda", 0)
 DATA = random.Random(0).randbytes(400_000)
-# Each is a method of the device, and the function that calls it.
-WAITS = [
-    ("copy_waits_for", "__init__"),
-    ("copy_waits_for", "_send"),
-    ("compute_waits_for", "_delivers_a_pattern"),
-    ("compute_waits_for", "get"),
-    ("compute_waits_for", "on_resume"),
-    ("host_waits_for", "_collect_copies"),
-    ("has_passed", "_collect_copies"),
-    ("drain", "reset"),
-    ("drain", "close"),
-]
+# Each is a method of the device, and one of the lines that call it, numbered by their first calls.
+WAITS = {
+    "the first copy for the memory's last user": ("copy_waits_for", 0),
+    "a copy for the last reader of its target": ("copy_waits_for", 1),
+    "the check of copies for its pattern": ("compute_waits_for", 0),
+    "a kernel for its unit": ("compute_waits_for", 1),
+    "a turn for the one before": ("compute_waits_for", 2),
+    "a read for the copy out of its room": ("host_waits_for", 0),
+    "read-ahead for the copy out of its room": ("has_passed", 0),
+    "a reset for both streams": ("drain", 0),
+    "closing for both streams": ("drain", 1),
+}
 
 
 class Forgetful(CudaDevice):
@@ -41,15 +41,19 @@ class Forgetful(CudaDevice):
     def __init__(self, without=None):
         super().__init__(CUDA)
         self.waits_seen = set()
-        for method in {method for method, _ in WAITS}:
+        for method in {method for method, _ in WAITS.values()}:
             setattr(self, method, self._unless(without, method, getattr(self, method)))
-        if without == ("drain", "close"):  # Unpinning waits too, and would cover for it.
-            self.pinner = None
+        if without == WAITS["closing for both streams"]:
+            self.pinner = None  # Unpinning waits too, and would cover for it.
 
     def _unless(self, without, method, wait):
+        numbers = {}
+
         def maybe_wait(*event):
-            self.waits_seen.add(name := (method, sys._getframe(1).f_code.co_name))
-            return True if name == without else wait(*event)
+            caller = inspect.currentframe().f_back
+            number = numbers.setdefault((caller.f_code, caller.f_lineno), len(numbers))
+            self.waits_seen.add((method, number))
+            return True if (method, number) == without else wait(*event)
 
         return maybe_wait
 
@@ -114,23 +118,23 @@ def test_every_byte_is_right(folder):
         device = Forgetful()
         assert wrong_units(folder, device, seed) == 0
         waits |= device.waits_seen
-    assert waits == set(WAITS)
+    assert waits == set(WAITS.values())
 
 
-@pytest.mark.parametrize("wait", WAITS, ids="-in-".join)
+@pytest.mark.parametrize("wait", WAITS)
 def test_each_wait_is_needed(folder, simulator, wait):
     def races(seed):
-        wrong_units(folder, Forgetful(wait), seed)
+        wrong_units(folder, Forgetful(WAITS[wait]), seed)
         return any(fault.startswith("race") for fault in simulator.take_faults())
 
     assert any(map(races, range(200)))
 
 
-def test_unpinning_needs_its_own_wait(folder, simulator, monkeypatch):
-    monkeypatch.setattr(CudaDevice, "drain", lambda _: None)
-    monkeypatch.setattr(CudaPinner, "drain", lambda _: None)
+def test_unpinning_needs_its_own_wait(folder, simulator):
     for seed in range(10):
-        wrong_units(folder, CudaDevice(CUDA), seed)
+        device = CudaDevice(CUDA)
+        device.drain = device.pinner.drain = lambda: None
+        wrong_units(folder, device, seed)
     assert "race: memory was unpinned under a copy" in simulator.take_faults()
 
 
@@ -139,7 +143,7 @@ def test_units_that_lie_across_pinned_pieces(folder, monkeypatch):
     for seed in range(10):
         device = Forgetful()
         assert wrong_units(folder, device, seed) == 0
-        assert ("compute_waits_for", "get") in device.waits_seen  # It did not fall back.
+        assert WAITS["a kernel for its unit"] in device.waits_seen  # It did not fall back.
 
 
 def test_blocking_copies(folder):

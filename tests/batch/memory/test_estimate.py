@@ -13,17 +13,18 @@ from layerfeed.batch.memory.footprint import measure_footprint
 from layerfeed.batch.scoring import score_within
 from layerfeed.models import compat, traits
 from layerfeed.models.running.feed import runtime_of
-from layerfeed.pipeline.devices import free_memory
 from tests.batch.test_generation import LISTS, alone, assert_scores, with_room
-from tests.models.test_zoo import write_or_skip
 from tests.support.checkpoints import TINY, reference, write_llama, write_model, write_tokenizer
 from tests.support.prompts import GPT_OSS, random_prompts, write_long
+from tests.support.zoo import write_shrunken
 
 GB = 10**9
 
 
 @pytest.fixture
 def leave_free(monkeypatch):
+    """Make the system report this much free memory. The estimate itself is the real one."""
+
     def set_to(size):
         monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=int(size)))
 
@@ -84,7 +85,7 @@ def test_a_budget_that_may_never_fill_refuses_no_row(stream, tmp_path, leave_fre
 
 @pytest.mark.parametrize("model_type", ["llama", "deepseek_v3", "deepseek_v32", "qwen3_5"])
 def test_the_size_of_the_cache(stream, tmp_path, model_type):
-    model = stream(write_or_skip(model_type, tmp_path))
+    model = stream(write_shrunken(model_type, tmp_path))
     cache = model(torch.full((1, 10), 5), use_cache=True)[compat.cache_argument()]
     tensors = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
     size = sum(t.nbytes for t in tensors if t is not None)
@@ -140,17 +141,3 @@ def test_weights_that_have_yet_to_be_read_are_not_room(stream, tmp_path):
         model(torch.tensor([ids]))
     assert amounts[0] > 0.95 * model.feed.stats().host_bytes
     assert amounts[0] > amounts[1] > pipeline.unclaimed().host  # One token picks few experts.
-
-
-@pytest.mark.parametrize(("host", "device"), [(None, None), (4 * GB, None), (None, 4 * GB)])
-def test_apples_two_budgets_come_from_one_memory(leave_free, monkeypatch, host, device):
-    leave_free(16 * GB)
-    for files in ("_CGROUP_V1", "_CGROUP_V2"):  # The tests may run in a container with less.
-        monkeypatch.setattr(free_memory, files, ("no limit", "no usage", ()))
-    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 15 * GB)
-    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 3 * GB)
-    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: GB)
-    assert free_memory.free_bytes(torch.device("mps")) == 14 * GB  # torch can reuse 2 GB.
-    auto_host, auto_device = free_memory.auto_budgets(torch.device("mps"), host, device)
-    assert (host or auto_host) + (device or auto_device) == free_memory.auto_host_budget() < 12 * GB
-    assert host or device or auto_device > 5 * auto_host

@@ -1,6 +1,13 @@
 """How much memory is free."""
 
-from layerfeed.pipeline.devices.free_memory import container_headroom
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from layerfeed.pipeline.devices import free_memory
+
+GB = 10**9
 
 
 def test_container_limits(tmp_path):
@@ -17,4 +24,18 @@ def test_container_limits(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(container_headroom(tmp_path, tmp_path / "membership")) == [500, 800]
+    assert list(free_memory.container_headroom(tmp_path, tmp_path / "membership")) == [500, 800]
+
+
+@pytest.mark.parametrize(("host", "device"), [(None, None), (4 * GB, None), (None, 4 * GB)])
+def test_apples_two_budgets_come_from_one_memory(monkeypatch, host, device):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=16 * GB))
+    # The tests may run in a container with less.
+    monkeypatch.setattr(free_memory, "container_headroom", lambda: iter(()))
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 15 * GB)
+    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 3 * GB)
+    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: GB)
+    assert free_memory.free_bytes(torch.device("mps")) == 14 * GB  # torch can reuse 2 GB.
+    auto_host, auto_device = free_memory.auto_budgets(torch.device("mps"), host, device)
+    assert (host or auto_host) + (device or auto_device) == free_memory.auto_host_budget() < 12 * GB
+    assert host or device or auto_device > 5 * auto_host
