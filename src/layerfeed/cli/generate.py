@@ -123,7 +123,7 @@ def _encode(
         return cast("BatchEncoding", encoded)
     if system is not None:
         raise OptionError("--system needs a chat template. Put the text in the prompt instead.")
-    inputs = tokenizer(prompt, return_tensors="pt")
+    inputs: BatchEncoding = tokenizer(prompt, return_tensors="pt")
     if not inputs["input_ids"].numel():
         raise OptionError("The prompt is empty. Give some text to continue.")
     return inputs

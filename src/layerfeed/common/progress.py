@@ -61,7 +61,7 @@ class ProgressBar:
             self._show_pass(*self._next)
             self._next = None
         if self._bar is not None:
-            left = self._bar.total - self._bar.n
+            left = (self._bar.total or 0) - self._bar.n
             self._bar.update(max(0, min(size, left)))
 
     def close(self) -> None:
