@@ -236,7 +236,7 @@ def test_s3_credentials_that_are_replaced_mid_run(stream, tiny, s3, monkeypatch)
         pytest.skip("moto checks no signatures")
     monkeypatch.setattr("layerfeed.storage.backends.s3._RECONNECT_SECONDS", 0)
     model = stream(s3.upload(tiny))
-    store = runtime_of(model).pipeline.loop.store.inner
+    store = runtime_of(model).pipeline.source.loop.store.inner
     store._s3._request_signer._credentials.secret_key = "lapsed"
     store._urls.clear()
     assert_right(model, tiny)
@@ -269,7 +269,7 @@ def test_a_signed_s3_url_that_expires_is_signed_again(stream, tiny, s3, monkeypa
     monkeypatch.setattr("layerfeed.storage.backends.s3._URL_SECONDS", 2)
     caplog.set_level(logging.DEBUG, "layerfeed")
     model = stream(s3.upload(tiny))
-    store = runtime_of(model).pipeline.loop.store.inner
+    store = runtime_of(model).pipeline.source.loop.store.inner
     assert_right(model, tiny)
     urls = dict(store._urls)
     time.sleep(3)

@@ -8,7 +8,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.pipeline.units import Use
 from tests.models.test_zoo import check_against_transformers
-from tests.support.checkpoints import IDS, TINY, edit_json, greedy, write_model, write_tokenizer
+from tests.support.checkpoints import (
+    IDS,
+    TINY,
+    edit_json,
+    greedy,
+    reference,
+    write_model,
+    write_tokenizer,
+)
 from tests.support.file_server import FileServer
 
 VISION = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4}
@@ -195,4 +203,5 @@ def test_types_with_a_config_of_their_own(stream, tmp_path, model_type, dtype):
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **OWN_CONFIGS[model_type])
     write_model(AutoModelForCausalLM.from_config(config, dtype=dtype), tmp_path)
-    check_against_transformers(stream, tmp_path, dtype)
+    loaded = reference(tmp_path, dtype=dtype, experts_implementation="eager")
+    check_against_transformers(stream, tmp_path, dtype, loaded)

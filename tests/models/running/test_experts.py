@@ -86,7 +86,7 @@ def first_read_after_routing(stream, moe, ids):
 
 def settled_bytes(model):
     reader = runtime_of(model).pipeline.reader
-    runtime_of(model).pipeline.loop.run(_nothing())
+    runtime_of(model).pipeline.source.loop.run(_nothing())
     for read in list(reader._reads):
         read.done.wait()
     return model.feed.stats().bytes_read
