@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,7 @@ os.environ |= {
 
 GPU_TESTS = Path(__file__).with_name("gpu")
 NO_GPU = pytest.StashKey[str]()
+QUICK_TESTS_PER_FILE = 3
 
 
 def runs_gpu_tests(config):
@@ -72,6 +74,21 @@ def pytest_ignore_collect(collection_path, config):
     return collection_path.is_relative_to(GPU_TESTS) != runs_gpu_tests(config) or None
 
 
+def quick_tests(items):
+    """One case of each of the first few tests in every file, but none that needs the Hub or Ray.
+
+    A new file joins by itself, and the selection does not grow when a file does.
+    """
+    functions_of_file = defaultdict(set)
+    for item in items:
+        if item.get_closest_marker("hub") or "ray" in item.fixturenames:
+            continue
+        chosen = functions_of_file[item.path]
+        if item.originalname not in chosen and len(chosen) < QUICK_TESTS_PER_FILE:
+            chosen.add(item.originalname)
+            yield item
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
@@ -79,6 +96,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.gpu)
             if reason := config.stash[NO_GPU]:
                 item.add_marker(pytest.mark.skip(reason=reason))
+    for item in quick_tests(items):
+        item.add_marker(pytest.mark.quick)
 
 
 def pytest_collection_finish():
