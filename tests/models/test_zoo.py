@@ -30,7 +30,7 @@ def assert_near(found, expected, share=1e-4):
 def check_against_transformers(stream, folder, dtype, loaded):
     """Returns the exact model and the default one."""
     modes = (True, False)
-    with torch.no_grad():
+    with torch.no_grad(), blaming_transformers():
         logits, tokens = loaded(input_ids=IDS).logits, greedy(loaded, count=3)
     # Slices of a matrix may round differently from the whole, by an ulp or so in each layer.
     rounding = 1e-4 if dtype == torch.float32 else 3e-2
@@ -94,6 +94,13 @@ def check_drafts(model, loaded, caplog):
     return True
 
 
+@torch.no_grad()
+def sees_later_tokens(model):
+    whole = model(input_ids=IDS).logits
+    start = model(input_ids=IDS[:, :5]).logits
+    return not torch.allclose(whole[:, :5], start, atol=1e-3)
+
+
 def write_or_skip(model_type, folder):
     try:
         return write_shrunken(model_type, folder)
@@ -111,8 +118,8 @@ def write_or_count(model_type, folder, tally):
     try:
         return write_or_skip(model_type, folder)
     except pytest.skip.Exception:
-        tally.does_not("run", model_type)
-        tally.does_not("take a draft", model_type)
+        for feat in installed_floors():
+            tally.does_not(feat, model_type)
         raise
 
 
@@ -124,10 +131,13 @@ def test_architecture(model_type, stream, tmp_path, ram_path, tmp_path_factory, 
     folder = write_or_count(model_type, root / "float32", tally)
     loaded = reference(folder, experts_implementation="eager")
     models = check_against_transformers(stream, folder, torch.float32, loaded)
-    check_shared_passes(*models, loaded)
+    # In transformers 5.17, Doge is causal only if it is given padding or another mask.
+    is_consistent = not (model_type == "doge" and sees_later_tokens(loaded))
+    if is_consistent:
+        check_shared_passes(*models, loaded)
     sliced = stream(folder, draft=folder, draft_policy=forced_trees(), least_cap=6000)
     check_slices(sliced, loaded)
-    if not check_drafts(sliced, loaded, caplog):
+    if not (is_consistent and check_drafts(sliced, loaded, caplog)):
         tally.does_not("take a draft", model_type)
 
     loaded = reference(folder, dtype=torch.bfloat16, experts_implementation="eager")
@@ -136,7 +146,11 @@ def test_architecture(model_type, stream, tmp_path, ram_path, tmp_path_factory, 
         folder = root / "bfloat16"
         loaded.save_pretrained(folder, max_shard_size="150KB")
         loaded = reference(folder, dtype=torch.bfloat16, experts_implementation="eager")
-    check_against_transformers(stream, folder, torch.bfloat16, loaded)
+    try:
+        check_against_transformers(stream, folder, torch.bfloat16, loaded)
+    except UnsuitableError:  # transformers itself mixes dtypes in this one.
+        assert model_type not in NEVER_SKIPPED
+        tally.does_not("run in bfloat16", model_type)
 
 
 def test_only_a_failure_of_transformers_is_a_reason_to_skip(tmp_path):

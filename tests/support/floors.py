@@ -9,8 +9,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 ARCHITECTURES = list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 # Each holds from its release of transformers until the next one here.
 FLOORS = {
-    "5.17": {"run": 1, "take a draft": 1},
-    "5.27": {"run": 1, "take a draft": 1},
+    "5.17": {"run": 1, "run in bfloat16": 1, "take a draft": 1},
+    "5.27": {"run": 168, "run in bfloat16": 168, "take a draft": 119},
 }
 
 
