@@ -40,9 +40,19 @@ def test_text(fetch, name, encoding):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
-def test_json_keeps_its_text(fetch, encoding):
-    text = '{\r\n  "é": 1.10\r\n}'
-    assert fetch("tokenizer.json", text.encode(encoding)) == text.encode()
+def test_json(fetch, encoding):
+    copy = fetch("tokenizer.json", '{\r\n  "é": 1.10\r\n}'.encode(encoding))
+    assert json.loads(copy.decode("utf-8")) == {"é": 1.1}
+
+
+def test_a_tokenizer_loads_beside_damaged_text_and_with_a_key_twice(stream, copy):
+    expected = stream(copy).tokenizer("hello").input_ids
+    path = copy / "tokenizer.json"
+    twice = path.read_text().replace('"special": true', '"special": true, "special": true')
+    assert twice != path.read_text()
+    path.write_text(twice)
+    (copy / "vocab.txt").write_bytes("unused".encode("utf-16")[:-1])
+    assert stream(copy).tokenizer("hello").input_ids == expected
 
 
 def test_a_lone_surrogate_in_json_is_escaped(fetch):
@@ -71,7 +81,6 @@ def test_other_bytes_are_left_as_they_are(fetch, name, data):
         ("tokenizer.json", b"", "is empty"),
         ("tokenizer.json", POINTER.encode("utf-8-sig"), "is a Git LFS pointer"),
         ("tokenizer.json", "<html>".encode("utf-16"), "is an HTML or XML page"),
-        ("chat_template.jinja", "{{ a }}".encode("utf-16")[:-1], "is not valid text"),
     ],
 )
 def test_a_damaged_file_is_named(fetch, name, data, message):

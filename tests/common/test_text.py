@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import json
 
 import pytest
 
@@ -54,12 +53,3 @@ def test_utf16_that_is_cut_short_raises():
     with pytest.raises(UnicodeDecodeError):
         lines_of(data)
     assert text.decode(data, errors="replace") == "ab\ufffd"
-
-
-@pytest.mark.parametrize(
-    "encoding",
-    ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"],
-)
-def test_json_is_read_as_the_json_module_reads_it(encoding):
-    data = '{"é": "🙂 \ud800"}'.encode(encoding, "surrogatepass")
-    assert json.loads(text.decode_json(data)) == json.loads(data) == {"é": "🙂 \ud800"}

@@ -157,6 +157,8 @@ def test_the_kinds_of_cache_layers():
 def test_a_class_tells_that_it_takes_no_assistant():
     assert not compat.refuses_assistants(transformers.LlamaForCausalLM)
     assert compat.refuses_assistants(transformers.ParakeetForRNNT)
+    marks_state = "self._is_stateful" in inspect.getsource(GenerationMixin)
+    assert compat.refuses_assistants(transformers.MambaForCausalLM) == marks_state
 
 
 @torch.no_grad()

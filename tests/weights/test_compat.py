@@ -1,5 +1,7 @@
 """What we rely on in torch's private parts, and what happens when one of them is gone."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from layerfeed import LayerfeedError
 from layerfeed.common.hooks import Hook, warn_once
 from layerfeed.weights import compat
+from layerfeed.weights.autograd import untracked
 from tests.support.checkpoints import IDS, assert_right
 
 aten = torch.ops.aten
@@ -55,9 +58,10 @@ def test_shared_memory_is_told_by_the_storage(device):
     assert not compat.shares_memory(whole, whole.clone())
 
 
-def test_subclasses_can_be_turned_off_and_on_again():
+@pytest.mark.parametrize("mode", [contextlib.nullcontext(), CPU], ids=["plain", "in a mode"])
+def test_subclasses_can_be_turned_off_and_on_again(mode):
     watching = torch.ones(1).as_subclass(Watching)
-    with compat.subclasses_off():
+    with mode, compat.subclasses_off():
         assert type(watching.sin()) is Tensor
         with compat.subclasses_on():
             assert watching.sin() == ("caught", Tensor.sin)
@@ -201,3 +205,15 @@ def test_only_what_needs_a_hook_fails_without_it(stream, tiny, without, caplog):
     with pytest.raises(LayerfeedError, match="Assigning to the `data`"):
         model.model.norm.weight.data = torch.ones(64)
     assert_right(model, tiny)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_untracked_gives_the_callers_mode_back(mode):
+    def present_mode():
+        return torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+    with mode():
+        before = present_mode()
+        with untracked():
+            assert present_mode() == (False, False)
+        assert present_mode() == before

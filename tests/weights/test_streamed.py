@@ -1,11 +1,13 @@
 """Whatever code does with a weight, it sees the checkpoint's value and never the ring."""
 
 import ctypes
+from functools import partial
 
 import pytest
 import torch
 
 from tests.support.checkpoints import IDS, reference
+from tests.support.threads import at_once
 
 USES = {
     "itself": lambda w: w,
@@ -78,6 +80,29 @@ def test_a_change_in_place_lasts(stream, tiny, edit, options):
         expected = loaded(input_ids=IDS).logits
     for _ in range(2):
         torch.testing.assert_close(model(input_ids=IDS).logits, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["kept", "converted"])
+@torch.no_grad()
+def test_requests_share_a_model_whose_weights_have_all_changed(stream, tiny, dtype):
+    model, loaded = stream(tiny, host_memory="auto", dtype=dtype), reference(tiny, dtype=dtype)
+    model(input_ids=IDS)
+    for weight in (*model.parameters(), *loaded.parameters()):
+        weight.mul_(0.5)
+    read_before = model.feed.stats().bytes_read
+    for future in at_once(model, [partial(model, input_ids=IDS)] * 2):
+        torch.testing.assert_close(future.result().logits, loaded(input_ids=IDS).logits)
+    assert model.feed.stats().bytes_read == read_before
+
+
+@torch.no_grad()
+def test_a_request_that_was_waiting_gets_the_weight_as_it_was(stream, tiny):
+    weight = stream(tiny, host_memory="auto", dtype=torch.float64).model.norm.weight
+    provider, (piece,) = weight.state.provider, weight.state.pieces
+    before = weight.clone()
+    weight.mul_(2)
+    with provider.pipeline.lifecycle.turn():
+        assert torch.equal(provider.borrow(piece), before)
 
 
 def test_a_view_sees_a_later_change(stream, tiny):

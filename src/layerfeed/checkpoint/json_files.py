@@ -5,7 +5,6 @@ from typing import Any
 
 from layerfeed.checkpoint.file_types import check_file_type
 from layerfeed.common.errors import CheckpointError
-from layerfeed.common.text import decode_json
 from layerfeed.storage.extents import read_bytes
 from layerfeed.storage.protocol import FileInfo, Store
 
@@ -14,17 +13,6 @@ MAX_JSON_BYTES = 200_000_000
 
 async def read_json(store: Store, file: FileInfo) -> dict[str, Any]:
     """The object in a JSON file."""
-    _, content = await _read_and_parse(store, file)
-    return content
-
-
-async def read_json_text(store: Store, file: FileInfo) -> str:
-    """The text of a file, once it is known to hold a JSON object."""
-    text, _ = await _read_and_parse(store, file)
-    return text
-
-
-async def _read_and_parse(store: Store, file: FileInfo) -> tuple[str, dict[str, Any]]:
     if file.size > MAX_JSON_BYTES:
         raise CheckpointError(
             f"{file.name} has {file.size} bytes, over the limit of 200 MB. Check that it is the "
@@ -33,12 +21,11 @@ async def _read_and_parse(store: Store, file: FileInfo) -> tuple[str, dict[str, 
     data = await read_bytes(store, file, 0, file.size)
     check_file_type(file.name, data)
     try:
-        text = decode_json(data)
-        content = json.loads(text)
+        content = json.loads(data)
         if not isinstance(content, dict):
             raise ValueError("it is not an object")
     except (ValueError, RecursionError) as error:
         raise CheckpointError(
             f"{file.name} is not valid JSON: {error}. Correct it or download it again."
         ) from None
-    return text, content
+    return content

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from layerfeed.checkpoint.file_types import check_file_type
-from layerfeed.checkpoint.json_files import MAX_JSON_BYTES, read_json_text
+from layerfeed.checkpoint.json_files import MAX_JSON_BYTES, read_json
 from layerfeed.common import text
 from layerfeed.common.errors import ChangedError, CheckpointError
 from layerfeed.storage.extents import read_bytes
@@ -150,9 +150,8 @@ class SideFiles:
         if file is None:
             return None
         if name.endswith(".json"):
-            content = await read_json_text(self._files, file)
-            # In JSON, the backslash form of a lone surrogate means the same.
-            return content.encode("utf-8", "backslashreplace")
+            # Written again, since the tokenizers library refuses a byte order mark or a key twice.
+            return json.dumps(await read_json(self._files, file)).encode()
         if file.size > MAX_JSON_BYTES:
             raise CheckpointError(f"{name} is over the limit of 200 MB. Remove it from the folder.")
         data = await read_bytes(self._files, file, 0, file.size)
@@ -162,7 +161,7 @@ class SideFiles:
         except CheckpointError as error:  # Often the tokenizer has no need of this file.
             self.rejections.append(str(error))
             return None
-        return _as_utf8(name, data) if name.endswith((".txt", ".jinja")) else data
+        return _as_utf8(data) if name.endswith((".txt", ".jinja")) else data
 
     def _write(self, name: str, data: bytes | bytearray) -> None:
         path = self.folder / name
@@ -181,11 +180,9 @@ def _modules_named_in(auto_map: dict[str, Any]) -> set[str]:
     return modules
 
 
-def _as_utf8(name: str, data: bytearray) -> bytes:
+def _as_utf8(data: bytearray) -> bytes:
     """The text as transformers needs it: in UTF-8, and without a byte order mark."""
     try:
         return text.encode(text.decode(data))
-    except UnicodeError as error:
-        raise CheckpointError(
-            f"{name} is not valid text: {error}. Save it as UTF-8, or download it again."
-        ) from None
+    except UnicodeError:  # Damaged UTF-16 must not stop a tokenizer that has no need of the file.
+        return text.encode(text.decode(data, errors="replace"))

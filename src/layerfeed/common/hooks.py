@@ -10,6 +10,7 @@ from typing import Any
 from layerfeed.common.errors import UnsupportedError
 
 log = logging.getLogger("layerfeed")
+_getter = functools.cache(attrgetter)  # Some hooks are looked up for every operation on a weight.
 
 
 @dataclass(frozen=True)
@@ -27,21 +28,21 @@ class Hook:
     def find(self, owner: object) -> Any:
         """The attribute of `owner`, or None. The caller must not go on without it in silence."""
         try:
-            return attrgetter(self.name)(owner)
+            return _getter(self.name)(owner)
         except AttributeError:
             return None
 
     def require(self, owner: object) -> Any:
         """The attribute of `owner`, for a feature that cannot be right without it."""
         try:
-            return attrgetter(self.name)(owner)
+            return _getter(self.name)(owner)
         except AttributeError:
             raise self.error() from None
 
     def find_or_warn(self, owner: object) -> Any:
         """The attribute of `owner`, for a feature that a model can run without."""
         try:
-            return attrgetter(self.name)(owner)
+            return _getter(self.name)(owner)
         except AttributeError:
             self.warn()
             return None

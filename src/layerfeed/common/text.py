@@ -1,4 +1,4 @@
-"""Turning bytes into text. No other file chooses an encoding.
+"""Turning bytes into text. No other file chooses an encoding: `json.loads` takes bytes itself.
 
 Text is UTF-8, unless a byte order mark says that it is UTF-16, as Windows tools write it. The
 mark is dropped, and line ends stay as they are. A byte that is not valid UTF-8 becomes a lone
@@ -33,11 +33,6 @@ def decode_lines(file: io.BufferedReader) -> Iterator[str]:
         for line in lines:
             if line != _MARK:  # That is all there is of an empty file.
                 yield line.removeprefix(_MARK)
-
-
-def decode_json(data: bytes | bytearray) -> str:
-    """The text that `json.loads` sees in these bytes. JSON needs no mark to be UTF-16 or UTF-32."""
-    return data.decode(json.detect_encoding(data), "surrogatepass")
 
 
 def read_standard_input() -> str:

@@ -93,7 +93,8 @@ def subclasses_off() -> AbstractContextManager[None]:
 
 def subclasses_on() -> AbstractContextManager[None]:
     """Undo `subclasses_off`, which a caller's own tensor subclass may have entered."""
-    if torch.overrides.has_torch_function((_Overriding(),)):
+    are_on = torch.overrides.has_torch_function((_Overriding(),))  # Or a mode is active.
+    if are_on and SUBCLASSES_ON.find(torch) is None:
         return contextlib.nullcontext()
     context: AbstractContextManager[None] = SUBCLASSES_ON.require(torch)()
     return context

@@ -37,9 +37,14 @@ def install_streamed(
 def _wait_before_block(provider: WeightProvider, first: Piece, *_: object) -> None:
     """Requests that wait at the start of a block hold fewer activations than those inside it."""
     scheduler = provider.pipeline.scheduler
-    if scheduler.is_shared and scheduler.in_pass():
-        with untracked():
-            provider.borrow(first)
+    if not (scheduler.is_shared and scheduler.in_pass()):
+        return
+    # Once its unit is converted there is nothing to wait for, and an edit may replace the piece.
+    residency = provider.pipeline.residency
+    if first.unit and residency.converts(first.unit) and first.unit in residency:
+        return
+    with untracked():
+        provider.borrow(first)
 
 
 def replace_placeholders(

@@ -11,6 +11,7 @@ from layerfeed.weights.converter import Converter
 from layerfeed.weights.kernels.upcast import IsFaster, Upcaster
 from layerfeed.weights.recipes.evaluation import Evaluator, evaluator_of_constants
 from layerfeed.weights.recipes.graph import Parts, Quantized, Recipe, allocations_of
+from layerfeed.weights.recipes.reading import read_now
 from layerfeed.weights.specs import Piece
 
 
@@ -57,7 +58,9 @@ class WeightProvider:
         if self._residency.converts(unit):
             self._lender.make_resident(unit, one_off)
             tensor = self._residency.tensor_of(piece)
-            assert tensor is not None
+            if tensor is None:  # Another request has changed the weight while this one waited.
+                (value,) = read_now(self.pipeline.reader, [piece.recipe])
+                return value.to(self.device)
             return tensor
         return self._evaluate(piece, unit, self._lender.lend(unit, one_off))
 

@@ -5,13 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from layerfeed.pipeline.reader import Reader, fetch
-from layerfeed.weights.recipes.evaluation import (
-    Evaluator,
-)
-from layerfeed.weights.recipes.graph import (
-    Recipe,
-    extents_of,
-)
+from layerfeed.weights.recipes.evaluation import Evaluator
+from layerfeed.weights.recipes.graph import Recipe, extents_of
 
 _CPU = torch.device("cpu")
 
