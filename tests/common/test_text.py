@@ -53,3 +53,12 @@ def test_utf16_that_is_cut_short_raises():
     with pytest.raises(UnicodeDecodeError):
         lines_of(data)
     assert text.decode(data, errors="replace") == "ab\ufffd"
+
+
+@pytest.mark.parametrize("damage", [b"\n", b"\xe9", b"\x80\xdc"])
+def test_any_damage_to_utf16_is_an_error(tmp_path, damage):
+    (path := tmp_path / "lines").write_bytes("a\n".encode("utf-16") + damage)
+    with pytest.raises(UnicodeDecodeError):
+        text.decode(path.read_bytes())
+    with path.open("rb") as file, pytest.raises(UnicodeDecodeError):
+        list(text.decode_lines(file))

@@ -50,6 +50,7 @@ class AutoModel:
                 less a margin.
             cache_dir: Where they are kept. The default is the user's cache folder.
             exact: Use only transformers' own kernels and shapes, for bit-identical logits.
+                A mixture matches one that is loaded with `experts_implementation="eager"`.
             revision: A branch, tag or commit on the Hub.
             subfolder: The folder inside the source that holds config.json.
             token: A Hub token.

@@ -31,7 +31,11 @@ def add_model(parser: ArgumentParser) -> None:
         help='disk for remote weights: a size or "auto" (default: 0)',
     )
     add("--cache-dir", metavar="DIR", help=CACHE_DIR_HELP)
-    add("--exact", action="store_true", help="logits bit-identical to a fully loaded model's")
+    add(
+        "--exact",
+        action="store_true",
+        help="logits bit-identical to a fully loaded model's (for a mixture, with eager experts)",
+    )
     add("--adapter", metavar="SOURCE", help="a PEFT LoRA adapter")
     add("--attn-implementation", metavar="NAME", help="as in transformers")
 

@@ -1,4 +1,4 @@
-"""Turning bytes into text. No other file chooses an encoding: `json.loads` takes bytes itself.
+"""Turning the bytes of users' text files into text. JSON goes to `json.loads` as bytes.
 
 Text is UTF-8, unless a byte order mark says that it is UTF-16, as Windows tools write it. The
 mark is dropped, and line ends stay as they are. A byte that is not valid UTF-8 becomes a lone
@@ -18,9 +18,10 @@ _MARK_SIZE = 3
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
-def decode(data: bytes | bytearray, errors: str = _ERRORS) -> str:
+def decode(data: bytes | bytearray, errors: str | None = None) -> str:
     """The text of a whole file. With `errors="replace"`, any bytes at all will do."""
-    return data.decode(_encoding_of(data), errors)
+    encoding = _encoding_of(data)
+    return data.decode(encoding, errors or _errors_for(encoding))
 
 
 def decode_lines(file: io.BufferedReader) -> Iterator[str]:
@@ -29,7 +30,7 @@ def decode_lines(file: io.BufferedReader) -> Iterator[str]:
     Any line may start with a mark, as it does where files were joined.
     """
     encoding = _encoding_of(file.peek(_MARK_SIZE)).removesuffix("-sig")
-    with io.TextIOWrapper(file, encoding, _ERRORS, newline="\n") as lines:
+    with io.TextIOWrapper(file, encoding, _errors_for(encoding), newline="\n") as lines:
         for line in lines:
             if line != _MARK:  # That is all there is of an empty file.
                 yield line.removeprefix(_MARK)
@@ -53,6 +54,11 @@ def has_invalid_bytes(text: str) -> bool:
 def without_mark(data: bytes) -> bytes:
     """UTF-8 that stays as bytes, less the mark that an editor may have put before it."""
     return data.removeprefix(codecs.BOM_UTF8)
+
+
+def _errors_for(encoding: str) -> str:
+    """Only UTF-8 can be put back as it was, and goes on in step after a bad byte."""
+    return _ERRORS if encoding.startswith("utf-8") else "strict"
 
 
 def _encoding_of(start: bytes | bytearray) -> str:

@@ -1,6 +1,6 @@
 """Every use of the private or undocumented parts of transformers and PEFT.
 
-Each has a contract test. All are looked up when they are used, and if one is gone, the feature
+Each has a contract test. A `Hook` is looked up when it is used, and if it is gone, the feature
 that needs it says so.
 """
 

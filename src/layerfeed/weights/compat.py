@@ -1,6 +1,6 @@
 """Every use of torch's private or undocumented parts. Each has a contract test.
 
-All are looked up when they are used. If one is gone, the feature that needs it says so.
+A `Hook` is looked up when it is used. If it is gone, the feature that needs it says so.
 """
 
 import contextlib

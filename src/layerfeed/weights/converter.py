@@ -34,7 +34,7 @@ class Converter:
             )
 
     def evaluator(self, loaded: Loaded, scratch: torch.Tensor | None = None) -> Evaluator:
-        """Its results may lie in `loaded` or in `scratch`, and last no longer than they do."""
+        """Make an evaluator over a unit's bytes. Its results may lie in those, or in `scratch`."""
         return self._evaluator(loaded.bytes_of, self.device, scratch)
 
     def convert(self, unit: Unit, loaded: Loaded) -> dict[object, torch.Tensor]:

@@ -12,7 +12,7 @@ _MEMORY = 0.95
 
 
 class Chain:
-    """For models that cannot check a tree. It learns how likely each guess is to be accepted."""
+    """Sets the length of each chain, from how often guesses have been accepted so far."""
 
     def __init__(self, timer: PassTimer, backoff: DraftBackoff) -> None:
         self._timer = timer

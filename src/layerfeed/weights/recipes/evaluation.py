@@ -150,7 +150,7 @@ class Evaluator:
 
 
 class HostEvaluator(Evaluator):
-    """For a device that lacks a stored dtype. The CPU evaluates the recipes that have it."""
+    """Evaluates on the CPU those recipes whose stored dtype the device lacks."""
 
     def __call__(self, recipe: Recipe) -> torch.Tensor:
         if not _lacks_a_dtype(self._device, recipe):
@@ -173,7 +173,7 @@ def evaluator_for(recipes: Iterable[Recipe], device: torch.device) -> type[Evalu
 
 
 def evaluator_of_constants(device: torch.device) -> Evaluator:
-    """For recipes that read nothing from the checkpoint."""
+    """Make an evaluator for recipes that read nothing from the checkpoint."""
 
     def no_bytes(extent: Extent) -> torch.Tensor:
         raise AssertionError(f"a recipe outside every unit reads {extent}")
