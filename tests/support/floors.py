@@ -7,9 +7,9 @@ from packaging.version import Version
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 ARCHITECTURES = list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-# Each holds from its release of transformers until the next one here.
+# Each is two below the count on its release of transformers, and holds until the next one here.
 FLOORS = {
-    "5.17": {"run": 1, "run in bfloat16": 1, "take a draft": 1},
+    "5.17": {"run": 148, "run in bfloat16": 147, "take a draft": 101},
     "5.27": {"run": 168, "run in bfloat16": 168, "take a draft": 119},
 }
 
