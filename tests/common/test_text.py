@@ -46,19 +46,11 @@ def test_the_lines_of_joined_files_have_no_marks(encoding):
     assert lines_of("a\n".encode(encoding) + "b\n".encode(encoding)) == ["a\n", "b\n"]
 
 
-def test_utf16_that_is_cut_short_raises():
-    data = "abc".encode("utf-16")[:-1]
+@pytest.mark.parametrize("damage", [b"c", b"\xe9", b"\x80\xdc"])
+def test_damaged_utf16_raises(damage):
+    data = "ab".encode("utf-16") + damage
     with pytest.raises(UnicodeDecodeError):
         text.decode(data)
     with pytest.raises(UnicodeDecodeError):
         lines_of(data)
     assert text.decode(data, errors="replace") == "ab\ufffd"
-
-
-@pytest.mark.parametrize("damage", [b"\n", b"\xe9", b"\x80\xdc"])
-def test_any_damage_to_utf16_is_an_error(tmp_path, damage):
-    (path := tmp_path / "lines").write_bytes("a\n".encode("utf-16") + damage)
-    with pytest.raises(UnicodeDecodeError):
-        text.decode(path.read_bytes())
-    with path.open("rb") as file, pytest.raises(UnicodeDecodeError):
-        list(text.decode_lines(file))
