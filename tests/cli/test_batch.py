@@ -349,7 +349,7 @@ def test_after_sigterm_and_kill_the_same_command_completes_the_job(
         arguments = [sys.executable, "-m", "layerfeed", *command, "--host-memory", "min"]
         with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as worker:
             while len(saved()) < len(before) + 8 and worker.poll() is None:
-                time.sleep(0.02)
+                time.sleep(0.1)
             worker.send_signal(number)
             errors = worker.communicate()[1]
         assert worker.returncode == status, errors

@@ -10,7 +10,7 @@ import pytest
 
 from layerfeed import LayerfeedError
 from tests.support.checkpoints import assert_right, weight_files, write_llama
-from tests.support.file_server import Response
+from tests.support.file_server import Response, file_response
 from tests.support.hub_server import COMMIT, HubServer
 
 
@@ -88,6 +88,9 @@ def test_a_partial_download_by_the_hubs_own_library_is_used(stream, hub, hub_cac
             return Response(200, body=json.dumps(files).encode())
         if "/revision/" in request.path:
             response.body = json.dumps({"id": "org/model", **json.loads(response.body)}).encode()
+        if response.status == 302:  # Some releases take a CDN on the same host for the Hub itself.
+            response = file_response(cached, request.range)
+            response.headers["X-Repo-Commit"] = COMMIT
         response.headers["X-Linked-Etag"] = hashlib.sha256(request.path.encode()).hexdigest()
         return response
 
