@@ -9,6 +9,8 @@ import pytest
 from tests import simulated_cuda
 from tests.simulated_cuda import build
 
+gc.set_threshold(50_000)  # Collections would otherwise take a good part of the time.
+
 # Before any library reads them: no test may reach a real cloud account or a metadata address.
 for name in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[name]
@@ -63,6 +65,8 @@ def pytest_configure(config):
         if reason and os.environ.get("LAYERFEED_REQUIRE_GPU_TESTS"):
             raise pytest.UsageError(reason)
     config.stash[NO_GPU] = reason
+    if config.getoption("numprocesses", None):
+        return  # xdist's controller runs no test, and its workers would wait for these imports.
     # Only now, because the simulator must be loaded before torch.
     config.pluginmanager.import_plugin("tests.support.fixtures")
 

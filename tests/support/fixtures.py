@@ -1,7 +1,6 @@
 """The fixtures that all tests share."""
 
 import dataclasses
-import gc
 import shutil
 import tempfile
 from pathlib import Path
@@ -20,7 +19,6 @@ from tests.support.s3_server import S3Server
 SHARED_MEMORY = Path("/dev/shm")
 
 torch.set_num_threads(1)
-gc.set_threshold(50_000)  # Collections would otherwise take a good part of the time.
 transformers.logging.disable_progress_bar()
 
 
