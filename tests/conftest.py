@@ -65,7 +65,8 @@ def pytest_configure(config):
         if reason and os.environ.get("LAYERFEED_REQUIRE_GPU_TESTS"):
             raise pytest.UsageError(reason)
     config.stash[NO_GPU] = reason
-    if config.getoption("numprocesses", None):
+    only_lists = config.option.collectonly or config.option.showfixtures
+    if config.getoption("numprocesses", None) and not only_lists:
         return  # xdist's controller runs no test, and its workers would wait for these imports.
     # Only now, because the simulator must be loaded before torch.
     config.pluginmanager.import_plugin("tests.support.fixtures")

@@ -16,12 +16,15 @@ from tests.support.file_server import FileServer
 from tests.support.hub_server import HubServer
 
 
-class OnFolder(StoreConformance):
-    @pytest.fixture(autouse=True)
-    def _folder(self, tmp_path):
-        self.folder = tmp_path / "store"
-        self.folder.mkdir()
+@pytest.fixture
+def _folder(request, tmp_path):
+    """Not a method, because `pytest --fixtures` can fail on one that several classes inherit."""
+    request.instance.folder = tmp_path / "store"
+    request.instance.folder.mkdir()
 
+
+@pytest.mark.usefixtures("_folder")
+class OnFolder(StoreConformance):
     def put(self, name, data):
         (self.folder / name).parent.mkdir(exist_ok=True)
         (self.folder / name).write_bytes(data)
