@@ -75,7 +75,17 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("key_heads", [2, 4], ids=["grouped heads", "separate heads"])
+SQUARE_IN_TORCH = pytest.mark.xfail(
+    torch.__version__ < "2.7",
+    reason="With grouped heads, the CPU attention of torch 2.6 makes a square of its own",
+)
+
+
+@pytest.mark.parametrize(
+    "key_heads",
+    [pytest.param(2, marks=SQUARE_IN_TORCH), 4],
+    ids=["grouped heads", "separate heads"],
+)
 def test_prompt_beyond_max_position_embeddings_makes_no_square_mask(stream, tmp_path, key_heads):
     rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}
     fields = {"num_hidden_layers": 2, "max_position_embeddings": 4096}
