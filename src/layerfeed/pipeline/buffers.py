@@ -15,14 +15,14 @@ class WorkBuffers:
     """Three buffers of bytes, each taken once and counted in the budget.
 
     `scratch` holds what is cast or dequantized from the unit in hand. `companion` holds the small
-    tensors of a block whose large ones pass one by one. `tile` holds the float32 copy of a few rows
-    that a CPU multiplies.
+    tensors of a block whose large ones pass one by one. `tile` holds the few rows of a quantized or
+    16-bit matrix that are expanded for a product.
     """
 
     def __init__(self, allocation: Allocation, device: Device | None) -> None:
         self.scratch = _empty(allocation.scratch, device)
         self.companion = _empty(allocation.companion, device)
-        self.tile = _empty(allocation.tile, None)
+        self.tile = _empty(allocation.tile, device)
         self._held: deque[torch.Tensor] = deque(maxlen=_MOST_HELD)
 
     def hold(self, tensor: torch.Tensor) -> None:

@@ -24,7 +24,6 @@ class Converter:
         self.device = device
         self._pieces_of_unit = pieces_of_unit
         recipes = [piece.recipe for pieces in pieces_of_unit.values() for piece in pieces]
-        self.dtypes = {recipe.meta.dtype for recipe in recipes}
         self._evaluator = evaluator_for(recipes, device)
         if self._evaluator is HostEvaluator:
             log.warning(

@@ -6,8 +6,9 @@ from typing import Any
 from layerfeed.pipeline.units import Unit, Use
 from layerfeed.weights.experts import ExpertLayer
 from layerfeed.weights.module_tree import ModuleTree, Node
+from layerfeed.weights.recipes.blocks import blocks_of
 from layerfeed.weights.recipes.evaluation import scratch_needed
-from layerfeed.weights.recipes.graph import allocations_of, extents_of, is_quantized
+from layerfeed.weights.recipes.graph import Recipe, extents_of, is_quantized
 from layerfeed.weights.recipes.rows import row_granule, rows_of
 from layerfeed.weights.specs import Piece, WeightSpec
 
@@ -109,7 +110,7 @@ class Partition:
         for rows in self._row_ranges(weight):
             recipe = rows_of(weight.recipe, rows.start, rows.stop)
             assert recipe, f"the rows of {weight.name} are not all alike"
-            piece = Piece(recipe, rows=rows)
+            piece = _piece_of(weight, recipe, rows)
             self.pieces[weight].append(piece)
             name = f"{weight.name}[{rows.start}:{rows.stop}]"
             self._add_unit(name, [piece], use, is_embedding=weight.is_embedding)
@@ -128,7 +129,7 @@ class Partition:
     def _add_experts(self, layer: ExpertLayer) -> None:
         for weight, recipes in layer.recipes.items():
             self.pieces[weight] = [
-                Piece(recipe, rows=range(number, number + 1))
+                Piece(recipe, rows=range(number, number + 1), blocks=blocks_of(recipe))
                 for number, recipe in enumerate(recipes)
             ]
         for number in range(layer.count):
@@ -148,13 +149,13 @@ class Partition:
         if not weights:
             return
         for weight in weights:
-            self.pieces[weight] = [Piece(weight.recipe)]
+            self.pieces[weight] = [_piece_of(weight, weight.recipe)]
         pieces = [self.pieces[weight][0] for weight in weights]
         self._add_unit(name, pieces, use or self._use_of(weights[0]), **traits)
 
     def _add_unit(self, name: str, pieces: list[Piece], use: Use, **traits: Any) -> None:
         recipes = [piece.recipe for piece in pieces]
-        scratch = sum(scratch_needed(size) for recipe in recipes for size in allocations_of(recipe))
+        scratch = sum(scratch_needed(size) for piece in pieces for size in piece.allocations)
         converted_size = 0
         if scratch and not any(map(is_quantized, recipes)):
             converted_size = sum(recipe.meta.nbytes for recipe in recipes)
@@ -171,3 +172,7 @@ class Partition:
             piece.unit = unit
         self.units.append(unit)
         self.pieces_of_unit[unit] = pieces
+
+
+def _piece_of(weight: WeightSpec, recipe: Recipe, rows: range | None = None) -> Piece:
+    return Piece(recipe, rows=rows, blocks=blocks_of(recipe) if weight.stays_packed else None)

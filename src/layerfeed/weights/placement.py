@@ -7,7 +7,8 @@ from layerfeed.common.errors import OptionError
 from layerfeed.common.sizes import format_size
 from layerfeed.pipeline import budget as budgets
 from layerfeed.pipeline.budget import Allocation, Budget
-from layerfeed.weights.kernels.upcast import HALF, LARGEST_TILE
+from layerfeed.weights.kernels.matrix import HALF
+from layerfeed.weights.kernels.table import largest_tile
 from layerfeed.weights.module_tree import ModuleTree
 from layerfeed.weights.partition import Partition
 
@@ -15,6 +16,7 @@ from layerfeed.weights.partition import Partition
 _SLICES_OF_LARGEST = 8
 _SMALLEST_CAP = 16 << 10
 _LARGEST_LEAST_CAP = 8 << 20
+_TILES_IN_A_DEVICE = 16
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,17 @@ def fit(tree: ModuleTree, limits: Limits) -> tuple[Partition, Allocation]:
         device = _bytes_allowed("device_memory", limits.device, least, exact=limits.exact)
     if Budget(host, device) == floor.total:
         return finest, floor
-    partition, allocation = _spend(tree, finest, Budget(host - floor.tile, device), limits)
-    return partition, replace(allocation, tile=floor.tile)
+    if device is None:
+        tile = floor.tile
+        budget = Budget(host - tile)
+    else:
+        # Each tile costs a device several launches, so it gets large ones if there is room.
+        spare = device - (floor.total.device or 0)
+        room = min(device // _TILES_IN_A_DEVICE, floor.tile + spare)
+        tile = max(floor.tile, min(room, _useful_tile(finest, limits)))
+        budget = Budget(host, device - tile)
+    partition, allocation = _spend(tree, finest, budget, limits)
+    return partition, replace(allocation, tile=tile)
 
 
 def _least_cap(tree: ModuleTree, limits: Limits) -> int:
@@ -93,10 +104,19 @@ def _finest(tree: ModuleTree, limits: Limits) -> tuple[Partition, Allocation]:
     cap = _least_cap(tree, limits)
     partition = Partition(tree, cap, whole_matrices=limits.exact)
     allocation = budgets.least(partition.units, on_device=limits.device is not None)
-    is_half = any(weight.recipe.meta.dtype in HALF for weight in tree.weights)
-    may_upcast = is_half and limits.device is None and not limits.exact
-    tile = min(cap, LARGEST_TILE) if may_upcast else 0
-    return partition, replace(allocation, tile=tile)
+    return partition, replace(allocation, tile=min(cap, _useful_tile(partition, limits)))
+
+
+def _useful_tile(partition: Partition, limits: Limits) -> int:
+    """The largest tile for which the kernels of this model have a use."""
+    on_device = limits.device is not None
+    packed = [weight for weight, pieces in partition.pieces.items() if pieces[0].blocks]
+    if on_device:
+        metas = [weight.recipe.meta for weight in packed]
+        sizes = [meta.shape[-2:].numel() * meta.itemsize for meta in metas]
+        return min(max(sizes, default=0), largest_tile(on_device=True))
+    is_half = any(weight.recipe.meta.dtype in HALF for weight in partition.pieces)
+    return largest_tile(on_device=False) if packed or (is_half and not limits.exact) else 0
 
 
 def _spend(
@@ -105,7 +125,7 @@ def _spend(
     """Keep the whole model if it fits, and else take the largest units that work."""
     least_cap = _least_cap(tree, limits)
     model_size = sum(weight.stored_size for weight in tree.weights)
-    # Quantized weights take room to dequantize, so they are cut up even if they fit.
+    # Kernels take quantized experts only one by one, and other weights may take room to expand.
     is_plain = not any(weight.is_quantized for weight in tree.weights)
     may_fit = (budget.device or budget.host) >= model_size // 2  # A cast may halve the size.
     if is_plain and may_fit:

@@ -8,7 +8,9 @@ import torch
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.units import Loaded, Unit
 from layerfeed.weights.converter import Converter
-from layerfeed.weights.kernels.upcast import IsFaster, Upcaster
+from layerfeed.weights.kernels.matrix import StoredMatrix
+from layerfeed.weights.kernels.multiplier import Multiplier, Placed
+from layerfeed.weights.kernels.upcast import IsFaster
 from layerfeed.weights.recipes.evaluation import Evaluator, evaluator_of_constants
 from layerfeed.weights.recipes.graph import Parts, Quantized, Recipe, allocations_of
 from layerfeed.weights.recipes.reading import read_now
@@ -21,6 +23,7 @@ class _InScratch(NamedTuple):
     loaded: Loaded
     evaluate: Evaluator
     tensors: dict[Recipe, torch.Tensor]
+    blocks: dict[Piece, list[Placed]]
 
 
 class WeightProvider:
@@ -37,12 +40,12 @@ class WeightProvider:
         self.device = converter.device
         self.exact = exact
         self.has_warned_of_whole = False
-        tile = pipeline.buffers.tile
-        self.upcaster = Upcaster(tile, converter.dtypes, upcast_is_faster) if len(tile) else None
+        self.multiplier = Multiplier(self.device, pipeline.buffers.tile, upcast_is_faster)
         self._converter = converter
         self._residency = pipeline.residency
         self._lender = pipeline.lender
         self._in_scratch: _InScratch | None = None
+        self._resident_blocks: dict[Piece, list[Placed]] = {}
 
     def borrow(self, piece: Piece, one_off: Sequence[Unit] | None = None) -> torch.Tensor:
         """The piece's tensor, which may be overwritten once another piece is borrowed.
@@ -71,6 +74,25 @@ class WeightProvider:
         loaded = self._lender.lend(piece.unit)
         return self._converter.evaluator(loaded).parts_of(piece.recipe)
 
+    def borrow_blocks(self, piece: Piece) -> list[Placed]:
+        """The stored matrices of a piece that has `blocks`. They last as long as `borrow`'s."""
+        unit = piece.unit
+        assert unit
+        placed = self._resident_blocks.get(piece)
+        if placed is not None:
+            self._lender.move_on_to(unit)
+            return placed
+        blocks = piece.blocks or []  # Another request may change the weight while this one waits.
+        made = self._made_from(self._lender.lend(unit))
+        if piece not in made.blocks:
+            made.blocks[piece] = [
+                Placed(StoredMatrix.quantized(recipe, made.evaluate.parts_of(recipe)), *place)
+                for recipe, *place in blocks
+            ]
+        if unit in self._residency and not piece.allocations:
+            self._resident_blocks[piece] = made.blocks[piece]
+        return made.blocks[piece]
+
     def is_resident(self, piece: Piece) -> bool:
         """Whether its tensor is in memory for good, so that borrowing it disturbs no other."""
         return self._residency.tensor_of(piece) is not None
@@ -84,21 +106,29 @@ class WeightProvider:
 
     def close(self) -> None:
         self.pipeline.close()
-        self._in_scratch = self.upcaster = None
+        self._in_scratch = None
+        self._resident_blocks.clear()
+        self.multiplier.close()
 
     def _evaluate(self, piece: Piece, unit: Unit, loaded: Loaded) -> torch.Tensor:
         recipe = piece.recipe
         if self._residency.keeps(unit) and not allocations_of(recipe):  # A view of resident bytes.
             return self._keep(piece, self._converter.evaluator(loaded)(recipe))
-        if unit.is_companion:  # The scratch memory may be in use by the unit that it accompanies.
+        # The scratch memory may be in use by the unit that a companion accompanies. And it has no
+        # room for a packed piece, which is expanded only for an operation other than a product.
+        if unit.is_companion or recipe.meta.nbytes > unit.scratch or piece.blocks:
             return self._converter.evaluator(loaded)(recipe)
-        made = self._in_scratch
-        if made is None or made.loaded is not loaded:
-            evaluate = self._converter.evaluator(loaded, self.pipeline.buffers.scratch)
-            made = self._in_scratch = _InScratch(loaded, evaluate, {})
+        made = self._made_from(loaded)
         if recipe not in made.tensors:
             made.tensors[recipe] = made.evaluate(recipe)
         return made.tensors[recipe]
+
+    def _made_from(self, loaded: Loaded) -> _InScratch:
+        made = self._in_scratch
+        if made is None or made.loaded is not loaded:
+            evaluate = self._converter.evaluator(loaded, self.pipeline.buffers.scratch)
+            made = self._in_scratch = _InScratch(loaded, evaluate, {}, {})
+        return made
 
     def _keep(self, piece: Piece, tensor: torch.Tensor) -> torch.Tensor:
         self._residency.keep_tensor(piece, tensor)

@@ -8,6 +8,7 @@ import torch
 
 from layerfeed.pipeline.units import Unit
 from layerfeed.weights import compat
+from layerfeed.weights.recipes.blocks import Block, blocks_of
 from layerfeed.weights.recipes.graph import (
     Op,
     Quantized,
@@ -47,9 +48,16 @@ class WeightSpec:
         return is_quantized(self.recipe)
 
     @cached_property
+    def stays_packed(self) -> bool:
+        """Whether it is quantized, and is only multiplied by, so that it is never expanded."""
+        is_linear = all(isinstance(module, self.linear_layers) for module, _ in self.holders)
+        return is_linear and blocks_of(self.recipe) is not None
+
+    @cached_property
     def size(self) -> int:
         """The bytes that count against the cap on a unit."""
-        return sum(allocations_of(self.recipe)) if self.is_quantized else self.stored_size
+        is_expanded = self.is_quantized and not self.stays_packed
+        return sum(allocations_of(self.recipe)) if is_expanded else self.stored_size
 
     @cached_property
     def has_rows(self) -> bool:
@@ -76,11 +84,23 @@ class WeightSpec:
 
 @dataclass(eq=False)
 class Piece:
-    """A whole weight, or some of its `rows`. One that is made of constants has no `unit`."""
+    """A whole weight, or some of its `rows`. One that is made of constants has no `unit`.
+
+    If it has `blocks`, products use those, and no room is kept to expand it.
+    """
 
     recipe: Recipe
     unit: Unit | None = None
     rows: range | None = None
+    blocks: list[Block] | None = None
+
+    @property
+    def allocations(self) -> list[int]:
+        """The size of each new tensor that it takes to use it."""
+        if self.blocks is None:
+            return allocations_of(self.recipe)
+        parts = [part for block in self.blocks for part in block.recipe.parts.values()]
+        return [size for part in parts for size in allocations_of(part)]
 
     @property
     def row_slice(self) -> slice:

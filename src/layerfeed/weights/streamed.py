@@ -167,7 +167,8 @@ def _with_resident_values(args: tuple[Any, ...]) -> list[Any] | None:
         value = provider.move_on_to(pieces[0])
         if value is None:
             return None
-        if provider.upcaster and position and provider.upcaster.pays(args[position - 1], value):
+        is_matrix = position and value.ndim == 2 and not provider.exact
+        if is_matrix and provider.multiplier.takes_half(args[position - 1], value, transposed=True):
             return None
         real[position] = weight.as_parameter(value)
     return real

@@ -1,47 +1,132 @@
-"""Choosing a kernel for a product with a streamed weight: quantized, sliced, or upcast in tiles."""
+"""Recognising a product with a streamed weight, and giving it to our kernels where they serve."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from layerfeed.weights.kernels import sliced
+from layerfeed.weights.kernels.matrix import StoredMatrix
+from layerfeed.weights.kernels.multiplier import Placed
+from layerfeed.weights.recipes.blocks import transposes
 from layerfeed.weights.recipes.graph import Quantized, QuantizedLinear
 from layerfeed.weights.recipes.symbolic import Symbolic
+from layerfeed.weights.specs import Piece
 from layerfeed.weights.view import WeightView
 
 
 def multiply(weight: WeightView, op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """Run a matrix product by one of our kernels. None if torch is to get the whole weight."""
-    recipe, provider = weight.state.recipe, weight.state.provider
+    state = weight.state
     is_linear = op is functional.linear and not weight.views and args[1] is weight
-    if is_linear and isinstance(recipe, Quantized) and recipe.codec.linear:
+    is_quantized_layer = is_linear and isinstance(state.recipe, Quantized)
+    if not state.provider.exact and weight.meta.ndim == 2:
+        product = _on_packed(weight, op, args, kwargs, rounds_inputs=is_quantized_layer)
+        if product is not None:
+            return product
+    if is_linear and isinstance(state.recipe, Quantized) and state.recipe.codec.linear:
         bias = args[2] if len(args) > 2 else kwargs.get("bias")
-        return _quantized_linear(weight, recipe.codec.linear, _real(args[0]), _real(bias))
+        return _by_its_library(weight, state.recipe.codec.linear, _real(args[0]), _real(bias))
+    if state.provider.exact or weight.meta.ndim != 2:
+        return None
+    return _on_values(weight, op, args, kwargs)
 
-    if provider.exact or weight.meta.ndim != 2:
+
+def _on_packed(
+    weight: WeightView, op: Any, args: Any, kwargs: dict[str, Any], *, rounds_inputs: bool
+) -> Tensor | None:
+    """A product with a quantized weight that is never expanded as a whole."""
+    state = weight.state
+    pieces: Sequence[Piece] = state.pieces
+    views = weight.views
+    if state.is_routed:
+        location = weight.locate()
+        if location is None:
+            return None
+        pieces, views = [location.piece], views[1:]
+    if not all(piece.blocks for piece in pieces):
         return None
+    transposed = transposes(views, 2)
+    if transposed is None:
+        return None
+    product = sliced.find_product(op, args, kwargs, weight, transposed=transposed)
+    if product is None:
+        return None
+    product = product._replace(other=_real(product.other))
+
+    def blocks() -> Iterator[Placed]:
+        for piece in pieces:
+            first_row = piece.row_slice.start if len(pieces) > 1 else 0
+            for block in state.provider.borrow_blocks(piece):
+                yield block._replace(row=first_row + block.row) if first_row else block
+
+    matrix = weight.meta.T if transposed else weight.meta
+    return _by_kernels(weight, product, matrix, blocks(), rounds_inputs=rounds_inputs)
+
+
+def _on_values(weight: WeightView, op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """A product with a weight that is sliced, or has 16 bits."""
     is_whole = weight.locate() is not None
-    upcaster = provider.upcaster
-    if is_whole and not upcaster:
-        return None
     transposed = _is_transposed(weight, is_whole=is_whole)
     if transposed is None:
         return None
     product = sliced.find_product(op, args, kwargs, weight, transposed=transposed)
     if product is None or isinstance(product.other, Symbolic):
         return None
-
-    x = product.other
     matrix = weight.meta.T if transposed else weight.meta
-    if upcaster and upcaster.pays(x, matrix):
-        bias = None if product.bias is None else _real(product.bias).float()
-        slices = _one_slice(weight, transposed=transposed) if is_whole else _slices(weight)
-        return product.multiply(x.float(), upcaster.tiles(slices), len(matrix), bias, x.dtype)
+    slices = _one_slice(weight, transposed=transposed) if is_whole else _slices(weight)
+    multiplier = weight.state.provider.multiplier
+    if multiplier.takes_half(product.x, matrix, transposed=product.transposed):
+        blocks = (_as_stored(value, some.start) for some, value in slices)
+        result = _by_kernels(weight, product, matrix, blocks)
+        if result is not None:
+            return result
     if is_whole:
         return None
-    return product.multiply(x, _slices(weight), len(matrix), _real(product.bias), None)
+    return product.multiply(product.other, slices, len(matrix), _real(product.bias), None)
+
+
+def _by_kernels(
+    weight: WeightView,
+    product: sliced.Product,
+    matrix: Tensor,
+    blocks: Iterator[Placed],
+    *,
+    rounds_inputs: bool = False,
+) -> Tensor | None:
+    """None for operands that do not go together, so that torch raises its own error."""
+    x, bias = product.x, _real(product.bias)
+    outputs, inputs = matrix.shape if product.transposed else matrix.shape[::-1]
+    provider = weight.state.provider
+    device_type = provider.device.type
+    if not (isinstance(x, Tensor) and x.ndim and x.numel() and x.shape[-1] == inputs):
+        return None
+    if any(each is not None and each.device != provider.device for each in (x, bias)):
+        return None
+    dtype = None
+    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        dtype = torch.get_autocast_dtype(device_type)
+        x = x.to(dtype)
+    elif x.dtype != matrix.dtype or (bias is not None and bias.dtype != matrix.dtype):
+        return None
+    result = provider.multiplier.multiply(
+        x,
+        blocks,
+        outputs,
+        bias,
+        transposed=product.transposed,
+        rounds_inputs=rounds_inputs,
+        dtype=product.out_dtype or dtype,
+    )
+    return result.mT.contiguous() if product.is_on_left and result.ndim > 1 else result
+
+
+def _as_stored(value: Tensor, row: int) -> Placed:
+    if value.T.is_contiguous():
+        return Placed(StoredMatrix.half(value.T), True, row)
+    return Placed(StoredMatrix.half(value.contiguous()), False, row)
 
 
 def _real(operand: Any) -> Any:
@@ -61,7 +146,7 @@ def _is_transposed(weight: WeightView, *, is_whole: bool) -> bool | None:
     return None
 
 
-def _quantized_linear(
+def _by_its_library(
     weight: WeightView, linear: QuantizedLinear, x: Tensor, bias: Tensor | None
 ) -> Tensor:
     """Give the format's own kernel the stored parts, a piece at a time."""

@@ -17,11 +17,21 @@ _ADDMMS = (torch.addmm, Tensor.addmm)
 
 
 class Product(NamedTuple):
-    """A product of W and `other`. Call `multiply(other, slices, rows of W, bias, dtype)`."""
+    """A product of W and `other`. Call `multiply(other, slices, rows of W, bias, dtype)`.
+
+    It is `x @ W.T` if `transposed`, and else `x @ W`. If W `is_on_left`, the result is transposed.
+    """
 
     multiply: Callable[[Tensor, Slices, int, Bias, Dtype], Tensor]
+    transposed: bool
     other: Tensor
     bias: Tensor | None = None
+    out_dtype: Dtype = None
+    is_on_left: bool = False
+
+    @property
+    def x(self) -> Tensor:
+        return self.other.mT if self.is_on_left and self.other.ndim > 1 else self.other
 
 
 def find_product(
@@ -31,20 +41,22 @@ def find_product(
     position = next((number for number, arg in enumerate(args) if arg is matrix), None)
     if op is functional.linear and position == 1:
         bias = args[2] if len(args) > 2 else kwargs.get("bias")
-        return Product(_times_w if transposed else _times_w_transposed, args[0], bias)
-    on_right = _times_w_transposed if transposed else _times_w
+        multiply = times_w if transposed else _times_w_transposed
+        return Product(multiply, not transposed, args[0], bias)
+    on_right = _times_w_transposed if transposed else times_w
     if op in _ADDMMS and position == 2 and len(args) == 3 and not kwargs and args[0].ndim == 1:
-        return Product(on_right, args[1], args[0])
+        return Product(on_right, transposed, args[1], args[0])
     if len(args) != 2:
         return None
     is_mm = op in _MMS and all(arg.ndim == 2 for arg in args)
     if is_mm and kwargs.keys() == {"out_dtype"} and position == 1 and transposed:
-        return Product(partial(_mm_with_w_transposed, kwargs["out_dtype"]), args[0])
+        dtype = kwargs["out_dtype"]
+        return Product(partial(_mm_with_w_transposed, dtype), True, args[0], out_dtype=dtype)
     if (is_mm or op in _MATMULS) and not kwargs:
         if position == 1:
-            return Product(on_right, args[0])
+            return Product(on_right, transposed, args[0])
         if not transposed:
-            return Product(_w_times, args[1])
+            return Product(_w_times, True, args[1], is_on_left=True)
     return None
 
 
@@ -69,7 +81,7 @@ def _w_times(x: Tensor, slices: Slices, rows: int, _: Bias, dtype: Dtype) -> Ten
     return join(((some, value @ x) for some, value in slices), rows, dtype, dim=-min(2, x.ndim))
 
 
-def _times_w(x: Tensor, slices: Slices, rows: int, bias: Bias, dtype: Dtype) -> Tensor:
+def times_w(x: Tensor, slices: Slices, rows: int, bias: Bias, dtype: Dtype) -> Tensor:
     """x @ W. Each slice adds to all of the result, so the sum is kept in float32 or better."""
     if x.shape[-1] != rows:
         raise RuntimeError(f"a tensor of shape {tuple(x.shape)} cannot multiply {rows} rows")

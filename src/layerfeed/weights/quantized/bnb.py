@@ -12,6 +12,7 @@ import torch
 
 from layerfeed.common.extras import import_extra
 from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, ceil_div
+from layerfeed.weights.recipes.encoding import Encoding
 from layerfeed.weights.recipes.graph import Codec, Parts, Step, aten, view_of
 
 _BLOCK_SIZES = [32 << shift for shift in range(8)]
@@ -65,14 +66,24 @@ def _read_4bit(builder: QuantizedBuilder, bnb: Any) -> None:
             "quant_map": builder.take(f"{name}.quant_map", [16]),
         }
         shares = {"weight": Fraction(row, 2), "absmax": Fraction(row, block)}
+        encoding = Encoding("table", "flat", "float32", 1, block)
+        roles = {"codes": "weight", "scales": "absmax", "table": "quant_map"}
         if "nested_blocksize" in state:
+            encoding = encoding._replace(scales="nested", nested_width=state["nested_blocksize"])
+            roles |= {"nested_scales": "nested_absmax", "nested_table": "nested_quant_map"}
             block *= state["nested_blocksize"]
             parts["nested_absmax"] = builder.take(f"{name}.nested_absmax", [ceil_div(count, block)])
             parts["nested_quant_map"] = builder.take(f"{name}.nested_quant_map", [256])
             shares["nested_absmax"] = Fraction(row, block)
         kernels = _FourBit(bnb, state, compute_dtype)
         # On a CPU its product dequantizes the whole matrix, often to float32, outside the budget.
-        codec = Codec(kernels.dequantize, kernels.linear if builder.exact else None)
+        codec = Codec(
+            kernels.dequantize,
+            kernels.linear if builder.exact else None,
+            encoding=encoding,
+            roles=roles,
+            nested_offset=float(state.get("nested_offset", 0)),
+        )
         builder.put(name, builder.matrix(codec, shape, parts, shares))
 
 

@@ -1,17 +1,19 @@
 """What the readers of the formats share: the checkpoint's tensors, and checks on them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
 import torch
 
 from layerfeed.common.errors import CheckpointError, UnsupportedError
+from layerfeed.weights.recipes.encoding import describes
 from layerfeed.weights.recipes.graph import Codec, Quantized, Recipe, Step, aten, view_of
 from layerfeed.weights.recipes.rows import op_on
 
 ONE = Fraction(1)
+_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @dataclass
@@ -63,7 +65,13 @@ class QuantizedBuilder:
         shares: Mapping[str, Fraction],
     ) -> Quantized:
         meta = torch.empty(shape, dtype=self.dtype, device="meta")
-        return Quantized(codec, dict(parts), shares, meta)
+        if codec.encoding:
+            operands = codec.operands({name: part.meta for name, part in parts.items()})
+            if len(shape) != 2 or not describes(codec.encoding, (shape[0], shape[1]), operands):
+                codec = replace(codec, encoding=None)
+        has_own_product = codec.linear is not None and codec.round_inputs is None
+        stays_packed = not (self.exact or has_own_product) and self.dtype in _KERNEL_DTYPES
+        return Quantized(codec, dict(parts), shares, meta, stays_packed)
 
     def put(self, name: str, recipe: Recipe) -> None:
         self.recipes[name] = recipe

@@ -9,16 +9,33 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from layerfeed.common.errors import CheckpointError
 from layerfeed.common.extras import import_extra
 from layerfeed.common.hooks import Hook
 from layerfeed.weights import compat
 from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, ceil_div
+from layerfeed.weights.recipes.encoding import (
+    ALL,
+    BYTE_CODES,
+    Codes,
+    Encoding,
+    Zeros,
+    scales_in,
+    side_of_block,
+)
 from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step
 from layerfeed.weights.recipes.rows import op_on
 
 _PACKED = "pack-quantized"
 _FORMATS = (_PACKED, "int-quantized", "float-quantized", "naive-quantized")
-
+_PACKED_CODES: dict[int, Codes] = {4: "int4", 8: "uint8"}
+_ROLES = {
+    "weight": "codes",
+    "weight_packed": "codes",
+    "weight_scale": "scales",
+    "weight_zero_point": "zeros",
+    "weight_g_idx": "groups",
+}
 
 # Older tools wrote "frozen" beside packed tensors, so the tensors decide.
 _STATUSES = ("compressed", "frozen")
@@ -48,10 +65,13 @@ class _Kernels:
                 state[name] = state[name][:, groups.long()]
         return self.compressor.decompress(state, scheme)["weight"]
 
-    def linear(self, x: torch.Tensor, parts: Parts, shape: torch.Size, bias: Any) -> torch.Tensor:
-        """The product with activations that are rounded as the scheme says, as in transformers."""
+    def round_inputs(self, x: torch.Tensor, parts: Parts) -> Any:
+        """The activations rounded as the scheme says, as in transformers."""
         holder = SimpleNamespace(**parts, quantization_status=self.status)
-        x = self.quantize_activations(holder, x, "input", self.scheme.input_activations)
+        return self.quantize_activations(holder, x, "input", self.scheme.input_activations)
+
+    def linear(self, x: torch.Tensor, parts: Parts, shape: torch.Size, bias: Any) -> torch.Tensor:
+        x = self.round_inputs(x, parts)
         return functional.linear(x, self.dequantize(parts, shape).to(x.dtype), bias)
 
 
@@ -163,5 +183,36 @@ def _matrix(
         take("input_scale")
         if not inputs.symmetric or builder.has(f"{stem}.input_zero_point"):
             take("input_zero_point")
-    codec = Codec(kernels.dequantize, kernels.linear if inputs else None)
+    sides = (ALL, ALL) if block is None else tuple(map(side_of_block, block, (rows, columns)))
+    codec = Codec(
+        kernels.dequantize,
+        kernels.linear if inputs else None,
+        kernels.round_inputs if inputs else None,
+        check=_check_groups if "weight_g_idx" in parts else None,
+        encoding=_encoding(parts, about.num_bits, sides[0], sides[1]),
+        roles={role: name for name, role in _ROLES.items() if name in parts},
+    )
     return builder.matrix(codec, (rows, columns), parts, shares)
+
+
+def _encoding(parts: dict[str, Recipe], bits: int, height: int, width: int) -> Encoding | None:
+    if "weight" in parts:
+        codes = BYTE_CODES.get(parts["weight"].meta.dtype)
+    else:
+        codes = _PACKED_CODES.get(bits)
+    scales = scales_in(parts["weight_scale"].meta.dtype)
+    if codes is None or scales is None:
+        return None
+    zeros: Zeros = "none"
+    if "weight_zero_point" in parts:
+        is_packed = parts["weight_zero_point"].meta.dtype == torch.int32
+        zeros = "down" if is_packed and "weight_packed" in parts else "int8"
+    return Encoding(codes, "rows", scales, height, width, zeros, "weight_g_idx" in parts)
+
+
+def _check_groups(parts: Parts) -> None:
+    groups = parts["weight_g_idx"]
+    if not ((groups >= 0) & (groups < parts["weight_scale"].shape[-1])).all():
+        raise CheckpointError(
+            "A weight_g_idx tensor names a group that has no scale. Download the checkpoint again."
+        )

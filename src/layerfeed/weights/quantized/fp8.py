@@ -6,9 +6,8 @@ from functools import partial
 import torch
 
 from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, ceil_div, each_matrix
-from layerfeed.weights.quantized.mxfp4 import (
-    mxfp4_matrix,
-)
+from layerfeed.weights.quantized.mxfp4 import mxfp4_matrix
+from layerfeed.weights.recipes.encoding import BYTE_CODES, Encoding, scales_in, side_of_block
 from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step, aten, view_of
 
 
@@ -53,7 +52,16 @@ def _scaled_matrix(builder: QuantizedBuilder, name: str, weight: Recipe, scale: 
                 raise ValueError(f"{name} is {list(shape)}, and its scales are {list(grid)}")
             block = [shape[0] // grid[0], shape[1] // grid[1]]
         shares = {"weight": ONE, "scale": Fraction(1, block[0])}
-    codec = Codec(partial(_dequantize_fp8, block[0], block[1]))
+    if scale.meta.dtype == getattr(torch, "float8_e8m0fnu", None):
+        scale = view_of(scale, Step(aten.view.dtype, (torch.uint8,), {}))
+    codes = BYTE_CODES.get(weight.meta.dtype)
+    scales = "e8m0" if scale.meta.dtype == torch.uint8 else scales_in(scale.meta.dtype)
+    height, width = map(side_of_block, block, shape)
+    codec = Codec(
+        partial(_dequantize_fp8, block[0], block[1]),
+        encoding=Encoding(codes, "rows", scales, height, width) if codes and scales else None,
+        roles={"codes": "weight", "scales": "scale"},
+    )
     return builder.matrix(codec, shape, {"weight": weight, "scale": scale}, shares)
 
 

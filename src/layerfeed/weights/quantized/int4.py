@@ -10,10 +10,12 @@ import torch
 
 from layerfeed.common.errors import CheckpointError
 from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, ceil_div
+from layerfeed.weights.recipes.encoding import Encoding, Packing, Zeros, scales_in, side_of_block
 from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step, aten, view_of
 
 _PER_WORD = 8
 _TRANSPOSE = Step(aten.t.default, (), {})
+_ROLES = {"codes": "weight", "scales": "scales", "zeros": "zeros"}
 
 
 def read_awq(builder: QuantizedBuilder) -> None:
@@ -25,7 +27,8 @@ def read_awq(builder: QuantizedBuilder) -> None:
         shape = len(weight.meta), weight.meta.shape[1] * _PER_WORD
         group, parts = _take_groups(builder, stem, shape)
         shares = dict.fromkeys(parts, Fraction(1, group)) | {"weight": ONE}
-        codec = Codec(partial(_dequantize_awq, group))
+        encoding = _encoding("awq", "across", parts["scales"], side_of_block(group, shape[0]))
+        codec = Codec(partial(_dequantize_awq, group), encoding=encoding, roles=_ROLES)
         matrix = builder.matrix(codec, shape, parts | {"weight": weight}, shares)
         builder.put(f"{stem}.weight", view_of(matrix, _TRANSPOSE))
     if scaled := builder.stems(".scales"):
@@ -46,10 +49,24 @@ def read_gptq(builder: QuantizedBuilder) -> None:
         else:
             shuffled, shares = False, dict.fromkeys(parts, Fraction(1, group))
         parts["weight"], shares["weight"] = weight, Fraction(1, _PER_WORD)
-        codec = Codec(partial(_dequantize_gptq, group, shuffled, layout == "gptq"))
+        zeros: Zeros = "across_less_one" if layout == "gptq" else "across"
+        height = side_of_block(group, shape[0])
+        codec = Codec(
+            partial(_dequantize_gptq, group, shuffled, layout == "gptq"),
+            check=partial(_check_groups, group, shuffled) if "groups" in parts else None,
+            encoding=_encoding("gptq", zeros, parts["scales"], height, is_shuffled=shuffled),
+            roles=_ROLES | {"groups": "groups"} if shuffled else _ROLES,
+        )
         builder.put(
             f"{stem}.weight", view_of(builder.matrix(codec, shape, parts, shares), _TRANSPOSE)
         )
+
+
+def _encoding(
+    packing: Packing, zeros: Zeros, scales: Recipe, height: int, *, is_shuffled: bool = False
+) -> Encoding | None:
+    kind = scales_in(scales.meta.dtype)
+    return kind and Encoding("int4", packing, kind, height, 1, zeros, is_shuffled)
 
 
 def _check_scheme(
@@ -128,10 +145,13 @@ def _dequantize_gptq(
 ) -> torch.Tensor:
     values, zeros = _nibbles(parts["weight"], 0), parts["zeros"]
     zeros = _nibbles(zeros + 0x11111111 if zeros_less_one else zeros, 1)
-    if (groups := parts.get("groups")) is None:
-        return _scaled(values, zeros, parts["scales"], group)
+    return _scaled(values, zeros, parts["scales"], parts["groups"].long() if shuffled else group)
+
+
+def _check_groups(group: int, shuffled: bool, parts: Parts) -> None:
+    groups = parts["groups"]
     if shuffled:
-        is_valid = bool(((groups >= 0) & (groups < len(zeros))).all())
+        is_valid = bool(((groups >= 0) & (groups < len(parts["zeros"]))).all())
     else:
         in_order = torch.arange(len(groups), device=groups.device) // group
         is_valid = bool((groups - groups[0] == in_order).all())
@@ -140,4 +160,3 @@ def _dequantize_gptq(
             "A g_idx tensor does not fit the group_size and desc_act of the quantization_config. "
             "Check that config.json belongs to these weights."
         )
-    return _scaled(values, zeros, parts["scales"], groups.long() if shuffled else group)

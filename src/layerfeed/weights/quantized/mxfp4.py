@@ -5,13 +5,14 @@ from functools import partial
 import torch
 
 from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, each_matrix
+from layerfeed.weights.recipes.encoding import E2M1_VALUES, Encoding
 from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step, aten, view_of
 from layerfeed.weights.recipes.rows import op_on
 
 _AS_BYTES = Step(aten.view.dtype, (torch.uint8,), {})
 _MX_BLOCK_BYTES = 16
-# The values of a 4-bit float's three low bits. Its fourth bit is the sign.
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_ENCODING = Encoding("e2m1", "rows", "e8m0", 1, 2 * _MX_BLOCK_BYTES)
+_ROLES = {"codes": "blocks", "scales": "scales"}
 _EXPONENT_BIAS = 127
 
 
@@ -32,13 +33,13 @@ def mxfp4_matrix(builder: QuantizedBuilder, name: str, blocks: Recipe, scales: R
     if (len(blocks.meta), blocks.meta.nbytes) != (rows, rows * groups * _MX_BLOCK_BYTES):
         raise ValueError(f"{name} does not have one scale for each 32 values")
     parts = {"blocks": view_of(blocks, _AS_BYTES), "scales": view_of(scales, _AS_BYTES)}
-    codec = Codec(partial(_dequantize_mxfp4, builder.dtype))
+    codec = Codec(partial(_dequantize_mxfp4, builder.dtype), encoding=_ENCODING, roles=_ROLES)
     shape = rows, groups * 2 * _MX_BLOCK_BYTES
     return builder.matrix(codec, shape, parts, dict.fromkeys(parts, ONE))
 
 
 def _dequantize_mxfp4(dtype: torch.dtype, parts: Parts, shape: torch.Size) -> torch.Tensor:
-    magnitudes = torch.tensor(_E2M1, dtype=dtype, device=parts["blocks"].device)
+    magnitudes = torch.tensor(E2M1_VALUES, dtype=dtype, device=parts["blocks"].device)
     by_code = torch.cat([magnitudes, -magnitudes])
     blocks = parts["blocks"].view(shape[0], -1, _MX_BLOCK_BYTES)
     codes = torch.stack([blocks & 15, blocks >> 4], -1).flatten(2)  # The low half comes first.

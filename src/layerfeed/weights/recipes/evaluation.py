@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -31,6 +32,8 @@ _JOINS = (aten.cat, aten.stack)
 _TILE_ON_CPU = 1 << 19
 _TILE_ON_DEVICE = 1 << 22
 _CPU = torch.device("cpu")
+# On a GPU a check waits for the device, so each matrix is checked only when it is first used.
+_checked: WeakSet[Quantized] = WeakSet()
 # Some devices lack these.
 _RARE_DTYPES = (
     *(torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz),
@@ -59,6 +62,13 @@ def private_copy(tensor: torch.Tensor) -> torch.Tensor:
     memory = torch.empty(tensor.nbytes + CACHE_LINE, dtype=torch.uint8, device="cpu")
     start = (tensor.data_ptr() - memory.data_ptr()) % CACHE_LINE
     return _shaped(memory[start : start + tensor.nbytes], tensor).copy_(tensor)
+
+
+def dequantize_rows(recipe: Quantized, parts: Parts, start: int, out: torch.Tensor) -> None:
+    """Fill `out` with the rows from `start`, which must be a multiple of the recipe's granule."""
+    stop = start + len(out)
+    some = {name: parts[name][recipe.rows_of_part(name, start, stop)] for name in recipe.shares}
+    out.copy_(recipe.codec.dequantize(parts | some, out.shape))
 
 
 class Evaluator:
@@ -105,7 +115,11 @@ class Evaluator:
         return value
 
     def parts_of(self, recipe: Quantized) -> Parts:
-        return {name: self(part) for name, part in recipe.parts.items()}
+        parts = {name: self(part) for name, part in recipe.parts.items()}
+        if recipe.codec.check and recipe not in _checked:
+            recipe.codec.check(parts)
+            _checked.add(recipe)
+        return parts
 
     def _dequantize(self, recipe: Quantized) -> torch.Tensor:
         parts = self.parts_of(recipe)
@@ -114,12 +128,7 @@ class Evaluator:
         rows = elements * len(out) // max(1, out.numel())
         step = round_up(max(1, rows), recipe.granule)
         for start in range(0, len(out), step):
-            tile = out[start : start + step]
-            some = {
-                name: parts[name][recipe.rows_of_part(name, start, start + len(tile))]
-                for name in recipe.shares
-            }
-            tile.copy_(recipe.codec.dequantize(parts | some, tile.shape))
+            dequantize_rows(recipe, parts, start, out[start : start + step])
         return out
 
     def _run_op(self, recipe: Op) -> torch.Tensor:

@@ -5,7 +5,7 @@ Each node has a `meta` tensor with the shape, strides and dtype of its value.
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,6 +16,7 @@ from layerfeed.common.errors import CheckpointError
 from layerfeed.common.nested import leaves
 from layerfeed.storage.extents import Extent
 from layerfeed.weights import compat
+from layerfeed.weights.recipes.encoding import Encoding, Operands
 
 aten = torch.ops.aten
 COPIES = (compat.CAST, aten.clone.default)
@@ -116,28 +117,42 @@ QuantizedLinear: TypeAlias = Callable[
 ]
 
 
-class Codec(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Codec:
     """The functions of a quantized format. `dequantize(parts, shape)` gives the matrix.
 
-    A format whose product is not that of that matrix also has `linear(x, parts, shape, bias)`.
+    A format whose product is not that of that matrix also has `linear(x, parts, shape, bias)`. If
+    only its activations differ, `round_inputs(x, parts)` gives those. `check(parts)` raises if the
+    stored values make no sense.
+
+    Our kernels can read one that has an `encoding`. `roles` names the part for each operand.
     """
 
     dequantize: Callable[[Parts, torch.Size], torch.Tensor]
     linear: QuantizedLinear | None = None
+    round_inputs: Callable[[torch.Tensor, Parts], torch.Tensor] | None = None
+    check: Callable[[Parts], None] | None = None
+    encoding: Encoding | None = None
+    roles: Mapping[str, str] = field(default_factory=dict)
+    nested_offset: float = 0.0
+
+    def operands(self, parts: Parts) -> Operands:
+        return Operands(**{role: parts[name] for role, name in self.roles.items()})
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class Quantized:
     """A quantized matrix.
 
     `shares` says how many rows of a part belong to one row of the matrix. Every row needs the whole
-    of the other parts.
+    of the other parts. If it `stays_packed`, a product may use the parts and not the matrix.
     """
 
     codec: Codec
     parts: dict[str, "Recipe"]
     shares: Mapping[str, Fraction]
     meta: torch.Tensor
+    stays_packed: bool = False
 
     @property
     def granule(self) -> int:

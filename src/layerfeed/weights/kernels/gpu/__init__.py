@@ -1,0 +1,5 @@
+"""The kernels for CUDA."""
+
+from layerfeed.weights.kernels.matrix import Kernel
+
+KERNELS: tuple[Kernel, ...] = ()

@@ -1,0 +1,128 @@
+"""Running a product on the stored matrices that make up a weight, each by its best kernel."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from layerfeed.common.hooks import warn_once
+from layerfeed.weights.kernels.matrix import HALF, Case, Kernel, KernelError, StoredMatrix, Task
+from layerfeed.weights.kernels.table import KERNELS
+from layerfeed.weights.kernels.upcast import IsFaster
+
+_FEWEST_WEIGHTS = 1 << 16  # For a smaller 16-bit matrix, a call costs more than it saves.
+_MANY_TOKENS = 1024  # No kernel tells larger numbers apart.
+
+
+class Placed(NamedTuple):
+    """A stored matrix, or its transpose, that begins at this row and column of a weight W."""
+
+    matrix: StoredMatrix
+    is_transposed: bool = False
+    row: int = 0
+    column: int = 0
+
+
+class Multiplier:
+    """Multiplies for one model. `calls` counts the products of each kernel, by its name."""
+
+    def __init__(self, device: torch.device, tile: Tensor, upcast_is_faster: IsFaster) -> None:
+        self.calls: Counter[str] = Counter()
+        self._device_type = device.type
+        self._tile = tile
+        self._upcast_is_faster = upcast_is_faster
+        self._choices: dict[tuple[object, ...], tuple[Case, list[Kernel]]] = {}
+
+    def takes_half(self, x: object, weight: Tensor, *, transposed: bool) -> bool:
+        """Whether a kernel of ours beats torch's on a weight that is not quantized.
+
+        `weight` may be a meta tensor. The product is `x @ weight.T` if `transposed`.
+        """
+        dtype = weight.dtype
+        if dtype not in HALF or self._device_type != "cpu" or weight.numel() < _FEWEST_WEIGHTS:
+            return False
+        if not (isinstance(x, Tensor) and x.dtype == dtype and x.ndim and x.numel()):
+            return False
+        tokens = min(x.numel() // x.shape[-1], _MANY_TOKENS)
+        _, kernels = self._choose("cpu", HALF[dtype], False, transposed, tokens, dtype)
+        return bool(kernels) and not torch.is_autocast_enabled("cpu")
+
+    def multiply(
+        self,
+        x: Tensor,
+        blocks: Iterable[Placed],
+        outputs: int,
+        bias: Tensor | None,
+        *,
+        transposed: bool,
+        rounds_inputs: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """`x @ W.T` if `transposed`, and else `x @ W`. The result has `dtype`, or that of `x`.
+
+        With `rounds_inputs`, a format that quantizes activations does so first.
+        """
+        inputs = x.shape[-1]
+        dtype = dtype or x.dtype
+        result = None
+        for matrix, is_transposed, row, column in blocks:
+            stored_is_transposed = transposed != is_transposed
+            width, depth = matrix.shape if stored_is_transposed else matrix.shape[::-1]
+            first_output, first_input = (row, column) if transposed else (column, row)
+            some = matrix.recipe.codec.round_inputs if rounds_inputs and matrix.recipe else None
+            flat = (some(x, matrix.parts) if some else x).reshape(-1, inputs)
+            if depth < inputs:
+                flat = flat[:, first_input : first_input + depth]
+            keeps_sums = depth < inputs or dtype != x.dtype
+            part = self._run(flat, matrix, stored_is_transposed, keeps_sums)
+            if result is None and width == outputs:
+                result = part
+                continue
+            if result is None:
+                kept = torch.float32 if keeps_sums or bias is not None else dtype
+                result = part.new_zeros((len(part), outputs), dtype=kept)
+            result.narrow(1, first_output, width).add_(part)
+        assert result is not None
+        result = result.view(*x.shape[:-1], outputs)
+        return (result if bias is None else result.add_(bias)).to(dtype)
+
+    def close(self) -> None:
+        """Let go of the tile."""
+        self._tile = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def _run(self, x: Tensor, matrix: StoredMatrix, transposed: bool, keeps_sums: bool) -> Tensor:
+        device_type = matrix.device_type if matrix.device_type == self._device_type else None
+        tokens = min(x.shape[0], _MANY_TOKENS)
+        is_quantized = matrix.recipe is not None
+        case, kernels = self._choose(
+            device_type, matrix.encoding, is_quantized, transposed, tokens, x.dtype
+        )
+        while kernels:
+            kernel = kernels[0]
+            try:
+                product = kernel.multiply(Task(x, matrix, case, self._tile, keeps_sums))
+            except KernelError as error:
+                warn_once(str(error))
+                del kernels[0]
+            else:
+                self.calls[kernel.name] += 1
+                return product
+        # Only a 16-bit matrix gets here, since the plain path takes every quantized one.
+        assert matrix.operands
+        value = matrix.operands.codes
+        product = x @ (value.T if transposed else value)
+        return product.float() if keeps_sums else product
+
+    def _choose(self, *key: object) -> tuple[Case, list[Kernel]]:
+        """The case whose first fields are `key`, and the kernels for it that have not failed."""
+        choice = self._choices.get(key)
+        if choice is None:
+            case = Case._make((*key, key[-1]))
+            is_half_on_cpu = self._device_type == "cpu" and case.dtype in HALF
+            if is_half_on_cpu and self._upcast_is_faster(case.dtype):
+                case = case._replace(tile_dtype=torch.float32)
+            here = [each for each in KERNELS if each.device_type in (None, case.device_type)]
+            choice = self._choices[key] = case, [each for each in here if each.supports(case)]
+        return choice

@@ -1,0 +1,32 @@
+"""The table of kernels: what each supports, and what memory it needs.
+
+A product takes the first that supports it. Nothing is timed, so that one machine makes the same
+choice, and so gives the same logits, in every run.
+"""
+
+from layerfeed.weights.kernels import gpu, tiles
+from layerfeed.weights.kernels.matrix import Case, Kernel
+
+_TILE_ON_CPU = 8 << 20
+_TILE_ON_DEVICE = 512 << 20
+
+
+def _upcasts(case: Case) -> bool:
+    return not case.is_quantized and case.tile_dtype != case.dtype and case.tokens >= 4
+
+
+def _is_quantized(case: Case) -> bool:
+    return case.is_quantized
+
+
+KERNELS = (
+    *gpu.KERNELS,
+    Kernel("upcasting", "cpu", _upcasts, tiles.multiply_upcast, _TILE_ON_CPU),
+    Kernel("the plain path", "cpu", _is_quantized, tiles.multiply_by_codec, _TILE_ON_CPU),
+    Kernel("the plain path", None, _is_quantized, tiles.multiply_by_codec, _TILE_ON_DEVICE),
+)
+
+
+def largest_tile(*, on_device: bool) -> int:
+    """The most bytes that any kernel can use for its tile, on the CPU or on an accelerator."""
+    return max(each.largest_tile for each in KERNELS if (each.device_type != "cpu") == on_device)
