@@ -107,6 +107,10 @@ def describes(encoding: Encoding, shape: tuple[int, int], operands: Operands) ->
 
     Kernels check no bounds, so nothing may be given to them that fails this.
     """
+    rows, columns = shape
+    has_part_of_a_word = (encoding.packing == "gptq" and rows % 8) or columns % 8
+    if encoding.rows_are_inputs and has_part_of_a_word:
+        return False
     needed = _needed(encoding, shape, operands)
     for name, tensor in operands._asdict().items():
         if tensor is None:
