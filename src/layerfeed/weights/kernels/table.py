@@ -5,6 +5,7 @@ choice, and so gives the same logits, in every run.
 """
 
 from layerfeed.weights.kernels import gpu, tiles
+from layerfeed.weights.kernels.cpu import entry as cpu
 from layerfeed.weights.kernels.matrix import Case, Kernel
 
 _TILE_ON_CPU = 8 << 20
@@ -21,6 +22,8 @@ def _is_quantized(case: Case) -> bool:
 
 KERNELS = (
     *gpu.KERNELS,
+    Kernel("fused", "cpu", cpu.fuses, cpu.multiply_fused),
+    Kernel("expanding", "cpu", cpu.expands, cpu.multiply_expanded, _TILE_ON_CPU),
     Kernel("upcasting", "cpu", _upcasts, tiles.multiply_upcast, _TILE_ON_CPU),
     Kernel("the plain path", "cpu", _is_quantized, tiles.multiply_by_codec, _TILE_ON_CPU),
     Kernel("the plain path", None, _is_quantized, tiles.multiply_by_codec, _TILE_ON_DEVICE),

@@ -102,6 +102,17 @@ def side_of_block(side: int, whole: int) -> int:
     return ALL if side >= whole else side
 
 
+def grid_of(encoding: Encoding, shape: tuple[int, int], operands: Operands) -> tuple[int, int]:
+    """The number of blocks down the matrix, and across it."""
+    rows, columns = shape
+    if encoding.packing == "flat":
+        return 1, _blocks(rows * columns, encoding.width)
+    down = _blocks(rows, encoding.height)
+    if encoding.is_shuffled and encoding.rows_are_inputs and operands.scales is not None:
+        down = max(1, len(operands.scales))  # A slice of the rows still has every group.
+    return down, _blocks(columns, encoding.width)
+
+
 def describes(encoding: Encoding, shape: tuple[int, int], operands: Operands) -> bool:
     """Whether the operands hold just what a kernel will read. They may be meta tensors.
 
@@ -129,15 +140,12 @@ def _needed(
 ) -> dict[str, tuple[torch.dtype | None, int]]:
     """The dtype and the elements of each operand. Codes may have any dtype, and count in bytes."""
     rows, columns = shape
-    down, across = _blocks(rows, encoding.height), _blocks(columns, encoding.width)
+    down, across = grid_of(encoding, shape, operands)
     code_bytes = rows * encoding.row_bytes(columns)
     if encoding.packing == "flat":
-        down, across = 1, _blocks(rows * columns, encoding.width)
         code_bytes = _blocks(rows * columns, 2)
     elif encoding.packing == "gptq":
         code_bytes = _blocks(rows, 8) * encoding.row_bytes(columns)
-    if encoding.is_shuffled and encoding.rows_are_inputs and operands.scales is not None:
-        down = max(1, len(operands.scales))  # A slice of the rows still has every group.
 
     needed: dict[str, tuple[torch.dtype | None, int]] = {"codes": (None, code_bytes)}
     if encoding.scales != "none":

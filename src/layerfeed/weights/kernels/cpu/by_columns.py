@@ -1,0 +1,130 @@
+"""Generating `x @ M`, in which each stored column gives one output, as in GPTQ and AWQ."""
+
+import math
+from collections.abc import Callable
+
+from layerfeed.weights.kernels.cpu.decoder import Decoder, Factors
+from layerfeed.weights.kernels.cpu.emitter import F32, Value, Variable
+from layerfeed.weights.kernels.cpu.function import Function
+from layerfeed.weights.recipes.encoding import ALL, Encoding
+
+_DEPTH = 128  # The rows that are summed in registers before the next columns are begun.
+_DEPTH_OF_HALF = 16
+_ROWS_AHEAD = 128
+_CACHE_LINE = 64
+
+
+def rows_in_a_word(encoding: Encoding) -> int:
+    return 8 if encoding.packing == "gptq" else 1
+
+
+def depth_of(encoding: Encoding) -> int | None:
+    """How many rows in a run share their factors. None if each row must look its own up."""
+    if encoding.scales == "none":
+        return _DEPTH_OF_HALF
+    depth = _DEPTH if encoding.height == ALL else math.gcd(encoding.height, _DEPTH)
+    return None if encoding.is_shuffled or depth < 8 else depth
+
+
+def in_strips(
+    emit: Function,
+    start: Value,
+    stop: Value,
+    vectors: int,
+    visit: Callable[[Value, int, int], None],
+) -> None:
+    """Call `visit(column, lanes, vectors)` for wide strips, and then for narrower ones."""
+    lanes = emit.target.lanes
+    for strip in dict.fromkeys([(lanes, vectors), (lanes, 1), (1, 1)]):
+        width = strip[0] * strip[1]
+        end = stop - (stop - start) % width
+        with emit.loop(start, end, width) as column:
+            visit(column, *strip)
+        start = end
+
+
+def multiply(emit: Function, encoding: Encoding, tokens: int, vectors: int) -> None:
+    """Add to `out`. Each weight is decoded once for so many `tokens`, in strips of `vectors`."""
+    _Product(emit, encoding, tokens, vectors).write()
+
+
+class _Product:
+    def __init__(self, emit: Function, encoding: Encoding, tokens: int, vectors: int) -> None:
+        self._emit = emit
+        self._encoding = encoding
+        self._decoder = Decoder(emit, encoding)
+        self._tokens = tokens
+        self._vectors = vectors
+        self._depth = depth_of(encoding)
+        self._factors_of_a_group = 2 * vectors * emit.target.lanes
+        room = emit.matrix.blocks_down * self._factors_of_a_group
+        self._factors = emit.job.factors.offset(emit.thread_number() * room, F32)
+
+    def write(self) -> None:
+        emit, rows = self._emit, self._emit.matrix.rows
+        depth = self._depth or rows
+        with emit.shares(emit.matrix.columns) as (start, stop), emit.loop(0, rows, depth) as top:
+            bottom = (top + depth).at_most(rows)
+
+            def visit(column: Value, lanes: int, vectors: int) -> None:
+                self._strip(top, bottom, column, lanes, vectors)
+
+            in_strips(emit, start, stop, self._vectors, visit)
+
+    def _strip(self, top: Value, bottom: Value, column: Value, lanes: int, vectors: int) -> None:
+        emit, decoder = self._emit, self._decoder
+        matrix, job = emit.matrix, emit.job
+        columns = [column + at * lanes for at in range(vectors)]
+        factors_of = self._prepare_factors(top, columns, lanes)
+        with emit.loop(0, job.tokens, self._tokens) as first:
+            # Beyond the last token it is done again, and the same sums are stored twice.
+            tokens = [(first + at).at_most(job.tokens - 1) for at in range(self._tokens)]
+            inputs = [job.x.offset(token * matrix.rows, F32) for token in tokens]
+            outputs = [job.out.offset(token * matrix.columns, F32) for token in tokens]
+            sums = [
+                [Variable(decoder.in_lane_order(out.load(F32, at, lanes))) for at in columns]
+                for out in outputs
+            ]
+            with emit.loop(top, bottom, rows_in_a_word(self._encoding)) as row:
+                if lanes > 1:
+                    self._prefetch(row, column, lanes * vectors)
+                for below, codes in enumerate(decoder.down_columns(row, column, lanes, vectors)):
+                    weights = list(map(decoder.scaled, codes, factors_of(row + below)))
+                    for x, of_token in zip(inputs, sums, strict=True):
+                        one = x.offset(row, F32).load(F32, below)
+                        for weight, total in zip(weights, of_token, strict=True):
+                            total.set(weight.times_plus(one, total.get()))
+            for out, of_token in zip(outputs, sums, strict=True):
+                for at, total in zip(columns, of_token, strict=True):
+                    out.store(at, decoder.in_column_order(total.get()))
+
+    def _prepare_factors(
+        self, top: Value, columns: list[Value], lanes: int
+    ) -> Callable[[Value], list[Factors]]:
+        """Decode a strip's factors, and return what gives those of a row."""
+        emit, decoder = self._emit, self._decoder
+        if self._depth:
+            shared = [decoder.factors_across(decoder.group_of(top), at, lanes) for at in columns]
+            return lambda _: shared
+
+        with emit.loop(0, emit.matrix.blocks_down) as group:
+            place = self._factors.offset(group * self._factors_of_a_group, F32)
+            for number, at in enumerate(columns):
+                for which, factor in enumerate(decoder.factors_across(group, at, lanes)):
+                    assert factor
+                    place.store((2 * number + which) * lanes, factor)
+
+        def look_up(row: Value) -> list[Factors]:
+            place = self._factors.offset(decoder.group_of(row) * self._factors_of_a_group, F32)
+            factors = [place.load(F32, at * lanes, lanes) for at in range(2 * len(columns))]
+            return list(map(Factors, factors[::2], factors[1::2]))
+
+        return look_up
+
+    def _prefetch(self, row: Value, column: Value, width: int) -> None:
+        """The CPU cannot foresee a walk down columns."""
+        encoding = self._encoding
+        ahead = self._decoder.address(row + (self._depth or _ROWS_AHEAD), column)
+        size = width * encoding.bits * rows_in_a_word(encoding) // 8
+        for at in range(0, size, _CACHE_LINE):
+            ahead.offset(at).prefetch()

@@ -1,0 +1,91 @@
+"""Generating `x @ M.T`, in which each stored row gives one output."""
+
+import math
+from collections.abc import Callable
+
+from layerfeed.weights.kernels.cpu.decoder import Decoder
+from layerfeed.weights.kernels.cpu.emitter import F32, Value, Variable
+from layerfeed.weights.kernels.cpu.function import Function
+from layerfeed.weights.recipes.encoding import Encoding
+
+_CACHE_LINE_BITS = 512
+
+
+def span_of(encoding: Encoding, columns: int, lanes: int) -> int:
+    """How many columns one turn of the inner loop takes. They must lie in one block."""
+    if encoding.is_shuffled:
+        return lanes
+    span = math.gcd(encoding.width, _CACHE_LINE_BITS // encoding.bits)
+    if encoding.packing == "flat":  # Its blocks run on from one row into the next.
+        span = math.gcd(span, columns)
+    return span if span >= lanes else 1
+
+
+def along_rows(emit: Function, span: int, visit: Callable[[Value, int, int], None]) -> None:
+    """Call `visit(column, lanes, vectors)` for whole spans, and then for each column left."""
+    columns = emit.matrix.columns
+    lanes = min(span, emit.target.lanes)
+    whole = columns - columns % span
+    with emit.loop(0, whole, span) as column:
+        visit(column, lanes, span // lanes)
+    if span > 1:
+        with emit.loop(whole, columns) as column:
+            visit(column, 1, 1)
+
+
+def reorder(emit: Function, encoding: Encoding, span: int) -> None:
+    """Put each vector of `x` in the order in which the weights are decoded. One thread does it."""
+    decoder, job = Decoder(emit, encoding), emit.job
+    with emit.loop(0, job.tokens) as token:
+        x = job.x.offset(token * emit.matrix.columns, F32)
+
+        def visit(column: Value, lanes: int, vectors: int) -> None:
+            for at in range(0, lanes * vectors, lanes):
+                x.store(column + at, decoder.in_lane_order(x.load(F32, column + at, lanes)))
+
+        along_rows(emit, span, visit)
+
+
+def multiply(emit: Function, encoding: Encoding, span: int, tokens: int, height: int) -> None:
+    """Each weight is decoded once for so many `tokens`, and each input read once for `height` rows.
+
+    Beyond the last row or token, that one is done again. So the edges need no code of their own.
+    """
+    decoder, job = Decoder(emit, encoding), emit.job
+    with (
+        emit.shares(emit.matrix.rows) as (start, stop),
+        emit.loop(0, job.tokens, tokens) as first_token,
+        emit.loop(start, stop, height) as first_row,
+    ):
+        rows = [(first_row + at).at_most(stop - 1) for at in range(height)]
+        which = [(first_token + at).at_most(job.tokens - 1) for at in range(tokens)]
+        _multiply_block(emit, decoder, span, rows, which)
+
+
+def _multiply_block(
+    emit: Function, decoder: Decoder, span: int, rows: list[Value], tokens: list[Value]
+) -> None:
+    matrix, job = emit.matrix, emit.job
+    inputs = [job.x.offset(token * matrix.columns, F32) for token in tokens]
+    sums = {
+        lanes: [[Variable(emit.floats(0, lanes)) for _ in rows] for _ in tokens]
+        for lanes in sorted({1, min(span, emit.target.lanes)})
+    }
+    ahead = matrix.row_bytes * len(rows)
+
+    def visit(column: Value, lanes: int, vectors: int) -> None:
+        if lanes > 1:  # The CPU cannot follow several short rows at once by itself.
+            for row in rows:
+                decoder.address(row, column).offset(ahead).prefetch()
+        weights = [decoder.along_row(row, column, lanes, vectors) for row in rows]
+        for number, of_rows in enumerate(zip(*weights, strict=True)):
+            for x, of_token in zip(inputs, sums[lanes], strict=True):
+                some = x.offset(column, F32).load(F32, number * lanes, lanes)
+                for weight, total in zip(of_rows, of_token, strict=True):
+                    total.set(weight.times_plus(some, total.get()))
+
+    along_rows(emit, span, visit)
+    for t, token in enumerate(tokens):
+        for r, row in enumerate(rows):
+            first, *others = (each[t][r].get().total() for each in sums.values())
+            job.out.store(token * matrix.rows + row, sum(others, first))

@@ -1,0 +1,255 @@
+"""The code that turns stored bytes into float32 weights, for any encoding."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from layerfeed.weights.kernels.cpu.emitter import F16, F32, I8, I16, I32, I64, Value, vector
+from layerfeed.weights.kernels.cpu.function import Function
+from layerfeed.weights.kernels.cpu.target import AVX2, AVX512
+from layerfeed.weights.recipes.encoding import ALL, AWQ_SHIFTS, E2M1_VALUES, Encoding
+
+_LOW_FIRST = tuple(range(0, 32, 4))
+_HIGH_FIRST = tuple(shift ^ 4 for shift in _LOW_FIRST)
+_TABLES = {
+    "e2m1": (*E2M1_VALUES, *(-value for value in E2M1_VALUES)),
+    "int4": tuple(float(code - 8) for code in range(16)),
+}
+_POWERS_OF_TWO = (*(2.0 ** (byte - 127) for byte in range(255)), float("inf"))
+_E4M3_IN_HALF = 256.0  # Its exponent's bias is 8 less than that of a float16.
+
+
+class Factors(NamedTuple):
+    """A weight is `value * scale + shift`. Either may be absent."""
+
+    scale: Value | None = None
+    shift: Value | None = None
+
+    def apply(self, value: Value) -> Value:
+        if self.scale is None:
+            return value
+        if self.shift is None:
+            return value * self.scale
+        return value.times_plus(self.scale, self.shift)
+
+
+def lane_order(lanes: int) -> list[int]:
+    """The column in each lane, when a vector of 4-bit codes is read along a row.
+
+    The CPU can copy two words into alternate lanes as it loads them, so 16 columns are interleaved.
+    Activations and results are put in that order instead, since there are far fewer of them.
+    """
+    return [lane % 2 * 8 + lane // 2 for lane in range(16)] if lanes == 16 else list(range(lanes))
+
+
+class Decoder:
+    """Reads the matrix of one function. A method that takes `lanes` also serves for a single one.
+
+    No method reads a byte that does not hold a part of what it returns, or of the same word.
+    """
+
+    def __init__(self, emit: Function, encoding: Encoding) -> None:
+        self._emit = emit
+        self._matrix = emit.matrix
+        self._encoding = encoding
+        self._shifts = {"flat": _HIGH_FIRST, "awq": AWQ_SHIFTS}.get(encoding.packing, _LOW_FIRST)
+        self._table = emit.matrix.table
+        if encoding.codes in _TABLES:
+            self._table = emit.table(_TABLES[encoding.codes])
+        if encoding.scales == "e8m0":
+            self._powers_of_two = emit.table(_POWERS_OF_TWO)
+
+    def order(self, lanes: int) -> list[int]:
+        """The column in each lane of the vectors that it gives."""
+        interleaves = self._encoding.bits == 4 and self._encoding.packing != "gptq"
+        return lane_order(lanes) if interleaves else list(range(lanes))
+
+    def in_lane_order(self, value: Value) -> Value:
+        return value.pick(self.order(value.lanes))
+
+    def in_column_order(self, value: Value) -> Value:
+        return value.pick(_inverse(self.order(value.lanes)))
+
+    def address(self, row: Value, column: Value) -> Value:
+        """The byte, or for GPTQ and AWQ the word, that holds a code."""
+        matrix, packing, bits = self._matrix, self._encoding.packing, self._encoding.bits
+        if packing == "flat":
+            return matrix.codes.offset((row * matrix.columns + column) >> 1)
+        if packing == "gptq":
+            return matrix.codes.offset((row >> 3) * matrix.row_bytes).offset(column, I32)
+        start = matrix.codes.offset(row * matrix.row_bytes)
+        if packing == "awq":
+            return start.offset(column >> 3, I32)
+        return start.offset(column >> 1 if bits == 4 else column * (bits // 8))
+
+    def along_row(self, row: Value, column: Value, lanes: int, count: int) -> Iterator[Value]:
+        """The weights of `count` vectors side by side, where a row's blocks are wide.
+
+        They must lie in one block, unless the matrix is shuffled.
+        """
+        encoding = self._encoding
+        start = self.address(row, column)
+        factors = table = None
+        if not encoding.is_shuffled:
+            factors = self._factors_at(row, column)
+            if lanes > 1 and self._permutes():
+                table = [factors.apply(part) for part in self._table_in_registers()]
+        for number in range(count):
+            codes = self._codes(
+                start.offset(number * lanes * encoding.bits // 8), row, column, lanes
+            )
+            if table:
+                yield self._permute(table, codes)
+            else:
+                own = factors or self._factors_by_lane(row, column + number * lanes, lanes)
+                yield own.apply(self._values(codes))
+
+    def down_columns(self, row: Value, column: Value, lanes: int, count: int) -> list[list[Value]]:
+        """The unscaled values of `count` vectors side by side, in the rows that share their words.
+
+        For GPTQ those are eight rows from a multiple of eight, and else one row.
+        """
+        start = self.address(row, column)
+        if self._encoding.packing == "gptq":
+            words = [start.load(I32, number * lanes, lanes) for number in range(count)]
+            return [[each >> shift for each in words] for shift in _LOW_FIRST]
+        size = lanes * self._encoding.bits // 8
+        return [[self._codes(start.offset(n * size), row, column, lanes) for n in range(count)]]
+
+    def scaled(self, codes: Value, factors: Factors) -> Value:
+        return factors.apply(self._values(codes))
+
+    def group_of(self, index: Value) -> Value:
+        """The block that an input belongs to."""
+        encoding, matrix = self._encoding, self._matrix
+        if encoding.is_shuffled:
+            count = matrix.blocks_down if encoding.rows_are_inputs else matrix.blocks_across
+            return matrix.groups.load(I32, index).to(I64).at_most(count - 1)
+        return _block_of(index, encoding.height if encoding.rows_are_inputs else encoding.width)
+
+    def factors_across(self, group: Value, column: Value, lanes: int) -> Factors:
+        """Those of GPTQ and AWQ, where each column has its own in each group of rows."""
+        encoding = self._encoding
+        if encoding.scales == "none":
+            return Factors()
+        index = group * self._matrix.columns + column
+        scale = self.in_lane_order(self._scales(index, lanes))
+        words = self._matrix.zeros.load(I32, index >> 3, max(1, lanes // 8))
+        if encoding.zeros == "across_less_one":
+            words = words + 0x11111111
+        fields = self._nibbles(words, column, lanes)
+        if encoding.packing == "gptq":
+            fields = fields.pick(_inverse(lane_order(lanes)))
+        return Factors(scale, self._values(fields) * scale * -1.0)
+
+    def _codes(self, address: Value, row: Value, column: Value, lanes: int) -> Value:
+        """Codes along a row. Those of 4 bits are the low bits of an int32, below any others."""
+        encoding = self._encoding
+        if encoding.bits > 4:
+            return address.load(I8 if encoding.bits == 8 else I16, 0, lanes)
+        if lanes > 1 or encoding.packing == "awq":
+            return self._nibbles(address.load(I32, 0, max(1, lanes // 8)), column, lanes)
+        is_high = column & 1
+        if encoding.packing == "flat":
+            is_high = (row * self._matrix.columns + column) & 1 ^ 1
+        return address.load(I8).to(I32) >> (is_high * 4).to(I32)
+
+    def _nibbles(self, words: Value, column: Value, lanes: int) -> Value:
+        if lanes == 1:
+            places = sum(shift // 4 << 4 * place for place, shift in enumerate(self._shifts))
+            return words >> ((words.like(places) >> (column % 8 * 4).to(I32)) & 7) * 4
+        order = lane_order(lanes)
+        return words.pick([at // 8 for at in order]) >> [self._shifts[at % 8] for at in order]
+
+    def _values(self, codes: Value) -> Value:
+        kind = self._encoding.codes
+        if self._encoding.bits == 4:
+            if codes.lanes > 1 and self._permutes():
+                return self._permute(self._table_in_registers(), codes)
+            if kind == "int4":
+                return ((codes & 15) - 8).to(F32)
+            indices = (codes & 15).to(I64)
+            if codes.lanes == 1:
+                return self._table.load(F32, indices)
+            lanes = [self._table.load(F32, indices.lane(lane)) for lane in range(codes.lanes)]
+            return self._emit.from_lanes(lanes)
+        if kind in ("int8", "uint8"):
+            return (codes ^ -128 if kind == "uint8" else codes).to(I32, signed=True).to(F32)
+        if kind == "e5m2":
+            codes = codes.to(I16) << 8
+        elif kind == "e4m3":
+            # The sign fills the top bit of the exponent too. Only NaN carries into that bit.
+            codes = codes.to(I16, signed=True) << 7
+            codes = codes ^ ((codes + 0x80) & 0x4000)
+        return _widen(codes, "bfloat16" if kind == "bfloat16" else "float16")
+
+    def _permutes(self) -> bool:
+        """Whether codes are looked up in registers. AVX2 converts integers faster."""
+        target, encoding = self._emit.target, self._encoding
+        on_avx2 = target is AVX2 and encoding.codes != "int4"
+        return encoding.bits == 4 and (target is AVX512 or on_avx2)
+
+    def _table_in_registers(self) -> list[Value]:
+        lanes = self._emit.target.lanes
+        return [self._table.load(F32, start, lanes) for start in range(0, 16, lanes)]
+
+    def _permute(self, table: Sequence[Value], codes: Value) -> Value:
+        result = vector(F32, codes.lanes)
+        if len(table) == 1:
+            return self._emit.call("llvm.x86.avx512.permvar.sf.512", result, table[0], codes)
+        low, high = (self._emit.call("llvm.x86.avx2.permps", result, t, codes) for t in table)
+        return low.where(codes << 28 < 1 << 31, high)
+
+    def _factors_at(self, row: Value, column: Value) -> Factors:
+        """Those of one weight, where a row's blocks are wide."""
+        encoding, matrix = self._encoding, self._matrix
+        if encoding.scales == "none":
+            return Factors()
+        if encoding.packing == "flat":
+            return Factors(self._scales((row * matrix.columns + column) // encoding.width, 1))
+        down, across = _block_of(row, encoding.height), self.group_of(column)
+        index = down * matrix.blocks_across + across
+        scale = self._scales(index, 1)
+        if encoding.codes == "e4m3":
+            scale = scale * _E4M3_IN_HALF
+        if encoding.zeros == "none":
+            return Factors(scale)
+        if encoding.zeros == "int8":
+            negated = index.like(0).to(I32) - matrix.zeros.load(I8, index).to(I32, signed=True)
+        else:
+            bits, per_word = encoding.bits, 32 // encoding.bits
+            word = matrix.zeros.load(I32, down // per_word * matrix.blocks_across + across)
+            field = (word >> (down % per_word * bits).to(I32)) & (1 << bits) - 1
+            negated = field.like(1 << bits - 1) - field
+        return Factors(scale, negated.to(F32) * scale)
+
+    def _factors_by_lane(self, row: Value, column: Value, lanes: int) -> Factors:
+        each = [self._factors_at(row, column + at) for at in self.order(lanes)]
+        if lanes == 1:
+            return each[0]
+        fields = zip(*each, strict=True)
+        return Factors(*(self._emit.from_lanes(field) if field[0] else None for field in fields))
+
+    def _scales(self, index: Value, lanes: int) -> Value:
+        kind, matrix = self._encoding.scales, self._matrix
+        if kind == "float32":
+            return matrix.scales.load(F32, index, lanes)
+        if kind in ("bfloat16", "float16"):
+            return _widen(matrix.scales.load(I16, index, lanes), kind)
+        byte = matrix.scales.load(I8, index).to(I64)
+        if kind == "e8m0":
+            return self._powers_of_two.load(F32, byte)
+        outer = matrix.nested_scales.load(F32, index // self._encoding.nested_width)
+        offset = matrix.nested_offset.to(I32).view(F32)
+        return matrix.nested_table.load(F32, byte).times_plus(outer, offset)
+
+
+def _widen(bits: Value, dtype: str) -> Value:
+    return (bits.to(I32) << 16).view(F32) if dtype == "bfloat16" else bits.view(F16).to(F32)
+
+
+def _block_of(index: Value, side: int) -> Value:
+    return index.like(0) if side == ALL else index // side
+
+
+def _inverse(order: list[int]) -> list[int]:
+    return [order.index(place) for place in range(len(order))]

@@ -1,0 +1,53 @@
+"""Which products the generated kernels take. LLVM is not loaded until one of them is needed."""
+
+from torch import Tensor
+
+from layerfeed.weights.kernels.cpu.target import (
+    AVX2,
+    AVX512,
+    PORTABLE,
+    cannot_compile,
+    require_target,
+    target_here,
+)
+from layerfeed.weights.kernels.matrix import Case, Task
+
+# Beyond this many tokens, it is faster to expand a tile and to let the BLAS multiply by it.
+_MOST_TOKENS = {AVX512: 128, AVX2: 32, PORTABLE: 8, None: 1}
+# The same, on a CPU whose BLAS has instructions for 16 bits.
+_MOST_TOKENS_BESIDE_HALF = 4
+
+
+def fuses(case: Case) -> bool:
+    target = target_here()
+    most = _MOST_TOKENS[target] if case.tile_dtype.itemsize == 4 else _MOST_TOKENS_BESIDE_HALF
+    if case.tokens > most:
+        return False
+    # Nobody has measured whether the portable code beats torch's on 16 bits.
+    return expands(case) if case.is_quantized else target in (AVX512, AVX2)
+
+
+def expands(case: Case) -> bool:
+    """A quantized matrix must be multiplied in the direction that its format was made for."""
+    encoding = case.encoding
+    if encoding is None or not case.is_quantized:
+        return False
+    return case.transposed != encoding.rows_are_inputs
+
+
+def multiply_fused(task: Task) -> Tensor:
+    return _multiply(task, is_fused=True)
+
+
+def multiply_expanded(task: Task) -> Tensor:
+    return _multiply(task, is_fused=False)
+
+
+def _multiply(task: Task, *, is_fused: bool) -> Tensor:
+    target = require_target()
+    try:
+        from layerfeed.weights.kernels.cpu import products
+    except (ImportError, OSError) as error:
+        raise cannot_compile(error) from error
+    multiply = products.multiply_fused if is_fused else products.multiply_expanded
+    return multiply(target, task)

@@ -1,0 +1,36 @@
+"""What every generated function starts with: its arguments, and its share of the work."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from layerfeed.weights.kernels.cpu.emitter import I64, POINTER, Emitter, Value
+from layerfeed.weights.kernels.cpu.job import COUNTERS, POINTERS, CallFields, MatrixFields
+from layerfeed.weights.kernels.cpu.target import Target
+
+
+class Function(Emitter):
+    """A function that several threads run at once, on one job."""
+
+    def __init__(self, module: Any, name: str, target: Target) -> None:
+        super().__init__(module, name)
+        self.target = target
+        fields = []
+        for place, field in enumerate(MatrixFields._fields + CallFields._fields, len(COUNTERS)):
+            value = self.argument.load(I64, place)
+            if field in POINTERS:
+                value = Value(self, self.builder.inttoptr(value.raw, POINTER))
+            fields.append(value)
+        count = len(MatrixFields._fields)
+        self.matrix = MatrixFields(*fields[:count])
+        self.job = CallFields(*fields[count:])
+
+    @contextlib.contextmanager
+    def shares(self, count: Value) -> Iterator[tuple[Value, Value]]:
+        """Loop over the ranges that this thread takes. One that the system delays takes fewer."""
+        step = self.job.step
+        with self.loop_while(lambda: self.fetch_and_add(self.argument, step), count) as start:
+            yield start, (start + step).at_most(count)
+
+    def thread_number(self) -> Value:
+        return self.fetch_and_add(self.argument.offset(1, I64), self.integer(1))

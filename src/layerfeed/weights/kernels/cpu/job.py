@@ -1,0 +1,46 @@
+"""The arguments of a generated function, which all its threads share."""
+
+from typing import Generic, NamedTuple, TypeVar
+
+Field = TypeVar("Field")
+
+
+class MatrixFields(NamedTuple, Generic[Field]):
+    """The addresses of a matrix's operands, and its sizes."""
+
+    codes: Field
+    scales: Field
+    zeros: Field
+    groups: Field
+    table: Field
+    nested_scales: Field
+    nested_table: Field
+    nested_offset: Field  # The bits of a float32.
+    rows: Field
+    columns: Field
+    row_bytes: Field
+    blocks_down: Field
+    blocks_across: Field
+
+
+class CallFields(NamedTuple, Generic[Field]):
+    """What changes from call to call. Threads take `step` rows or columns at a time.
+
+    A product reads `tokens` rows of float32 at `x`, and writes float32 to `out`. An expansion
+    writes a tile there, which has `height` rows from `top` and `width` columns from `left`.
+    """
+
+    out: Field
+    step: Field
+    x: Field
+    tokens: Field
+    factors: Field  # Room for the scales and zero points of a strip, for each thread.
+    top: Field
+    left: Field
+    height: Field
+    width: Field
+
+
+# Two counters come first: the rows or columns that have been taken, and the threads that have begun.
+COUNTERS = (0, 0)
+POINTERS = frozenset((*MatrixFields._fields[:7], "out", "x", "factors"))
