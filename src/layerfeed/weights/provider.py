@@ -26,11 +26,19 @@ class _InScratch(NamedTuple):
     blocks: dict[Piece, list[Placed]]
 
 
+class Ready(NamedTuple):
+    """A resident piece as operations take it: as a tensor, for our kernels, or both."""
+
+    value: torch.Tensor | None
+    blocks: list[Placed] | None
+
+
 class WeightProvider:
     """Borrows a piece's unit from the pipeline, and replays the piece's recipe on its bytes.
 
     Every method but `close` needs the pipeline's turn, with autograd off. With `exact`, only
-    torch's own kernels may be given the weights, and only whole ones.
+    torch's own kernels may be given the weights, and only whole ones. `ready` is where the short
+    way to resident weights keeps them.
     """
 
     def __init__(
@@ -46,6 +54,7 @@ class WeightProvider:
         self._lender = pipeline.lender
         self._in_scratch: _InScratch | None = None
         self._resident_blocks: dict[Piece, list[Placed]] = {}
+        self.ready: dict[Piece, Ready] = {}
 
     def borrow(self, piece: Piece, one_off: Sequence[Unit] | None = None) -> torch.Tensor:
         """The piece's tensor, which may be overwritten once another piece is borrowed.
@@ -104,10 +113,20 @@ class WeightProvider:
             self._lender.move_on_to(piece.unit)
         return tensor
 
+    def resident_blocks(self, piece: Piece) -> list[Placed] | None:
+        return self._resident_blocks.get(piece)
+
+    def forget(self, piece: Piece) -> None:
+        """Drop all that was made from a piece, whose recipe has changed."""
+        self._residency.drop_tensor(piece)
+        self._resident_blocks.pop(piece, None)
+        self.ready.pop(piece, None)
+
     def close(self) -> None:
         self.pipeline.close()
         self._in_scratch = None
         self._resident_blocks.clear()
+        self.ready.clear()
         self.multiplier.close()
 
     def _evaluate(self, piece: Piece, unit: Unit, loaded: Loaded) -> torch.Tensor:

@@ -64,7 +64,7 @@ class WeightState(SharedRecipe):
             self.recipe = Constant(self._value_after(recipe))
             self.pieces = [Piece(self.recipe)]
         for piece in old_pieces:
-            pipeline.residency.drop_tensor(piece)
+            self.provider.forget(piece)
 
     def _recipes_to_replay(self, recipe: Recipe) -> list[Recipe] | None:
         """A new recipe for each piece. None if the weight must be held in memory from now on."""

@@ -14,11 +14,11 @@ from torch.nn import functional
 from layerfeed.checkpoint.tensors import elements_spanned
 from layerfeed.common.errors import LayerfeedError
 from layerfeed.common.nested import leaves, map_leaves
-from layerfeed.weights import compat
+from layerfeed.weights import compat, resident
 from layerfeed.weights.autograd import untracked
 from layerfeed.weights.kernels import dispatch
 from layerfeed.weights.lookup import look_up
-from layerfeed.weights.recipes.graph import Constant, Recipe
+from layerfeed.weights.recipes.graph import Constant, Recipe, Step, aten
 from layerfeed.weights.specs import Piece
 from layerfeed.weights.state import WeightState
 from layerfeed.weights.view import WeightView
@@ -44,15 +44,17 @@ class Streamed(WeightView):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if func in _COMMON and not kwargs:
-            resident = _with_resident_values(args)
-            if resident is not None:
-                return func(*resident)
+            result = resident.run(func, args)
+            if result is not None:
+                return result
         kwargs = kwargs or {}
         with compat.subclasses_off():
             if func in compat.DESCRIPTIONS:
                 return func(*args, **kwargs)
             if func in _NEED_STORAGE:
                 return _on_a_copy(func, *args, **kwargs)
+            if func is Tensor.__getitem__ and (number := _expert_number(*args)) is not None:
+                return args[0]._expert(number)
             if func is Tensor.__getitem__ and _is_row_lookup(*args):
                 embedding, ids = args
                 ids = ids.where(ids >= 0, ids + len(embedding)).to(embedding.device)
@@ -108,6 +110,11 @@ class Streamed(WeightView):
                 return None
             return look_up(state, ids)
 
+    def _expert(self, number: int) -> Self:
+        """`self[number]`, without the way through torch's dispatcher that other views take."""
+        step = Step(aten.select.int, (0, number), {})
+        return type(self)(self.state, (step,), self.meta[number], self.state.provider.device)
+
     def _edit(self, *arguments: Any) -> Self:
         pipeline = self.state.provider.pipeline
         # Another request must not find the model half way through changing its weights.
@@ -153,27 +160,6 @@ class Streamed(WeightView):
     __reduce_ex__ = storage = untyped_storage = _refuse_saving
 
 
-def _with_resident_values(args: tuple[Any, ...]) -> list[Any] | None:
-    """The short way: the arguments with real values, if all their weights are resident."""
-    if torch.is_grad_enabled():
-        return None
-    real = list(args)
-    for position, weight in enumerate(args):
-        if type(weight) is not Streamed:
-            continue
-        pieces, provider = weight.state.pieces, weight.state.provider
-        if len(pieces) > 1 or weight.views or not provider.pipeline.scheduler.in_pass():
-            return None
-        value = provider.move_on_to(pieces[0])
-        if value is None:
-            return None
-        is_matrix = position and value.ndim == 2 and not provider.exact
-        if is_matrix and provider.multiplier.takes_half(args[position - 1], value, transposed=True):
-            return None
-        real[position] = weight.as_parameter(value)
-    return real
-
-
 def _values_of(weights: list[Streamed], largest: Streamed) -> dict[int, Tensor]:
     """The value of each weight, by its id.
 
@@ -213,6 +199,15 @@ def _on_a_copy(func: Any, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
     if hasattr(result, "setflags"):
         result.setflags(write=False)  # A write to this array would be lost.
     return result
+
+
+def _expert_number(weight: Any, index: Any) -> int | None:
+    """The expert that an index picks from a routed weight."""
+    if not (isinstance(weight, Streamed) and weight.state.is_routed) or weight.views:
+        return None
+    if type(index) is Tensor and index.ndim == 0 and index.dtype in _INDEX_DTYPES:
+        index = int(index)
+    return index if type(index) is int and 0 <= index < len(weight.state.pieces) else None
 
 
 def _is_row_lookup(weight: Any, ids: Any) -> bool:

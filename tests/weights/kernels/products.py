@@ -1,10 +1,26 @@
-"""Seeing which matrix products torch really runs."""
+"""Seeing which matrix products really run, in torch and in layerfeed's kernels."""
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from layerfeed.models.running.feed import runtime_of
+
 # The position of the matrix on the right among each kernel's arguments.
 MATRIX_AT = {torch.ops.aten.mm.default: 1, torch.ops.aten.addmm.default: 2}
+
+
+def always(dtype):
+    """As `upcast_is_faster`, it stands for a CPU without instructions for 16 bits."""
+    return True
+
+
+def never(dtype):
+    return False
+
+
+def kernels_used(model):
+    """How many products each of layerfeed's kernels has run."""
+    return runtime_of(model).provider.multiplier.calls
 
 
 class Products(TorchDispatchMode):

@@ -1,8 +1,10 @@
 """Pre-quantized checkpoints, against each format's own library."""
 
+import contextlib
 import json
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -34,6 +36,7 @@ from tests.support.quantized import (
     write_fp8,
     write_mxfp4,
 )
+from tests.weights.kernels.products import always, kernels_used
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "quantized"
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -44,19 +47,50 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(evaluation, "_TILE_ON_CPU", 3000)
 
 
+def assert_rounds_to(found, expected):
+    rounding = (1e-4 if expected.dtype == torch.float32 else 3e-2) * expected.abs().max().item()
+    torch.testing.assert_close(found, expected, rtol=0, atol=rounding)
+
+
+def inputs_of_steps(loaded):
+    """The input of each module that picks experts or rounds activations, by the module's name.
+
+    There a last bit can tip the choice, and the results then differ by far more than rounding.
+    """
+    inputs = {}
+    with contextlib.ExitStack() as hooks:
+        for name, module in loaded.named_modules():
+            scheme = getattr(module, "quantization_scheme", None)
+            if hasattr(module, "experts") or (scheme and scheme.input_activations):
+                note = partial(lambda name, _, args: inputs.update({name: args[0].clone()}), name)
+                hooks.enter_context(module.register_forward_pre_hook(note))
+        loaded(input_ids=IDS)
+    return inputs
+
+
+def check_and_replace(expected, _, args):
+    assert_rounds_to(args[0], expected)
+    return expected.clone(), *args[1:]
+
+
 @torch.no_grad()
-def check(stream, folder, loaded, source=None, **options):
+def check(stream, folder, loaded, source=None, kernel="fused", **options):
     """Bit for bit when exact; to rounding in slices, and with everything kept."""
-    logits = loaded(input_ids=IDS).logits
+    logits, inputs = loaded(input_ids=IDS).logits, inputs_of_steps(loaded)
     model = stream(source or folder, exact=True, **options)
     for _ in range(2):
         torch.testing.assert_close(model(input_ids=IDS).logits, logits, rtol=0, atol=0)
     assert torch.equal(greedy(model), greedy(loaded))
-    rounding = (1e-4 if logits.dtype == torch.float32 else 3e-2) * logits.abs().max().item()
+    assert not kernels_used(model)
     for budget in ("min", "600KB", "auto"):
-        model = stream(source or folder, host_memory=budget, **options)
+        model = stream(source or folder, host_memory=budget, upcast_is_faster=always, **options)
+        for name, expected in inputs.items():
+            model.get_submodule(name).register_forward_pre_hook(
+                partial(check_and_replace, expected)
+            )
         for _ in range(2):
-            torch.testing.assert_close(model(input_ids=IDS).logits, logits, rtol=0, atol=rounding)
+            assert_rounds_to(model(input_ids=IDS).logits, logits)
+        assert set(kernels_used(model)) == ({kernel} if kernel else set())
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +119,7 @@ def test_bitsandbytes_4bit(stream, tmp_path, kind, nested, dtype):
 def test_bitsandbytes_8bit(stream, tmp_path):
     fields = WIDE | {"attention_bias": True}
     folder = write_bnb(tmp_path, fields, torch.float32, load_in_8bit=True, llm_int8_threshold=2.5)
-    check(stream, folder, bnb_reference(folder))
+    check(stream, folder, bnb_reference(folder), kernel=None)
 
 
 def test_bitsandbytes_on_transposed_layers(stream, tmp_path):
@@ -197,6 +231,8 @@ def test_awq_and_gptq(stream, name, exact):
     ids, logits = expected.pop("input_ids"), expected.pop("logits")
     model = stream(FIXTURES / name, exact=exact)
     torch.testing.assert_close(model(input_ids=ids).logits, logits, rtol=0, atol=1e-2)
+    assert exact or kernels_used(model).keys() <= {"fused", "expanding"}
+    assert kernels_used(model).total() == 0 if exact else kernels_used(model).total() >= 7
     assert len(expected) == 7
     for key, weight in expected.items():
         assert torch.equal(model.get_parameter(key).clone(), weight)
@@ -205,7 +241,7 @@ def test_awq_and_gptq(stream, name, exact):
 @pytest.mark.parametrize("name", ["awq", "gptq", "gptq-act-order"])
 def test_awq_and_gptq_in_slices(stream, name):
     whole = stream(FIXTURES / name, dtype="float32", exact=True)
-    model = stream(FIXTURES / name, dtype="float32", least_cap=4096)
+    model = stream(FIXTURES / name, dtype="float32", least_cap=1024)
     assert len(model.model.layers[0].mlp.down_proj.weight.state.pieces) >= 4
     torch.testing.assert_close(model(input_ids=IDS).logits, whole(input_ids=IDS).logits)
 

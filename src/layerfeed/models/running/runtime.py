@@ -39,6 +39,7 @@ class Runtime:
         speculator: "Speculator | None",
         settings: Settings,
     ) -> None:
+        self.provider = provider
         self.pipeline = provider.pipeline
         self.side_files = side_files
         self.fingerprint = fingerprint

@@ -3,12 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from layerfeed.weights.kernels import sliced
-from layerfeed.weights.kernels.matrix import StoredMatrix
 from layerfeed.weights.kernels.multiplier import Placed
 from layerfeed.weights.recipes.blocks import transposes
 from layerfeed.weights.recipes.graph import Quantized, QuantizedLinear
@@ -79,7 +77,7 @@ def _on_values(weight: WeightView, op: Any, args: Any, kwargs: dict[str, Any]) -
     slices = _one_slice(weight, transposed=transposed) if is_whole else _slices(weight)
     multiplier = weight.state.provider.multiplier
     if multiplier.takes_half(product.x, matrix, transposed=product.transposed):
-        blocks = (_as_stored(value, some.start) for some, value in slices)
+        blocks = (Placed.half(value, some.start) for some, value in slices)
         result = _by_kernels(weight, product, matrix, blocks)
         if result is not None:
             return result
@@ -100,14 +98,12 @@ def _by_kernels(
     x, bias = product.x, _real(product.bias)
     outputs, inputs = matrix.shape if product.transposed else matrix.shape[::-1]
     provider = weight.state.provider
-    device_type = provider.device.type
     if not (isinstance(x, Tensor) and x.ndim and x.numel() and x.shape[-1] == inputs):
         return None
     if any(each is not None and each.device != provider.device for each in (x, bias)):
         return None
-    dtype = None
-    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
+    dtype = provider.multiplier.autocast_dtype()
+    if dtype:
         x = x.to(dtype)
     elif x.dtype != matrix.dtype or (bias is not None and bias.dtype != matrix.dtype):
         return None
@@ -121,12 +117,6 @@ def _by_kernels(
         dtype=product.out_dtype or dtype,
     )
     return result.mT.contiguous() if product.is_on_left and result.ndim > 1 else result
-
-
-def _as_stored(value: Tensor, row: int) -> Placed:
-    if value.T.is_contiguous():
-        return Placed(StoredMatrix.half(value.T), True, row)
-    return Placed(StoredMatrix.half(value.contiguous()), False, row)
 
 
 def _real(operand: Any) -> Any:

@@ -24,6 +24,13 @@ class Placed(NamedTuple):
     row: int = 0
     column: int = 0
 
+    @classmethod
+    def half(cls, value: Tensor, row: int = 0) -> "Placed":
+        """A 16-bit matrix on the CPU, which is copied only if it has gaps."""
+        if not value.is_contiguous() and value.T.is_contiguous():
+            return cls(StoredMatrix.half(value.T), True, row)
+        return cls(StoredMatrix.half(value.contiguous()), False, row)
+
 
 class Multiplier:
     """Multiplies for one model. `calls` counts the products of each kernel, by its name."""
@@ -31,9 +38,21 @@ class Multiplier:
     def __init__(self, device: torch.device, tile: Tensor, upcast_is_faster: IsFaster) -> None:
         self.calls: Counter[str] = Counter()
         self._device_type = device.type
+        self._has_autocast = torch.amp.is_autocast_available(device.type)
         self._tile = tile
         self._upcast_is_faster = upcast_is_faster
         self._choices: dict[tuple[object, ...], tuple[Case, list[Kernel]]] = {}
+
+    def autocast_dtype(self) -> torch.dtype | None:
+        """The dtype to which torch would cast the operands of a product just now."""
+        if self._has_autocast and torch.is_autocast_enabled(self._device_type):
+            return torch.get_autocast_dtype(self._device_type)
+        return None
+
+    def may_take_half(self, weight: Tensor) -> bool:
+        """Whether `takes_half` can be true of this weight."""
+        is_large = weight.ndim == 2 and weight.numel() >= _FEWEST_WEIGHTS
+        return is_large and weight.dtype in HALF and self._device_type == "cpu"
 
     def takes_half(self, x: object, weight: Tensor, *, transposed: bool) -> bool:
         """Whether a kernel of ours beats torch's on a weight that is not quantized.
@@ -41,13 +60,13 @@ class Multiplier:
         `weight` may be a meta tensor. The product is `x @ weight.T` if `transposed`.
         """
         dtype = weight.dtype
-        if dtype not in HALF or self._device_type != "cpu" or weight.numel() < _FEWEST_WEIGHTS:
-            return False
         if not (isinstance(x, Tensor) and x.dtype == dtype and x.ndim and x.numel()):
+            return False
+        if not self.may_take_half(weight):
             return False
         tokens = min(x.numel() // x.shape[-1], _MANY_TOKENS)
         _, kernels = self._choose("cpu", HALF[dtype], False, transposed, tokens, dtype)
-        return bool(kernels) and not torch.is_autocast_enabled("cpu")
+        return bool(kernels) and not self.autocast_dtype()
 
     def multiply(
         self,

@@ -100,5 +100,5 @@ def _write(path: Path, code: bytes) -> None:
     except OSError as error:
         warn_once(
             f"Compiled kernels cannot be kept in {path.parent} ({error.strerror}), so each run "
-            "takes a few seconds to compile them. Set XDG_CACHE_HOME to a folder that can be written."
+            "compiles them again. Set XDG_CACHE_HOME to a folder that can be written."
         )

@@ -41,6 +41,6 @@ class CallFields(NamedTuple, Generic[Field]):
     width: Field
 
 
-# Two counters come first: the rows or columns that have been taken, and the threads that have begun.
+# Two counters come first: of the rows or columns that are taken, and of the threads at work.
 COUNTERS = (0, 0)
 POINTERS = frozenset((*MatrixFields._fields[:7], "out", "x", "factors"))
