@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import edit_json, reference, write_llama
+from tests.support.encodings import USUAL, random_matrix
 
 WIDE = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2}
 MOE = WIDE | {"kind": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2}
@@ -99,6 +101,26 @@ def write_mxfp4(folder):
         tensors[f"{name}_scales"] = torch.randint(119, 123, shape, dtype=torch.uint8)
     save_file({k: v.clone() for k, v in tensors.items()}, folder / "model.safetensors")
     edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    return folder
+
+
+def write_gptq(folder, fields):
+    """Random GPTQ in `folder`, whose values in float32 are the model in `folder / "plain"`."""
+    plain = write_llama(folder / "plain", **fields)
+    values = load_file(plain / "model.safetensors")
+    tensors = dict(values)
+    for seed, name in enumerate(name for name in values if name.endswith("_proj.weight")):
+        shape = tuple(tensors.pop(name).T.shape)
+        matrix, value = random_matrix(USUAL["gptq"], shape, exponent=-7, seed=seed)
+        values[name] = value.T.float().contiguous()
+        parts = {"qweight": "codes", "qzeros": "zeros", "scales": "scales"}
+        tensors |= {name[:-6] + key: matrix.parts[role] for key, role in parts.items()}
+    save_file(tensors, folder / "model.safetensors")
+    save_file(values, plain / "new.safetensors")
+    (plain / "new.safetensors").replace(plain / "model.safetensors")
+    shutil.copy(plain / "config.json", folder)
+    scheme = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False}
+    edit_json(folder / "config.json", quantization_config=scheme)
     return folder
 
 

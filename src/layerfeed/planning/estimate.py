@@ -19,7 +19,7 @@ from layerfeed.pipeline.devices.interface import as_current
 from layerfeed.pipeline.traffic import Traffic, traffic, traffic_per_token
 from layerfeed.pipeline.units import Unit, picked_share, split_experts
 from layerfeed.planning.probes import PipelineProbe, Timing, stored_size
-from layerfeed.planning.workload import Workload, conversion_seconds, weights_in
+from layerfeed.planning.workload import Workload, conversion_seconds, packed_in, weights_in
 from layerfeed.storage.location import Location
 from layerfeed.weights.partition import Partition
 from layerfeed.weights.placement import least_budget
@@ -87,15 +87,16 @@ def estimate(location: Location, settings: Settings) -> Estimate:
         # A prompt picks most of the experts.
         first_pass = traffic(source, one_pass.recurring + experts, allocation)
 
-        workload = Workload(settings.device, weights_in(partition, one_pass.used))
+        weights = weights_in(partition, one_pass.used)
+        workload = Workload(settings.device, weights, allocation.tile, exact=settings.exact)
         stages = _time_device(workload, partition, one_pass, allocation, settings.device)
-        # The stand-in does no converting, so it gets more bytes, which take it as long.
+        # The stand-in is neither quantized nor converted. It gets the bytes that take it as long.
         work_size = stages["compute"] * workload.bytes_per_second()
         draft_seconds = None
         if isinstance(settings.draft, Location):
             draft = open_draft(settings.draft, model, settings, cleanup)[0]
             draft_step = draft.get_memory_footprint() / workload.bytes_per_second()
-            further_token = workload.seconds_per_further_token(int(work_size))
+            further_token = workload.seconds_per_further_token(workload.size)
             draft_seconds = (draft_step, further_token)
 
         streaming = _time_streaming(
@@ -160,7 +161,9 @@ def _time_device(
     device: torch.device,
 ) -> dict[str, float]:
     """Measure the seconds that a pass takes to compute, and to copy to the device."""
-    multiplying = workload.size / workload.bytes_per_second()
+    packed = packed_in(partition, one_pass.used)
+    plain_size = workload.size - sum(recipe.meta.nbytes for recipe in packed)
+    multiplying = plain_size / workload.bytes_per_second() + workload.seconds_for_packed(packed)
     converting = conversion_seconds(partition, one_pass.used, allocation, device)
     stages = {"compute": multiplying + converting}
     if device.type != "cpu":

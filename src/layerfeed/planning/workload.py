@@ -11,9 +11,13 @@ from torch.nn import functional
 from layerfeed.pipeline.budget import Allocation
 from layerfeed.pipeline.devices.interface import synchronize
 from layerfeed.pipeline.units import Unit, split_experts
+from layerfeed.storage.extents import Extent
+from layerfeed.weights.kernels.matrix import StoredMatrix
+from layerfeed.weights.kernels.multiplier import Multiplier, Placed
+from layerfeed.weights.kernels.upcast import is_faster_here
 from layerfeed.weights.partition import Partition
-from layerfeed.weights.recipes.evaluation import evaluator_for, scratch_needed
-from layerfeed.weights.recipes.graph import Recipe, allocations_of, extents_of
+from layerfeed.weights.recipes.evaluation import evaluator_for, scratch_needed, skip_checks
+from layerfeed.weights.recipes.graph import Quantized, Recipe, allocations_of, extents_of
 from layerfeed.weights.recipes.rows import rows_of
 
 ENOUGH_SECONDS = 0.6  # A measurement of this length is steady.
@@ -29,10 +33,13 @@ _NORMS_PER_MATRIX = 2
 class Workload:
     """Stands in for decoding: one token times matrices of a typical shape.
 
-    `weights` are meta tensors for those that a token uses, and `size` is their bytes.
+    `weights` are meta tensors for those that a token uses, and `size` is their bytes once they are
+    expanded. The kernels are those of a real run, with a tile of `tile_size` bytes.
     """
 
-    def __init__(self, device: torch.device, weights: list[torch.Tensor]) -> None:
+    def __init__(
+        self, device: torch.device, weights: list[torch.Tensor], tile_size: int, *, exact: bool
+    ) -> None:
         self.size = sum(weight.nbytes for weight in weights)
         typical = _typical_matrix(weights)
         columns = typical.shape[-1]
@@ -40,6 +47,9 @@ class Workload:
         rows = max(1, min(typical.nbytes, _BEYOND_CACHES // 4) // row_size)
         count = max(1, min(self.size, _BEYOND_CACHES) // (rows * row_size))
         self._device = device
+        self._exact = exact
+        tile = torch.empty(tile_size, dtype=torch.uint8, device=device)
+        self._multiplier = Multiplier(device, tile, is_faster_here)
         self._all = torch.full((count, rows, columns), 0.01, dtype=typical.dtype, device=device)
         self._token = torch.ones_like(self._all[0, :1])
         self._matrices = itertools.cycle(self._all)
@@ -51,7 +61,7 @@ class Workload:
         self._owed += size
         while self._owed > 0:
             matrix = next(self._matrices)
-            functional.linear(self._token, matrix)
+            self._linear(self._token, matrix)
             for _ in range(norms):
                 _normalize(self._token)
             self._owed -= matrix.nbytes
@@ -65,11 +75,36 @@ class Workload:
         """Measure what one more token adds to a pass over that many bytes."""
         matrix = self._all[0]
         tokens = self._token.repeat(_TOKENS_AT_ONCE, 1)
-        seconds = self._median_seconds(lambda: functional.linear(tokens, matrix))
-        if matrix.is_cpu:  # A run upcasts where that is faster.
-            upcast = self._median_seconds(lambda: functional.linear(tokens.float(), matrix.float()))
-            seconds = min(seconds, upcast)
+        seconds = self._median_seconds(lambda: self._linear(tokens, matrix))
         return seconds / _TOKENS_AT_ONCE * size / matrix.nbytes
+
+    def seconds_for_packed(self, recipes: list[Quantized]) -> float:
+        """Measure how long one token takes to go through these matrices, as they are stored.
+
+        One of the larger ones is made of zeros, and the others are taken to go as fast for their
+        size.
+        """
+        if not recipes:
+            return 0
+        sample = sorted(recipes, key=lambda recipe: recipe.meta.nbytes)[len(recipes) * 2 // 3]
+        size = sum(extent.size for extent in extents_of(sample))
+        evaluator = evaluator_for([sample], self._device)
+        matrices = []
+        for _ in range(max(1, min(len(recipes), _BEYOND_CACHES // size))):
+            evaluate = evaluator(_zeros_for(sample, self._device), self._device)
+            matrices.append(Placed(StoredMatrix.quantized(sample, evaluate.parts_of(sample))))
+        transposed = not (sample.codec.encoding and sample.codec.encoding.rows_are_inputs)
+        outputs, inputs = sample.meta.shape if transposed else sample.meta.shape[::-1]
+        token = torch.ones((1, inputs), dtype=sample.meta.dtype, device=self._device)
+
+        def multiply() -> None:
+            for matrix in matrices:
+                self._multiplier.multiply(token, [matrix], outputs, None, transposed=transposed)
+                for _ in range(_NORMS_PER_MATRIX):
+                    _normalize(self._token)
+
+        share = len(matrices) * sample.meta.nbytes / sum(each.meta.nbytes for each in recipes)
+        return self._median_seconds(multiply) / share
 
     def transfer_bytes_per_second(self) -> float:
         """Measure copying from the host to the device."""
@@ -77,7 +112,14 @@ class Workload:
         host = torch.empty(_TRANSFER_BYTES, dtype=torch.uint8, pin_memory=pinned)
         return host.nbytes / self._median_seconds(lambda: host.to(self._device))
 
+    def _linear(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+        multiplier = self._multiplier
+        if self._exact or not multiplier.takes_half(x, matrix, transposed=True):
+            return functional.linear(x, matrix)
+        return multiplier.multiply(x, [Placed.half(matrix)], len(matrix), None, transposed=True)
+
     def _median_seconds(self, work: Callable[[], object]) -> float:
+        work()  # A kernel is compiled when it is first used.
         times: list[float] = []
         while len(times) < 3 or (sum(times) < ENOUGH_SECONDS and len(times) < 40):
             times.append(_seconds(work, self._device))
@@ -98,6 +140,12 @@ def weights_in(partition: Partition, units: list[Unit]) -> list[torch.Tensor]:
     return weights
 
 
+def packed_in(partition: Partition, units: list[Unit]) -> list[Quantized]:
+    """The quantized matrices in these units that are multiplied by as they are stored."""
+    pieces = [piece for unit in units for piece in partition.pieces_of_unit[unit]]
+    return [block.recipe for piece in pieces for block in piece.blocks or ()]
+
+
 def conversion_seconds(
     partition: Partition, units: list[Unit], allocation: Allocation, device: torch.device
 ) -> float:
@@ -107,25 +155,32 @@ def conversion_seconds(
     """
     unconverted = set(units) - set(allocation.converted)
     pieces = [piece for unit in unconverted for piece in partition.pieces_of_unit[unit]]
-    recipes = [piece.recipe for piece in pieces if allocations_of(piece.recipe)]
+    recipes = [piece.recipe for piece in pieces if piece.allocations and not piece.blocks]
     if not recipes:
         return 0
     sample = _sample_of(recipes)
-    zeros = {
-        extent: torch.zeros(extent.size, dtype=torch.uint8, device=device)
-        for extent in extents_of(sample)
-    }
+    zeros = _zeros_for(sample, device)
     sample_size = sum(scratch_needed(size) for size in allocations_of(sample))
     scratch = torch.empty(sample_size, dtype=torch.uint8, device=device)
     evaluator = evaluator_for([sample], device)
 
     def convert() -> None:
-        evaluate = evaluator(zeros.__getitem__, device, scratch)
+        evaluate = evaluator(zeros, device, scratch)
         evaluate(sample)
 
     fastest = min(_seconds(convert, device) for _ in range(5))
     total_size = sum(sum(allocations_of(recipe)) for recipe in recipes)
     return fastest * total_size / sample_size
+
+
+def _zeros_for(recipe: Recipe, device: torch.device) -> Callable[[Extent], torch.Tensor]:
+    """Stands in for the stored bytes of a recipe."""
+    skip_checks(recipe)
+    zeros = {
+        extent: torch.zeros(extent.size, dtype=torch.uint8, device=device)
+        for extent in extents_of(recipe)
+    }
+    return zeros.__getitem__
 
 
 def _sample_of(recipes: list[Recipe]) -> Recipe:

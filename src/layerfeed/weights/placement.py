@@ -125,13 +125,13 @@ def _spend(
     """Keep the whole model if it fits, and else take the largest units that work."""
     least_cap = _least_cap(tree, limits)
     model_size = sum(weight.stored_size for weight in tree.weights)
-    # Kernels take quantized experts only one by one, and other weights may take room to expand.
-    is_plain = not any(weight.is_quantized for weight in tree.weights)
+    # Weights that take room to expand are cut up even if they fit. So are quantized experts.
+    is_plain = not any(weight.is_quantized and not weight.stays_packed for weight in tree.weights)
     may_fit = (budget.device or budget.host) >= model_size // 2  # A cast may halve the size.
     if is_plain and may_fit:
         cap = max(least_cap, model_size // 6)
         whole = Partition(tree, cap, whole_matrices=True, routing=False)
-        if allocation := budgets.keep_all(whole.units, budget):
+        if allocation := _keep_all(whole, budget):
             return whole, allocation
 
     dense_size = sum(weight.stored_size for weight in tree.dense)
@@ -143,11 +143,17 @@ def _spend(
             partition = Partition(tree, cap, whole_matrices=limits.exact)
         allocation = None
         if is_plain and not tree.routed:
-            allocation = budgets.keep_all(partition.units, budget)
+            allocation = _keep_all(partition, budget)
         allocation = allocation or budgets.keep_some(partition.units, budget)
         if allocation:
             return partition, allocation
         cap //= 2
+
+
+def _keep_all(partition: Partition, budget: Budget) -> Allocation | None:
+    # A unit that has packed weights is never converted, so its other weights are cast in each pass.
+    casts_again = any(unit.scratch and not unit.converted_size for unit in partition.units)
+    return None if casts_again else budgets.keep_all(partition.units, budget)
 
 
 def _bytes_allowed(option: str, limit: Limit, least: int, *, exact: bool) -> int:

@@ -17,3 +17,11 @@ def test_a_bias_broadcasts_over_slices(stream, tiny, shape):
         found = functional.linear(x, weight, bias)
     torch.testing.assert_close(found, functional.linear(x, whole, bias))
     assert len(products.matrices) == len(weight.state.pieces)
+
+
+@pytest.mark.parametrize("rest", [(), (5,)])
+def test_the_transpose_on_the_left(stream, tiny, rest, caplog):
+    weight, whole = stream(tiny).lm_head.weight, reference(tiny).lm_head.weight
+    x = torch.randn(len(whole), *rest)
+    torch.testing.assert_close(weight.T @ x, whole.T @ x)
+    assert "needed whole" not in caplog.text

@@ -55,8 +55,8 @@ def find_product(
     if (is_mm or op in _MATMULS) and not kwargs:
         if position == 1:
             return Product(on_right, transposed, args[0])
-        if not transposed:
-            return Product(_w_times, True, args[1], is_on_left=True)
+        on_left = _w_transposed_times if transposed else _w_times
+        return Product(on_left, not transposed, args[1], is_on_left=True)
     return None
 
 
@@ -79,6 +79,12 @@ def _times_w_transposed(x: Tensor, slices: Slices, rows: int, bias: Bias, dtype:
 
 def _w_times(x: Tensor, slices: Slices, rows: int, _: Bias, dtype: Dtype) -> Tensor:
     return join(((some, value @ x) for some, value in slices), rows, dtype, dim=-min(2, x.ndim))
+
+
+def _w_transposed_times(x: Tensor, slices: Slices, rows: int, _: Bias, dtype: Dtype) -> Tensor:
+    if x.ndim == 1:
+        return times_w(x, slices, rows, None, dtype)
+    return times_w(x.mT, slices, rows, None, dtype).mT.contiguous()
 
 
 def times_w(x: Tensor, slices: Slices, rows: int, bias: Bias, dtype: Dtype) -> Tensor:

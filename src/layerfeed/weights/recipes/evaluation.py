@@ -45,6 +45,11 @@ def scratch_needed(size: int) -> int:
     return round_up(size, DEVICE_ALIGNMENT)
 
 
+def skip_checks(recipe: Recipe) -> None:
+    """For a recipe that will be evaluated only on made-up bytes, to time it."""
+    _checked.update(node for node in walk(recipe) if isinstance(node, Quantized))
+
+
 def _shaped(memory: torch.Tensor, meta: torch.Tensor) -> torch.Tensor:
     if not memory.numel():
         return torch.empty(meta.shape, dtype=meta.dtype, device=memory.device)

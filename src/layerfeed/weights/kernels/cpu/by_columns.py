@@ -6,10 +6,11 @@ from collections.abc import Callable
 from layerfeed.weights.kernels.cpu.decoder import Decoder, Factors
 from layerfeed.weights.kernels.cpu.emitter import F32, Value, Variable
 from layerfeed.weights.kernels.cpu.function import Function
-from layerfeed.weights.recipes.encoding import ALL, Encoding
+from layerfeed.weights.recipes.encoding import Encoding
 
-_DEPTH = 128  # The rows that are summed in registers before the next columns are begun.
-_DEPTH_OF_HALF = 16
+# The rows that are summed in registers before the next columns are begun. Together with the next as
+# many, which are being fetched, they must fit in the second cache.
+_DEPTHS = {"gptq": 128, "awq": 32, "rows": 16}
 _ROWS_AHEAD = 128
 _CACHE_LINE = 64
 
@@ -20,9 +21,7 @@ def rows_in_a_word(encoding: Encoding) -> int:
 
 def depth_of(encoding: Encoding) -> int | None:
     """How many rows in a run share their factors. None if each row must look its own up."""
-    if encoding.scales == "none":
-        return _DEPTH_OF_HALF
-    depth = _DEPTH if encoding.height == ALL else math.gcd(encoding.height, _DEPTH)
+    depth = math.gcd(encoding.height, _DEPTHS[encoding.packing])
     return None if encoding.is_shuffled or depth < 8 else depth
 
 
