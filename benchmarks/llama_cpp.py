@@ -1,4 +1,4 @@
-"""llama.cpp on the same bf16 SmolLM2-1.7B: cold decoding and prefill. Needs `llama-server`."""
+"""llama.cpp on SmolLM2-1.7B in bf16 and in 4 bits: decoding and prefill, in RAM and cold."""
 
 import ctypes
 import json
@@ -8,12 +8,15 @@ import statistics
 import subprocess
 import time
 import urllib.request
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from benchmarks import harness
 from benchmarks.harness import decode, empty_page_cache, report, run_apart, seconds_per_token
+from benchmarks.quantized import checkpoint
 
+ROUNDS = 3
 PREFILL = list(range(1000, 1256))
 _PROCESS_MADVISE, _MADV_PAGEOUT = 440, 21
 
@@ -121,28 +124,66 @@ def ours(folder: str, budget: str) -> dict[str, Any]:
 
     model = AutoModel.from_pretrained(folder, device="cpu", host_memory=budget)
     run = decode(model, 11, lambda: empty_page_cache(folder))
+    model(torch.tensor([PREFILL]), logits_to_keep=1)  # Its kernels may have to be compiled.
+    empty_page_cache(folder)
     began = time.perf_counter()
     model(torch.tensor([PREFILL]), logits_to_keep=1)
     return {"times": (seconds_per_token(run), time.perf_counter() - began), "tokens": run["tokens"]}
 
 
-def main() -> None:
-    if not shutil.which("llama-server"):
-        raise SystemExit("This benchmark needs `llama-server` on PATH (conda-forge: llama.cpp).")
-    harness.describe_machine()
-    folder, path = harness.smollm("1.7B"), harness.WORK / "gguf" / "SmolLM2-1.7B-bf16.gguf"
+def gguf(kind: str) -> Path:
+    """The model in llama.cpp's own format, as "bf16" or as one of its quantizations."""
+    path = harness.WORK / "gguf" / f"SmolLM2-1.7B-{kind}.gguf"
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
-        run_apart(convert, folder, path, peer=True)
+        if kind == "bf16":
+            run_apart(convert, harness.smollm("1.7B"), path, peer=True)
+        else:
+            command = ["llama-quantize", gguf("bf16"), path, kind]
+            subprocess.run(command, check=True, capture_output=True)
         os.sync()
-    peer = theirs(path)
-    rows = {f"llama.cpp, {name}": times for name, times in peer["results"].items()}
-    for name, budget in (("in RAM", "5GB"), ("cold, in 700 MB", "700MB")):
-        run = run_apart(ours, folder, budget)
-        rows[f"layerfeed, {name}"] = run["times"]
-    for name, (token, prefill) in rows.items():
-        report(name, f"{token:.2f} s/token, {prefill:.1f} s for 256 tokens")
-    report("  the same greedy tokens", str(run["tokens"] == peer["tokens"]))
+    return path
+
+
+def compare(kinds: list[str], names: list[str], cold_budget: str) -> dict[str, list[float]]:
+    """Run the sides in turns. For each, give the median seconds of a token and of a prefill."""
+    rows, tokens = defaultdict(list), {}
+    for _ in range(ROUNDS):
+        for kind in kinds:
+            peer = theirs(gguf(kind))
+            tokens["llama.cpp"] = peer["tokens"]
+            for state, times in peer["results"].items():
+                rows[f"llama.cpp {kind}, {state}"].append(times)
+        for name in names:
+            for state, budget in (("in RAM", "5GB"), (f"cold, in {cold_budget}", cold_budget)):
+                run = run_apart(ours, checkpoint(name), budget)
+                tokens["layerfeed"] = run["tokens"]
+                rows[f"layerfeed {name}, {state}"].append(run["times"])
+    medians = {
+        name: list(map(statistics.median, zip(*runs, strict=True))) for name, runs in rows.items()
+    }
+    for name, (token, prefill) in medians.items():
+        report(name, f"{token:.3f} s/token, {prefill:.1f} s for 256 tokens")
+    if kinds == names:
+        report("  the same greedy tokens", str(tokens["layerfeed"] == tokens["llama.cpp"]))
+    return medians
+
+
+def in_bf16() -> None:
+    medians = compare(["bf16"], ["bf16"], "700MB")
+    ratio = medians["layerfeed bf16, in RAM"][0] / medians["llama.cpp bf16, in RAM"][0]
+    report("  our time for a token in RAM against theirs", f"{ratio:.2f}x", "1.3x", ratio <= 1.3)
+
+
+def in_4_bits() -> None:
+    compare(["Q4_0", "Q4_K_M"], ["NF4"], "300MB")
+
+
+def main() -> None:
+    if not (shutil.which("llama-server") and shutil.which("llama-quantize")):
+        raise SystemExit("This benchmark needs `llama-server` and `llama-quantize` on PATH.")
+    harness.describe_machine()
+    harness.run_parts({"bf16": in_bf16, "4bit": in_4_bits})
 
 
 if __name__ == "__main__":

@@ -39,6 +39,11 @@ def bnb_reference(folder, **options):
 
 
 def write_compressed(folder, preset, dtype=torch.float32, **weights):
+    plain = write_llama(folder / "plain", dtype=dtype, **WIDE)
+    return quantize_compressed(plain, folder / "quantized", preset, **weights)
+
+
+def quantize_compressed(plain, folder, preset, **weights):
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import (
         QuantizationConfig,
@@ -47,7 +52,7 @@ def write_compressed(folder, preset, dtype=torch.float32, **weights):
     )
     from compressed_tensors.quantization.utils import calculate_qparams
 
-    model = reference(write_llama(folder / "plain", dtype=dtype, **WIDE))
+    model = reference(plain)
     scheme = preset_name_to_scheme(preset, ["Linear"])
     scheme.weights = type(scheme.weights)(**scheme.weights.model_dump() | weights)
     config = QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
@@ -65,9 +70,9 @@ def write_compressed(folder, preset, dtype=torch.float32, **weights):
             module.input_scale.data.fill_(0.01)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
-    model.save_pretrained(folder / "quantized")
-    compressor.update_config(folder / "quantized")
-    return folder / "quantized"
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    return folder
 
 
 def write_fp8(folder, fields=WIDE, block=(32, 64), fused=False):

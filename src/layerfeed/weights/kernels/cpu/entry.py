@@ -16,6 +16,8 @@ from layerfeed.weights.kernels.matrix import Case, Task
 _MOST_TOKENS = {AVX512: 128, AVX2: 32, PORTABLE: 8, None: 1}
 # The same, on a CPU whose BLAS has instructions for 16 bits.
 _MOST_TOKENS_BESIDE_HALF = 4
+# For `x @ M` with 16 bits, torch is as fast with one token, and upcasting is faster with more.
+_TOKENS_DOWN_HALF = range(2, 17)
 
 
 def fuses(case: Case) -> bool:
@@ -23,8 +25,10 @@ def fuses(case: Case) -> bool:
     most = _MOST_TOKENS[target] if case.tile_dtype.itemsize == 4 else _MOST_TOKENS_BESIDE_HALF
     if case.tokens > most:
         return False
+    if case.is_quantized:
+        return expands(case)
     # Nobody has measured whether the portable code beats torch's on 16 bits.
-    return expands(case) if case.is_quantized else target in (AVX512, AVX2)
+    return target in (AVX512, AVX2) and (case.transposed or case.tokens in _TOKENS_DOWN_HALF)
 
 
 def expands(case: Case) -> bool:
