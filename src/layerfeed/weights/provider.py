@@ -11,6 +11,7 @@ from layerfeed.weights.converter import Converter
 from layerfeed.weights.kernels.matrix import StoredMatrix
 from layerfeed.weights.kernels.multiplier import Multiplier, Placed
 from layerfeed.weights.kernels.upcast import IsFaster
+from layerfeed.weights.recipes.blocks import Block
 from layerfeed.weights.recipes.evaluation import Evaluator, evaluator_of_constants
 from layerfeed.weights.recipes.graph import Parts, Quantized, Recipe, allocations_of
 from layerfeed.weights.recipes.reading import read_now
@@ -83,24 +84,22 @@ class WeightProvider:
         loaded = self._lender.lend(piece.unit)
         return self._converter.evaluator(loaded).parts_of(piece.recipe)
 
-    def borrow_blocks(self, piece: Piece) -> list[Placed]:
-        """The stored matrices of a piece that has `blocks`. They last as long as `borrow`'s."""
+    def borrow_blocks(self, piece: Piece, blocks: list[Block]) -> list[Placed]:
+        """The stored matrices of a piece's `blocks`, which last as long as a borrowed tensor."""
         unit = piece.unit
         assert unit
         placed = self._resident_blocks.get(piece)
         if placed is not None:
             self._lender.move_on_to(unit)
             return placed
-        blocks = piece.blocks or []  # Another request may change the weight while this one waits.
         made = self._made_from(self._lender.lend(unit))
-        if piece not in made.blocks:
-            made.blocks[piece] = [
-                Placed(StoredMatrix.quantized(recipe, made.evaluate.parts_of(recipe)), *place)
-                for recipe, *place in blocks
-            ]
-        if unit in self._residency and not piece.allocations:
-            self._resident_blocks[piece] = made.blocks[piece]
-        return made.blocks[piece]
+        placed = made.blocks.get(piece)
+        if placed is None:
+            placed = made.blocks[piece] = [_place(block, made.evaluate) for block in blocks]
+        is_in_place = all(each.matrix.device_type == self.device.type for each in placed)
+        if unit in self._residency and is_in_place and not piece.allocations:
+            self._resident_blocks[piece] = placed
+        return placed
 
     def is_resident(self, piece: Piece) -> bool:
         """Whether its tensor is in memory for good, so that borrowing it disturbs no other."""
@@ -152,3 +151,8 @@ class WeightProvider:
     def _keep(self, piece: Piece, tensor: torch.Tensor) -> torch.Tensor:
         self._residency.keep_tensor(piece, tensor)
         return tensor
+
+
+def _place(block: Block, evaluate: Evaluator) -> Placed:
+    matrix = StoredMatrix.quantized(block.recipe, evaluate.parts_of(block.recipe))
+    return Placed(matrix, block.is_transposed, block.row, block.column)

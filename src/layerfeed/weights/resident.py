@@ -59,19 +59,15 @@ def _linear(
 ) -> Tensor | None:
     """A product for which one of our kernels may be the best. A packed weight has no `value`."""
     state, meta = weight.state, weight.meta
-    provider = state.provider
-    if value is not None and not provider.multiplier.takes_half(x, meta, transposed=True):
+    multiplier = state.provider.multiplier
+    if value is not None and not multiplier.takes_half(x, meta, transposed=True):
         return functional.linear(x, value, bias)
     outputs, inputs = meta.shape
-    for operand in (x,) if bias is None else (x, bias):
-        is_alike = type(operand) is Tensor and operand.dtype == meta.dtype
-        if not (is_alike and operand.device == provider.device):
-            return None
-    if x.shape[-1:] != (inputs,) or not x.numel() or provider.multiplier.autocast_dtype():
+    if not multiplier.accepts(x, bias, inputs, meta.dtype) or multiplier.autocast_dtype():
         return None
     transposed = not weight.views
     rounds_inputs = transposed and isinstance(state.recipe, Quantized)
-    return provider.multiplier.multiply(
+    return multiplier.multiply(
         x, blocks, outputs, bias, transposed=transposed, rounds_inputs=rounds_inputs
     )
 

@@ -75,6 +75,14 @@ def test_operands_that_do_not_fit_get_torchs_errors(stream, folder):
         assert functional.linear(torch.ones(0, columns), weight).shape == (0, rows)
 
 
+def test_an_input_that_is_not_plain_memory_is_left_to_torch(stream, folder):
+    weight = stream(folder, dtype="float32", host_memory="auto").get_parameter(NAME)
+    x = torch.randn(3, weight.shape[1])
+    torch.testing.assert_close(
+        functional.linear(x.to_sparse(), weight), functional.linear(x, weight)
+    )
+
+
 def test_autocast(stream, folder):
     model = stream(folder, dtype="float32", host_memory="auto", upcast_is_faster=always)
     exact = stream(folder, dtype="float32", exact=True)

@@ -44,7 +44,9 @@ def _on_packed(
         if location is None:
             return None
         pieces, views = [location.piece], views[1:]
-    if not all(piece.blocks for piece in pieces):
+    # Noted now, since another request may change the weight while this one waits for a piece.
+    packed = [(piece, piece.blocks) for piece in pieces if piece.blocks]
+    if len(packed) < len(pieces):
         return None
     transposed = transposes(views, 2)
     if transposed is None:
@@ -55,9 +57,9 @@ def _on_packed(
     product = product._replace(other=_real(product.other))
 
     def blocks() -> Iterator[Placed]:
-        for piece in pieces:
+        for piece, its_blocks in packed:
             first_row = piece.row_slice.start if len(pieces) > 1 else 0
-            for block in state.provider.borrow_blocks(piece):
+            for block in state.provider.borrow_blocks(piece, its_blocks):
                 yield block._replace(row=first_row + block.row) if first_row else block
 
     matrix = weight.meta.T if transposed else weight.meta
@@ -66,7 +68,10 @@ def _on_packed(
 
 def _on_values(weight: WeightView, op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """A product with a weight that is sliced, or has 16 bits."""
+    multiplier = weight.state.provider.multiplier
     is_whole = weight.locate() is not None
+    if is_whole and not multiplier.may_take_half(weight.meta):
+        return None
     transposed = _is_transposed(weight, is_whole=is_whole)
     if transposed is None:
         return None
@@ -75,7 +80,6 @@ def _on_values(weight: WeightView, op: Any, args: Any, kwargs: dict[str, Any]) -
         return None
     matrix = weight.meta.T if transposed else weight.meta
     slices = _one_slice(weight, transposed=transposed) if is_whole else _slices(weight)
-    multiplier = weight.state.provider.multiplier
     if multiplier.takes_half(product.x, matrix, transposed=product.transposed):
         blocks = (Placed.half(value, some.start) for some, value in slices)
         result = _by_kernels(weight, product, matrix, blocks)
@@ -97,24 +101,18 @@ def _by_kernels(
     """None for operands that do not go together, so that torch raises its own error."""
     x, bias = product.x, _real(product.bias)
     outputs, inputs = matrix.shape if product.transposed else matrix.shape[::-1]
-    provider = weight.state.provider
-    if not (isinstance(x, Tensor) and x.ndim and x.numel() and x.shape[-1] == inputs):
+    multiplier = weight.state.provider.multiplier
+    cast = multiplier.autocast_dtype()
+    if not multiplier.accepts(x, bias, inputs, None if cast else matrix.dtype):
         return None
-    if any(each is not None and each.device != provider.device for each in (x, bias)):
-        return None
-    dtype = provider.multiplier.autocast_dtype()
-    if dtype:
-        x = x.to(dtype)
-    elif x.dtype != matrix.dtype or (bias is not None and bias.dtype != matrix.dtype):
-        return None
-    result = provider.multiplier.multiply(
-        x,
+    result = multiplier.multiply(
+        x.to(cast or x.dtype),
         blocks,
         outputs,
         bias,
         transposed=product.transposed,
         rounds_inputs=rounds_inputs,
-        dtype=product.out_dtype or dtype,
+        dtype=product.out_dtype,
     )
     return result.mT.contiguous() if product.is_on_left and result.ndim > 1 else result
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,11 +37,21 @@ class Multiplier:
 
     def __init__(self, device: torch.device, tile: Tensor, upcast_is_faster: IsFaster) -> None:
         self.calls: Counter[str] = Counter()
+        self._device = device
         self._device_type = device.type
         self._has_autocast = torch.amp.is_autocast_available(device.type)
         self._tile = tile
         self._upcast_is_faster = upcast_is_faster
         self._choices: dict[tuple[object, ...], tuple[Case, list[Kernel]]] = {}
+
+    def accepts(self, x: Any, bias: Any, inputs: int, dtype: torch.dtype | None) -> bool:
+        """Whether kernels can take these operands. `dtype` is None if they are going to be cast."""
+        for operand in (x,) if bias is None else (x, bias):
+            if not (isinstance(operand, Tensor) and operand.device == self._device):
+                return False
+            if not (operand.dtype == dtype if dtype else operand.is_floating_point()):
+                return False
+        return _has_address(x) and x.shape[-1:] == (inputs,)
 
     def autocast_dtype(self) -> torch.dtype | None:
         """The dtype to which torch would cast the operands of a product just now."""
@@ -90,8 +100,7 @@ class Multiplier:
             stored_is_transposed = transposed != is_transposed
             width, depth = matrix.shape if stored_is_transposed else matrix.shape[::-1]
             first_output, first_input = (row, column) if transposed else (column, row)
-            some = matrix.recipe.codec.round_inputs if rounds_inputs and matrix.recipe else None
-            flat = (some(x, matrix.parts) if some else x).reshape(-1, inputs)
+            flat = (_rounded_for(matrix, x) if rounds_inputs else x).reshape(-1, inputs)
             if depth < inputs:
                 flat = flat[:, first_input : first_input + depth]
             keeps_sums = depth < inputs or dtype != x.dtype
@@ -145,3 +154,19 @@ class Multiplier:
             here = [each for each in KERNELS if each.device_type in (None, case.device_type)]
             choice = self._choices[key] = case, [each for each in here if each.supports(case)]
         return choice
+
+
+def _rounded_for(matrix: StoredMatrix, x: Tensor) -> Tensor:
+    round_inputs = matrix.recipe and matrix.recipe.codec.round_inputs
+    if not round_inputs:
+        return x
+    where = next(iter(matrix.parts.values())).device  # The CPU, if the device lacks their dtype.
+    return round_inputs(x.to(where), matrix.parts).to(x.device)
+
+
+def _has_address(x: Tensor) -> bool:
+    """An empty tensor has none. Nor has a sparse one, or a subclass that wraps others."""
+    try:
+        return x.numel() > 0 and x.data_ptr() != 0
+    except RuntimeError:
+        return False
