@@ -1,6 +1,7 @@
 """Random matrices in every encoding, packed here from plain arrays, with their float64 values."""
 
 import math
+from fractions import Fraction
 
 import torch
 
@@ -69,14 +70,15 @@ def random_matrix(encoding, shape, *, exponent=0, seed=0, place=lambda tensor: t
     if encoding.scales == "none":
         return StoredMatrix.half(parts["codes"]), value
 
-    def dequantize(_, tile_shape):
-        assert tile_shape == shape, "The test's codec expands only the whole matrix."
-        return value.to(parts["codes"].device, torch.float32)
+    def dequantize(some, out):
+        out.copy_(value[some["row_numbers"]])
 
     roles = {name: name for name in parts}
     codec = Codec(dequantize, encoding=encoding, roles=roles, nested_offset=offset)
+    parts["row_numbers"] = torch.arange(shape[0])
     recipes = {name: Constant(part) for name, part in parts.items()}
-    recipe = Quantized(codec, recipes, {}, torch.empty(shape, device="meta"), True)
+    shares = {"row_numbers": Fraction(1)}
+    recipe = Quantized(codec, recipes, shares, torch.empty(shape, device="meta"), True)
     return StoredMatrix.quantized(recipe, parts), value
 
 

@@ -30,20 +30,38 @@ class _FourBit:
     state: dict[str, Any]
     compute_dtype: torch.dtype
 
-    def dequantize(self, parts: Parts, shape: torch.Size) -> torch.Tensor:
-        packed, state = self._arguments(parts, shape)
-        return self.bnb.functional.dequantize_4bit(packed, state)  # type: ignore[no-any-return]
+    def dequantize(self, parts: Parts, out: torch.Tensor) -> None:
+        out.copy_(self.bnb.functional.dequantize_4bit(*self.arguments(parts, out.shape)))
 
     def linear(self, x: torch.Tensor, parts: Parts, shape: torch.Size, bias: Any) -> Any:
-        packed, state = self._arguments(parts, shape)
+        packed, state = self.arguments(parts, shape)
         bias = None if bias is None else bias.to(self.compute_dtype)
         product = self.bnb.matmul_4bit(x.to(self.compute_dtype), packed, state, bias=bias)
         return product.to(x.dtype)
 
-    def _arguments(self, parts: Parts, shape: torch.Size) -> tuple[torch.Tensor, Any]:
-        fields: dict[str, Any] = self.state | parts | {"shape": shape}
-        packed = fields.pop("weight")
-        return packed.view(-1, 1), self.bnb.functional.QuantState.from_dict(fields, packed.device)
+    def arguments(self, parts: Parts, shape: torch.Size) -> tuple[torch.Tensor, Any]:
+        """The codes and their `QuantState`, whose `from_dict` would make a GPU wait."""
+        packed, state = parts["weight"], self.state
+        make_state = self.bnb.functional.QuantState
+        nested = {}
+        if "nested_absmax" in parts:
+            dtype = getattr(torch, state["nested_dtype"])
+            nested["offset"] = packed.new_full((), float(state["nested_offset"]), dtype=dtype)
+            nested["state2"] = make_state(
+                parts["nested_absmax"],
+                code=parts["nested_quant_map"],
+                blocksize=state["nested_blocksize"],
+                dtype=dtype,
+            )
+        return packed.view(-1, 1), make_state(
+            parts["absmax"],
+            shape=shape,
+            code=parts["quant_map"],
+            blocksize=state["blocksize"],
+            quant_type=state["quant_type"],
+            dtype=getattr(torch, state["dtype"]),
+            **nested,
+        )
 
 
 def _read_4bit(builder: QuantizedBuilder, bnb: Any) -> None:
@@ -83,6 +101,7 @@ def _read_4bit(builder: QuantizedBuilder, bnb: Any) -> None:
             encoding=encoding,
             roles=roles,
             nested_offset=float(state.get("nested_offset", 0)),
+            library_arguments=kernels.arguments,
         )
         builder.put(name, builder.matrix(codec, shape, parts, shares))
 
@@ -103,8 +122,8 @@ def _read_8bit(builder: QuantizedBuilder, bnb: Any) -> None:
         builder.put(f"{stem}.weight", builder.matrix(codec, weight.meta.shape, parts, shares))
 
 
-def _dequantize_8bit(bnb: Any, parts: Parts, _: torch.Size) -> Any:
-    return bnb.functional.int8_vectorwise_dequant(parts["weight"], parts["scale"])
+def _dequantize_8bit(bnb: Any, parts: Parts, out: torch.Tensor) -> None:
+    out.copy_(bnb.functional.int8_vectorwise_dequant(parts["weight"], parts["scale"]))
 
 
 def _linear_8bit(

@@ -1,8 +1,10 @@
-"""compressed-tensors: integer and FP8 weights, by the library's own functions."""
+"""compressed-tensors: integer and FP8 weights. Its library expands those without an encoding."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,17 +15,20 @@ from layerfeed.common.errors import CheckpointError
 from layerfeed.common.extras import import_extra
 from layerfeed.common.hooks import Hook
 from layerfeed.weights import compat
+from layerfeed.weights.quantized import unpacking
 from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, ceil_div
 from layerfeed.weights.recipes.encoding import (
     ALL,
     BYTE_CODES,
     Codes,
     Encoding,
+    Operands,
     Zeros,
+    describes,
     scales_in,
     side_of_block,
 )
-from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step
+from layerfeed.weights.recipes.graph import Codec, Dequantize, Parts, Recipe, Step
 from layerfeed.weights.recipes.rows import op_on
 
 _PACKED = "pack-quantized"
@@ -55,24 +60,67 @@ class _Kernels:
     quantize_activations: Any
     status: Any
 
-    def dequantize(self, parts: Parts, shape: torch.Size) -> Any:
-        scheme, state = self.scheme, parts | {"weight_shape": torch.tensor(shape)}
+    def dequantize(self, parts: Parts, out: torch.Tensor) -> None:
+        scheme, state = self.scheme, parts | {"weight_shape": torch.tensor(out.shape)}
         if (groups := state.pop("weight_g_idx", None)) is not None:
             # Newer versions of the library ignore act-order, so each column becomes a group.
             weights = scheme.weights.model_copy(update={"group_size": 1})
             scheme = scheme.model_copy(update={"weights": weights})
             for name in state.keys() & {"weight_scale", "weight_zero_point"}:
                 state[name] = state[name][:, groups.long()]
-        return self.compressor.decompress(state, scheme)["weight"]
+        out.copy_(self.compressor.decompress(state, scheme)["weight"])
 
     def round_inputs(self, x: torch.Tensor, parts: Parts) -> Any:
         """The activations rounded as the scheme says, as in transformers."""
         holder = SimpleNamespace(**parts, quantization_status=self.status)
-        return self.quantize_activations(holder, x, "input", self.scheme.input_activations)
+        beside_parts = x.to(parts["weight_scale"].device)  # The CPU, if the device lacks FP8.
+        about = self.scheme.input_activations
+        return self.quantize_activations(holder, beside_parts, "input", about).to(x.device)
 
-    def linear(self, x: torch.Tensor, parts: Parts, shape: torch.Size, bias: Any) -> torch.Tensor:
+    def linear(
+        self, dequantize: Dequantize, x: torch.Tensor, parts: Parts, shape: torch.Size, bias: Any
+    ) -> torch.Tensor:
         x = self.round_inputs(x, parts)
-        return functional.linear(x, self.dequantize(parts, shape).to(x.dtype), bias)
+        weight = parts["weight_scale"].new_empty(shape)
+        dequantize(parts, weight)
+        return functional.linear(x, weight.to(x.dtype), bias)
+
+
+def _dequantize(encoding: Encoding, parts: Parts, out: torch.Tensor) -> None:
+    """The library's numbers, without the uploads that make it wait for a GPU in every call."""
+    rows, columns = out.shape
+    if encoding.codes == "int4":
+        out.copy_(unpacking.nibbles_across(parts["weight_packed"])[:, :columns])
+    elif encoding.codes == "uint8":
+        out.copy_(parts["weight_packed"].view(torch.uint8)[:, :columns])
+    else:
+        out.copy_(parts["weight"])
+
+    block = encoding.height or rows, encoding.width or columns
+    grid = ceil_div(rows, block[0]), ceil_div(columns, block[1])
+
+    def apply(change: Callable[[torch.Tensor, torch.Tensor], object], values: torch.Tensor) -> None:
+        values = values.reshape(grid).to(out.dtype)
+        if encoding.is_shuffled:
+            by_column = values.index_select(1, parts["weight_g_idx"])
+            unpacking.for_each_block(change, out, by_column, (block[0], 1))
+        else:
+            unpacking.for_each_block(change, out, values, block)
+
+    if encoding.zeros == "down":  # They are stored plus as much as the codes are.
+        apply(torch.Tensor.sub_, _zeros_down(parts["weight_zero_point"], encoding.bits)[: grid[0]])
+    else:
+        if encoding.codes in _PACKED_CODES.values():
+            out.sub_(1 << encoding.bits - 1)
+        if encoding.zeros == "int8":
+            apply(torch.Tensor.sub_, parts["weight_zero_point"])
+    apply(torch.Tensor.mul_, parts["weight_scale"])
+
+
+def _zeros_down(words: torch.Tensor, bits: int) -> torch.Tensor:
+    if bits == 4:
+        return unpacking.nibbles_down(words)
+    return unpacking.bytes_of(words).transpose(1, 2).flatten(0, 1)
 
 
 def read(builder: QuantizedBuilder) -> None:
@@ -184,13 +232,19 @@ def _matrix(
         if not inputs.symmetric or builder.has(f"{stem}.input_zero_point"):
             take("input_zero_point")
     sides = (ALL, ALL) if block is None else tuple(map(side_of_block, block, (rows, columns)))
+    roles = {role: name for name, role in _ROLES.items() if name in parts}
+    operands = Operands(**{role: parts[name].meta for role, name in roles.items()})
+    encoding = _encoding(parts, about.num_bits, sides[0], sides[1])
+    dequantize: Dequantize = kernels.dequantize
+    if encoding and describes(encoding, (rows, columns), operands):
+        dequantize = partial(_dequantize, encoding)
     codec = Codec(
-        kernels.dequantize,
-        kernels.linear if inputs else None,
+        dequantize,
+        partial(kernels.linear, dequantize) if inputs else None,
         kernels.round_inputs if inputs else None,
         check=_check_groups if "weight_g_idx" in parts else None,
-        encoding=_encoding(parts, about.num_bits, sides[0], sides[1]),
-        roles={role: name for name, role in _ROLES.items() if name in parts},
+        encoding=encoding,
+        roles=roles,
     )
     return builder.matrix(codec, (rows, columns), parts, shares)
 

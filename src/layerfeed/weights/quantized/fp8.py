@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from layerfeed.weights.quantized import unpacking
 from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, ceil_div, each_matrix
 from layerfeed.weights.quantized.mxfp4 import mxfp4_matrix
 from layerfeed.weights.recipes.encoding import BYTE_CODES, Encoding, scales_in, side_of_block
@@ -65,12 +66,10 @@ def _scaled_matrix(builder: QuantizedBuilder, name: str, weight: Recipe, scale: 
     return builder.matrix(codec, shape, {"weight": weight, "scale": scale}, shares)
 
 
-def _dequantize_fp8(height: int, width: int, parts: Parts, shape: torch.Size) -> torch.Tensor:
+def _dequantize_fp8(height: int, width: int, parts: Parts, out: torch.Tensor) -> None:
     """Scale each block. transformers' converter misplaces or refuses those that the edge cuts."""
     scale = parts["scale"]
     scale = (scale.float() - 127).exp2() if scale.dtype == torch.uint8 else scale.float()
-    scale = scale.repeat_interleave(min(height, shape[0]), 0)[: shape[0]]
-    values = parts["weight"].float()
-    if shape[1] % width:
-        return values.mul_(scale.repeat_interleave(width, 1)[:, : shape[1]])
-    return values.view(shape[0], -1, width).mul_(scale[..., None]).view(shape)
+    with unpacking.at_most_float32(out) as weights:
+        weights.copy_(parts["weight"])  # Exact in any dtype, so only the product is rounded.
+        unpacking.for_each_block(torch.Tensor.mul_, weights, scale, (height, width))

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from layerfeed.common.errors import CheckpointError
+from layerfeed.weights.quantized import unpacking
 from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, ceil_div
 from layerfeed.weights.recipes.encoding import Encoding, Packing, Zeros, scales_in, side_of_block
 from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step, aten, view_of
@@ -110,42 +111,39 @@ def _take_groups(
     }
 
 
-def _nibbles(words: torch.Tensor, dim: int) -> torch.Tensor:
-    """Each word becomes eight values along `dim`, the lowest first."""
-    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=words.device)
-    spread = words.unsqueeze(dim + 1) >> shifts.view(-1, *[1] * (1 - dim))
-    return spread.bitwise_and_(15).flatten(dim, dim + 1)
-
-
 def _awq_columns(words: torch.Tensor) -> torch.Tensor:
     """A word has its four even columns first, and then the odd ones."""
-    shifts = torch.tensor([0, 16, 4, 20, 8, 24, 12, 28], dtype=torch.int32, device=words.device)
-    return (words[..., None] >> shifts).bitwise_and_(15).flatten(1)
+    even_and_odd = unpacking.bytes_of(words).unflatten(2, (2, 2))
+    return unpacking.nibbles(even_and_odd.transpose(2, 3), 3).flatten(1)
 
 
-def _scaled(
-    values: torch.Tensor, zeros: torch.Tensor, scales: torch.Tensor, groups: torch.Tensor | int
-) -> torch.Tensor:
-    """`groups` has the group of each row, or is the size of groups that follow one another."""
-    if isinstance(groups, int):
-        if len(values) % groups == 0:
-            grouped = values.view(-1, groups, values.shape[1]).sub_(zeros[:, None]).float()
-            return grouped.mul_(scales.float()[:, None]).view(values.shape)
-        groups = torch.arange(len(values), device=values.device) // groups
-    return values.sub_(zeros[groups]).float().mul_(scales[groups])
-
-
-def _dequantize_awq(group: int, parts: Parts, _: torch.Size) -> torch.Tensor:
-    values, zeros = _awq_columns(parts["weight"]), _awq_columns(parts["zeros"])
-    return _scaled(values, zeros, parts["scales"], group)
+def _dequantize_awq(group: int, parts: Parts, out: torch.Tensor) -> None:
+    with unpacking.at_most_float32(out) as weights:
+        weights.copy_(_awq_columns(parts["weight"]))
+        _scale_groups(weights, _awq_columns(parts["zeros"]), parts["scales"], group)
 
 
 def _dequantize_gptq(
-    group: int, shuffled: bool, zeros_less_one: bool, parts: Parts, _: torch.Size
-) -> torch.Tensor:
-    values, zeros = _nibbles(parts["weight"], 0), parts["zeros"]
-    zeros = _nibbles(zeros + 0x11111111 if zeros_less_one else zeros, 1)
-    return _scaled(values, zeros, parts["scales"], parts["groups"].long() if shuffled else group)
+    group: int, shuffled: bool, zeros_less_one: bool, parts: Parts, out: torch.Tensor
+) -> None:
+    zeros = parts["zeros"] + 0x11111111 if zeros_less_one else parts["zeros"]
+    zeros = unpacking.nibbles_across(zeros)
+    with unpacking.at_most_float32(out) as weights:
+        weights.copy_(unpacking.nibbles_down(parts["weight"]))
+        if shuffled:
+            groups = parts["groups"].long()
+            weights.sub_(zeros.index_select(0, groups))
+            weights.mul_(parts["scales"].index_select(0, groups))
+        else:
+            _scale_groups(weights, zeros, parts["scales"], group)
+
+
+def _scale_groups(
+    codes: torch.Tensor, zeros: torch.Tensor, scales: torch.Tensor, group: int
+) -> None:
+    """Codes and their differences are exact in any dtype, so only the product is rounded."""
+    unpacking.for_each_block(torch.Tensor.sub_, codes, zeros.to(codes.dtype), (group, 1))
+    unpacking.for_each_block(torch.Tensor.mul_, codes, scales, (group, 1))
 
 
 def _check_groups(group: int, shuffled: bool, parts: Parts) -> None:

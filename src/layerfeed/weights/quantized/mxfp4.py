@@ -1,6 +1,6 @@
 """MXFP4: 4-bit floats, with a power of two as the scale of each block of 32."""
 
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -14,6 +14,7 @@ _MX_BLOCK_BYTES = 16
 _ENCODING = Encoding("e2m1", "rows", "e8m0", 1, 2 * _MX_BLOCK_BYTES)
 _ROLES = {"codes": "blocks", "scales": "scales"}
 _EXPONENT_BIAS = 127
+_TWICE_AS_WIDE = {2: torch.int32, 4: torch.int64, 8: torch.complex128}
 
 
 def read_mxfp4(builder: QuantizedBuilder) -> None:
@@ -33,16 +34,23 @@ def mxfp4_matrix(builder: QuantizedBuilder, name: str, blocks: Recipe, scales: R
     if (len(blocks.meta), blocks.meta.nbytes) != (rows, rows * groups * _MX_BLOCK_BYTES):
         raise ValueError(f"{name} does not have one scale for each 32 values")
     parts = {"blocks": view_of(blocks, _AS_BYTES), "scales": view_of(scales, _AS_BYTES)}
-    codec = Codec(partial(_dequantize_mxfp4, builder.dtype), encoding=_ENCODING, roles=_ROLES)
+    codec = Codec(_dequantize_mxfp4, encoding=_ENCODING, roles=_ROLES)
     shape = rows, groups * 2 * _MX_BLOCK_BYTES
     return builder.matrix(codec, shape, parts, dict.fromkeys(parts, ONE))
 
 
-def _dequantize_mxfp4(dtype: torch.dtype, parts: Parts, shape: torch.Size) -> torch.Tensor:
-    magnitudes = torch.tensor(E2M1_VALUES, dtype=dtype, device=parts["blocks"].device)
-    by_code = torch.cat([magnitudes, -magnitudes])
-    blocks = parts["blocks"].view(shape[0], -1, _MX_BLOCK_BYTES)
-    codes = torch.stack([blocks & 15, blocks >> 4], -1).flatten(2)  # The low half comes first.
-    values = by_code[codes.int()]
+def _dequantize_mxfp4(parts: Parts, out: torch.Tensor) -> None:
+    pairs = _pairs_by_byte(out.dtype, out.device)
+    indices = parts["blocks"].flatten().int()
+    torch.index_select(pairs, 0, indices, out=out.view(-1).view(pairs.dtype))
+    blocks = out.view(len(out), -1, 2 * _MX_BLOCK_BYTES)
     exponents = parts["scales"].int() - _EXPONENT_BIAS
-    return torch.ldexp(values, exponents[..., None], out=values).view(shape)
+    torch.ldexp(blocks, exponents[..., None], out=blocks)
+
+
+@cache
+def _pairs_by_byte(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """The two values in each byte, as one element. It is kept, since an upload makes a GPU wait."""
+    values = [*E2M1_VALUES, *(-value for value in E2M1_VALUES)]
+    pairs = [value for high in values for low in values for value in (low, high)]
+    return torch.tensor(pairs, dtype=dtype, device=device).view(_TWICE_AS_WIDE[dtype.itemsize])

@@ -30,7 +30,10 @@ from layerfeed.weights.recipes.graph import (
 _JOINS = (aten.cat, aten.stack)
 # Dequantizing makes temporaries, so it is done in tiles. On a CPU they stay in the cache.
 _TILE_ON_CPU = 1 << 19
-_TILE_ON_DEVICE = 1 << 22
+# On a device each tile costs launches. A codec that has an encoding makes temporaries of about the
+# tile's size, at most, and any other may make many times that.
+_TILE_ON_DEVICE = 1 << 26
+_TILE_WITHOUT_ENCODING = 1 << 22
 _CPU = torch.device("cpu")
 # On a GPU a check waits for the device, so each matrix is checked only when it is first used.
 _checked: WeakSet[Quantized] = WeakSet()
@@ -69,11 +72,24 @@ def private_copy(tensor: torch.Tensor) -> torch.Tensor:
     return _shaped(memory[start : start + tensor.nbytes], tensor).copy_(tensor)
 
 
+def parts_of_rows(recipe: Quantized, parts: Parts, start: int, stop: int) -> Parts:
+    """What these rows are made from. `start` must be a multiple of the recipe's granule."""
+    some = {name: parts[name][recipe.rows_of_part(name, start, stop)] for name in recipe.shares}
+    return parts | some
+
+
 def dequantize_rows(recipe: Quantized, parts: Parts, start: int, out: torch.Tensor) -> None:
     """Fill `out` with the rows from `start`, which must be a multiple of the recipe's granule."""
-    stop = start + len(out)
-    some = {name: parts[name][recipe.rows_of_part(name, start, stop)] for name in recipe.shares}
-    out.copy_(recipe.codec.dequantize(parts | some, out.shape))
+    if out.is_cpu:
+        elements = _TILE_ON_CPU
+    else:
+        elements = _TILE_ON_DEVICE if recipe.codec.encoding else _TILE_WITHOUT_ENCODING
+    rows = elements * len(out) // max(1, out.numel())
+    step = round_up(max(1, rows), recipe.granule)
+    for first in range(0, len(out), step):
+        tile = out[first : first + step]
+        some = parts_of_rows(recipe, parts, start + first, start + first + len(tile))
+        recipe.codec.dequantize(some, tile)
 
 
 class Evaluator:
@@ -129,11 +145,7 @@ class Evaluator:
     def _dequantize(self, recipe: Quantized) -> torch.Tensor:
         parts = self.parts_of(recipe)
         out = self._empty(recipe.meta)
-        elements = _TILE_ON_CPU if out.is_cpu else _TILE_ON_DEVICE
-        rows = elements * len(out) // max(1, out.numel())
-        step = round_up(max(1, rows), recipe.granule)
-        for start in range(0, len(out), step):
-            dequantize_rows(recipe, parts, start, out[start : start + step])
+        dequantize_rows(recipe, parts, 0, out)
         return out
 
     def _run_op(self, recipe: Op) -> torch.Tensor:

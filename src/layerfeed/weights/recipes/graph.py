@@ -112,6 +112,7 @@ class Edit:
 
 
 Parts: TypeAlias = dict[str, torch.Tensor]
+Dequantize: TypeAlias = Callable[[Parts, torch.Tensor], None]
 QuantizedLinear: TypeAlias = Callable[
     [torch.Tensor, Parts, torch.Size, torch.Tensor | None], torch.Tensor
 ]
@@ -119,22 +120,24 @@ QuantizedLinear: TypeAlias = Callable[
 
 @dataclass(frozen=True, slots=True)
 class Codec:
-    """The functions of a quantized format. `dequantize(parts, shape)` gives the matrix.
+    """The functions of a quantized format. `dequantize(parts, out)` fills a contiguous matrix.
 
     A format whose product is not that of that matrix also has `linear(x, parts, shape, bias)`. If
     only its activations differ, `round_inputs(x, parts)` gives those. `check(parts)` raises if the
     stored values make no sense.
 
     Our kernels can read one that has an `encoding`. `roles` names the part for each operand.
+    `library_arguments(parts, shape)` gives what the GPU kernels of its own library take.
     """
 
-    dequantize: Callable[[Parts, torch.Size], torch.Tensor]
+    dequantize: Dequantize
     linear: QuantizedLinear | None = None
     round_inputs: Callable[[torch.Tensor, Parts], torch.Tensor] | None = None
     check: Callable[[Parts], None] | None = None
     encoding: Encoding | None = None
     roles: Mapping[str, str] = field(default_factory=dict)
     nested_offset: float = 0.0
+    library_arguments: Callable[[Parts, torch.Size], tuple[torch.Tensor, Any]] | None = None
 
     def operands(self, parts: Parts) -> Operands:
         return Operands(**{role: parts[name] for role, name in self.roles.items()})
