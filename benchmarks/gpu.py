@@ -1,6 +1,8 @@
 """On a CUDA device: are the logits right, and how fast is a 7B model from RAM and from disk?
 
-It needs no network and ends within eight minutes. Each part runs in a process of its own, so one
+It also checks and times one layer of that model in each quantized format.
+
+It needs no network and ends within ten minutes. Each part runs in a process of its own, so one
 that fails or hangs is reported and the others still run.
 """
 
@@ -16,12 +18,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import harness
+from benchmarks.gpu_quantized import ON_THE_SIMULATOR, time_formats
 from benchmarks.harness import decode, empty_page_cache, seconds_per_token
 
-ALL_SECONDS = 460
+ALL_SECONDS = 580
 SHARE_OF_THE_LINK, TIMES_ACCELERATE = 0.9, 2
 PROMPT = list(range(3, 11))
-_ON_THE_SIMULATOR = "from tests import simulated_cuda; simulated_cuda.load_for_a_program()"
 
 
 class Size(NamedTuple):
@@ -169,7 +171,7 @@ class Run:
     def attempt(self, name: str, seconds: float, part: Callable[..., Any], *arguments: Any) -> Any:
         """Its result, or None if it failed or took longer than that."""
         seconds = max(0, min(seconds, self._deadline - time.monotonic()))
-        setup = _ON_THE_SIMULATOR if self._is_simulated else ""
+        setup = ON_THE_SIMULATOR if self._is_simulated else ""
         try:
             return harness.run_apart(part, *arguments, setup=setup, timeout=seconds)
         except subprocess.TimeoutExpired:
@@ -208,6 +210,13 @@ def compare_speed(run: Run, model: list[Any], link: float | None, *, from_disk: 
         run.report_speed("  layerfeed against it", f"{ratio:.2f}x", f"{TIMES_ACCELERATE}x", met)
 
 
+def compare_quantized(run: Run, size: str) -> None:
+    rows = run.attempt("quantized layers", 120, time_formats, harness.WORK, SIZES[size].config)
+    for name, row in (rows or {}).items():
+        figure = f"{row['seconds'] * 1e3:.2f} ms, {row['plain_seconds'] * 1e3:.2f} ms if exact"
+        run.report_speed(f"{name} ({' and '.join(row['kernels'])}) ", figure)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="a toy model, to see that it all runs")
@@ -228,6 +237,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=harness.WORK) as folder:
         if (error := run.attempt(name, 90, compare_logits, folder, size)) is not None:
             harness.report(name, f"identical if exact, else within {error:.1%} of the largest")
+    compare_quantized(run, size)
     with tempfile.TemporaryDirectory(dir=harness.WORK) as folder:
         if weights := run.attempt("writing the model", 150, write_checkpoint, folder, size):
             for from_disk in (False, True):

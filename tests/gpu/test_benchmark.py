@@ -9,10 +9,12 @@ import time
 import pytest
 
 from benchmarks import gpu, harness
+from benchmarks.gpu_quantized import FORMATS, LIBRARIES
 from tests import simulated_cuda
 
 ROWS = ["raw copy", "logits against", "against the raw copy", "layerfeed against it"]
 ROWS += [f"{who} from {where}" for who in ("layerfeed", "accelerate") for where in ("RAM", "disk")]
+ROWS += [f"{name}, 1 token" for name in FORMATS.keys() - LIBRARIES.keys()]
 
 
 @pytest.mark.timeout(gpu.ALL_SECONDS + 60)

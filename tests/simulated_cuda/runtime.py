@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import sys
 import warnings
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import torch
 from tests.simulated_cuda import attention
 
 _kernels = torch.library.Library("aten", "IMPL")
+_bnb_kernels = torch.library.Library("bitsandbytes", "IMPL")
 
 
 def install(simulator):
@@ -20,6 +22,8 @@ def install(simulator):
     attention.install(simulator)
     simulator.native.simulated_register_operators()
     _kernels.impl("mm.dtype", _mm_with_wider_result, "CUDA")
+    if "bitsandbytes" in sys.modules:
+        _bnb_kernels.impl("dequantize_4bit.out", _dequantize_4bit_into, "CUDA")
     vars(torch.cuda).update(
         _devices(simulator) | _streams(simulator) | _memory(simulator) | _description(simulator)
     )
@@ -125,6 +129,12 @@ def _description(simulator):
 def _mm_with_wider_result(left, right, out_dtype):
     """It has no CPU kernel to borrow."""
     return left.to(out_dtype) @ right.to(out_dtype)
+
+
+def _dequantize_4bit_into(*arguments):
+    """bitsandbytes has this form for CUDA, but not for the CPU."""
+    *inputs, out = arguments
+    out.copy_(torch.ops.bitsandbytes.dequantize_4bit(*inputs).view_as(out))
 
 
 def _clone_storage(storage, clone=torch.UntypedStorage.clone):

@@ -111,16 +111,21 @@ def _take_groups(
     }
 
 
-def _awq_columns(words: torch.Tensor) -> torch.Tensor:
-    """A word has its four even columns first, and then the odd ones."""
-    even_and_odd = unpacking.bytes_of(words).unflatten(2, (2, 2))
-    return unpacking.nibbles(even_and_odd.transpose(2, 3), 3).flatten(1)
+def _unpack_awq(words: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    """One half of a word has its four even columns, and the other the odd ones."""
+    halves = words.unsqueeze(-1).view(torch.int16).permute(2, 0, 1)
+    # Taken apart first, since a CPU is slow at copies whose innermost loop is two long.
+    apart = halves.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    for first, columns in enumerate(unpacking.nibbles(apart, 3)):
+        out[:, first::2] = columns.flatten(1)
+    return out
 
 
 def _dequantize_awq(group: int, parts: Parts, out: torch.Tensor) -> None:
     with unpacking.at_most_float32(out) as weights:
-        weights.copy_(_awq_columns(parts["weight"]))
-        _scale_groups(weights, _awq_columns(parts["zeros"]), parts["scales"], group)
+        _unpack_awq(parts["weight"], weights)
+        zeros = _unpack_awq(parts["zeros"], weights.new_empty(parts["scales"].shape))
+        _scale_groups(weights, zeros, parts["scales"], group)
 
 
 def _dequantize_gptq(

@@ -13,6 +13,7 @@ from layerfeed.weights.kernels import tiles
 from layerfeed.weights.kernels.gpu.blocking import blocking_of, steps_of_a_program
 from layerfeed.weights.kernels.gpu.trial import Trial
 from layerfeed.weights.kernels.matrix import Case, StoredMatrix, Task
+from layerfeed.weights.recipes.encoding import grid_of
 
 # Each token decodes the matrix again. Expanding it, and reading that back, moves nine times the
 # bytes of 4-bit codes and five times those of 8-bit ones.
@@ -56,7 +57,7 @@ def _can_fuse(case: Case) -> bool:
     return case.tokens <= _MOST_FUSED_TOKENS[case.encoding.bits]
 
 
-def _multiply_fused(task: Task) -> Tensor:
+def multiply_fused(task: Task) -> Tensor:
     x, matrix, transposed = task.x.contiguous(), task.matrix, task.case.transposed
     assert matrix.encoding
     blocking = blocking_of(matrix.encoding)
@@ -74,7 +75,7 @@ def _multiply_fused(task: Task) -> Tensor:
     return sums[0] if shares == 1 else sums.sum(0, dtype=torch.float32)
 
 
-def _multiply_in_tiles(task: Task) -> Tensor:
+def multiply_in_tiles(task: Task) -> Tensor:
     matrix = task.matrix
     assert matrix.encoding
     blocking = blocking_of(matrix.encoding)
@@ -113,7 +114,7 @@ def _arguments(matrix: StoredMatrix) -> _Arguments:
     rows, columns = matrix.shape
     # Triton refuses even a pointer to FP8 on a card that lacks it.
     unit = torch.int32 if encoding.codes in ("int4", "uint8") else torch.uint8
-    scale_columns = math.ceil(columns / (encoding.width or columns))
+    scale_rows, scale_columns = grid_of(encoding, matrix.shape, operands)
     arguments = matrix.arguments = _Arguments(
         operands.codes.view(unit),
         _as_bits(operands.scales),
@@ -122,13 +123,13 @@ def _arguments(matrix: StoredMatrix) -> _Arguments:
         rows,
         columns,
         code_stride=encoding.row_bytes(columns) // unit.itemsize,
-        scale_rows=operands.scales.numel() // scale_columns,
+        scale_rows=scale_rows,
         scale_columns=scale_columns,
     )
     return arguments
 
 
 KERNELS = (
-    TRIAL.kernel("Triton, fused", _can_fuse, _multiply_fused, uses_tile=False),
-    TRIAL.kernel("Triton, in tiles", _can_expand, _multiply_in_tiles, uses_tile=True),
+    TRIAL.kernel("Triton, fused", _can_fuse, multiply_fused, uses_tile=False),
+    TRIAL.kernel("Triton, in tiles", _can_expand, multiply_in_tiles, uses_tile=True),
 )
