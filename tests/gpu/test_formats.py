@@ -22,6 +22,7 @@ from tests.support.quantized import (
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "quantized"
 pytestmark = pytest.mark.filterwarnings("ignore")
 eager_reference = partial(reference, experts_implementation="eager")
+WIDENED = {"dtype": "float32"}  # For mixtures. In bfloat16, rounding can change a router's pick.
 
 
 @torch.no_grad()
@@ -56,7 +57,10 @@ def test_bitsandbytes(on_gpu, tmp_path, options):
     [
         ("W4A16_ASYM", {"group_size": 32}),
         ("W8A16", {}),
+        ("W8A16", {"symmetric": False}),
+        ("W4A16", {"num_bits": 2, "group_size": 32}),
         ("W8A8", {}),
+        ("W8A8", {"symmetric": False}),
         ("FP8_DYNAMIC", {}),
         ("FP8_BLOCK", {"block_structure": [32, 64]}),
     ],
@@ -73,13 +77,14 @@ def test_fp8(on_gpu, tmp_path, fused):
     per_expert = write_fp8(tmp_path / "reference", MOE)
     folder = write_fp8(tmp_path / "fused", MOE, fused=True) if fused else per_expert
     config = transformers.FineGrainedFP8Config(dequantize=True)
-    loaded = eager_reference(per_expert, quantization_config=config, device_map="cpu")
-    check(on_gpu, folder, loaded)
+    loaded = eager_reference(per_expert, quantization_config=config, device_map="cpu", **WIDENED)
+    check(on_gpu, folder, loaded, 1e-3, **WIDENED)
 
 
 def test_mxfp4(on_gpu, tmp_path):
     folder, config = write_mxfp4(tmp_path), transformers.Mxfp4Config(dequantize=True)
-    check(on_gpu, folder, eager_reference(folder, quantization_config=config, device_map="cpu"))
+    loaded = eager_reference(folder, quantization_config=config, device_map="cpu")
+    check(on_gpu, folder, loaded.float(), 1e-3, **WIDENED)
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq", "gptq-act-order", "gptq-v2"])

@@ -80,6 +80,12 @@ def parts_of_rows(recipe: Quantized, parts: Parts, start: int, stop: int) -> Par
 
 def dequantize_rows(recipe: Quantized, parts: Parts, start: int, out: torch.Tensor) -> None:
     """Fill `out` with the rows from `start`, which must be a multiple of the recipe's granule."""
+    where = next(iter(parts.values())).device  # The CPU, if the device lacks their dtype.
+    if where != out.device:
+        beside_parts = torch.empty_like(out, device=where)
+        dequantize_rows(recipe, parts, start, beside_parts)
+        out.copy_(beside_parts)
+        return
     if out.is_cpu:
         elements = _TILE_ON_CPU
     else:

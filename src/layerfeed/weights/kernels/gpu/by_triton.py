@@ -22,8 +22,8 @@ _COLUMN_GRANULE = 16  # Triton stores whole vectors only if a tile's width is a 
 
 TRIAL = Trial(
     "Triton",
-    "They need a C compiler and the release of triton that suits torch, which `pip install torch` "
-    "brings on Linux. On Windows, install triton-windows.",
+    "They need a C compiler and Triton 3.4 or later, which `pip install 'torch>=2.8'` brings on "
+    "Linux. On Windows, install triton-windows.",
 )
 
 

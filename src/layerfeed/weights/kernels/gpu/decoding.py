@@ -4,6 +4,9 @@ Each `if` is decided when the kernel is compiled. FP8, FP4 and bfloat16 are conv
 their bits, since a T4 has no instructions for them.
 """
 
+# Triton has no types, and is not installed everywhere.
+# mypy: disable-error-code="import-not-found, import-untyped, untyped-decorator"
+
 import triton
 import triton.language as tl
 

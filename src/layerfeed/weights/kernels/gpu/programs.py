@@ -1,4 +1,7 @@
-"""The two Triton kernels. Their `matrix` arguments are those of `decode`, and `B` a `Blocking`."""
+"""The two Triton kernels. Their arguments from `codes` to `B` are those of `decode`."""
+
+# Triton has no types, and is not installed everywhere.
+# mypy: disable-error-code="import-not-found, import-untyped, untyped-decorator"
 
 import triton
 import triton.language as tl
