@@ -31,7 +31,7 @@ class _FourBit:
     compute_dtype: torch.dtype
 
     def dequantize(self, parts: Parts, out: torch.Tensor) -> None:
-        out.copy_(self.bnb.functional.dequantize_4bit(*self.arguments(parts, out.shape)))
+        out.copy_(self.bnb.functional.dequantize_4bit(*self._to_expand(parts, out.shape)))
 
     def linear(self, x: torch.Tensor, parts: Parts, shape: torch.Size, bias: Any) -> Any:
         packed, state = self.arguments(parts, shape)
@@ -41,12 +41,19 @@ class _FourBit:
 
     def arguments(self, parts: Parts, shape: torch.Size) -> tuple[torch.Tensor, Any]:
         """The codes and their `QuantState`, whose `from_dict` would make a GPU wait."""
+        packed, state = self._to_expand(parts, shape)
+        if state.nested:
+            state.offset = packed.new_full((), state.offset.item(), dtype=state.offset.dtype)
+        return packed, state
+
+    def _to_expand(self, parts: Parts, shape: torch.Size) -> tuple[torch.Tensor, Any]:
+        """The offset stays on the CPU, which saves a launch. A product cannot take it so."""
         packed, state = parts["weight"], self.state
         make_state = self.bnb.functional.QuantState
         nested = {}
         if "nested_absmax" in parts:
             dtype = getattr(torch, state["nested_dtype"])
-            nested["offset"] = packed.new_full((), float(state["nested_offset"]), dtype=dtype)
+            nested["offset"] = torch.tensor(state["nested_offset"], dtype=dtype, device="cpu")
             nested["state2"] = make_state(
                 parts["nested_absmax"],
                 code=parts["nested_quant_map"],

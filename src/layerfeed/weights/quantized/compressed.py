@@ -87,7 +87,7 @@ class _Kernels:
 
 
 def _dequantize(encoding: Encoding, parts: Parts, out: torch.Tensor) -> None:
-    """The library's numbers, without the uploads that make it wait for a GPU in every call."""
+    """The library's numbers, but in place, so that a large tile makes no large temporaries."""
     rows, columns = out.shape
     if encoding.codes == "int4":
         out.copy_(unpacking.nibbles_across(parts["weight_packed"])[:, :columns])

@@ -113,8 +113,11 @@ def _take_groups(
 
 def _unpack_awq(words: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     """One half of a word has its four even columns, and the other the odd ones."""
+    if not out.is_cpu:
+        by_pair = unpacking.bytes_of(words).unflatten(2, (2, 2)).transpose(2, 3)
+        return out.copy_(unpacking.nibbles(by_pair, 3).flatten(1))
+    # A CPU is slow at that, since the innermost loop is two long. So it takes more steps.
     halves = words.unsqueeze(-1).view(torch.int16).permute(2, 0, 1)
-    # Taken apart first, since a CPU is slow at copies whose innermost loop is two long.
     apart = halves.clone(memory_format=torch.contiguous_format).view(torch.uint8)
     for first, columns in enumerate(unpacking.nibbles(apart, 3)):
         out[:, first::2] = columns.flatten(1)
