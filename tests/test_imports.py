@@ -17,7 +17,7 @@ ORDER = [
 ]
 FIRST_TO_IMPORT = {"torch": "pipeline", "transformers": "models"}
 # The documented methods of named tuples, despite their underscore.
-NAMED_TUPLE = {"_replace", "_asdict", "_fields"}
+NAMED_TUPLE = {"_replace", "_asdict", "_fields", "_make"}
 MAY_USE_PRIVATE_NAMES = {
     "weights/compat.py": "torch",
     "models/compat.py": "transformers",

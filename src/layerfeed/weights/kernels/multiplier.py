@@ -158,10 +158,7 @@ class Multiplier:
 
 def _rounded_for(matrix: StoredMatrix, x: Tensor) -> Tensor:
     round_inputs = matrix.recipe and matrix.recipe.codec.round_inputs
-    if not round_inputs:
-        return x
-    where = next(iter(matrix.parts.values())).device  # The CPU, if the device lacks their dtype.
-    return round_inputs(x.to(where), matrix.parts).to(x.device)
+    return round_inputs(x, matrix.parts) if round_inputs else x
 
 
 def _has_address(x: Tensor) -> bool:
