@@ -75,6 +75,9 @@ class _Product:
         matrix, job = emit.matrix, emit.job
         columns = [column + at * lanes for at in range(vectors)]
         factors_of = self._prepare_factors(top, columns, lanes)
+        if self._tokens == 1 and self._depth and self._encoding.scales != "none":
+            self._one_token(top, bottom, columns, lanes, factors_of(top))
+            return
         with emit.loop(0, job.tokens, self._tokens) as first:
             # Beyond the last token it is done again, and the same sums are stored twice.
             tokens = [(first + at).at_most(job.tokens - 1) for at in range(self._tokens)]
@@ -85,8 +88,7 @@ class _Product:
                 for out in outputs
             ]
             with emit.loop(top, bottom, rows_in_a_word(self._encoding)) as row:
-                if lanes > 1:
-                    self._prefetch(row, column, lanes * vectors)
+                self._prefetch(row, column, lanes * vectors)
                 for below, codes in enumerate(decoder.down_columns(row, column, lanes, vectors)):
                     weights = list(map(decoder.scaled, codes, factors_of(row + below)))
                     for x, of_token in zip(inputs, sums, strict=True):
@@ -96,6 +98,26 @@ class _Product:
             for out, of_token in zip(outputs, sums, strict=True):
                 for at, total in zip(columns, of_token, strict=True):
                     out.store(at, decoder.in_column_order(total.get()))
+
+    def _one_token(
+        self, top: Value, bottom: Value, columns: list[Value], lanes: int, factors: list[Factors]
+    ) -> None:
+        """With one token, it saves a quarter of the work to scale the sums and not the weights."""
+        emit, decoder, job = self._emit, self._decoder, self._emit.job
+        sums = [Variable(emit.floats(0, lanes)) for _ in columns]
+        sum_of_x = Variable(emit.floats(0, lanes))
+        with emit.loop(top, bottom, rows_in_a_word(self._encoding)) as row:
+            self._prefetch(row, columns[0], lanes * len(columns))
+            for below, codes in enumerate(decoder.down_columns(row, columns[0], lanes, len(sums))):
+                one = job.x.offset(row, F32).load(F32, below).repeated(lanes)
+                sum_of_x.set(sum_of_x.get() + one)
+                for code, total in zip(codes, sums, strict=True):
+                    total.set(decoder.scaled(code, Factors()).times_plus(one, total.get()))
+        for at, total, (scale, shift) in zip(columns, sums, factors, strict=True):
+            assert scale
+            assert shift
+            added = total.get().times_plus(scale, sum_of_x.get() * shift)
+            job.out.store(at, job.out.load(F32, at, lanes) + decoder.in_column_order(added))
 
     def _prepare_factors(
         self, top: Value, columns: list[Value], lanes: int

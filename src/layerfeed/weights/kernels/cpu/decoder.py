@@ -12,7 +12,7 @@ _LOW_FIRST = tuple(range(0, 32, 4))
 _HIGH_FIRST = tuple(shift ^ 4 for shift in _LOW_FIRST)
 _TABLES = {
     "e2m1": (*E2M1_VALUES, *(-value for value in E2M1_VALUES)),
-    "int4": tuple(float(code - 8) for code in range(16)),
+    "int4": tuple(map(float, range(16))),  # The 8 that they are too large by goes into the shift.
 }
 _POWERS_OF_TWO = (*(2.0 ** (byte - 127) for byte in range(255)), float("inf"))
 _E4M3_IN_HALF = 256.0  # Its exponent's bias is 8 less than that of a float16.
@@ -166,7 +166,7 @@ class Decoder:
             if codes.lanes > 1 and self._permutes():
                 return self._permute(self._table_in_registers(), codes)
             if kind == "int4":
-                return ((codes & 15) - 8).to(F32)
+                return (codes & 15).to(F32)
             indices = (codes & 15).to(I64)
             if codes.lanes == 1:
                 return self._table.load(F32, indices)
@@ -211,15 +211,16 @@ class Decoder:
         scale = self._scales(index, 1)
         if encoding.codes == "e4m3":
             scale = scale * _E4M3_IN_HALF
-        if encoding.zeros == "none":
+        if encoding.zeros == "none" and encoding.codes != "int4":
             return Factors(scale)
+        negated = index.to(I32).like(-8 if encoding.codes == "int4" else 0)
         if encoding.zeros == "int8":
-            negated = index.like(0).to(I32) - matrix.zeros.load(I8, index).to(I32, signed=True)
-        else:
+            negated = negated - matrix.zeros.load(I8, index).to(I32, signed=True)
+        elif encoding.zeros == "down":
             bits, per_word = encoding.bits, 32 // encoding.bits
             word = matrix.zeros.load(I32, down // per_word * matrix.blocks_across + across)
             field = (word >> (down % per_word * bits).to(I32)) & (1 << bits) - 1
-            negated = field.like(1 << bits - 1) - field
+            negated = negated + (1 << bits - 1) - field
         return Factors(scale, negated.to(F32) * scale)
 
     def _factors_by_lane(self, row: Value, column: Value, lanes: int) -> Factors:
