@@ -48,7 +48,7 @@ class Unit:
     `scratch` is the memory that it takes to turn the bytes into weights. `converted_size` is that
     of the weights then, if they are worth keeping instead of the bytes. A unit's `companion` is
     loaded before it, and stays in hand until another companion is wanted. A routed unit is one of
-    `choices`, of which a token makes `picks`.
+    `choices`, of which a token makes `picks`. A copy of the router that picks it takes `router_size`.
     """
 
     def __init__(
@@ -64,6 +64,7 @@ class Unit:
         is_embedding: bool = False,
         picks: int = 0,
         choices: int = 1,
+        router_size: int = 0,
     ) -> None:
         self.name = name
         self.scratch = scratch
@@ -75,6 +76,7 @@ class Unit:
         self.is_embedding = is_embedding
         self.picks = picks
         self.choices = choices
+        self.router_size = router_size
         self.extents = sorted(set(extents), key=lambda extent: (extent.file.name, *extent[1:]))
         self.reads, self.host_layout = _lay_out_on_host(self.extents)
         self.stored_size = sum(read.extent.size for read in self.reads)

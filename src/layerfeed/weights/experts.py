@@ -13,7 +13,7 @@ class ExpertLayer:
     """A module with `count` experts, of which each token `picks` a few.
 
     `recipes` has, for each weight, a recipe for each expert. It is empty if the experts cannot be
-    read apart.
+    read apart. `router_size` is the memory for a copy of its router, or 0 if none is wanted.
     """
 
     name: str
@@ -21,6 +21,7 @@ class ExpertLayer:
     recipes: dict[WeightSpec, list[Recipe]]
     count: int
     picks: int
+    router_size: int = 0
 
 
 def recipes_by_expert(weight: WeightSpec, *, exact: bool) -> list[Recipe]:

@@ -132,10 +132,11 @@ class Partition:
                 Piece(recipe, rows=range(number, number + 1), blocks=blocks_of(recipe))
                 for number, recipe in enumerate(recipes)
             ]
+        traits = {"picks": layer.picks, "choices": layer.count, "router_size": layer.router_size}
         for number in range(layer.count):
             pieces = [self.pieces[weight][number] for weight in layer.recipes]
             name = f"{layer.name}[{number}]"
-            self._add_unit(name, pieces, Use.ROUTED, picks=layer.picks, choices=layer.count)
+            self._add_unit(name, pieces, Use.ROUTED, **traits)
         self.experts[layer] = self.units[-layer.count :]
 
     def _use_of(self, weight: WeightSpec) -> Use:
