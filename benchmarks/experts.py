@@ -1,5 +1,10 @@
-"""A 2-of-32 mixture of experts from S3: bytes and speed by routing, against whole layers."""
+"""Mixtures of experts from S3.
 
+`routing` runs a random 2-of-32 mixture by routing, against whole layers. `guessing` runs a real
+one, with and without guesses at its picks. Name one on the command line to run it alone.
+"""
+
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +15,11 @@ SHAPE = {"hidden_size": 1024, "moe_intermediate_size": 1408, "num_hidden_layers"
 SHAPE |= {"num_experts": 32, "num_experts_per_tok": 2, "num_attention_heads": 16}
 SHAPE |= {"num_key_value_heads": 4, "head_dim": 64, "vocab_size": 16384}
 EXPERT = 3 * SHAPE["hidden_size"] * SHAPE["moe_intermediate_size"] * 2
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+CHAT = [
+    {"role": "system", "content": "You are a helpful assistant."},  # The default holds the date.
+    {"role": "user", "content": "Explain how a rainbow forms, and why its colours keep one order."},
+]
 
 
 def write(folder: str) -> None:
@@ -42,8 +52,7 @@ def same_logits(folder: str, url: str) -> bool:
     return torch.equal(model(ids).logits, loaded(ids).logits)
 
 
-def main() -> None:
-    harness.describe_machine()
+def routing() -> None:
     folder = harness.WORK / "moe-2-of-32"
     if not (folder / "model.safetensors").exists():
         run_apart(write, folder)
@@ -70,5 +79,46 @@ def main() -> None:
                 report("  by routing", f"{routed:.2f} s/token, {gain:.1f}x", "5x", gain >= 5)
 
 
+def granite() -> Path:
+    folder = harness.WORK / GRANITE.partition("/")[2]
+    if not (folder / "model.safetensors").exists():
+        from huggingface_hub import snapshot_download
+
+        patterns = ["*.json", "*.txt", "model.safetensors"]
+        snapshot_download(GRANITE, local_dir=folder, allow_patterns=patterns)
+    return folder
+
+
+def chat(url: str, count: int, guesses: bool) -> dict[str, Any]:
+    from layerfeed import AutoModel
+    from layerfeed.models.running.feed import runtime_of
+
+    model = AutoModel.from_pretrained(url, device="cpu", host_memory="667MB")
+    if not guesses:
+        runtime_of(model).pipeline.guessing.give_up("off: for comparison")
+    prompt = model.tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    run = decode(model, count, prompt=prompt)
+    return run | {"stats": asdict(model.feed.stats())}
+
+
+def guessing(count: int = 24) -> None:
+    """Bytes are counted on the link, so that those of cancelled requests count too."""
+    with harness.minio() as server:
+        url = server.upload(granite())
+        with harness.shaped(server, 400e6) as link:
+            runs = [run_apart(chat, url, count, guesses) for guesses in (False, True)]
+    slow, fast = map(seconds_per_token, runs)
+    plain, guessed = (link.bytes_between(run["done"][1], run["done"][-1]) for run in runs)
+    per_token = plain / (count - 2) / 1e6
+    report("granite, 667 MB, 400 MB/s: no guesses", f"{slow:.2f} s/token, {per_token:.0f} MB")
+    report("  with guesses", f"{fast:.2f} s/token, {slow / fast:.2f}x", "1.4 s", fast <= 1.4)
+    report("  bytes", f"{guessed / plain:.3f}x", "1.15x", guessed <= 1.15 * plain)
+    stats = runs[1]["stats"]
+    report("  guesses that were right", f"{stats['guess_hits']} of {stats['guesses']}")
+    same = runs[0]["tokens"] == runs[1]["tokens"]
+    report("  the same tokens", str(same), "True", same)
+
+
 if __name__ == "__main__":
-    main()
+    harness.describe_machine()
+    harness.run_parts({"routing": routing, "guessing": guessing})

@@ -222,6 +222,10 @@ EXPERTS_DECORATOR = _hook(
     "integrations.moe.use_experts_implementation", "Reading only the experts that are picked"
 )
 ROUTING = _hook("top_k_index", "Reading the picked experts ahead")
+EXPERTS_LAYOUT = tuple(
+    _hook(name, "Computing experts as they arrive")
+    for name in ("has_gate", "has_bias", "is_transposed", "_apply_gate")
+)
 
 # Model code hands weights through these to causal-conv1d, mamba-ssm and RWKV's kernel. One that
 # is not listed makes the model raise, with `extensions.explain_missing_address`.
@@ -280,6 +284,32 @@ def picked_experts(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
             return numbers
     ROUTING.warn()
     return []
+
+
+@dataclass(frozen=True)
+class ExpertsLayout:
+    """How transformers' shared kernels compute an expert: two products with a step between.
+
+    `products` has the names of each one's weight and bias.
+    """
+
+    products: tuple[tuple[str, str | None], ...]
+    between: Method
+    is_transposed: bool
+
+
+def experts_layout(module: torch.nn.Module) -> ExpertsLayout | None:
+    """The layer's layout. None if its experts do more than that, or if it is not known."""
+    marks = [hook.find_or_warn(module) for hook in EXPERTS_LAYOUT]
+    if None in marks or getattr(module, "has_post_expert_norm", False):
+        return None
+    has_gate, has_bias, is_transposed, apply_gate = marks
+    names = ("gate_up_proj" if has_gate else "up_proj", "down_proj")
+    products = tuple((name, f"{name}_bias" if has_bias else None) for name in names)
+    between = apply_gate if has_gate else getattr(module, "act_fn", None)
+    if not (between and all(hasattr(module, name) for pair in products for name in pair if name)):
+        return None
+    return ExpertsLayout(products, between, is_transposed)
 
 
 def experts_without_copies(module: torch.nn.Module) -> Method | None:

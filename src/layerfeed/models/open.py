@@ -86,7 +86,7 @@ def open_model(
 
         # The changes to its modules.
         install_streamed(model, weights, partition, provider)
-        route_experts(tree.expert_layers, partition.experts, pipeline, exact=settings.exact)
+        route_experts(model, tree.expert_layers, partition.experts, pipeline, exact=settings.exact)
         if adapter:
             apply_adapter(adapter, model)
         make_head_deferrable(model)

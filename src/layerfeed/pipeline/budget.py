@@ -1,7 +1,7 @@
 """Dividing the memory budgets between rings, work buffers and resident units."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from layerfeed.common.spread import spread
@@ -18,6 +18,10 @@ UNITS_IN_A_RING = 4
 _USUAL_RING = 256 << 20
 _LARGEST_RING = 2 << 30
 _USUAL_EXPERT_RING = 64 << 20
+# To guess, the experts' ring holds the picks of this many layers: the present one and the next.
+_FEWEST_LAYERS_IN_RING = 2
+_MOST_LAYERS_IN_RING = 3
+_SHARE_FOR_GUESSING = 0.25  # The most that this ring and the copies of the routers may take.
 
 SizeOf = Callable[[Unit], int]
 
@@ -57,6 +61,7 @@ class Allocation:
     The work buffers (`scratch`, `companion`, `tile`) and the `converted` units lie where the
     computing is. A converted unit is read once, and only the weights made from its bytes stay.
     Experts have tiers of their own, so that reading them never waits for room or evicts a forecast.
+    Copies of their `routers` lie where the computing is. Without any, no picks are guessed.
     """
 
     host: Tier
@@ -67,6 +72,7 @@ class Allocation:
     host_experts: Tier = Tier()
     device_experts: Tier = Tier()
     tile: int = 0
+    routers: int = 0
 
     @property
     def resident(self) -> list[Unit]:
@@ -76,6 +82,7 @@ class Allocation:
     @property
     def total(self) -> Budget:
         working = self.scratch + self.companion + self.tile
+        working += self.routers
         working += sum(unit.converted_size for unit in self.converted)
         host = self.host.size(_host_size) + self.host_experts.size(_host_size)
         if self.device is None:
@@ -152,7 +159,39 @@ def keep_some(units: Sequence[Unit], budget: Budget) -> Allocation | None:
     floor = least(units, on_device=budget.device is not None)
     if not budget.covers(floor.total):
         return None
-    buffers = floor.scratch + floor.companion
+    plain = _stream(units, budget, floor)
+    _, experts = split_experts(units)
+    if not plain.expert_misses(experts):
+        return plain
+    return _stream_and_guess(units, budget, floor) or plain
+
+
+def _stream_and_guess(
+    units: Sequence[Unit], budget: Budget, floor: Allocation
+) -> Allocation | None:
+    """Leave room for guessing the picks of later layers. None if that would cost too much."""
+    _, experts = split_experts(units)
+    routers = round(sum(unit.router_size / unit.choices for unit in experts))
+    floor = replace(floor, routers=routers)
+    if not (routers and budget.covers(floor.total)):
+        return None
+    room = int(budget.host * _SHARE_FOR_GUESSING)
+    if budget.device is None:
+        room -= routers
+    elif routers > budget.device * _SHARE_FOR_GUESSING:
+        return None
+    one_layer = max(unit.picks for unit in experts) * _slot_size(experts, _host_size)
+    expert_ring = min(room, _MOST_LAYERS_IN_RING * one_layer)
+    allocation = _stream(units, budget, floor, expert_ring)
+    has_room = min(room, allocation.host_experts.ring) >= _FEWEST_LAYERS_IN_RING * one_layer
+    return allocation if has_room else None
+
+
+def _stream(
+    units: Sequence[Unit], budget: Budget, floor: Allocation, expert_ring: int = 0
+) -> Allocation:
+    """Spend what the `floor`'s buffers leave. The host's `expert_ring` is a wish for its least."""
+    buffers = floor.scratch + floor.companion + floor.routers
     dense, experts = split_experts(units)
 
     if budget.device is None:
@@ -167,7 +206,7 @@ def keep_some(units: Sequence[Unit], budget: Budget) -> Allocation | None:
     on_device = device.resident if device else []
     skipped = set(on_device)
     others = [unit for unit in dense if unit not in skipped]
-    demand = _Demand(others, on_device, experts, len(experts) - device_experts.slots)
+    demand = _Demand(others, on_device, experts, len(experts) - device_experts.slots, expert_ring)
     host, host_experts = _share(host_room, demand, _host_size)
     return Allocation(
         host,
@@ -176,6 +215,7 @@ def keep_some(units: Sequence[Unit], budget: Budget) -> Allocation | None:
         companion=floor.companion,
         host_experts=host_experts,
         device_experts=device_experts,
+        routers=floor.routers,
     )
 
 
@@ -186,6 +226,7 @@ class _Demand(NamedTuple):
     passing: Sequence[Unit]  # They go through the ring once, on their way to the device.
     experts: Sequence[Unit]
     uncached: int  # The experts that have no slot nearer the computing.
+    expert_ring: int = 0  # What guessing needs.
 
 
 def _share(budget: int, demand: _Demand, size_of: SizeOf) -> tuple[Tier, Tier]:
@@ -193,16 +234,15 @@ def _share(budget: int, demand: _Demand, size_of: SizeOf) -> tuple[Tier, Tier]:
 
     What every token uses is worth more than any expert, and an expert more than the rest.
     """
-    dense, passing, experts, uncached = demand
+    dense, passing, experts, uncached, expert_ring = demand
     if not experts:
         return _divide(budget, dense, passing, size_of), Tier()
     largest_expert = _largest(experts, size_of)
     largest_dense = _largest([*dense, *passing], size_of)
-    alignment = max(DEVICE_ALIGNMENT, *(unit.host_layout.alignment for unit in experts))
-    slot_size = round_up(largest_expert, alignment)
+    slot_size = _slot_size(experts, size_of)
 
     picks = max(unit.picks for unit in experts)
-    wanted_ring = max((picks + 1) * slot_size, min(_USUAL_EXPERT_RING, budget // 8))
+    wanted_ring = max((picks + 1) * slot_size, min(_USUAL_EXPERT_RING, budget // 8), expert_ring)
     ring = max(largest_expert, min(wanted_ring, budget // 2, budget - largest_dense))
 
     left = budget - ring
@@ -237,6 +277,11 @@ def _divide(budget: int, units: Sequence[Unit], passing: Sequence[Unit], size_of
     wanted_ring = max(ring_size(budget, sum(map(size_of, every))), 2 * _largest(every, size_of))
     resident = spread(recurring, budget - min(budget, wanted_ring), size_of)
     return Tier(budget - sum(map(size_of, resident)), resident)
+
+
+def _slot_size(experts: Sequence[Unit], size_of: SizeOf) -> int:
+    alignment = max(DEVICE_ALIGNMENT, *(unit.host_layout.alignment for unit in experts))
+    return round_up(_largest(experts, size_of), alignment)
 
 
 def _picked_bytes(experts: Sequence[Unit], share: float) -> int:

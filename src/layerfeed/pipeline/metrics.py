@@ -7,6 +7,8 @@ from layerfeed.checkpoint.source import Source
 from layerfeed.common.progress import ProgressBar
 from layerfeed.pipeline.budget import Allocation
 from layerfeed.pipeline.devices.interface import Device, TransferTimes
+from layerfeed.pipeline.guessing import Guessing
+from layerfeed.pipeline.queues.expert_reads import GuessCounts
 from layerfeed.pipeline.reader import Reader
 from layerfeed.pipeline.residency import Residency
 from layerfeed.pipeline.scheduler import Scheduler
@@ -31,6 +33,8 @@ class Metrics:
         units: Sequence[Unit],
         allocation: Allocation,
         device: Device | None,
+        guessing: Guessing,
+        guess_counts: GuessCounts,
         *,
         progress: bool,
     ) -> None:
@@ -44,6 +48,8 @@ class Metrics:
         self._reader = reader
         self._scheduler = scheduler
         self._device = device
+        self._guessing = guessing
+        self._guess_counts = guess_counts
         self._memory = allocation.total
         self._recurring = [unit for unit in dense if unit.recurs]
         self._compute_seconds = 0.0
@@ -102,4 +108,8 @@ class Metrics:
             host_bytes=self._memory.host,
             device_bytes=self._memory.device or 0,
             streamed_bytes=self.streamed_bytes,
+            guessing=self._guessing.state,
+            guesses=self._guess_counts.judged,
+            guess_hits=self._guess_counts.hits,
+            guess_wasted_bytes=self._guess_counts.wasted_bytes,
         )

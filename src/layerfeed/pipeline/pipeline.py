@@ -10,6 +10,7 @@ from layerfeed.pipeline.budget import Allocation, Budget
 from layerfeed.pipeline.buffers import WorkBuffers
 from layerfeed.pipeline.devices.interface import Device, as_current
 from layerfeed.pipeline.forecast import Forecast, LoadOrder
+from layerfeed.pipeline.guessing import Guessing, obstacle_to_guessing
 from layerfeed.pipeline.lender import Lender
 from layerfeed.pipeline.lifecycle import Lifecycle
 from layerfeed.pipeline.metrics import Metrics
@@ -58,12 +59,22 @@ class Pipeline:
             self.buffers = WorkBuffers(allocation, self.device)
             on_failure.pop_all()
         self._has_memory = True
+        self.on_close = contextlib.ExitStack()  # For others who hold a part of the allocation.
 
-        dense, _ = split_experts(units)
+        dense, experts = split_experts(units)
         all_resident = all(map(self.residency.keeps, dense))
         forecast = LoadOrder(dense) if all_resident else Forecast(dense)
+        self.guessing = Guessing(obstacle_to_guessing(experts, allocation, read_ahead=read_ahead))
         self.metrics = Metrics(
-            source, self.reader, self.scheduler, units, allocation, self.device, progress=progress
+            source,
+            self.reader,
+            self.scheduler,
+            units,
+            allocation,
+            self.device,
+            self.guessing,
+            (self._queues.experts or self._queues.dense).expert_reads.counts,
+            progress=progress,
         )
         self.lender = Lender(
             units,
@@ -106,8 +117,10 @@ class Pipeline:
             host += allocation.host.ring + allocation.host_experts.ring
             if self.device is None:
                 host += allocation.scratch + allocation.tile
-        converted = self.residency.bytes_to_convert()
-        return Budget(host, converted) if self.device else Budget(host + converted)
+        to_come = self.residency.bytes_to_convert()
+        if not self.guessing.has_begun:
+            to_come += allocation.routers
+        return Budget(host, to_come) if self.device else Budget(host + to_come)
 
     def close(self) -> None:
         """Stop reading and free the memory. A pass in another thread ends with an error."""
@@ -120,6 +133,7 @@ class Pipeline:
         self.metrics.progress.close()
         self.lender.close()
         self.residency.clear()
+        self.on_close.close()
         if self._has_memory:
             self._has_memory = False
             self._queues.close()

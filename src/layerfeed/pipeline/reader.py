@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from enum import IntEnum
 from functools import partial
 from typing import NamedTuple
 
@@ -18,15 +19,30 @@ from layerfeed.storage.protocol import LocalFile
 LARGEST_CHUNK = 8 << 20
 _SMALLEST_CHUNK = 1 << 20
 _CHUNKS_IN_A_RING = 32
+_SMALLEST_SHARE = 512 << 10  # A smaller request takes hardly less time, and costs as much.
 # A disk needs few requests, and each costs a wake-up on cores that are busy computing.
 _DISK_REQUESTS = 4
 _DISK_CHUNK_FACTOR = 4
 
 
+class Priority(IntEnum):
+    """How soon a read is needed."""
+
+    URGENT = 0  # It has connections of its own, so it never waits behind the others.
+    AHEAD = 1
+    GUESS = 2  # It may not be needed at all, so it gets only connections that would be idle.
+
+
 class Read:
-    """One unit on its way into a buffer. Once it is `done`, nothing writes there."""
+    """One unit on its way into a buffer. Once it is `done`, nothing writes there.
+
+    It has then taken `seconds`, and asked for `bytes_begun`, which is less if it was cancelled.
+    """
 
     def __init__(self, chunks: int) -> None:
+        self.began = time.perf_counter()
+        self.seconds = 0.0
+        self.bytes_begun = 0
         self.done = threading.Event()
         self.error: BaseException | None = None
         self.chunks_left = chunks
@@ -40,9 +56,9 @@ class _Chunk(NamedTuple):
 
 
 class _Lane(NamedTuple):
-    """A line of chunks. Urgent ones never wait behind read-ahead, nor a disk behind a network."""
+    """A line of chunks. Those for a disk never wait behind those for a network."""
 
-    urgent: bool
+    priority: Priority
     on_disk: bool
 
 
@@ -60,6 +76,13 @@ def chunks_of(source: Source, extent: Extent, chunk_size: int) -> Iterator[Exten
     return source.cut(extent, chunk_size * (_DISK_CHUNK_FACTOR if direct else 1))
 
 
+def _stays_remote(source: Source, extent: Extent) -> bool:
+    """Whether it is read over a network each time. The disk cache would keep a file a request."""
+    if isinstance(extent.file, LocalFile):
+        return False
+    return not (source.cache and any(map(source.cache.bytes_chosen, source.stored(extent))))
+
+
 class Reader:
     """Reads units into the buffers that it is given, with a bounded number of requests in flight.
 
@@ -71,7 +94,7 @@ class Reader:
         self._source = source
         self._loop = source.loop
         self._chunk_size = chunk_size
-        lanes = [_Lane(urgent, on_disk) for urgent in (True, False) for on_disk in (True, False)]
+        lanes = [_Lane(priority, on_disk) for priority in Priority for on_disk in (True, False)]
         self._waiting: dict[_Lane, deque[_Chunk]] = {lane: deque() for lane in lanes}
         self._in_flight = dict.fromkeys(lanes, 0)
         self._reads: set[Read] = set()
@@ -83,11 +106,23 @@ class Reader:
         seconds, since = self._busy
         return seconds if since is None else seconds + time.perf_counter() - since
 
-    def start(self, unit: Unit, buffer: memoryview, *, urgent: bool = False) -> Read:
-        parts = list(self._cut(unit, buffer))
+    def start(
+        self, unit: Unit, buffer: memoryview, priority: Priority = Priority.AHEAD, among: int = 0
+    ) -> Read:
+        """Begin a read. If it is `among` so many bytes that are awaited, they share the link.
+
+        A few requests would leave most of a network idle, since each connection is slow.
+        """
+        share = max(_SMALLEST_SHARE, among // self._loop.store.concurrency.limit)
+        parts = list(self._cut(unit, buffer, share if among else self._chunk_size))
         read = Read(len(parts))
-        self._loop.call_soon(partial(self._enqueue, read, parts, urgent))
+        self._loop.call_soon(partial(self._enqueue, read, parts, priority))
         return read
+
+    def hurry(self, read: Read, priority: Priority) -> None:
+        """Raise the priority of what a read has not yet asked for."""
+        if not read.done.is_set():
+            self._loop.call_soon(partial(self._promote, read, priority))
 
     def wait(self, read: Read) -> None:
         self._wait_until(read.done)
@@ -127,24 +162,49 @@ class Reader:
                 self._source.timeline.add("wait", "waiting for a read", began)
         self._loop.check_usable()
 
-    def _cut(self, unit: Unit, buffer: memoryview) -> Iterator[tuple[Extent, memoryview]]:
+    def _cut(
+        self, unit: Unit, buffer: memoryview, share: int
+    ) -> Iterator[tuple[Extent, memoryview]]:
         for extent, start in unit.reads:
-            for chunk in chunks_of(self._source, extent, self._chunk_size):
+            size = self._chunk_size
+            if share < size and _stays_remote(self._source, extent):
+                size = share
+            for chunk in chunks_of(self._source, extent, size):
                 yield chunk, buffer[start + chunk.offset - extent.offset :][: chunk.size]
 
-    def _enqueue(self, read: Read, parts: list[tuple[Extent, memoryview]], urgent: bool) -> None:
+    def _enqueue(
+        self, read: Read, parts: list[tuple[Extent, memoryview]], priority: Priority
+    ) -> None:
         self._reads.add(read)
         for extent, buffer in parts:
-            lane = _Lane(urgent, self._source.is_on_disk(extent))
+            lane = _Lane(priority, self._source.is_on_disk(extent))
             self._waiting[lane].append(_Chunk(read, extent, buffer))
         self._count_off(read, 0)
         self._launch()
 
+    def _promote(self, read: Read, priority: Priority) -> None:
+        for lane in self._waiting:
+            if lane.priority > priority:
+                self._waiting[_Lane(priority, lane.on_disk)] += self._take_out(read, lane)
+        self._launch()
+
+    def _take_out(self, read: Read, lane: _Lane) -> list[_Chunk]:
+        waiting = self._waiting[lane]
+        self._waiting[lane] = deque(chunk for chunk in waiting if chunk.read is not read)
+        return [chunk for chunk in waiting if chunk.read is read]
+
+    def _has_room(self, lane: _Lane) -> bool:
+        limit = _DISK_REQUESTS if lane.on_disk else self._loop.store.concurrency.limit
+        if lane.priority is not Priority.GUESS:
+            return self._in_flight[lane] < limit
+        # A lane in which chunks wait is at the limit, so no guess can overtake them.
+        return sum(self._in_flight[_Lane(each, lane.on_disk)] for each in Priority) < limit
+
     def _launch(self) -> None:
         for lane, waiting in self._waiting.items():
-            limit = _DISK_REQUESTS if lane.on_disk else self._loop.store.concurrency.limit
-            while waiting and self._in_flight[lane] < limit and not self._loop.closed:
+            while waiting and self._has_room(lane) and not self._loop.closed:
                 chunk = waiting.popleft()
+                chunk.read.bytes_begun += chunk.extent.size
                 task = asyncio.create_task(self._source.read_into(chunk.extent, chunk.buffer))
                 task.add_done_callback(partial(self._finish, chunk, lane))
                 chunk.read.tasks.add(task)
@@ -158,7 +218,7 @@ class Reader:
         error = StoreError("The read was cancelled.") if task.cancelled() else task.exception()
         if error:
             self._fail(chunk.read, error)
-        elif not (lane.on_disk or lane.urgent):
+        elif lane == _Lane(Priority.AHEAD, on_disk=False):
             backlog = bool(self._waiting[lane])
             self._loop.store.concurrency.finished(chunk.extent.size, backlog=backlog)
         self._launch()
@@ -170,14 +230,14 @@ class Reader:
         read.error = error
         for task in read.tasks:
             task.cancel()
-        for lane, waiting in self._waiting.items():
-            self._waiting[lane] = deque(chunk for chunk in waiting if chunk.read is not read)
-            self._count_off(read, len(waiting) - len(self._waiting[lane]))
+        for lane in self._waiting:
+            self._count_off(read, len(self._take_out(read, lane)))
 
     def _count_off(self, read: Read, chunks: int) -> None:
         read.chunks_left -= chunks
         if not read.chunks_left:
             self._reads.discard(read)
+            read.seconds = time.perf_counter() - read.began
             read.done.set()
 
 
@@ -185,6 +245,6 @@ def fetch(reader: Reader, extents: Iterable[Extent]) -> Loaded:
     """Read now, ahead of everything else, into host memory that belongs to the caller."""
     unit = Unit("on demand", extents)
     memory = HostMemory(unit.host_layout.size)
-    read = reader.start(unit, memory.buffer, urgent=True)
+    read = reader.start(unit, memory.buffer, Priority.URGENT)
     reader.wait(read)
     return Loaded(memory.tensor, unit.host_layout)

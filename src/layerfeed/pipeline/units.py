@@ -48,7 +48,7 @@ class Unit:
     `scratch` is the memory that it takes to turn the bytes into weights. `converted_size` is that
     of the weights then, if they are worth keeping instead of the bytes. A unit's `companion` is
     loaded before it, and stays in hand until another companion is wanted. A routed unit is one of
-    `choices`, of which a token makes `picks`. A copy of the router that picks it takes `router_size`.
+    `choices`, of which a token makes `picks`. A copy of its router takes `router_size`.
     """
 
     def __init__(

@@ -1,4 +1,6 @@
-"""Finding the layers of experts that can be read by routing."""
+"""Finding the layers of experts that can be read by routing, and their routers."""
+
+from typing import NamedTuple
 
 import torch
 
@@ -8,6 +10,24 @@ from layerfeed.weights.experts import ExpertLayer, recipes_by_expert
 from layerfeed.weights.specs import WeightSpec, tensor_slots
 
 _PICK_COUNTS = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+
+
+class Router(NamedTuple):
+    """The module that picks a layer's experts, and the `block` that holds both."""
+
+    module: torch.nn.Module
+    block: torch.nn.Module
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Its own by their path, and the block's vectors, which it may be given as arguments."""
+        found = {name: each for _, name, each in tensor_slots(self.block) if each.ndim == 1}
+        for path, module in self.module.named_modules(prefix="router"):
+            found |= {f"{path}.{name}": each for _, name, each in tensor_slots(module)}
+        return found
+
+    @property
+    def size(self) -> int:
+        return sum(each.numel() * each.element_size() for each in self.tensors().values())
 
 
 def find_expert_layers(
@@ -26,8 +46,27 @@ def find_expert_layers(
             recipes = {}
         parent = model.get_submodule(name.rpartition(".")[0])
         picks = min(_count_picks(parent, module), count)
-        layers.append(ExpertLayer(name, module, recipes, count, picks))
+        layer = ExpertLayer(name, module, recipes, count, picks)
+        if settings.read_ahead and (router := find_router(model, layer)):
+            layer.router_size = router.size
+        layers.append(layer)
     return layers
+
+
+def find_router(model: torch.nn.Module, layer: ExpertLayer) -> Router | None:
+    """The smallest module beside the experts that has a matrix with a row for each of them.
+
+    A wrong find costs no reads, since its guesses are measured before any is trusted.
+    """
+    block = model.get_submodule(layer.name.rpartition(".")[0])
+
+    def scores_experts(module: torch.nn.Module) -> bool:
+        shapes = [each.shape for each in module.parameters() if each.ndim == 2]
+        return any(rows >= layer.count or columns == layer.count for rows, columns in shapes)
+
+    others = [child for child in block.children() if child is not layer.module]
+    candidates = [Router(module, block) for module in others if scores_experts(module)]
+    return min(candidates, key=lambda router: router.size, default=None)
 
 
 def _count_picks(parent: torch.nn.Module, experts: torch.nn.Module) -> int:

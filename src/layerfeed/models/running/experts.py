@@ -1,27 +1,31 @@
-"""Mixtures of experts behind transformers' `ExpertsInterface`, read by routing.
+"""Mixtures of experts behind transformers' `ExpertsInterface`, read by routing."""
 
-Their own eager code runs, since it touches one picked expert at a time.
-"""
-
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from layerfeed.models import compat
-from layerfeed.models.compat import Method
+from layerfeed.models.compat import ExpertsLayout, Method
+from layerfeed.models.running.expert_sum import Routing, sum_experts
+from layerfeed.models.running.lookahead import Guess, Lookahead
 from layerfeed.pipeline.pipeline import Pipeline
+from layerfeed.pipeline.queues.experts import ExpertQueue
 from layerfeed.pipeline.scheduler import Scheduler
 from layerfeed.pipeline.units import Unit
 from layerfeed.weights.experts import ExpertLayer
 
 # When one layer's tokens pick this share of its experts, the next layer is read ahead whole.
 _NEARLY_ALL = 0.85
+# An expert's output is held until it is its turn to be added, so many picks go in order.
+_MOST_PICKS_OUT_OF_ORDER = 1024
 
 
 def route_experts(
+    model: torch.nn.Module,
     layers: Sequence[ExpertLayer],
     units: dict[ExpertLayer, list[Unit]],
     pipeline: Pipeline,
@@ -30,15 +34,20 @@ def route_experts(
 ) -> None:
     """Replace the `forward` of each layer. Those without `units` stream whole, or are resident."""
     routed = list(units)
+    lookahead = Lookahead(model, units, pipeline)
     for layer in layers:
         module = layer.module
         if layer in units:
-            following = routed[(routed.index(layer) + 1) % len(routed)]
+            position = routed.index(layer)
             vars(module)["forward"] = _RoutedForward(
-                compat.eager_experts(module),
-                pipeline,
-                units[layer],
-                units[following],
+                module,
+                eager=compat.eager_experts(module),
+                layout=None if exact else compat.experts_layout(module),
+                pipeline=pipeline,
+                lookahead=lookahead,
+                position=position,
+                units=units[layer],
+                following=units[routed[(position + 1) % len(routed)]],
                 is_last=layer is routed[-1],
             )
         elif exact:
@@ -66,37 +75,75 @@ def _avoid_copies_in_batches(module: torch.nn.Module, scheduler: Scheduler) -> N
     vars(module)["forward"] = forward
 
 
+class _Wishes(NamedTuple):
+    """What one request brings to a layer."""
+
+    picks: Collection[int]
+    guesses: Sequence[Guess] = ()
+
+
 @dataclass(eq=False)
 class _RoutedForward:
-    """Reads the experts that all requests in the pass have picked, and then runs the layer."""
+    """Reads the experts that all requests in the pass have picked, and then runs the layer.
 
+    Without a `layout` the layer's own eager code runs, which touches one expert at a time too.
+    """
+
+    module: torch.nn.Module
     eager: Method
+    layout: ExpertsLayout | None
     pipeline: Pipeline
+    lookahead: Lookahead
+    position: int
     units: list[Unit]
     following: list[Unit]
     is_last: bool
     was_crowded: bool = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        picks = compat.picked_experts(args, kwargs)
         scheduler = self.pipeline.scheduler
         with self.pipeline.lifecycle.turn():
-            queue = self.pipeline.lender.experts
-            assert queue
-            scheduler.rendezvous(self, picks, self._expect)
-            output = self.eager(*args, **kwargs)
-            if not scheduler.others_may_need(queue.lent):
-                queue.release()
+            if routing := Routing.of(args, kwargs):
+                output = self._run(routing)
+            else:
+                wishes = _Wishes(compat.picked_experts(args, kwargs))
+                scheduler.rendezvous(self, wishes, self._expect)
+                output = self.eager(*args, **kwargs)
+            if not scheduler.others_may_need(self._queue.lent):
+                self._queue.release()
             return output
 
-    def _expect(self, picks_of_requests: list[list[int]]) -> list[None]:
-        numbers = sorted({number for picks in picks_of_requests for number in picks})
+    @property
+    def _queue(self) -> ExpertQueue:
+        queue = self.pipeline.lender.experts
+        assert queue
+        return queue
+
+    def _run(self, routing: Routing) -> Any:
+        picks, guesses = self.lookahead.fetch_picks(self.position, routing.picks)
+        # A number past the last expert's stands for none.
+        counts = Counter(number for number in picks if number < len(self.units))
+        is_alone = self.pipeline.scheduler.rendezvous(self, _Wishes(counts, guesses), self._expect)
+        if self.layout is None:
+            return self.eager(*routing)
+        # Requests that share a layer must all take its experts in one order, or read them twice.
+        any_order = is_alone and routing.picks.numel() <= _MOST_PICKS_OUT_OF_ORDER
+        choose = self._soonest if any_order else min
+        return sum_experts(self.module, self.layout, routing, counts, choose)
+
+    def _soonest(self, numbers: Collection[int]) -> int:
+        number_of = {self.units[number]: number for number in numbers}
+        return number_of[self._queue.soonest(number_of)]
+
+    def _expect(self, wishes: list[_Wishes]) -> list[bool]:
+        """Start the reads, and tell each request whether it is the only one."""
+        numbers = sorted({number for each in wishes for number in each.picks})
         picked = [self.units[number] for number in numbers if 0 <= number < len(self.units)]
         is_crowded = len(picked) >= _NEARLY_ALL * len(self.units)
         # A prompt's crowded pass is followed by sparse ones, and a large batch's is not.
         stays_crowded = is_crowded and (self.was_crowded or not self.is_last)
         self.was_crowded = is_crowded
-        queue = self.pipeline.lender.experts
-        assert queue
-        queue.expect(picked, self.following if stays_crowded else ())
-        return [None] * len(picks_of_requests)
+        guesses = [] if stays_crowded else [guess for each in wishes for guess in each.guesses]
+        guessed = self.lookahead.advance(self.position, picked, guesses)
+        self._queue.expect(picked, self.following if stays_crowded else (), guessed)
+        return [len(wishes) == 1] * len(wishes)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import chain, islice
 
 import torch
@@ -13,6 +13,7 @@ from layerfeed.pipeline.devices.device_memory import DeviceMemory
 from layerfeed.pipeline.devices.host_memory import HostMemory
 from layerfeed.pipeline.devices.interface import Device, Event
 from layerfeed.pipeline.queues.expert_cache import ExpertCache
+from layerfeed.pipeline.queues.expert_reads import Expected
 from layerfeed.pipeline.queues.host import READ_AHEAD_OF_RESIDENT, HostQueue
 from layerfeed.pipeline.queues.ring import Ring
 from layerfeed.pipeline.units import DEVICE_ALIGNMENT, Loaded, Unit
@@ -33,6 +34,7 @@ class DeviceQueue:
     def __init__(
         self, host: HostQueue, device: Device, tier: Tier, timeline: Timeline, largest_unit: int
     ) -> None:
+        self.expert_reads = host.expert_reads
         self._host = host
         self._device = device
         self._timeline = timeline
@@ -89,13 +91,18 @@ class DeviceQueue:
         upcoming = list(islice(upcoming, _HORIZON))
         self._top_up(self._trim(upcoming, used), upcoming)
 
-    def expect(self, picked: Sequence[Unit], likely: Sequence[Unit]) -> None:
+    def expect(self, expected: Expected) -> None:
         self._collect_copies(wait=True)  # The host may give their slots to others.
-        self._experts.offer(picked, likely, self._ring.placed)
-        self._host.expect(
-            picked=[unit for unit in picked if unit not in self._resident],
-            likely=[unit for unit in likely if unit not in self._resident],
-        )
+        self._experts.offer(expected.picked, expected.later, self._ring.placed)
+        self._host.expect(expected, kept_nearer=self._resident)
+
+    def keeps(self, unit: Unit) -> bool:
+        """Whether it has a place outside the rings, here or on the host, and has arrived there."""
+        return (unit in self._resident and unit in self._arrivals) or self._host.keeps(unit)
+
+    def turn_of(self, unit: Unit) -> float:
+        """Less for a unit that will be here sooner."""
+        return -1 if unit in self._arrivals else self._host.turn_of(unit)
 
     def unfilled_host_bytes(self) -> int:
         return self._host.unfilled_host_bytes()

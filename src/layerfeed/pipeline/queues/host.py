@@ -1,14 +1,16 @@
 """The bounded queue of units in host memory."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Container, Iterable
 
 from layerfeed.pipeline.budget import Tier
 from layerfeed.pipeline.devices.host_memory import HostMemory
 from layerfeed.pipeline.devices.interface import Pinner
 from layerfeed.pipeline.queues.expert_cache import ExpertCache
+from layerfeed.pipeline.queues.expert_reads import Expected, ExpertReads
 from layerfeed.pipeline.queues.ring import Ring
-from layerfeed.pipeline.reader import Read, Reader
-from layerfeed.pipeline.units import Loaded, Unit
+from layerfeed.pipeline.reader import Priority, Read, Reader
+from layerfeed.pipeline.units import Loaded, Unit, Use
 
 # Resident units need no room in the ring, so this bounds how far ahead they are read.
 READ_AHEAD_OF_RESIDENT = 512 << 20
@@ -32,7 +34,7 @@ class HostQueue:
         self._experts = ExpertCache(tier, self._resident, self._vacate, start=end)
         self.ring_memory = HostMemory(tier.ring, pinner)
         self.resident_memory = HostMemory(self._experts.end, pinner)
-        self._urgent = False
+        self.expert_reads = ExpertReads(reader)
         self._reads: dict[Unit, Read] = {}
 
     def get(self, unit: Unit, upcoming: Iterable[Unit], used: Iterable[Unit]) -> Loaded:
@@ -58,10 +60,32 @@ class HostQueue:
             self._trim([unit for unit in held if unit not in self._resident], upcoming, used)
         )
 
-    def expect(self, picked: Sequence[Unit], likely: Sequence[Unit]) -> None:
-        """Note the experts that a router has picked. With none `likely` too, they are urgent."""
-        self._urgent = not likely
-        self._experts.offer(picked, likely, self._ring.placed)
+    def expect(self, expected: Expected, kept_nearer: Container[Unit] = ()) -> None:
+        """Note which experts come next, and stop reading those that were expected in vain.
+
+        Those that are `kept_nearer` the computing get no slot here.
+        """
+        for unit in self.expert_reads.in_vain(expected):
+            if unit in self._ring.placed:
+                self._ring.evict(unit)
+            elif not self._has_arrived(unit):
+                self._stop(unit)
+        picked = [unit for unit in expected.picked if unit not in kept_nearer]
+        later = [unit for unit in expected.later if unit not in kept_nearer]
+        self._experts.offer(picked, later, self._ring.placed)
+        missing = (unit for unit in expected.picked if not self._has_arrived(unit))
+        self.expert_reads.expect(expected, sum(unit.stored_size for unit in missing))
+
+    def keeps(self, unit: Unit) -> bool:
+        """Whether it has a place outside the ring, and has arrived there."""
+        return unit in self._resident and self._has_arrived(unit)
+
+    def turn_of(self, unit: Unit) -> float:
+        """Less for a unit that will be here sooner, and 0 for one that is."""
+        read = self._reads.get(unit)
+        if read is None:
+            return math.inf
+        return 0 if read.done.is_set() else read.began
 
     def get_if_ready(self, unit: Unit) -> Loaded | None:
         read = self._reads.get(unit)
@@ -85,6 +109,7 @@ class HostQueue:
             if unit in self._resident and not read.error
         }
         self._ring.placed.clear()
+        self.expert_reads.reset()
 
     def close(self) -> None:
         self._reads.clear()
@@ -98,12 +123,11 @@ class HostQueue:
 
         def needed() -> Iterable[Unit]:
             yield from first
-            for unit in upcoming:
-                if not (unit in self._resident and self._has_arrived(unit)):
-                    yield unit
+            yield from (unit for unit in upcoming if not self.keeps(unit))
 
         window = self._ring.window(needed(), self._resident.__contains__, READ_AHEAD_OF_RESIDENT)
-        self._ring.evict_unwanted([*first, *window], used)
+        # A guess that no longer fits makes room for a pick at once.
+        self._ring.evict_unwanted([*first, *window], [*used, *self.expert_reads.guessed])
         return window
 
     def _has_arrived(self, unit: Unit) -> bool:
@@ -120,7 +144,11 @@ class HostQueue:
         memory, span = self._find(unit)
         memory.pin(span)
         buffer = memory.buffer[span.start : span.stop]
-        self._reads[unit] = self._reader.start(unit, buffer, urgent=urgent or self._urgent)
+        if unit.use is Use.ROUTED:
+            self._reads[unit] = self.expert_reads.start(unit, buffer, urgent=urgent)
+        else:
+            priority = Priority.URGENT if urgent else Priority.AHEAD
+            self._reads[unit] = self._reader.start(unit, buffer, priority)
 
     def _loaded(self, unit: Unit) -> Loaded:
         memory, span = self._find(unit)
@@ -132,5 +160,8 @@ class HostQueue:
         return self.ring_memory, self._ring.placed[unit]
 
     def _vacate(self, unit: Unit, _: range) -> None:
+        self._stop(unit)
+
+    def _stop(self, unit: Unit) -> None:
         if read := self._reads.pop(unit, None):
             self._reader.cancel(read)

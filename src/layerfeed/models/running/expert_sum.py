@@ -1,0 +1,79 @@
+"""The sum of a layer's picked experts, which may be computed in any order.
+
+Each expert gets the products that transformers' eager code gives it, and their outputs are added
+in the order of their numbers. So the result does not depend on which was read first. The picks are
+on the host already, so nothing here waits for a GPU.
+"""
+
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from layerfeed.models.compat import ExpertsLayout
+
+
+class Routing(NamedTuple):
+    """The arguments of a layer of experts, each with a row for every token."""
+
+    states: Tensor
+    picks: Tensor
+    weights: Tensor
+
+    @classmethod
+    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self | None:
+        """None if the layer is called in some other way."""
+        are_matrices = all(isinstance(each, Tensor) and each.ndim == 2 for each in args)
+        if kwargs or len(args) != len(cls._fields) or not are_matrices:
+            return None
+        routing = cls(*args)
+        picks = routing.picks
+        if picks.is_floating_point() or picks.shape != routing.weights.shape:
+            return None
+        return routing
+
+
+def sum_experts(
+    module: torch.nn.Module,
+    layout: ExpertsLayout,
+    routing: Routing,
+    counts: Mapping[int, int],
+    choose: Callable[[Collection[int]], int],
+) -> Tensor:
+    """The layer's output. `counts` has each expert's picks, and `choose` says which is next."""
+    states = routing.states
+    numbers = sorted(counts)
+    sizes = [counts[number] for number in numbers]
+    order = routing.picks.T.flatten().argsort(stable=True)[: sum(sizes)]
+    tokens = dict(zip(numbers, (order % len(states)).split(sizes), strict=False))
+    weights = routing.weights.T.flatten()[order, None]
+    weights_of = dict(zip(numbers, weights.split(sizes), strict=False))
+
+    total = torch.zeros_like(states)
+    to_compute = dict.fromkeys(numbers)
+    to_add = deque(numbers)
+    outputs: dict[int, Tensor] = {}
+    while to_compute:
+        number = choose(to_compute)
+        del to_compute[number]
+        output = _run_expert(module, layout, number, states.index_select(0, tokens[number]))
+        outputs[number] = (output * weights_of[number]).to(total.dtype)
+        while to_add and to_add[0] in outputs:
+            due = to_add.popleft()
+            total.index_add_(0, tokens[due], outputs.pop(due))
+    return total
+
+
+def _run_expert(module: torch.nn.Module, layout: ExpertsLayout, number: int, x: Tensor) -> Tensor:
+    def product(x: Tensor, weight_name: str, bias_name: str | None) -> Tensor:
+        weight = getattr(module, weight_name)[number]
+        result: Tensor = x @ weight if layout.is_transposed else functional.linear(x, weight)
+        if bias_name:
+            result = result + getattr(module, bias_name)[number]
+        return result
+
+    up, down = layout.products
+    return product(layout.between(product(x, *up)), *down)
