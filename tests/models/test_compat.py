@@ -6,6 +6,7 @@
 import inspect
 import logging
 import sys
+from collections import Counter
 
 import peft
 import pytest
@@ -18,6 +19,7 @@ from transformers.models.mamba2 import modeling_mamba2
 from transformers.models.rwkv import modeling_rwkv
 
 from layerfeed.models import compat
+from layerfeed.models.running.expert_sum import Routing, sum_experts
 from tests.models.loading.test_adapter import write_adapter
 from tests.support.checkpoints import IDS, TINY, edit_tensors, greedy, reference, write_llama
 from tests.support.quantized import MOE
@@ -175,6 +177,11 @@ def test_experts_are_found_and_their_routing_is_read():
     ((args, kwargs, output),) = calls
     assert compat.picked_experts(args, kwargs) == sorted(set(routed[0].flatten().tolist()))
     torch.testing.assert_close(compat.experts_without_copies(block.experts)(*args), output)
+
+    layout = compat.experts_layout(block.experts)
+    routing = Routing.of(args, kwargs)
+    counts = Counter(routing.picks.flatten().tolist())
+    torch.testing.assert_close(sum_experts(block.experts, layout, routing, counts, max), output)
 
     # The layer's own code takes one expert at a time, and has no product over all of them.
     with torch.profiler.profile() as profile:

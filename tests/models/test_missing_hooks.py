@@ -139,6 +139,13 @@ def test_a_routing_that_cannot_be_read(without, caplog):
     assert "Reading the picked experts ahead is off" in caplog.text
 
 
+def test_experts_of_an_unknown_layout_run_their_own_code(stream, tmp_path, without, caplog):
+    folder = write_llama(tmp_path, **MOE)
+    without("EXPERTS_LAYOUT")
+    assert_right(stream(folder), folder)
+    assert_told_once(caplog)
+
+
 @pytest.mark.parametrize("name", ["EXPERTS_KERNEL", "EXPERTS_FUNCTIONS"])
 def test_the_kernel_of_experts_is_left_to_transformers(tmp_path, without, caplog, name):
     experts = reference(write_llama(tmp_path, **MOE)).model.layers[0].mlp.experts

@@ -87,7 +87,9 @@ def check_random_demands(seed, monkeypatch, device=None):
                 for unit in units:
                     if unit.picks and chance.random() < 0.6:
                         likely = chance.sample(experts, chance.randrange(len(experts)))
-                        pipeline.lender.experts.expect([unit, *likely[:1]], likely[1:])
+                        sure = chance.choice([1, 2, len(likely)])  # The rest are guesses.
+                        picked = [unit, *likely[:1]]
+                        pipeline.lender.experts.expect(picked, likely[1:sure], likely[sure:])
                     unit = chance.choice(units) if chance.random() < disorder else unit
                     one_off = chance.choices(units, k=2) if chance.random() < disorder / 2 else None
                     loaded = pipeline.lender.lend(unit, one_off)

@@ -19,7 +19,7 @@ from layerfeed.storage.protocol import LocalFile
 LARGEST_CHUNK = 8 << 20
 _SMALLEST_CHUNK = 1 << 20
 _CHUNKS_IN_A_RING = 32
-_SMALLEST_SHARE = 512 << 10  # A smaller request takes hardly less time, and costs as much.
+_SMALLEST_SHARE = 1 << 20  # A smaller request takes little less time, and costs as much.
 # A disk needs few requests, and each costs a wake-up on cores that are busy computing.
 _DISK_REQUESTS = 4
 _DISK_CHUNK_FACTOR = 4
@@ -194,10 +194,12 @@ class Reader:
         return [chunk for chunk in waiting if chunk.read is read]
 
     def _has_room(self, lane: _Lane) -> bool:
-        limit = _DISK_REQUESTS if lane.on_disk else self._loop.store.concurrency.limit
+        concurrency = self._loop.store.concurrency
         if lane.priority is not Priority.GUESS:
-            return self._in_flight[lane] < limit
-        # A lane in which chunks wait is at the limit, so no guess can overtake them.
+            return self._in_flight[lane] < (_DISK_REQUESTS if lane.on_disk else concurrency.limit)
+        # More guesses than fill the link would only slow the picks down. And a lane in which chunks
+        # wait is at the limit, so no guess can overtake them.
+        limit = _DISK_REQUESTS if lane.on_disk else concurrency.proven_limit
         return sum(self._in_flight[_Lane(each, lane.on_disk)] for each in Priority) < limit
 
     def _launch(self) -> None:

@@ -110,3 +110,21 @@ def test_the_picked_experts_are_all_asked_for_at_once(stream, moe):
         experts.act_fn.register_forward_hook(lambda *_: asked.append(settled_bytes(model)))
         model(input_ids=torch.tensor([[99]]))
     assert asked[1] - asked[0] == 2 * EXPERT
+
+
+@torch.no_grad()
+def test_experts_that_are_here_go_first_and_the_sum_stays_the_same(stream, tmp_path):
+    fields = MOE | {"num_experts_per_tok": 8, "moe_intermediate_size": 96}
+    folder = write_llama(tmp_path, dtype=torch.bfloat16, **fields)
+    model = stream(folder, host_memory=weight_bytes(folder) // 2, upcast_is_faster=lambda *_: False)
+    queue, used = runtime_of(model).pipeline.lender.experts, []
+    act = model.model.layers[3].mlp.experts.act_fn
+    act.register_forward_hook(lambda *_: used.append(int(queue.lent.name[:-1].partition("[")[2])))
+    in_order, orders = stream(folder, upcast_is_faster=lambda *_: False, prefetching=False), []
+    for weights in torch.rand(6, 1, 8, dtype=torch.bfloat16):
+        used.clear()
+        routing = torch.randn(1, 64, dtype=torch.bfloat16), torch.randperm(32)[None, :8], weights
+        found, expected = (each.model.layers[3].mlp.experts(*routing) for each in (model, in_order))
+        assert torch.equal(found, expected)
+        orders.append(used == sorted(used))
+    assert not all(orders)

@@ -31,6 +31,11 @@ class Concurrency:
         self._halved_at = float("-inf")
         self._begin_round()
 
+    @property
+    def proven_limit(self) -> int:
+        """The limit without a trial that has yet to show a gain, and may stay open for long."""
+        return self._before_trial.limit if self._before_trial else self.limit
+
     def finished(self, size: int, *, backlog: bool) -> None:
         """Count a finished request. `backlog` says whether others were waiting to begin."""
         if not backlog:

@@ -1,0 +1,28 @@
+"""Guessing and summing experts on `cuda`."""
+
+import pytest
+import torch
+
+from layerfeed.models.running.feed import runtime_of
+from tests.support.checkpoints import reference
+from tests.support.mixtures import EXPERT, always_waiting, trusting_all, write_predictable
+
+
+def walk(model):
+    tokens = torch.arange(10, 20).view(-1, 1, 1).cuda()
+    return torch.cat([model(input_ids=ids).logits for ids in tokens])
+
+
+@pytest.mark.parametrize(("change", "slots", "exact"), [(0.01, 30, False), (30, 5, True)])
+@torch.no_grad()
+def test_right_and_wrong_guesses(on_gpu, ram_path, monkeypatch, change, slots, exact):
+    always_waiting(monkeypatch)
+    trusting_all(monkeypatch)
+    folder = write_predictable(ram_path, change)
+    model = on_gpu(folder, host_memory=30 * EXPERT, device_memory=slots * EXPERT, exact=exact)
+    expected = walk(reference(folder, experts_implementation="eager").cuda())
+    torch.testing.assert_close(walk(model), expected, **({"rtol": 0, "atol": 0} if exact else {}))
+    stats = model.feed.stats()
+    assert stats.guess_hits
+    assert runtime_of(model).pipeline.allocation.routers
+    assert stats.device_bytes <= slots * EXPERT

@@ -1,0 +1,88 @@
+"""The order and the size of the reader's requests."""
+
+import asyncio
+
+import pytest
+
+from layerfeed.checkpoint.source import Source
+from layerfeed.pipeline.reader import Priority, Reader
+from layerfeed.pipeline.units import Unit
+from layerfeed.storage import FileInfo, registry
+from layerfeed.storage.extents import Extent
+from layerfeed.storage.loop import StoreLoop
+
+MIB = 1 << 20
+FILE = FileInfo("data", 100 * MIB, "1")
+
+
+class HeldStore:
+    """Ends a read only when it is let."""
+
+    def __init__(self, _url):
+        self.asked, self.permits = [], asyncio.Semaphore(0)
+
+    async def read_into(self, _file, offset, buffer):
+        self.asked.append((offset // MIB, len(buffer)))
+        await self.permits.acquire()
+
+    async def aclose(self):
+        pass
+
+
+class Link:
+    def __init__(self, loop):
+        self.loop, self.reader = loop, Reader(Source(loop))
+
+    def start(self, number, priority, size=1, among=0):
+        unit = Unit(str(number), [Extent(FILE, number * MIB, size)])
+        buffer = memoryview(bytearray(unit.host_layout.size))
+        return self.reader.start(unit, buffer, priority, among)
+
+    def asked(self, ending=0):
+        """Let some reads end, and return all requests once the loop has nothing left to do."""
+
+        async def settle():
+            for _ in range(ending):
+                self.loop.store.inner.permits.release()
+            for _ in range(50):
+                await asyncio.sleep(0)
+
+        self.loop.run(settle())
+        return self.loop.store.inner.asked
+
+
+@pytest.fixture
+def link(monkeypatch):
+    monkeypatch.setattr("layerfeed.storage.network.retry._MOST_HEDGES", 0)
+    monkeypatch.setitem(registry._factories, "held", HeldStore)
+    loop = StoreLoop(registry.Location("held://"))
+    yield Link(loop)
+    loop.close()
+
+
+def test_a_guess_gets_only_an_idle_connection_until_it_is_hurried(link):
+    link.loop.store.concurrency.limit = 1
+    link.start(0, Priority.AHEAD)
+    right, wrong, _ = (link.start(number, Priority.GUESS) for number in (1, 2, 3))
+    link.start(4, Priority.AHEAD)
+    assert [number for number, _ in link.asked(ending=1)] == [0, 4]
+    link.reader.hurry(right, Priority.URGENT)
+    link.reader.cancel(wrong)
+    assert [number for number, _ in link.asked()] == [0, 4, 1]
+    assert [number for number, _ in link.asked(ending=2)] == [0, 4, 1, 3]
+    assert (right.bytes_begun, wrong.bytes_begun) == (1, 0)
+
+
+def test_guesses_get_no_connections_that_are_only_on_trial(link):
+    concurrency = link.loop.store.concurrency
+    proven = concurrency.limit
+    concurrency._adjust(rate=1)
+    for number in range(concurrency.limit):
+        link.start(number, Priority.GUESS)
+    assert len(link.asked()) == proven < concurrency.limit
+
+
+@pytest.mark.parametrize(("among", "requests"), [(0, 1), (4, 4), (32, 2), (200, 1)])
+def test_awaited_bytes_are_shared_between_the_connections(link, among, requests):
+    link.start(0, Priority.URGENT, 4 * MIB, among * MIB)
+    assert [size for _, size in link.asked()] == [4 * MIB // requests] * requests
