@@ -1,7 +1,8 @@
 """Mixtures of experts from S3.
 
 `routing` runs a random 2-of-32 mixture by routing, against whole layers. `guessing` runs a real
-one, with and without guesses at its picks. Name one on the command line to run it alone.
+one, with and without guesses at its picks. `guessing-light` does so from a plain web server, since
+MinIO takes much of two cores. Name one on the command line to run it alone.
 """
 
 from dataclasses import asdict
@@ -10,6 +11,8 @@ from typing import Any
 
 from benchmarks import harness
 from benchmarks.harness import decode, report, run_apart, seconds_per_token
+from benchmarks.light_server import serving
+from benchmarks.shaped_link import ShapedLink
 
 SHAPE = {"hidden_size": 1024, "moe_intermediate_size": 1408, "num_hidden_layers": 8}
 SHAPE |= {"num_experts": 32, "num_experts_per_tok": 2, "num_attention_heads": 16}
@@ -101,16 +104,27 @@ def chat(url: str, count: int, guesses: bool) -> dict[str, Any]:
     return run | {"stats": asdict(model.feed.stats())}
 
 
-def guessing(count: int = 24) -> None:
-    """Bytes are counted on the link, so that those of cancelled requests count too."""
+def guessing() -> None:
     with harness.minio() as server:
         url = server.upload(granite())
         with harness.shaped(server, 400e6) as link:
-            runs = [run_apart(chat, url, count, guesses) for guesses in (False, True)]
+            compare_guessing("MinIO", url, link)
+
+
+def guessing_light() -> None:
+    with serving(granite()) as server, ShapedLink(server.port, 400e6, 50e6, 0.03) as link:
+        compare_guessing("a light server", link.url, link)
+
+
+def compare_guessing(server: str, url: str, link: ShapedLink, count: int = 24) -> None:
+    """Bytes are counted on the link, so that those of cancelled requests count too."""
+    runs = [run_apart(chat, url, count, guesses) for guesses in (False, True)]
     slow, fast = map(seconds_per_token, runs)
     plain, guessed = (link.bytes_between(run["done"][1], run["done"][-1]) for run in runs)
     per_token = plain / (count - 2) / 1e6
-    report("granite, 667 MB, 400 MB/s: no guesses", f"{slow:.2f} s/token, {per_token:.0f} MB")
+    report(
+        f"granite in 667 MB from {server}: no guesses", f"{slow:.2f} s/token, {per_token:.0f} MB"
+    )
     report("  with guesses", f"{fast:.2f} s/token, {slow / fast:.2f}x", "1.4 s", fast <= 1.4)
     report("  bytes", f"{guessed / plain:.3f}x", "1.15x", guessed <= 1.15 * plain)
     stats = runs[1]["stats"]
@@ -121,4 +135,4 @@ def guessing(count: int = 24) -> None:
 
 if __name__ == "__main__":
     harness.describe_machine()
-    harness.run_parts({"routing": routing, "guessing": guessing})
+    harness.run_parts({"routing": routing, "guessing": guessing, "guessing-light": guessing_light})

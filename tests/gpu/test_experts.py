@@ -26,3 +26,18 @@ def test_right_and_wrong_guesses(on_gpu, ram_path, monkeypatch, change, slots, e
     assert stats.guess_hits
     assert runtime_of(model).pipeline.allocation.routers
     assert stats.device_bytes <= slots * EXPERT
+
+
+def test_a_layer_of_experts_waits_for_the_gpu_once(on_gpu, ram_path, monkeypatch, simulator):
+    always_waiting(monkeypatch)
+    folder = write_predictable(ram_path)
+    model = on_gpu(folder, host_memory=30 * EXPERT, device_memory=40 * EXPERT)
+    ids, syncs = torch.tensor([[7]]).cuda(), []
+    for _ in range(3):  # The picks are then on the device, so that no copy is waited for.
+        model(input_ids=ids)
+    experts = model.model.layers[1].mlp.experts
+    experts.register_forward_pre_hook(lambda *_: syncs.append(simulator.state.syncs))
+    experts.register_forward_hook(lambda *_: syncs.append(simulator.state.syncs))
+    assert runtime_of(model).pipeline.guessing.runs_routers
+    model(input_ids=ids)
+    assert syncs[1] - syncs[0] == 1

@@ -3,6 +3,7 @@
 import gc
 import weakref
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -118,11 +119,13 @@ def test_a_router_that_draws_or_fails_is_not_run_early(roomy, monkeypatch, fault
 
 
 def test_streamed_routers_are_not_read_out_of_order(stream, ram_path):
-    folder = write_predictable(ram_path, num_hidden_layers=8, head_dim=128)
+    folder = write_predictable(ram_path, num_hidden_layers=8, head_dim=32, vocab_size=4000)
     model = stream(folder, host_memory=24 * EXPERT)
     pipeline = runtime_of(model).pipeline
     streamed = pipeline.allocation.streamed(pipeline.units)
-    assert any(layer.mlp.gate.weight.state.pieces[0].unit in streamed for layer in model.model.layers)
+    assert any(
+        layer.mlp.gate.weight.state.pieces[0].unit in streamed for layer in model.model.layers
+    )
 
     def dense_reads(model):
         reader, names = runtime_of(model).pipeline.reader, []
@@ -135,6 +138,22 @@ def test_streamed_routers_are_not_read_out_of_order(stream, ram_path):
     assert dense_reads(model) == dense_reads(plain)
     assert model.feed.stats().guess_hits
     assert model.feed.stats().host_bytes <= 24 * EXPERT
+
+
+def test_in_a_crowded_layer_the_experts_that_were_not_guessed_come_last(roomy):
+    model, ids = roomy(), torch.arange(3, 43)[None]
+    for _ in range(2):
+        model(input_ids=ids)
+    queue, calls = runtime_of(model).pipeline.lender.experts, []
+    expect = queue.expect
+    queue.expect = lambda *experts: calls.append(experts) or expect(*experts)
+    model(input_ids=ids)
+    orders = [
+        [unit in picked for unit in likely] for (_, likely, _), (picked, _, _) in pairwise(calls)
+    ]
+    wasteful = [order for order in orders if not all(order)]
+    assert wasteful
+    assert not any(order[-1] for order in wasteful)
 
 
 def test_poor_guesses_are_not_read(stream, ram_path):

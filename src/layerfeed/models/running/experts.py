@@ -143,7 +143,14 @@ class _RoutedForward:
         # A prompt's crowded pass is followed by sparse ones, and a large batch's is not.
         stays_crowded = is_crowded and (self.was_crowded or not self.is_last)
         self.was_crowded = is_crowded
-        guesses = [] if stays_crowded else [guess for each in wishes for guess in each.guesses]
-        guessed = self.lookahead.advance(self.position, picked, guesses)
-        self._queue.expect(picked, self.following if stays_crowded else (), guessed)
+        guesses = [guess for each in wishes for guess in each.guesses]
+        guessed = self.lookahead.advance(self.position, picked, [] if stays_crowded else guesses)
+        likely = self._whole_next_layer(guesses) if stays_crowded else []
+        self._queue.expect(picked, likely, guessed)
         return [len(wishes) == 1] * len(wishes)
+
+    def _whole_next_layer(self, guesses: list[Guess]) -> list[Unit]:
+        """Those that no token is guessed to pick come last, so that they are seldom begun."""
+        numbers = {guess.number for guess in guesses if guess.kind.distance == 1}
+        guessed = {self.following[number] for number in numbers}
+        return sorted(self.following, key=lambda unit: unit not in guessed)
