@@ -1,5 +1,7 @@
 """Experts are read by routing."""
 
+import threading
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -120,11 +122,16 @@ def test_experts_that_are_here_go_first_and_the_sum_stays_the_same(stream, tmp_p
     queue, used = runtime_of(model).pipeline.lender.experts, []
     act = model.model.layers[3].mlp.experts.act_fn
     act.register_forward_hook(lambda *_: used.append(int(queue.lent.name[:-1].partition("[")[2])))
-    in_order, orders = stream(folder, upcast_is_faster=lambda *_: False, prefetching=False), []
-    for weights in torch.rand(6, 1, 8, dtype=torch.bfloat16):
-        used.clear()
-        routing = torch.randn(1, 64, dtype=torch.bfloat16), torch.randperm(32)[None, :8], weights
-        found, expected = (each.model.layers[3].mlp.experts(*routing) for each in (model, in_order))
-        assert torch.equal(found, expected)
-        orders.append(used == sorted(used))
-    assert not all(orders)
+    in_order = stream(folder, upcast_is_faster=lambda *_: False, prefetching=False)
+    states = torch.linspace(-9, 9, 64, dtype=torch.bfloat16)[None]
+    weights = torch.linspace(0.1, 1, 8, dtype=torch.bfloat16)[None]
+    model.model.layers[3].mlp.experts(states, torch.arange(16, 24)[None], weights)
+
+    # No read begins until an expert has been computed.
+    computed = threading.Event()
+    runtime_of(model).pipeline.source.loop.call_soon(lambda: computed.wait(30))
+    act.register_forward_hook(lambda *_: computed.set())
+    routing = states, torch.arange(12, 20)[None], weights
+    found, expected = (each.model.layers[3].mlp.experts(*routing) for each in (model, in_order))
+    assert used[8] == 16
+    assert torch.equal(found, expected)

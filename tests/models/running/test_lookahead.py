@@ -4,6 +4,7 @@ import gc
 import weakref
 from functools import partial
 from itertools import pairwise
+from statistics import median
 
 import pytest
 import torch
@@ -148,12 +149,14 @@ def test_in_a_crowded_layer_the_experts_that_were_not_guessed_come_last(roomy):
     expect = queue.expect
     queue.expect = lambda *experts: calls.append(experts) or expect(*experts)
     model(input_ids=ids)
-    orders = [
-        [unit in picked for unit in likely] for (_, likely, _), (picked, _, _) in pairwise(calls)
+    places = [
+        place
+        for (_, likely, _), (picked, _, _) in pairwise(calls)
+        for place, unit in enumerate(likely)
+        if unit not in picked
     ]
-    wasteful = [order for order in orders if not all(order)]
-    assert wasteful
-    assert not any(order[-1] for order in wasteful)
+    assert len(places) > 3
+    assert median(places) >= 27
 
 
 def test_poor_guesses_are_not_read(stream, ram_path):
