@@ -4,7 +4,6 @@ import gc
 import weakref
 from functools import partial
 from itertools import pairwise
-from statistics import median
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ import torch
 from layerfeed import AutoModel, generate_batch
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.pipeline import guessing
-from tests.support.checkpoints import IDS, greedy, reference, weight_bytes
+from tests.support.checkpoints import IDS, edit_tensors, greedy, reference, weight_bytes
 from tests.support.file_server import FileServer
 from tests.support.mixtures import EXPERT, always_waiting, trusting_all, write_predictable
 from tests.support.threads import at_once
@@ -141,22 +140,21 @@ def test_streamed_routers_are_not_read_out_of_order(stream, ram_path):
     assert model.feed.stats().host_bytes <= 24 * EXPERT
 
 
-def test_in_a_crowded_layer_the_experts_that_were_not_guessed_come_last(roomy):
-    model, ids = roomy(), torch.arange(3, 43)[None]
+def test_in_a_crowded_layer_the_experts_that_were_not_guessed_come_last(stream, ram_path):
+    def same_norms(tensors):  # Every router then gets the same input, so all guesses are right.
+        return {name: t.fill_(1) if "norm" in name else t for name, t in tensors.items()}
+
+    edit_tensors(write_predictable(ram_path, change=0) / "model.safetensors", same_norms)
+    model, ids = stream(ram_path, host_memory=30 * EXPERT), torch.arange(3, 43)[None]
     for _ in range(2):
         model(input_ids=ids)
     queue, calls = runtime_of(model).pipeline.lender.experts, []
     expect = queue.expect
     queue.expect = lambda *experts: calls.append(experts) or expect(*experts)
     model(input_ids=ids)
-    places = [
-        place
-        for (_, likely, _), (picked, _, _) in pairwise(calls)
-        for place, unit in enumerate(likely)
-        if unit not in picked
-    ]
-    assert len(places) > 3
-    assert median(places) >= 27
+    layers = [(likely, picked) for (_, likely, _), (picked, _, _) in pairwise(calls) if likely]
+    assert any(len(picked) < len(likely) for likely, picked in layers)
+    assert all(likely[: len(picked)] == picked for likely, picked in layers)
 
 
 def test_poor_guesses_are_not_read(stream, ram_path):
