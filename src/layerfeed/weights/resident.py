@@ -84,7 +84,8 @@ def _make_ready(weight: WeightView) -> Ready | None:
         if value is None:
             return None
         with untracked():
-            for_kernels = not provider.exact and provider.multiplier.may_take_half(value)
+            is_matrix = value.ndim == 2 and not provider.exact
+            for_kernels = is_matrix and provider.multiplier.may_take_half(value)
             is_dense = for_kernels and (value.is_contiguous() or value.T.is_contiguous())
             ready = Ready(weight.as_parameter(value), [Placed.half(value)] if is_dense else None)
     if piece.unit:  # A constant is not kept, since a model may replace it any number of times.

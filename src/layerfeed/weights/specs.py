@@ -94,6 +94,10 @@ class Piece:
     rows: range | None = None
     blocks: list[Block] | None = None
 
+    def change(self, recipe: Recipe) -> None:
+        """Make it from another recipe. Its stored matrices are then no longer its value."""
+        self.recipe, self.blocks = recipe, None
+
     @property
     def allocations(self) -> list[int]:
         """The size of each new tensor that it takes to use it."""

@@ -58,7 +58,7 @@ class WeightState(SharedRecipe):
         old_pieces = self.pieces
         if recipes := self._recipes_to_replay(recipe):
             for piece, changed in zip(self.pieces, recipes, strict=True):
-                piece.recipe, piece.blocks = changed, None
+                piece.change(changed)
             self.recipe = recipe
         else:
             self.recipe = Constant(self._value_after(recipe))

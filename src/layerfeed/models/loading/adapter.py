@@ -190,7 +190,7 @@ def _fold_into_experts(adapter: Adapter, model: PreTrainedModel) -> None:
         state = weight.state
         state.recipe = _plus_delta(state.recipe, range(len(weight)), *delta)
         for piece in state.pieces:
-            piece.recipe = _plus_delta(piece.recipe, piece.rows or range(len(weight)), *delta)
+            piece.change(_plus_delta(piece.recipe, piece.rows or range(len(weight)), *delta))
         model.set_submodule(name, wrapper.base_layer)
 
 

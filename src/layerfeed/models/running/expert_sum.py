@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from layerfeed.models.compat import ExpertsLayout
+from layerfeed.weights.kernels.dispatch import multiply_expert
+from layerfeed.weights.streamed import Streamed
 
 
 class Routing(NamedTuple):
@@ -52,6 +54,7 @@ def sum_experts(
     weights = routing.weights.T.flatten()[order, None]
     weights_of = dict(zip(numbers, weights.split(sizes), strict=False))
 
+    is_one_token = len(states) == 1 and max(sizes, default=1) == 1
     total = torch.zeros_like(states)
     to_compute = dict.fromkeys(numbers)
     to_add = deque(numbers)
@@ -59,18 +62,27 @@ def sum_experts(
     while to_compute:
         number = choose(to_compute)
         del to_compute[number]
-        output = _run_expert(module, layout, number, states.index_select(0, tokens[number]))
+        inputs = states if is_one_token else states.index_select(0, tokens[number])
+        output = _run_expert(module, layout, number, inputs)
         outputs[number] = (output * weights_of[number]).to(total.dtype)
         while to_add and to_add[0] in outputs:
             due = to_add.popleft()
-            total.index_add_(0, tokens[due], outputs.pop(due))
+            if is_one_token:
+                total.add_(outputs.pop(due))
+            else:
+                total.index_add_(0, tokens[due], outputs.pop(due))
     return total
 
 
 def _run_expert(module: torch.nn.Module, layout: ExpertsLayout, number: int, x: Tensor) -> Tensor:
     def product(x: Tensor, weight_name: str, bias_name: str | None) -> Tensor:
-        weight = getattr(module, weight_name)[number]
-        result: Tensor = x @ weight if layout.is_transposed else functional.linear(x, weight)
+        stack = getattr(module, weight_name)
+        result = None
+        if isinstance(stack, Streamed):
+            result = multiply_expert(stack, number, x, transposed=not layout.is_transposed)
+        if result is None:
+            weight = stack[number]
+            result = x @ weight if layout.is_transposed else functional.linear(x, weight)
         if bias_name:
             result = result + getattr(module, bias_name)[number]
         return result

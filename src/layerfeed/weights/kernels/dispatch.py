@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
+from layerfeed.weights.autograd import untracked
 from layerfeed.weights.kernels import sliced
 from layerfeed.weights.kernels.multiplier import Placed
 from layerfeed.weights.recipes.blocks import transposes
@@ -30,6 +32,36 @@ def multiply(weight: WeightView, op: Any, args: Any, kwargs: dict[str, Any]) -> 
     if state.provider.exact or weight.meta.ndim != 2:
         return None
     return _on_values(weight, op, args, kwargs)
+
+
+def multiply_expert(
+    weight: WeightView, number: int, x: Tensor, *, transposed: bool
+) -> Tensor | None:
+    """`x @ weight[number].T` if `transposed`, and else without the `.T`. It needs the turn.
+
+    A token uses hundreds of small experts, so this spares each the way through torch's operations.
+    None if it must take that way.
+    """
+    state, meta = weight.state, weight.meta
+    provider = state.provider
+    multiplier = provider.multiplier
+    if provider.exact or not state.is_routed or weight.views or torch.is_grad_enabled():
+        return None
+    outputs, inputs = meta.shape[1:] if transposed else meta.shape[:0:-1]
+    if not multiplier.accepts(x, None, inputs, meta.dtype) or multiplier.autocast_dtype():
+        return None
+    if len(state.pieces) != len(meta):  # It was changed in place, and is now held whole.
+        return None
+    piece = state.pieces[number]
+    if piece.blocks:
+        with untracked():
+            blocks = provider.borrow_blocks(piece, piece.blocks)
+    elif multiplier.takes_half(x, piece.recipe.meta, transposed=transposed):
+        with untracked():
+            blocks = [Placed.half(provider.borrow(piece)[0])]
+    else:
+        return None
+    return multiplier.multiply(x, blocks, outputs, None, transposed=transposed)
 
 
 def _on_packed(

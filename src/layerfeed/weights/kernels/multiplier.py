@@ -13,6 +13,7 @@ from layerfeed.weights.kernels.table import KERNELS
 from layerfeed.weights.kernels.upcast import IsFaster
 
 _FEWEST_WEIGHTS = 1 << 16  # For a smaller 16-bit matrix, a call costs more than it saves.
+_FEW_TOKENS = 128  # Their sums take little room, so a bias is added before they are rounded.
 _MANY_TOKENS = 1024  # No kernel tells larger numbers apart.
 
 
@@ -61,7 +62,7 @@ class Multiplier:
 
     def may_take_half(self, weight: Tensor) -> bool:
         """Whether `takes_half` can be true of this weight."""
-        is_large = weight.ndim == 2 and weight.numel() >= _FEWEST_WEIGHTS
+        is_large = weight.numel() >= _FEWEST_WEIGHTS
         return is_large and weight.dtype in HALF and self._device_type == "cpu"
 
     def takes_half(self, x: object, weight: Tensor, *, transposed: bool) -> bool:
@@ -100,21 +101,27 @@ class Multiplier:
             stored_is_transposed = transposed != is_transposed
             width, depth = matrix.shape if stored_is_transposed else matrix.shape[::-1]
             first_output, first_input = (row, column) if transposed else (column, row)
-            flat = (_rounded_for(matrix, x) if rounds_inputs else x).reshape(-1, inputs)
+            flat = _rounded_for(matrix, x) if rounds_inputs else x
+            if x.ndim != 2:
+                flat = flat.reshape(-1, inputs)
             if depth < inputs:
                 flat = flat[:, first_input : first_input + depth]
-            keeps_sums = depth < inputs or dtype != x.dtype
+            adds_bias = bias is not None and len(flat) <= _FEW_TOKENS
+            keeps_sums = depth < inputs or dtype != x.dtype or adds_bias
             part = self._run(flat, matrix, stored_is_transposed, keeps_sums)
             if result is None and width == outputs:
                 result = part
                 continue
             if result is None:
-                kept = torch.float32 if keeps_sums or bias is not None else dtype
+                kept = torch.float32 if keeps_sums else dtype
                 result = part.new_zeros((len(part), outputs), dtype=kept)
             result.narrow(1, first_output, width).add_(part)
         assert result is not None
-        result = result.view(*x.shape[:-1], outputs)
-        return (result if bias is None else result.add_(bias)).to(dtype)
+        if x.ndim != 2:
+            result = result.view(*x.shape[:-1], outputs)
+        if bias is not None:
+            result.add_(bias)
+        return result if result.dtype == dtype else result.to(dtype)
 
     def close(self) -> None:
         """Let go of the tile."""

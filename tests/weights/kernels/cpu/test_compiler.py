@@ -29,7 +29,7 @@ def new_run(tmp_path, monkeypatch):
     """Call it to forget what this process has compiled and said. The cache starts empty."""
 
     def forget():
-        for function in (products._function, products._plan_by_rows, warn_once):
+        for function in (products._function, products._plan, warn_once):
             function.cache_clear()
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

@@ -21,9 +21,10 @@ def span_of(encoding: Encoding, columns: int, lanes: int) -> int:
     return span if span >= lanes else 1
 
 
-def along_rows(emit: Function, span: int, visit: Callable[[Value, int, int], None]) -> None:
+def along_row(
+    emit: Function, columns: Value, span: int, visit: Callable[[Value, int, int], None]
+) -> None:
     """Call `visit(column, lanes, vectors)` for whole spans, and then for each column left."""
-    columns = emit.matrix.columns
     lanes = min(span, emit.target.lanes)
     whole = columns - columns % span
     with emit.loop(0, whole, span) as column:
@@ -31,19 +32,6 @@ def along_rows(emit: Function, span: int, visit: Callable[[Value, int, int], Non
     if span > 1:
         with emit.loop(whole, columns) as column:
             visit(column, 1, 1)
-
-
-def reorder(emit: Function, encoding: Encoding, span: int) -> None:
-    """Put each vector of `x` in the order in which the weights are decoded. One thread does it."""
-    decoder, job = Decoder(emit, encoding), emit.job
-    with emit.loop(0, job.tokens) as token:
-        x = job.x.offset(token * emit.matrix.columns, F32)
-
-        def visit(column: Value, lanes: int, vectors: int) -> None:
-            for at in range(0, lanes * vectors, lanes):
-                x.store(column + at, decoder.in_lane_order(x.load(F32, column + at, lanes)))
-
-        along_rows(emit, span, visit)
 
 
 def multiply(emit: Function, encoding: Encoding, span: int, tokens: int, height: int) -> None:
@@ -84,7 +72,7 @@ def _multiply_block(
                 for weight, total in zip(of_rows, of_token, strict=True):
                     total.set(weight.times_plus(some, total.get()))
 
-    along_rows(emit, span, visit)
+    along_row(emit, matrix.columns, span, visit)
     for t, token in enumerate(tokens):
         for r, row in enumerate(rows):
             first, *others = (each[t][r].get().total() for each in sums.values())

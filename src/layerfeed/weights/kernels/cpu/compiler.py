@@ -24,12 +24,16 @@ _lock = threading.Lock()  # LLVM's one context is not for several threads.
 
 
 class Compiled:
-    """A function in executable memory, which lasts as long as this does."""
+    """A function in executable memory, which lasts as long as this does.
+
+    `call` gives up the GIL. `call_briefly` keeps it, for work that takes less than getting it back.
+    """
 
     def __init__(self, engine: Any) -> None:
         self._engine = engine
         self.address: int = engine.get_function_address(_NAME)
         self.call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
+        self.call_briefly = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self.address)
 
 
 def source_of(target: Target, write: Callable[..., None], *settings: object) -> str:

@@ -180,7 +180,7 @@ class Decoder:
             # The sign fills the top bit of the exponent too. Only NaN carries into that bit.
             codes = codes.to(I16, signed=True) << 7
             codes = codes ^ ((codes + 0x80) & 0x4000)
-        return _widen(codes, "bfloat16" if kind == "bfloat16" else "float16")
+        return widen(codes, "bfloat16" if kind == "bfloat16" else "float16")
 
     def _permutes(self) -> bool:
         """Whether codes are looked up in registers. AVX2 converts integers faster."""
@@ -235,7 +235,7 @@ class Decoder:
         if kind == "float32":
             return matrix.scales.load(F32, index, lanes)
         if kind in ("bfloat16", "float16"):
-            return _widen(matrix.scales.load(I16, index, lanes), kind)
+            return widen(matrix.scales.load(I16, index, lanes), kind)
         byte = matrix.scales.load(I8, index).to(I64)
         if kind == "e8m0":
             return self._powers_of_two.load(F32, byte)
@@ -244,7 +244,7 @@ class Decoder:
         return matrix.nested_table.load(F32, byte).times_plus(outer, offset)
 
 
-def _widen(bits: Value, dtype: str) -> Value:
+def widen(bits: Value, dtype: str) -> Value:
     return (bits.to(I32) << 16).view(F32) if dtype == "bfloat16" else bits.view(F16).to(F32)
 
 

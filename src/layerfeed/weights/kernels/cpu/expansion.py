@@ -1,8 +1,9 @@
 """Generating the expansion of one tile of a matrix, for a product with many tokens."""
 
 from layerfeed.weights.kernels.cpu import by_columns, by_rows
+from layerfeed.weights.kernels.cpu.conversion import rounded
 from layerfeed.weights.kernels.cpu.decoder import Decoder
-from layerfeed.weights.kernels.cpu.emitter import F16, I16, I32, Value
+from layerfeed.weights.kernels.cpu.emitter import Value
 from layerfeed.weights.kernels.cpu.function import Function
 from layerfeed.weights.recipes.encoding import Encoding
 
@@ -15,10 +16,10 @@ def whole_rows(emit: Function, encoding: Encoding, span: int, dtype: str) -> Non
 
         def visit(column: Value, lanes: int, vectors: int) -> None:
             for at, weights in enumerate(decoder.along_row(job.top + line, column, lanes, vectors)):
-                rounded = _rounded(decoder.in_column_order(weights), dtype)
-                job.out.store(line * job.width + column + at * lanes, rounded)
+                narrow = rounded(decoder.in_column_order(weights), dtype)
+                job.out.store(line * job.width + column + at * lanes, narrow)
 
-        by_rows.along_rows(emit, span, visit)
+        by_rows.along_row(emit, emit.matrix.columns, span, visit)
 
 
 def whole_columns(emit: Function, encoding: Encoding, dtype: str) -> None:
@@ -41,18 +42,7 @@ def whole_columns(emit: Function, encoding: Encoding, dtype: str) -> None:
                     for at, weights in zip(
                         columns, map(decoder.scaled, codes, factors), strict=True
                     ):
-                        rounded = _rounded(decoder.in_column_order(weights), dtype)
-                        job.out.store(row * job.width + at - job.left, rounded)
+                        narrow = rounded(decoder.in_column_order(weights), dtype)
+                        job.out.store(row * job.width + at - job.left, narrow)
 
         by_columns.in_strips(emit, job.left, job.left + job.width, _VECTORS, visit)
-
-
-def _rounded(weights: Value, dtype: str) -> Value:
-    if dtype == "float16":
-        return weights.to(F16)
-    if dtype == "float32":
-        return weights
-    bits = weights.view(I32)
-    nearest_even = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
-    is_number = bits & 0x7FFFFFFF < 0x7F800001
-    return nearest_even.where(is_number, 0x7FC0).to(I16)

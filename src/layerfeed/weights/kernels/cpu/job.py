@@ -26,21 +26,24 @@ class MatrixFields(NamedTuple, Generic[Field]):
 class CallFields(NamedTuple, Generic[Field]):
     """What changes from call to call. Threads take `step` rows or columns at a time.
 
-    A product reads `tokens` rows of float32 at `x`, and writes float32 to `out`. An expansion
-    writes a tile there, which has `height` rows from `top` and `width` columns from `left`.
+    A product has `tokens` rows of `width` inputs and `height` outputs. They go from `input` to `x`,
+    `out` and `result`, and the middle two are float32. An expansion writes a tile to `out`, which
+    has `height` rows from `top` and `width` columns from `left`.
     """
 
     out: Field
     step: Field
-    x: Field
-    tokens: Field
-    factors: Field  # Room for the scales and zero points of a strip, for each thread.
-    top: Field
-    left: Field
     height: Field
     width: Field
+    top: Field
+    left: Field
+    tokens: Field
+    input: Field
+    x: Field
+    result: Field
+    factors: Field  # Room for the scales and zero points of a strip, for each thread.
 
 
 # Two counters come first: of the rows or columns that are taken, and of the threads at work.
 COUNTERS = (0, 0)
-POINTERS = frozenset((*MatrixFields._fields[:7], "out", "x", "factors"))
+POINTERS = frozenset((*MatrixFields._fields[:7], "out", "input", "x", "result", "factors"))

@@ -2,16 +2,25 @@
 
 import ctypes
 import functools
+import itertools
 import math
 import struct
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from layerfeed.pipeline.units import round_up
+from layerfeed.pipeline.units import CACHE_LINE, round_up
 from layerfeed.weights.kernels import tiles
-from layerfeed.weights.kernels.cpu import by_columns, by_rows, compiler, expansion, threads
+from layerfeed.weights.kernels.cpu import (
+    by_columns,
+    by_rows,
+    compiler,
+    conversion,
+    expansion,
+    threads,
+)
 from layerfeed.weights.kernels.cpu.job import COUNTERS, CallFields, MatrixFields
 from layerfeed.weights.kernels.cpu.target import Target, cannot_compile
 from layerfeed.weights.kernels.matrix import StoredMatrix, Task
@@ -26,19 +35,47 @@ _COLUMNS_TOGETHER = 128
 _Job = ctypes.c_int64 * (len(COUNTERS) + len(MatrixFields._fields) + len(CallFields._fields))
 
 
+class _Plan(NamedTuple):
+    """The functions of a fused product. `size` is the rows or the vectors that it takes at once."""
+
+    read_input: compiler.Compiled
+    multiply: compiler.Compiled
+    write_result: compiler.Compiled
+    size: int
+    looks_factors_up: bool
+
+
 def multiply_fused(target: Target, task: Task) -> Tensor:
     """Decode each weight in a register, and multiply by it there."""
-    encoding = task.matrix.encoding
-    assert encoding
-    multiply = _by_rows if task.case.transposed else _by_columns
-    return multiply(target, task.x, task.matrix, encoding)
+    matrix, x, transposed = task.matrix, task.x.contiguous(), task.case.transposed
+    tokens, inputs = x.shape
+    outputs = matrix.shape[0 if transposed else 1]
+    dtype = torch.float32 if task.keeps_sums else x.dtype
+    plan = _plan(target, matrix.encoding, transposed, inputs, tokens, x.dtype, dtype)
+    count = _threads_for(tokens * inputs * outputs)
+    if transposed:
+        step = round_up(max(1, min(_WEIGHTS_IN_A_SHARE // inputs, outputs // count)), plan.size)
+    else:
+        step = round_up(-(-outputs // count), _COLUMNS_TOGETHER)
+
+    sizes = [tokens * inputs, tokens * outputs, 0]
+    if plan.looks_factors_up:
+        sizes[2] = count * _fields_of(matrix).blocks_down * 2 * plan.size * target.lanes
+    _memory, (wide_x, out, factors) = _zeros(sizes)
+    result = torch.empty((tokens, outputs), dtype=dtype, device="cpu")
+    addresses = x.data_ptr(), wide_x, result.data_ptr(), factors
+    job = _job(matrix, CallFields(out, step, outputs, inputs, 0, 0, tokens, *addresses))
+    plan.read_input.call_briefly(job)
+    threads.run(plan.multiply, job, count)
+    plan.write_result.call_briefly(job)
+    return result
 
 
 def multiply_expanded(target: Target, task: Task) -> Tensor:
     """Expand a tile that fits the cache, and let the BLAS multiply by it."""
     matrix, encoding = task.matrix, task.matrix.encoding
     assert encoding
-    dtype = str(task.case.tile_dtype).removeprefix("torch.")
+    dtype = _name_of(task.case.tile_dtype)
     by_column = encoding.rows_are_inputs
     if by_column:
         function = _function(target, expansion.whole_columns, encoding, dtype)
@@ -50,7 +87,7 @@ def multiply_expanded(target: Target, task: Task) -> Tensor:
         height, width = tile.shape
         count = _threads_for(height * width)
         step = round_up(-(-height // count), 128 if by_column else 1)
-        call = CallFields(tile.data_ptr(), step, 0, 0, 0, top, left, height, width)
+        call = CallFields(tile.data_ptr(), step, height, width, top, left, 0, 0, 0, 0, 0)
         threads.run(function, _job(matrix, call), count)
 
     if by_column:
@@ -58,48 +95,44 @@ def multiply_expanded(target: Target, task: Task) -> Tensor:
     return tiles.in_tiles_of_rows(task, expand)
 
 
-def _by_rows(target: Target, x: Tensor, matrix: StoredMatrix, encoding: Encoding) -> Tensor:
-    rows, columns = matrix.shape
-    tokens = x.shape[0]
-    reorder, multiply, height = _plan_by_rows(target, encoding, columns, tokens)
-    x = x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    out = x.new_empty((tokens, rows))
-    count = _threads_for(tokens * rows * columns)
-    step = round_up(max(1, min(_WEIGHTS_IN_A_SHARE // columns, rows // count)), height)
-    job = _job(matrix, CallFields(out.data_ptr(), step, x.data_ptr(), tokens, 0, 0, 0, 0, 0))
-    if reorder:
-        reorder.call(job)
-    threads.run(multiply, job, count)
-    return out
-
-
 @functools.lru_cache(maxsize=1024)
-def _plan_by_rows(
-    target: Target, encoding: Encoding, columns: int, tokens: int
-) -> tuple[compiler.Compiled | None, compiler.Compiled, int]:
-    span = by_rows.span_of(encoding, columns, target.lanes)
-    at_once, height = _block(_HEIGHTS[target.registers], tokens)
-    reorder = None
-    if encoding.bits == 4 and min(span, target.lanes) == 16:
-        reorder = _function(target, by_rows.reorder, Encoding("e2m1"), span)
-    return reorder, _function(target, by_rows.multiply, encoding, span, at_once, height), height
+def _plan(
+    target: Target,
+    encoding: Encoding,
+    transposed: bool,
+    inputs: int,
+    tokens: int,
+    dtype: torch.dtype,
+    result_dtype: torch.dtype,
+) -> _Plan:
+    at_once, size = _block((_HEIGHTS if transposed else _VECTORS)[target.registers], tokens)
+    order = target.lanes, False
+    if transposed:
+        span = by_rows.span_of(encoding, inputs, target.lanes)
+        multiply = _function(target, by_rows.multiply, encoding, span, at_once, size)
+        if encoding.bits == 4:
+            order = span, True
+    else:
+        multiply = _function(target, by_columns.multiply, encoding, at_once, size)
+    return _Plan(
+        _function(target, conversion.read_input, _name_of(dtype), *order),
+        multiply,
+        _function(target, conversion.write_result, _name_of(result_dtype)),
+        size,
+        looks_factors_up=not transposed and by_columns.depth_of(encoding) is None,
+    )
 
 
-def _by_columns(target: Target, x: Tensor, matrix: StoredMatrix, encoding: Encoding) -> Tensor:
-    rows, columns = matrix.shape
-    tokens = x.shape[0]
-    at_once, vectors = _block(_VECTORS[target.registers], tokens)
-    multiply = _function(target, by_columns.multiply, encoding, at_once, vectors)
-    x = x.float().contiguous()
-    out = x.new_zeros((tokens, columns))
-    count = _threads_for(tokens * rows * columns)
-    factors = x
-    if by_columns.depth_of(encoding) is None:
-        factors = x.new_empty((count, _fields_of(matrix).blocks_down, 2, vectors, target.lanes))
-    step = round_up(-(-columns // count), _COLUMNS_TOGETHER)
-    call = CallFields(out.data_ptr(), step, x.data_ptr(), tokens, factors.data_ptr(), 0, 0, 0, 0)
-    threads.run(multiply, _job(matrix, call), count)
-    return out
+def _zeros(counts: list[int]) -> tuple[object, list[int]]:
+    """Room for so many floats each: what keeps it alive, and addresses at the start of a line."""
+    sizes = [round_up(4 * count, CACHE_LINE) for count in counts]
+    memory = bytearray(sum(sizes) + CACHE_LINE)
+    first = round_up(ctypes.addressof(ctypes.c_char.from_buffer(memory)), CACHE_LINE)
+    return memory, list(itertools.accumulate(sizes[:-1], initial=first))
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _block(sizes: dict[int, int], tokens: int) -> tuple[int, int]:
