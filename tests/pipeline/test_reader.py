@@ -77,12 +77,13 @@ def test_guesses_get_no_connections_that_are_only_on_trial(link):
     concurrency = link.loop.store.concurrency
     proven = concurrency.limit
     concurrency._adjust(rate=1)
-    for number in range(concurrency.limit):
+    assert proven < concurrency.limit
+    for number in range(2 * concurrency.limit):
         link.start(number, Priority.GUESS)
-    assert len(link.asked()) == proven < concurrency.limit
+    assert len(link.asked()) == 1.5 * proven
 
 
-@pytest.mark.parametrize(("among", "requests"), [(0, 1), (4, 4), (32, 2), (200, 1)])
+@pytest.mark.parametrize(("among", "requests"), [(0, 1), (4, 8), (32, 2), (200, 1)])
 def test_awaited_bytes_are_shared_between_the_connections(link, among, requests):
     link.start(0, Priority.URGENT, 4 * MIB, among * MIB)
     assert [size for _, size in link.asked()] == [4 * MIB // requests] * requests

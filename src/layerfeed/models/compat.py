@@ -303,6 +303,9 @@ def experts_layout(module: torch.nn.Module) -> ExpertsLayout | None:
     marks = [hook.find_or_warn(module) for hook in EXPERTS_LAYOUT]
     if None in marks or getattr(module, "has_post_expert_norm", False):
         return None
+    # Some keep their products or their sum in float32, which only their eager code tells.
+    if {"float", "float32"} & set(inspect.unwrap(type(module).forward).__code__.co_names):
+        return None
     has_gate, has_bias, is_transposed, apply_gate = marks
     names = ("gate_up_proj" if has_gate else "up_proj", "down_proj")
     products = tuple((name, f"{name}_bias" if has_bias else None) for name in names)

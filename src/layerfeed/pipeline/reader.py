@@ -19,7 +19,9 @@ from layerfeed.storage.protocol import LocalFile
 LARGEST_CHUNK = 8 << 20
 _SMALLEST_CHUNK = 1 << 20
 _CHUNKS_IN_A_RING = 32
-_SMALLEST_SHARE = 1 << 20  # A smaller request takes little less time, and costs as much.
+_SMALLEST_SHARE = 1 << 19  # A smaller request takes little less time, and costs as much.
+# Requests for experts are small and spend half their time waiting, so a full link takes more.
+_MORE_FOR_EXPERTS = 1.5
 # A disk needs few requests, and each costs a wake-up on cores that are busy computing.
 _DISK_REQUESTS = 4
 _DISK_CHUNK_FACTOR = 4
@@ -197,10 +199,13 @@ class Reader:
         concurrency = self._loop.store.concurrency
         if lane.priority is not Priority.GUESS:
             return self._in_flight[lane] < (_DISK_REQUESTS if lane.on_disk else concurrency.limit)
-        # More guesses than fill the link would only slow the picks down. And a lane in which chunks
-        # wait is at the limit, so no guess can overtake them.
-        limit = _DISK_REQUESTS if lane.on_disk else concurrency.proven_limit
-        return sum(self._in_flight[_Lane(each, lane.on_disk)] for each in Priority) < limit
+        lanes = [_Lane(priority, lane.on_disk) for priority in Priority]
+        if any(self._waiting[other] for other in lanes if other != lane):
+            return False
+        # More guesses than fill the link would only slow the picks down.
+        on_network = int(concurrency.proven_limit * _MORE_FOR_EXPERTS)
+        limit = _DISK_REQUESTS if lane.on_disk else on_network
+        return sum(self._in_flight[other] for other in lanes) < limit
 
     def _launch(self) -> None:
         for lane, waiting in self._waiting.items():

@@ -91,6 +91,8 @@ def _least_cap(tree: ModuleTree, limits: Limits) -> int:
         return limits.least_cap
     largest = max(weight.size for weight in tree.dense)
     cap = min(max(largest // _SLICES_OF_LARGEST, _SMALLEST_CAP), _LARGEST_LEAST_CAP)
+    if any(weight.stays_packed for weight in tree.dense):
+        cap //= 2  # These need a tile as well, which must not raise the least budget.
     # There is no use in units smaller than the largest weight that cannot be sliced.
     for weight in tree.dense:
         can_be_sliced = weight.only_looked_up if limits.exact else weight.has_rows

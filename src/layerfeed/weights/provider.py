@@ -1,10 +1,12 @@
 """Real tensors for the pieces of weights, as the model asks for them."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from layerfeed.common.sizes import format_size
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.units import Loaded, Unit
 from layerfeed.weights.converter import Converter
@@ -16,6 +18,8 @@ from layerfeed.weights.recipes.evaluation import Evaluator, evaluator_of_constan
 from layerfeed.weights.recipes.graph import Parts, Quantized, Recipe, allocations_of
 from layerfeed.weights.recipes.reading import read_now
 from layerfeed.weights.specs import Piece
+
+log = logging.getLogger("layerfeed")
 
 
 class _InScratch(NamedTuple):
@@ -48,7 +52,7 @@ class WeightProvider:
         self.pipeline = pipeline
         self.device = converter.device
         self.exact = exact
-        self.has_warned_of_whole = False
+        self._has_warned_of_whole = False
         self.multiplier = Multiplier(self.device, pipeline.buffers.tile, upcast_is_faster)
         self._converter = converter
         self._residency = pipeline.residency
@@ -121,6 +125,13 @@ class WeightProvider:
         self._resident_blocks.pop(piece, None)
         self.ready.pop(piece, None)
 
+    def warn_of_whole(self, what: str, size: int) -> None:
+        if not self._has_warned_of_whole:
+            self._has_warned_of_whole = True
+            log.warning(
+                "%s is needed whole, so it takes %s beyond the budget.", what, format_size(size)
+            )
+
     def close(self) -> None:
         self.pipeline.close()
         self._in_scratch = None
@@ -134,7 +145,9 @@ class WeightProvider:
             return self._keep(piece, self._converter.evaluator(loaded)(recipe))
         # The scratch memory may be in use by the unit that a companion accompanies. And it has no
         # room for a packed piece, which is expanded only for an operation other than a product.
-        if unit.is_companion or recipe.meta.nbytes > unit.scratch or piece.blocks:
+        if piece.was_packed:
+            self.warn_of_whole(f"A quantized weight in {unit.name}", recipe.meta.nbytes)
+        if unit.is_companion or piece.was_packed:
             return self._converter.evaluator(loaded)(recipe)
         made = self._made_from(loaded)
         if recipe not in made.tensors:

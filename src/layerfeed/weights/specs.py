@@ -86,13 +86,18 @@ class WeightSpec:
 class Piece:
     """A whole weight, or some of its `rows`. One that is made of constants has no `unit`.
 
-    If it has `blocks`, products use those, and no room is kept to expand it.
+    If it has `blocks`, products use those. No room is kept to expand one that `was_packed` so when
+    the model opened.
     """
 
     recipe: Recipe
     unit: Unit | None = None
     rows: range | None = None
     blocks: list[Block] | None = None
+    was_packed: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.was_packed = self.blocks is not None
 
     def change(self, recipe: Recipe) -> None:
         """Make it from another recipe. Its stored matrices are then no longer its value."""

@@ -1,13 +1,11 @@
 """Getting the real value of a weight, or of a view of one."""
 
-import logging
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from layerfeed.checkpoint.tensors import elements_spanned
-from layerfeed.common.sizes import format_size
 from layerfeed.weights.autograd import untracked
 from layerfeed.weights.lookup import look_up
 from layerfeed.weights.recipes.evaluation import private_copy
@@ -16,7 +14,6 @@ from layerfeed.weights.recipes.symbolic import Symbolic
 from layerfeed.weights.specs import Piece
 from layerfeed.weights.state import WeightState
 
-log = logging.getLogger("layerfeed")
 _ONLY_EXPERT = Step(aten.select.int, (0, 0), {})
 
 
@@ -62,7 +59,7 @@ class WeightView(Symbolic):
                 part = self._from_some_rows()
                 if part is not None:
                     return part
-                self._warn_of_whole()
+                self.state.provider.warn_of_whole(self.state.name, self.state.recipe.meta.nbytes)
             return self._apply_views(self.state.materialize(), self.views)
 
     def as_parameter(self, value: Tensor) -> Tensor:
@@ -92,13 +89,3 @@ class WeightView(Symbolic):
             return None
         rows = look_up(self.state, torch.arange(first, first + count))
         return rows.as_strided(view.shape, view.stride(), offset)
-
-    def _warn_of_whole(self) -> None:
-        provider = self.state.provider
-        if not provider.has_warned_of_whole:
-            provider.has_warned_of_whole = True
-            log.warning(
-                "%s is needed whole, so it takes %s beyond the budget.",
-                self.state.name,
-                format_size(self.state.recipe.meta.nbytes),
-            )

@@ -23,7 +23,8 @@ from tests.support.checkpoints import (
     write_tokenizer,
 )
 from tests.support.file_server import FileServer
-from tests.support.quantized import MOE, bnb_reference, write_bnb
+from tests.support.mixtures import EXPERT, write_predictable
+from tests.support.quantized import MOE, bnb_reference, write_bnb, write_gptq
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -100,6 +101,26 @@ def test_a_mixture_of_experts(stream, tmp_path, parameters):
     for budget in ("min", "auto"):
         check(stream(base, adapter=adapter, host_memory=budget), base, adapter, rtol=0, atol=1e-4)
     assert bytes_per_pass(stream(base, adapter=adapter)) < 1.02 * bytes_per_pass(stream(base))
+
+
+def test_quantized_experts(stream, tmp_path):
+    base, plain = write_gptq(tmp_path, MOE), tmp_path / "plain"
+    parameters = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    adapter = write_adapter(
+        plain, tmp_path / "lora", target_modules=[], target_parameters=parameters
+    )
+    check(stream(base, adapter=adapter, dtype="float32"), plain, adapter, rtol=0, atol=1e-4)
+
+
+def test_an_adapter_that_saves_the_routers(stream, tmp_path):
+    """PEFT copies them, with the hooks that guessing has put there."""
+    base = write_predictable(tmp_path / "base")
+    adapter = write_adapter(
+        base, tmp_path / "lora", target_modules=["q_proj"], modules_to_save=["gate"]
+    )
+    model = stream(base, adapter=adapter, host_memory=30 * EXPERT)
+    assert "measuring" in model.feed.stats().guessing
+    check(model, base, adapter, rtol=0, atol=1e-4)
 
 
 def test_an_adapter_that_adds_tokens(stream, tiny, tmp_path):

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from layerfeed import plan
+from layerfeed.models import compat
 from layerfeed.models.running.feed import runtime_of
 from tests.support.checkpoints import (
     IDS,
@@ -135,3 +136,12 @@ def test_experts_that_are_here_go_first_and_the_sum_stays_the_same(stream, tmp_p
     found, expected = (each.model.layers[3].mlp.experts(*routing) for each in (model, in_order))
     assert used[8] == 16
     assert torch.equal(found, expected)
+
+
+def test_experts_that_compute_in_float32_keep_their_own_code():
+    module = pytest.importorskip(
+        "transformers.models.openai_privacy_filter.modeling_openai_privacy_filter"
+    )
+    config = module.OpenAIPrivacyFilterConfig()
+    with torch.device("meta"):
+        assert compat.experts_layout(module.OpenAIPrivacyFilterExperts(config)) is None

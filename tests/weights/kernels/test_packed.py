@@ -118,6 +118,23 @@ def test_no_room_is_kept_for_expansions(stream, folder):
     assert planned.seconds_per_token > 0
 
 
+@pytest.mark.parametrize(("name", "released"), [("gptq", 25_408), ("awq", 25_344)])
+def test_the_least_budget_of_the_first_release_still_works(stream, name, released):
+    assert (
+        stream(FIXTURES / name, dtype="float32", host_memory=released)(IDS).logits.isfinite().all()
+    )
+
+
+def test_any_other_use_expands_it_with_a_warning(stream, folder, caplog):
+    model = stream(folder, host_memory="auto")
+    model(IDS)
+    assert "beyond the budget" not in caplog.text
+    assert torch.equal(
+        model.get_parameter(NAME) + 0, stream(folder, exact=True).get_parameter(NAME) + 0
+    )
+    assert caplog.text.count("beyond the budget") == 1
+
+
 def test_planning_with_exact_takes_zeros_for_a_valid_g_idx():
     assert plan(FIXTURES / "gptq", device="cpu", exact=True).seconds_per_token > 0
 

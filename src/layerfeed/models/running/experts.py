@@ -124,7 +124,7 @@ class _RoutedForward:
         # A number past the last expert's stands for none.
         counts = Counter(number for number in picks if number < len(self.units))
         is_alone = self.pipeline.scheduler.rendezvous(self, _Wishes(counts, guesses), self._expect)
-        if self.layout is None:
+        if self.layout is None or min(counts, default=0) < 0:
             return self.eager(*routing)
         # Requests that share a layer must all take its experts in one order, or read them twice.
         any_order = is_alone and routing.picks.numel() <= _MOST_PICKS_OUT_OF_ORDER

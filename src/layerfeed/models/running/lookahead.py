@@ -7,8 +7,7 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -95,17 +94,20 @@ class Lookahead:
             }
             alike = [key for key, other in later.items() if other and other.build == copy.build]
             self._distances[position] = alike
-            hook = partial(self._note_call, position, found[position].block)
+            hook = self._hook_for(position, found[position].block)
             found[position].module.register_forward_pre_hook(hook, with_kwargs=True)
         self._pipeline.on_close.callback(_empty, list(self._copies.values()))
         self._check_some_are_left()
 
-    def _note_call(
-        self, position: int, block: torch.nn.Module, _: object, args: Any, kwargs: Any
-    ) -> None:
-        if self._guessing.runs_routers:
-            names = {id(tensor): name for _, name, tensor in tensor_slots(block)}
-            self._latest.call = position, RouterCall(args, kwargs, names)
+    def _hook_for(self, position: int, block: torch.nn.Module) -> Callable[..., None]:
+        """A plain function, which a deep copy of the router shares. PEFT makes such copies."""
+
+        def note_call(_: object, args: Any, kwargs: Any) -> None:
+            if self._guessing.runs_routers:
+                names = {id(tensor): name for _, name, tensor in tensor_slots(block)}
+                self._latest.call = position, RouterCall(args, kwargs, names)
+
+        return note_call
 
     def _run_later_routers(self, position: int, picks: Tensor) -> dict[int, Tensor]:
         """Their picks, by how many layers ahead they are."""

@@ -73,7 +73,7 @@ class HostQueue:
         picked = [unit for unit in expected.picked if unit not in kept_nearer]
         later = [unit for unit in expected.later if unit not in kept_nearer]
         self._experts.offer(picked, later, self._ring.placed)
-        missing = (unit for unit in picked if not self._has_arrived(unit))
+        missing = (unit for unit in picked if unit not in self._reads)
         self.expert_reads.expect(expected, sum(unit.stored_size for unit in missing))
 
     def keeps(self, unit: Unit) -> bool:

@@ -11,6 +11,8 @@ from layerfeed.weights.recipes.encoding import Encoding, Operands
 from layerfeed.weights.recipes.graph import Parts, Quantized
 
 HALF = {torch.bfloat16: Encoding("bfloat16"), torch.float16: Encoding("float16")}
+TILE_ON_CPU = 8 << 20
+TILE_ON_DEVICE = 512 << 20  # It holds the largest matrix of a 70B model.
 
 
 @dataclass(eq=False, slots=True)

@@ -6,10 +6,7 @@ choice, and so gives the same logits, in every run.
 
 from layerfeed.weights.kernels import gpu, tiles
 from layerfeed.weights.kernels.cpu import entry as cpu
-from layerfeed.weights.kernels.matrix import Case, Kernel
-
-_TILE_ON_CPU = 8 << 20
-_TILE_ON_DEVICE = 512 << 20
+from layerfeed.weights.kernels.matrix import TILE_ON_CPU, TILE_ON_DEVICE, Case, Kernel
 
 
 def _upcasts(case: Case) -> bool:
@@ -23,10 +20,10 @@ def _is_quantized(case: Case) -> bool:
 KERNELS = (
     *gpu.KERNELS,
     Kernel("fused", "cpu", cpu.fuses, cpu.multiply_fused),
-    Kernel("expanding", "cpu", cpu.expands, cpu.multiply_expanded, _TILE_ON_CPU),
-    Kernel("upcasting", "cpu", _upcasts, tiles.multiply_upcast, _TILE_ON_CPU),
-    Kernel("the plain path", "cpu", _is_quantized, tiles.multiply_by_codec, _TILE_ON_CPU),
-    Kernel("the plain path", None, _is_quantized, tiles.multiply_by_codec, _TILE_ON_DEVICE),
+    Kernel("expanding", "cpu", cpu.expands, cpu.multiply_expanded, TILE_ON_CPU),
+    Kernel("upcasting", "cpu", _upcasts, tiles.multiply_upcast, TILE_ON_CPU),
+    Kernel("the plain path", "cpu", _is_quantized, tiles.multiply_by_codec, TILE_ON_CPU),
+    Kernel("the plain path", None, _is_quantized, tiles.multiply_by_codec, TILE_ON_DEVICE),
 )
 
 

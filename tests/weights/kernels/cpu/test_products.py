@@ -40,6 +40,17 @@ def assert_rounding_alone(found, x, right):
     assert ((found - x.double() @ right).abs() <= 2e-6 * sizes).all()
 
 
+@pytest.fixture(autouse=True)
+def guarded_work_memory(monkeypatch):
+    """Each buffer that a fused product writes to ends at a guard page too."""
+
+    def zeros(counts):
+        buffers = [guarded(torch.zeros(max(1, count))) for count in counts]
+        return buffers, [buffer.data_ptr() for buffer in buffers]
+
+    monkeypatch.setattr(products, "_zeros", zeros)
+
+
 @each_target
 @pytest.mark.parametrize("name", ENCODINGS)
 @settings(max_examples=15, deadline=None, derandomize=True, database=None)
@@ -126,6 +137,18 @@ def test_a_16_bit_tile_is_rounded_to_nearest(target, name, dtype):
     found = run(products.multiply_expanded, target, matrix, x, tile_dtype=dtype)
     right = value if matrix.encoding.rows_are_inputs else value.T
     assert torch.equal(found, right.to(dtype).float())
+
+
+@each_target
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_16_bit_result_is_the_rounded_sum(target, dtype):
+    matrix, _ = random_matrix(ENCODINGS["int8"], (77, 100), exponent=5)
+    x = torch.randn(3, 100).to(dtype)
+    x[2, 0] = torch.nan
+    sums = run(products.multiply_fused, target, matrix, x)
+    case = Case("cpu", matrix.encoding, True, True, len(x), dtype, dtype)
+    found = products.multiply_fused(target, Task(x, matrix, case, x, keeps_sums=False))
+    torch.testing.assert_close(found, sums.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
 @each_target

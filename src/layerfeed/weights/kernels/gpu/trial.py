@@ -8,14 +8,13 @@ from torch import Tensor
 
 from layerfeed.weights import compat
 from layerfeed.weights.kernels import tiles
-from layerfeed.weights.kernels.matrix import Case, Kernel, KernelError, Task
+from layerfeed.weights.kernels.matrix import TILE_ON_DEVICE, Case, Kernel, KernelError, Task
 
 Multiply = Callable[[Task], Tensor]
 
 _MOST_TOKENS = 2
 # Of the length of the result. Rounding to bfloat16 gives a fifth of this, and a wrong bit far more.
 _TOLERANCE = 0.02
-_LARGEST_TILE = 256 << 20
 
 
 @dataclass
@@ -36,13 +35,16 @@ class Trial:
             if self.failure:
                 raise KernelError(self.failure)
             case = task.case
-            key = name, case.encoding, case.transposed, case.dtype, task.x.device
+            # A library may have other code for one token, and for rows that end inside a block.
+            width = case.encoding.width if case.encoding else 0
+            shape = case.tokens == 1, bool(width and task.matrix.shape[1] % width)
+            key = name, case.encoding, case.transposed, case.dtype, task.x.device, shape
             if key not in self.passed:
                 self._compare(multiply, task)
                 self.passed.add(key)
             return self._attempt(multiply, task)
 
-        return Kernel(name, "cuda", supports, checked, _LARGEST_TILE if uses_tile else 0)
+        return Kernel(name, "cuda", supports, checked, TILE_ON_DEVICE if uses_tile else 0)
 
     def _compare(self, multiply: Multiply, task: Task) -> None:
         """Use the real matrix, so that what is tried is the very code that is compiled for it."""
