@@ -91,8 +91,10 @@ def _least_cap(tree: ModuleTree, limits: Limits) -> int:
         return limits.least_cap
     largest = max(weight.size for weight in tree.dense)
     cap = min(max(largest // _SLICES_OF_LARGEST, _SMALLEST_CAP), _LARGEST_LEAST_CAP)
-    if any(weight.stays_packed for weight in tree.dense):
-        cap //= 2  # These need a tile as well, which must not raise the least budget.
+    # A tile for packed weights must not raise the least budget. For 16 bits a CPU has one anyway.
+    dtypes = {weight.recipe.meta.dtype for weight in tree.dense if weight.stays_packed}
+    if dtypes and (limits.device or not dtypes <= HALF.keys()):
+        cap //= 4
     # There is no use in units smaller than the largest weight that cannot be sliced.
     for weight in tree.dense:
         can_be_sliced = weight.only_looked_up if limits.exact else weight.has_rows

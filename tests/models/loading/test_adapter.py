@@ -120,7 +120,9 @@ def test_an_adapter_that_saves_the_routers(stream, tmp_path):
     )
     model = stream(base, adapter=adapter, host_memory=30 * EXPERT)
     assert "measuring" in model.feed.stats().guessing
-    check(model, base, adapter, rtol=0, atol=1e-4)
+    expected = peft.PeftModel.from_pretrained(reference(base), adapter)(input_ids=IDS).logits
+    assert not torch.allclose(expected, reference(base)(input_ids=IDS).logits, atol=1e-3)
+    torch.testing.assert_close(model(input_ids=IDS).logits, expected, rtol=0, atol=2e-5)
 
 
 def test_an_adapter_that_adds_tokens(stream, tiny, tmp_path):

@@ -15,7 +15,8 @@ from tests.support.quantized import write_bnb, write_compressed
 def test_every_mxfp4_byte_at_every_scale_is_what_transformers_makes_of_it(dtype):
     every = torch.arange(256, dtype=torch.uint8)
     blocks, scales = every.repeat(256, 1).view(256, 16, 16), every[:, None].repeat(1, 16)
-    found = _dequantize_mxfp4(dtype, {"blocks": blocks, "scales": scales}, torch.Size([256, 512]))
+    found = torch.empty(torch.Size([256, 512]), dtype=dtype)
+    _dequantize_mxfp4({"blocks": blocks, "scales": scales}, found)
     expected = convert_moe_packed_tensors(blocks[None], scales[None], dtype=dtype)[0].T
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(found.signbit(), expected.signbit())
