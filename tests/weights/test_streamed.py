@@ -141,3 +141,18 @@ def test_a_foreign_kernel_gets_a_valid_address(stream, tiny):
     assert list((ctypes.c_float * 64).from_address(address)) == (
         reference(tiny).model.norm.weight.tolist()
     )
+
+
+def test_a_resident_layer_still_follows_its_parameters(stream, tiny):
+    """Its `forward` is a short way, which must not hold on to the weight that it began with."""
+    model, loaded = stream(tiny, host_memory="auto"), reference(tiny)
+    model(IDS)
+    for each in (model, loaded):
+        mlp = each.model.layers[0].mlp
+        mlp.gate_proj.weight = torch.nn.Parameter(mlp.gate_proj.weight * 2)
+        mlp.up_proj.bias = torch.nn.Parameter(torch.ones(mlp.up_proj.out_features))
+        torch.nn.utils.parametrize.register_parametrization(
+            mlp.down_proj, "weight", torch.nn.Tanh()
+        )
+    assert "forward" in vars(model.model.layers[0].mlp.down_proj)
+    torch.testing.assert_close(model(IDS).logits, loaded(IDS).logits.detach())

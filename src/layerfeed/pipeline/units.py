@@ -12,6 +12,7 @@ from layerfeed.storage.protocol import PAGE, PAGE_ALIGNED_FROM
 
 CACHE_LINE = 64
 DEVICE_ALIGNMENT = 256
+_LARGEST_GAP = 512
 
 
 def round_up(size: int, step: int) -> int:
@@ -114,7 +115,7 @@ def _lay_out_on_host(extents: list[Extent]) -> tuple[list[MergedRead], Layout]:
     runs: list[list[Extent]] = []
     ends: list[int] = []
     for extent in extents:
-        if runs and runs[-1][0].file == extent.file and extent.offset <= ends[-1]:
+        if runs and _continues(runs[-1][0], ends[-1], extent):
             runs[-1].append(extent)
             ends[-1] = max(ends[-1], extent.offset + extent.size)
         else:
@@ -134,6 +135,12 @@ def _lay_out_on_host(extents: list[Extent]) -> tuple[list[MergedRead], Layout]:
         starts.update({extent: position + extent.offset - offset for extent in run})
         position += end - offset
     return reads, Layout(round_up(position, alignment), alignment, starts)
+
+
+def _continues(first: Extent, end: int, extent: Extent) -> bool:
+    """Whether one read serves. bitsandbytes leaves a few bytes of JSON between large tensors."""
+    gap = min(_LARGEST_GAP, (end - first.offset) // 1000)
+    return first.file == extent.file and extent.offset <= end + gap
 
 
 class Loaded(NamedTuple):

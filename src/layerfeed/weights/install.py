@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from layerfeed.weights import short_way
 from layerfeed.weights.autograd import untracked
 from layerfeed.weights.partition import Partition
 from layerfeed.weights.provider import WeightProvider
@@ -27,6 +28,9 @@ def install_streamed(
         return Streamed.of(WeightState(provider, spec, pieces))
 
     replace_placeholders(model, weights, streamed, provider.device)
+    for module in model.modules():
+        if type(module) is torch.nn.Linear:
+            short_way.install(module)
     for name, piece in partition.entries.items():
         parent = model.get_submodule(name.rpartition(".")[0])
         if isinstance(parent, torch.nn.ModuleList):

@@ -9,6 +9,7 @@ import torch
 from layerfeed.common.sizes import format_size
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.units import Loaded, Unit
+from layerfeed.weights.autograd import untracked
 from layerfeed.weights.converter import Converter
 from layerfeed.weights.kernels.matrix import StoredMatrix
 from layerfeed.weights.kernels.multiplier import Multiplier, Placed
@@ -32,9 +33,9 @@ class _InScratch(NamedTuple):
 
 
 class Ready(NamedTuple):
-    """A resident piece as operations take it: as a tensor, for our kernels, or both."""
+    """A resident piece as operations take it. It has `blocks` if our kernels may take it too."""
 
-    value: torch.Tensor | None
+    value: torch.Tensor
     blocks: list[Placed] | None
 
 
@@ -96,10 +97,11 @@ class WeightProvider:
         if placed is not None:
             self._lender.move_on_to(unit)
             return placed
-        made = self._made_from(self._lender.lend(unit))
-        placed = made.blocks.get(piece)
-        if placed is None:
-            placed = made.blocks[piece] = [_place(block, made.evaluate) for block in blocks]
+        with untracked():
+            made = self._made_from(self._lender.lend(unit))
+            placed = made.blocks.get(piece)
+            if placed is None:
+                placed = made.blocks[piece] = [_place(block, made.evaluate) for block in blocks]
         is_in_place = all(each.matrix.device_type == self.device.type for each in placed)
         if unit in self._residency and is_in_place and not piece.allocations:
             self._resident_blocks[piece] = placed
@@ -115,9 +117,6 @@ class WeightProvider:
         if tensor is not None and piece.unit:
             self._lender.move_on_to(piece.unit)
         return tensor
-
-    def resident_blocks(self, piece: Piece) -> list[Placed] | None:
-        return self._resident_blocks.get(piece)
 
     def forget(self, piece: Piece) -> None:
         """Drop all that was made from a piece, whose recipe has changed."""

@@ -14,7 +14,7 @@ from torch.nn import functional
 from layerfeed.checkpoint.tensors import elements_spanned
 from layerfeed.common.errors import LayerfeedError
 from layerfeed.common.nested import leaves, map_leaves
-from layerfeed.weights import compat, resident
+from layerfeed.weights import compat, short_way
 from layerfeed.weights.autograd import untracked
 from layerfeed.weights.kernels import dispatch
 from layerfeed.weights.lookup import look_up
@@ -44,7 +44,7 @@ class Streamed(WeightView):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if func in _COMMON and not kwargs:
-            result = resident.run(func, args)
+            result = short_way.run(func, args)
             if result is not None:
                 return result
         kwargs = kwargs or {}

@@ -54,8 +54,7 @@ def multiply_expert(
         return None
     piece = state.pieces[number]
     if piece.blocks:
-        with untracked():
-            blocks = provider.borrow_blocks(piece, piece.blocks)
+        blocks = provider.borrow_blocks(piece, piece.blocks)
     elif multiplier.takes_half(x, piece.recipe.meta, transposed=transposed):
         with untracked():
             blocks = [Placed.half(provider.borrow(piece)[0])]

@@ -56,7 +56,9 @@ def skip_checks(recipe: Recipe) -> None:
 def _shaped(memory: torch.Tensor, meta: torch.Tensor) -> torch.Tensor:
     if not memory.numel():
         return torch.empty(meta.shape, dtype=meta.dtype, device=memory.device)
-    return memory.view(meta.dtype).as_strided(meta.shape, meta.stride())
+    # Each step is left out where it can be, since it gives up the GIL.
+    values = memory if meta.dtype == torch.uint8 else memory.view(meta.dtype)
+    return values if meta.stride() == (1,) else values.as_strided(meta.shape, meta.stride())
 
 
 def _bytes_spanned(tensor: torch.Tensor) -> int:

@@ -1,0 +1,127 @@
+"""The short way for the commonest operations, on weights that are resident or stay packed.
+
+It runs several times in each layer, so it does as little in Python as it can. Whatever it declines
+takes the general way in `streamed.py`.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from layerfeed.weights import compat
+from layerfeed.weights.autograd import untracked
+from layerfeed.weights.kernels.multiplier import Placed
+from layerfeed.weights.provider import Ready
+from layerfeed.weights.recipes.graph import Quantized, Step, aten
+from layerfeed.weights.view import WeightView
+
+_TRANSPOSED = (Step(aten.t.default, (), {}),)
+
+
+def install(layer: torch.nn.Linear) -> None:
+    """Let a layer come here by itself, which saves torch's search for the weight's subclass."""
+    parameters = compat.parameters_of(layer)
+    weight = parameters.get("weight")
+    if isinstance(weight, WeightView) and len(weight.state.pieces) == 1:
+        state = weight.state
+        if state.will_be_resident or state.pieces[0].blocks:
+            vars(layer)["forward"] = partial(_forward, layer, parameters)
+
+
+def run(op: Any, args: tuple[Any, ...]) -> Tensor | None:
+    """The result of an operation. None if it must take the general way."""
+    if op is functional.linear:
+        return _linear(*args)
+    if torch.is_grad_enabled():
+        return None
+    real = list(args)
+    for position, weight in enumerate(args):
+        if isinstance(weight, WeightView):
+            ready = _ready(weight)
+            if ready is None or ready.blocks:
+                return None
+            real[position] = ready.value
+    result: Tensor = op(*real)
+    return result
+
+
+def _forward(layer: torch.nn.Linear, parameters: compat.TensorDict, input: Tensor) -> Tensor:  # noqa: A002
+    result = None
+    if "bias" in parameters:  # A parametrization takes its tensor out of the table.
+        result = _linear(input, parameters.get("weight"), parameters["bias"])
+    return type(layer).forward(layer, input) if result is None else result
+
+
+def _linear(x: Any, weight: Any, bias: Any = None) -> Tensor | None:
+    if not isinstance(weight, WeightView) or isinstance(x, WeightView) or torch.is_grad_enabled():
+        return None
+    if bias is not None and isinstance(bias, WeightView):
+        ready = _ready(bias)
+        if ready is None:
+            return None
+        bias = ready.value
+    state = weight.state
+    if state.pieces[0].blocks:
+        return _on_packed(x, weight, bias)
+    ready = _ready(weight)
+    if ready is None:
+        return None
+    multiplier, meta = state.provider.multiplier, weight.meta
+    if not (ready.blocks and multiplier.takes_half(x, meta, transposed=True)):
+        return functional.linear(x, ready.value, bias)
+    outputs, inputs = meta.shape
+    if not multiplier.accepts(x, bias, inputs, meta.dtype):
+        return None
+    return multiplier.multiply(x, ready.blocks, outputs, bias, transposed=True)
+
+
+def _on_packed(x: Any, weight: WeightView, bias: Any) -> Tensor | None:
+    state, meta = weight.state, weight.meta
+    provider, piece = state.provider, state.pieces[0]
+    multiplier = provider.multiplier
+    # GPTQ and AWQ store the transpose of a layer's weight.
+    is_stored = not weight.views
+    if len(state.pieces) > 1 or meta.ndim != 2 or not (is_stored or weight.views == _TRANSPOSED):
+        return None
+    if not (piece.blocks and provider.pipeline.scheduler.in_pass()) or multiplier.autocast_dtype():
+        return None
+    outputs, inputs = meta.shape
+    if not multiplier.accepts(x, bias, inputs, meta.dtype):
+        return None
+    blocks = provider.borrow_blocks(piece, piece.blocks)
+    rounds_inputs = is_stored and isinstance(state.recipe, Quantized)
+    return multiplier.multiply(
+        x, blocks, outputs, bias, transposed=is_stored, rounds_inputs=rounds_inputs
+    )
+
+
+def _ready(weight: WeightView) -> Ready | None:
+    """A weight that is resident as a whole, which ends the present loan. None for any other."""
+    state = weight.state
+    provider, pieces = state.provider, state.pieces
+    pipeline = provider.pipeline
+    if len(pieces) > 1 or weight.views or not pipeline.scheduler.in_pass():
+        return None
+    piece = pieces[0]
+    ready = provider.ready.get(piece) or _make_ready(weight)
+    if ready and piece.unit:
+        pipeline.lender.move_on_to(piece.unit)
+    return ready
+
+
+def _make_ready(weight: WeightView) -> Ready | None:
+    provider, piece = weight.state.provider, weight.state.pieces[0]
+    value = provider.pipeline.residency.tensor_of(piece)
+    if value is None:
+        return None
+    with untracked():
+        is_matrix = value.ndim == 2 and not provider.exact
+        for_kernels = is_matrix and provider.multiplier.may_take_half(value)
+        is_dense = for_kernels and (value.is_contiguous() or value.T.is_contiguous())
+        ready = Ready(weight.as_parameter(value), [Placed.half(value)] if is_dense else None)
+    if piece.unit:  # A constant is not kept, since a model may replace it any number of times.
+        provider.ready[piece] = ready
+    return ready
