@@ -62,7 +62,7 @@ def test_everything_at_once(stream, made, store, s3, tmp_path, hub_cache, caplog
             url = f"memory://{uuid.uuid4()}"
             fsspec.filesystem("memory").put(str(root), url, recursive=True)
             source, adapter = f"{url}/model", f"{url}/lora"
-        options |= {"adapter": adapter, "draft": source, "dtype": "float32", "host_memory": "1.2MB"}
+        options |= {"adapter": adapter, "draft": source, "dtype": "float32", "host_memory": "1MB"}
         options |= {"disk_cache": "500kB", "cache_dir": tmp_path}
         check_plan(source, options, is_remote=store != "local")
         model = stream(source, draft_policy=slow_link(), **options)
