@@ -54,11 +54,13 @@ def test_each_kind_of_product(stream, folder, options):
                 assert name != "linear" or kernel == usual
 
 
-def test_a_cpu_with_instructions_for_16_bits(stream, folder):
-    exact = stream(folder, dtype="bfloat16", exact=True)(IDS).logits
+@pytest.mark.parametrize(("tokens", "kernel"), [(8, "fused"), (17, "expanding")])
+def test_a_cpu_with_instructions_for_16_bits(stream, folder, tokens, kernel):
+    ids = torch.arange(3, 3 + tokens)[None]
+    exact = stream(folder, dtype="bfloat16", exact=True)(ids).logits
     model = stream(folder, dtype="bfloat16", host_memory="auto", upcast_is_faster=never)
-    torch.testing.assert_close(model(IDS).logits, exact, rtol=0, atol=exact.abs().max() / 50)
-    assert kernels_used(model).keys() == {"expanding"}
+    torch.testing.assert_close(model(ids).logits, exact, rtol=0, atol=exact.abs().max() / 50)
+    assert kernels_used(model).keys() == {kernel}
 
 
 def test_operands_that_do_not_fit_get_torchs_errors(stream, folder):

@@ -14,15 +14,17 @@ from layerfeed.weights.kernels.matrix import Case, Task
 
 # Beyond this many tokens, it is faster to expand a tile and to let the BLAS multiply by it.
 _MOST_TOKENS = {AVX512: 128, AVX2: 32, PORTABLE: 8, None: 1}
-# The same, on a CPU whose BLAS has instructions for 16 bits.
-_MOST_TOKENS_BESIDE_HALF = 4
+# The same, on a CPU whose BLAS has instructions for 16 bits. A 16-bit matrix needs no expanding.
+_MOST_TOKENS_BESIDE_HALF = {"quantized": 16, "half": 4}
 # For `x @ M` with 16 bits, torch is as fast with one token, and upcasting is faster with more.
 _TOKENS_DOWN_HALF = range(2, 17)
 
 
 def fuses(case: Case) -> bool:
     target = target_here()
-    most = _MOST_TOKENS[target] if case.tile_dtype.itemsize == 4 else _MOST_TOKENS_BESIDE_HALF
+    most = _MOST_TOKENS[target]
+    if case.tile_dtype.itemsize == 2:
+        most = min(most, _MOST_TOKENS_BESIDE_HALF["quantized" if case.is_quantized else "half"])
     if case.tokens > most:
         return False
     if case.is_quantized:
