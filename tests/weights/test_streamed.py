@@ -156,3 +156,21 @@ def test_a_resident_layer_still_follows_its_parameters(stream, tiny):
         )
     assert "forward" in vars(model.model.layers[0].mlp.down_proj)
     torch.testing.assert_close(model(IDS).logits, loaded(IDS).logits.detach())
+
+
+class Doubling(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * torch.nn.functional.linear(x, self.weight, self.bias)
+
+
+@pytest.mark.parametrize("change", ["its class", "the class's forward"])
+def test_a_resident_layer_runs_a_forward_that_the_user_put_in(stream, tiny, monkeypatch, change):
+    model, loaded = stream(tiny, host_memory="auto"), reference(tiny)
+    before = model(IDS).logits
+    if change == "its class":
+        for each in (model, loaded):
+            each.model.layers[0].mlp.down_proj.__class__ = Doubling
+    else:
+        monkeypatch.setattr(torch.nn.Linear, "forward", Doubling.forward)
+    assert not torch.equal(model(IDS).logits, before)
+    torch.testing.assert_close(model(IDS).logits, loaded(IDS).logits.detach())

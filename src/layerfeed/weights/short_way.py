@@ -19,16 +19,19 @@ from layerfeed.weights.recipes.graph import Quantized, Step, aten
 from layerfeed.weights.view import WeightView
 
 _TRANSPOSED = (Step(aten.t.default, (), {}),)
+_LINEAR_FORWARD = torch.nn.Linear.forward
+# False if a user replaced it before this module was imported.
+_IS_TORCHS = getattr(_LINEAR_FORWARD, "__globals__", None) is vars(torch.nn.modules.linear)
 
 
 def install(layer: torch.nn.Linear) -> None:
     """Let a layer come here by itself, which saves torch's search for the weight's subclass."""
     parameters = compat.parameters_of(layer)
     weight = parameters.get("weight")
-    if isinstance(weight, WeightView) and len(weight.state.pieces) == 1:
+    if _IS_TORCHS and isinstance(weight, WeightView) and len(weight.state.pieces) == 1:
         state = weight.state
         if state.will_be_resident or state.pieces[0].blocks:
-            vars(layer)["forward"] = partial(_forward, layer, parameters)
+            vars(layer).setdefault("forward", partial(_forward, layer, parameters))
 
 
 def run(op: Any, args: tuple[Any, ...]) -> Tensor | None:
@@ -49,10 +52,11 @@ def run(op: Any, args: tuple[Any, ...]) -> Tensor | None:
 
 
 def _forward(layer: torch.nn.Linear, parameters: compat.TensorDict, input: Tensor) -> Tensor:  # noqa: A002
-    result = None
-    if "bias" in parameters:  # A parametrization takes its tensor out of the table.
+    result, forward = None, type(layer).forward
+    # A user may have given the layer another class, and a parametrization takes its tensor away.
+    if forward is _LINEAR_FORWARD and "bias" in parameters:
         result = _linear(input, parameters.get("weight"), parameters["bias"])
-    return type(layer).forward(layer, input) if result is None else result
+    return forward(layer, input) if result is None else result
 
 
 def _linear(x: Any, weight: Any, bias: Any = None) -> Tensor | None:
