@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from layerfeed import plan
 from layerfeed.models.running.feed import runtime_of
+from layerfeed.weights.kernels.cpu import entry
 from tests.support.checkpoints import IDS, edit_tensors, reference, weight_bytes
 from tests.support.quantized import MOE, write_fp8, write_gptq
 from tests.weights.kernels.products import always, kernels_used, never
@@ -55,7 +56,8 @@ def test_each_kind_of_product(stream, folder, options):
 
 
 @pytest.mark.parametrize(("tokens", "kernel"), [(8, "fused"), (17, "expanding")])
-def test_a_cpu_with_instructions_for_16_bits(stream, folder, tokens, kernel):
+def test_a_cpu_with_instructions_for_16_bits(stream, folder, monkeypatch, tokens, kernel):
+    monkeypatch.setattr(entry, "has_instructions", lambda name: name != "amx-bf16")
     ids = torch.arange(3, 3 + tokens)[None]
     exact = stream(folder, dtype="bfloat16", exact=True)(ids).logits
     model = stream(folder, dtype="bfloat16", host_memory="auto", upcast_is_faster=never)

@@ -86,6 +86,7 @@ def test_nothing_is_upcast(stream, tmp_path, kind, options):
 def test_the_instructions_decide_and_nothing_is_timed(monkeypatch, target, features, upcast_dtypes):
     monkeypatch.setattr(upcast, "target_here", lambda: target)
     monkeypatch.setattr(binding, "get_host_cpu_features", lambda: dict.fromkeys(features, True))
+    monkeypatch.setattr(upcast, "has_instructions", upcast.has_instructions.__wrapped__)
     with Products() as products:
         found = set(filter(upcast.is_faster_here.__wrapped__, [torch.bfloat16, torch.float16]))
     assert found == upcast_dtypes

@@ -19,6 +19,7 @@ def _is_quantized(case: Case) -> bool:
 
 KERNELS = (
     *gpu.KERNELS,
+    Kernel("AMX", "cpu", cpu.suits_amx, cpu.multiply_on_amx, TILE_ON_CPU),
     Kernel("fused", "cpu", cpu.fuses, cpu.multiply_fused),
     Kernel("expanding", "cpu", cpu.expands, cpu.multiply_expanded, TILE_ON_CPU),
     Kernel("upcasting", "cpu", _upcasts, tiles.multiply_upcast, TILE_ON_CPU),

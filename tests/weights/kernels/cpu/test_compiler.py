@@ -9,7 +9,7 @@ from llvmlite import binding
 
 from layerfeed.common.hooks import warn_once
 from layerfeed.weights.kernels import cpu
-from layerfeed.weights.kernels.cpu import by_columns, by_rows, compiler, products, target
+from layerfeed.weights.kernels.cpu import by_columns, by_rows, calls, compiler, products, target
 from layerfeed.weights.kernels.cpu.target import AVX2, AVX512, PORTABLE
 from tests.support.checkpoints import IDS, reference
 from tests.support.encodings import USUAL
@@ -29,7 +29,7 @@ def new_run(tmp_path, monkeypatch):
     """Call it to forget what this process has compiled and said. The cache starts empty."""
 
     def forget():
-        for function in (products._function, products._plan, warn_once):
+        for function in (calls.function, products._plan, warn_once):
             function.cache_clear()
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

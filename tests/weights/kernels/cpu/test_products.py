@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from layerfeed.weights.kernels.cpu import products, threads
+from layerfeed.weights.kernels.cpu import calls, products, threads
 from layerfeed.weights.kernels.cpu.target import AVX2, AVX512, PORTABLE, target_here
 from layerfeed.weights.kernels.matrix import Case, Task
 from tests.support.encodings import PLAIN, QUANTIZED, possible_shape, random_matrix
@@ -48,7 +48,7 @@ def guarded_work_memory(monkeypatch):
         buffers = [guarded(torch.zeros(max(1, count))) for count in counts]
         return buffers, [buffer.data_ptr() for buffer in buffers]
 
-    monkeypatch.setattr(products, "_zeros", zeros)
+    monkeypatch.setattr(calls, "zeros", zeros)
 
 
 @each_target
@@ -119,7 +119,7 @@ def test_threads_change_no_bit(monkeypatch, name, openmp):
     monkeypatch.setattr(threads, "openmp_of_torch", lambda: note if openmp else None)
     monkeypatch.setattr(threads, "_run_in_pool", note)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    monkeypatch.setattr(products, "_WORK_FOR_THREADS", 1)
+    monkeypatch.setattr(calls, "_WORK_FOR_THREADS", 1)
     for kernel, expected in zip(kernels, alone, strict=True):
         teams.clear()
         assert torch.equal(run(kernel, TARGETS[0], matrix, x), expected)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from layerfeed.weights.kernels.cpu.decoder import Decoder, Factors
 from layerfeed.weights.kernels.cpu.emitter import F32, Value, Variable
 from layerfeed.weights.kernels.cpu.function import Function
+from layerfeed.weights.kernels.cpu.job import MatrixFields
 from layerfeed.weights.recipes.encoding import Encoding
 
 # The rows that are summed in registers before the next columns are begun. Together with the next as
@@ -25,6 +26,12 @@ def depth_of(encoding: Encoding) -> int | None:
     return None if encoding.is_shuffled or depth < 8 else depth
 
 
+def room_for_factors(encoding: Encoding, matrix: MatrixFields[int], strip: int) -> int:
+    """The floats that each thread's `StripFactors` needs for a strip of so many columns."""
+    looks_them_up = encoding.rows_are_inputs and depth_of(encoding) is None
+    return 2 * strip * matrix.blocks_down if looks_them_up else 0
+
+
 def in_strips(
     emit: Function,
     start: Value,
@@ -42,6 +49,41 @@ def in_strips(
         start = end
 
 
+class StripFactors:
+    """The scales and zero points of a strip of so many `vectors`."""
+
+    def __init__(self, emit: Function, decoder: Decoder, encoding: Encoding, vectors: int) -> None:
+        self._emit = emit
+        self._decoder = decoder
+        self._depth = depth_of(encoding)
+        self._of_a_group = 2 * vectors * emit.target.lanes
+        room = emit.matrix.blocks_down * self._of_a_group
+        self._table = emit.job.factors.offset(emit.thread_number * room, F32)
+
+    def prepare(
+        self, top: Value, columns: list[Value], lanes: int
+    ) -> Callable[[Value], list[Factors]]:
+        """Decode a strip's factors, and return what gives those of a row."""
+        emit, decoder = self._emit, self._decoder
+        if self._depth:
+            shared = [decoder.factors_across(decoder.group_of(top), at, lanes) for at in columns]
+            return lambda _: shared
+
+        with emit.loop(0, emit.matrix.blocks_down) as group:
+            place = self._table.offset(group * self._of_a_group, F32)
+            for number, at in enumerate(columns):
+                for which, factor in enumerate(decoder.factors_across(group, at, lanes)):
+                    assert factor
+                    place.store((2 * number + which) * lanes, factor)
+
+        def look_up(row: Value) -> list[Factors]:
+            place = self._table.offset(decoder.group_of(row) * self._of_a_group, F32)
+            factors = [place.load(F32, at * lanes, lanes) for at in range(2 * len(columns))]
+            return list(map(Factors, factors[::2], factors[1::2]))
+
+        return look_up
+
+
 def multiply(emit: Function, encoding: Encoding, tokens: int, vectors: int) -> None:
     """Add to `out`. Each weight is decoded once for so many `tokens`, in strips of `vectors`."""
     _Product(emit, encoding, tokens, vectors).write()
@@ -55,9 +97,7 @@ class _Product:
         self._tokens = tokens
         self._vectors = vectors
         self._depth = depth_of(encoding)
-        self._factors_of_a_group = 2 * vectors * emit.target.lanes
-        room = emit.matrix.blocks_down * self._factors_of_a_group
-        self._factors = emit.job.factors.offset(emit.thread_number() * room, F32)
+        self._factors = StripFactors(emit, self._decoder, encoding, vectors)
 
     def write(self) -> None:
         emit, rows = self._emit, self._emit.matrix.rows
@@ -74,7 +114,7 @@ class _Product:
         emit, decoder = self._emit, self._decoder
         matrix, job = emit.matrix, emit.job
         columns = [column + at * lanes for at in range(vectors)]
-        factors_of = self._prepare_factors(top, columns, lanes)
+        factors_of = self._factors.prepare(top, columns, lanes)
         if self._tokens == 1 and self._depth and self._encoding.scales != "none":
             self._one_token(top, bottom, columns, lanes, factors_of(top))
             return
@@ -118,29 +158,6 @@ class _Product:
             assert shift
             added = total.get().times_plus(scale, sum_of_x.get() * shift)
             job.out.store(at, job.out.load(F32, at, lanes) + decoder.in_column_order(added))
-
-    def _prepare_factors(
-        self, top: Value, columns: list[Value], lanes: int
-    ) -> Callable[[Value], list[Factors]]:
-        """Decode a strip's factors, and return what gives those of a row."""
-        emit, decoder = self._emit, self._decoder
-        if self._depth:
-            shared = [decoder.factors_across(decoder.group_of(top), at, lanes) for at in columns]
-            return lambda _: shared
-
-        with emit.loop(0, emit.matrix.blocks_down) as group:
-            place = self._factors.offset(group * self._factors_of_a_group, F32)
-            for number, at in enumerate(columns):
-                for which, factor in enumerate(decoder.factors_across(group, at, lanes)):
-                    assert factor
-                    place.store((2 * number + which) * lanes, factor)
-
-        def look_up(row: Value) -> list[Factors]:
-            place = self._factors.offset(decoder.group_of(row) * self._factors_of_a_group, F32)
-            factors = [place.load(F32, at * lanes, lanes) for at in range(2 * len(columns))]
-            return list(map(Factors, factors[::2], factors[1::2]))
-
-        return look_up
 
     def _prefetch(self, row: Value, column: Value, width: int) -> None:
         """The CPU cannot foresee a walk down columns."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from layerfeed.weights.kernels.cpu.emitter import F16, F32, I8, I16, I32, I64, Value, vector
 from layerfeed.weights.kernels.cpu.function import Function
-from layerfeed.weights.kernels.cpu.target import AVX2, AVX512
+from layerfeed.weights.kernels.cpu.target import AMX, AVX2, AVX512
 from layerfeed.weights.recipes.encoding import ALL, AWQ_SHIFTS, E2M1_VALUES, Encoding
 
 _LOW_FIRST = tuple(range(0, 32, 4))
@@ -186,7 +186,7 @@ class Decoder:
         """Whether codes are looked up in registers. AVX2 converts integers faster."""
         target, encoding = self._emit.target, self._encoding
         on_avx2 = target is AVX2 and encoding.codes != "int4"
-        return encoding.bits == 4 and (target is AVX512 or on_avx2)
+        return encoding.bits == 4 and (target in (AVX512, AMX) or on_avx2)
 
     def _table_in_registers(self) -> list[Value]:
         lanes = self._emit.target.lanes

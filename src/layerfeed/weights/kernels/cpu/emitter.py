@@ -8,7 +8,7 @@ from llvmlite import ir
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
-POINTER = ir.PointerType()
+POINTER, VOID = ir.PointerType(), ir.VoidType()
 _BYTES = {I8: 1, I16: 2, I32: 4, I64: 8, F16: 2, F32: 4}
 
 
@@ -111,6 +111,11 @@ class Value:
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
         return self._made(builder.shuffle_vector(raw, raw, mask))
 
+    def mixed_with(self, other: "Value", lanes: Sequence[int]) -> "Value":
+        """A vector of these lanes. Those of `other` are numbered after its own."""
+        mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
+        return self._made(self.emit.builder.shuffle_vector(self.raw, other.raw, mask))
+
     def repeated(self, lanes: int) -> "Value":
         return self if self.lanes == lanes else self.pick([0] * lanes)
 
@@ -127,6 +132,11 @@ class Value:
         raw = index.raw if isinstance(index, Value) else I64(index)
         return self._made(self.emit.builder.gep(self.raw, [raw], source_etype=element))
 
+    def distance_from(self, other: "Value") -> "Value":
+        """The bytes from another pointer to this one."""
+        here, there = (self.emit.builder.ptrtoint(each.raw, I64) for each in (self, other))
+        return self._made(here) - self._made(there)
+
     def load(self, element: Any, index: "Value | int" = 0, lanes: int = 1) -> "Value":
         """Read from this pointer, which need not be aligned."""
         where = self.offset(index, element).raw
@@ -138,7 +148,7 @@ class Value:
     def prefetch(self) -> None:
         """Start bringing this address into the second cache. It need not be a valid one."""
         hints = [self._made(I32(number)) for number in (0, 2, 1)]
-        self.emit.call("llvm.prefetch.p0", ir.VoidType(), self, *hints)
+        self.emit.call("llvm.prefetch.p0", VOID, self, *hints)
 
     def _with(self, instruction: str, other: "Operand") -> "Value":
         operate = getattr(self.emit.builder, instruction)
@@ -171,15 +181,15 @@ class Emitter:
     """Writes the body of `void name(pointer)`, whose parameter is `argument`."""
 
     def __init__(self, module: Any, name: str) -> None:
-        function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER]), name)
+        function = ir.Function(module, ir.FunctionType(VOID, [POINTER]), name)
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.argument = Value(self, function.args[0])
 
     def finish(self) -> None:
         self.builder.ret_void()
 
-    def integer(self, number: int) -> Value:
-        return Value(self, I64(number))
+    def integer(self, number: int, element: Any = I64) -> Value:
+        return Value(self, element(number))
 
     def floats(self, number: float, lanes: int = 1) -> Value:
         return Value(self, F32(number)).repeated(lanes)

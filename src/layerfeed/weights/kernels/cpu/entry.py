@@ -1,5 +1,6 @@
 """Which products the generated kernels take. LLVM is not loaded until one of them is needed."""
 
+import torch
 from torch import Tensor
 
 from layerfeed.weights.kernels.cpu.target import (
@@ -7,6 +8,7 @@ from layerfeed.weights.kernels.cpu.target import (
     AVX512,
     PORTABLE,
     cannot_compile,
+    has_instructions,
     require_target,
     target_here,
 )
@@ -18,6 +20,14 @@ _MOST_TOKENS = {AVX512: 128, AVX2: 32, PORTABLE: 8, None: 1}
 _MOST_TOKENS_BESIDE_HALF = {"quantized": 16, "half": 4}
 # For `x @ M` with 16 bits, torch is as fast with one token, and upcasting is faster with more.
 _TOKENS_DOWN_HALF = range(2, 17)
+# With fewer, decoding is all the work. With more, torch multiplies by an expanded tile as fast.
+_TOKENS_ON_AMX = range(4, 513)
+
+
+def suits_amx(case: Case) -> bool:
+    is_native = case.dtype == case.tile_dtype == torch.bfloat16 and target_here() is AVX512
+    fits = case.tokens in _TOKENS_ON_AMX and expands(case)
+    return is_native and fits and has_instructions("amx-bf16")
 
 
 def fuses(case: Case) -> bool:
@@ -47,6 +57,12 @@ def multiply_fused(task: Task) -> Tensor:
 
 def multiply_expanded(task: Task) -> Tensor:
     return _multiply(task, is_fused=False)
+
+
+def multiply_on_amx(task: Task) -> Tensor:
+    from layerfeed.weights.kernels.cpu.amx import call  # `suits_amx` has loaded LLVM.
+
+    return call.multiply(task)
 
 
 def _multiply(task: Task, *, is_fused: bool) -> Tensor:

@@ -1,6 +1,7 @@
 """What every generated function starts with: its arguments, and its share of the work."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,5 +33,7 @@ class Function(Emitter):
         with self.loop_while(lambda: self.fetch_and_add(self.argument, step), count) as start:
             yield start, (start + step).at_most(count)
 
+    @functools.cached_property
     def thread_number(self) -> Value:
+        """It must first be asked for outside any loop."""
         return self.fetch_and_add(self.argument.offset(1, I64), self.integer(1))

@@ -20,6 +20,7 @@ class Target(NamedTuple):
 
 
 AVX512 = Target("AVX-512", 16, 32, "skylake-avx512", "-prefer-256-bit")
+AMX = Target("AMX", 16, 32, "cooperlake", "-prefer-256-bit,+amx-tile,+amx-bf16")
 AVX2 = Target("AVX2", 8, 16, "haswell")
 # It uses no instruction by name. Each of its vectors takes two of Arm's 32 registers.
 PORTABLE = Target("portable", 8, 16, "generic")
@@ -32,6 +33,17 @@ def target_here() -> Target | None:
     if platform.machine().lower() in ("aarch64", "arm64"):
         return PORTABLE
     return {"AVX512": AVX512, "AVX2": AVX2}.get(capability)
+
+
+@functools.cache
+def has_instructions(name: str) -> bool:
+    """Whether this CPU has the feature that LLVM knows by that name."""
+    try:
+        from llvmlite import binding
+
+        return bool(binding.get_host_cpu_features().get(name))
+    except (ImportError, OSError, RuntimeError):  # The fused kernels give the notice for that.
+        return False
 
 
 def require_target() -> Target:

@@ -1,0 +1,1 @@
+"""Products of quantized matrices with several bfloat16 tokens, in Intel's tile registers."""

@@ -1,0 +1,153 @@
+"""The product in AMX's tile registers. It is always compiled, and run if the CPU has them."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from llvmlite import binding
+
+from layerfeed.common.hooks import warn_once
+from layerfeed.weights.kernels.cpu import calls, compiler, entry
+from layerfeed.weights.kernels.cpu.amx import call, product
+from layerfeed.weights.kernels.cpu.target import AMX, AVX2, AVX512, has_instructions, target_here
+from layerfeed.weights.kernels.matrix import Case, Task
+from tests.support.encodings import QUANTIZED, possible_shape, random_matrix
+from tests.support.quantized import write_fp8
+from tests.weights.kernels.cpu.guard_pages import guarded
+from tests.weights.kernels.products import kernels_used
+
+needs_amx = pytest.mark.skipif(
+    not (target_here() is AVX512 and has_instructions("amx-bf16")), reason="This CPU has no AMX."
+)
+sides = st.integers(1, 1100) | st.sampled_from([32, 128, 512, 1024])
+IDS = torch.arange(3, 20)[None]
+
+
+def multiply(matrix, x, keeps_sums=True, tile_size=1 << 20):
+    """What an earlier product left in the tile must not matter, even if it reads as NaN."""
+    case = Case("cpu", matrix.encoding, True, True, len(x), x.dtype, x.dtype)
+    tile = torch.full((tile_size,), 255, dtype=torch.uint8)
+    return call.multiply(Task(x, matrix, case, tile, keeps_sums))
+
+
+def as_multiplied(matrix, value):
+    return value if matrix.encoding.rows_are_inputs else value.T
+
+
+@pytest.fixture
+def guarded_buffers(monkeypatch):
+    """Each buffer that the product allocates ends at a guard page."""
+
+    def zeros(counts):
+        buffers = [guarded(torch.zeros(max(1, count))) for count in counts]
+        return buffers, [buffer.data_ptr() for buffer in buffers]
+
+    def new_empty(like, size, dtype=None):
+        empty = torch.empty(size, dtype=dtype or like.dtype)
+        empty.view(torch.uint8).fill_(255)
+        return guarded(empty)
+
+    in_tiles = call._in_tiles
+    monkeypatch.setattr(calls, "zeros", zeros)
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+    monkeypatch.setattr(call, "_in_tiles", lambda *args, **kw: guarded(in_tiles(*args, **kw)))
+
+
+@needs_amx
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_any_shape_alignment_and_scale(guarded_buffers, name):
+    @settings(max_examples=12, deadline=None, derandomize=True, database=None)
+    @given(
+        shape=st.tuples(sides, sides),
+        tokens=st.sampled_from([5, 16, 17, 70]),
+        gap=st.sampled_from([0, 0, None, 1, 3]),
+        exponent=st.sampled_from([0, -80, -14, 13, 100]),
+    )
+    def check(shape, tokens, gap, exponent):
+        shape, place = possible_shape(QUANTIZED[name], *shape), partial(guarded, gap=gap)
+        matrix, value = random_matrix(
+            QUANTIZED[name], shape, exponent=exponent, seed=shape[0], place=place
+        )
+        right = as_multiplied(matrix, value)
+        x = torch.randn(tokens, len(right), generator=torch.Generator().manual_seed(0)).bfloat16()
+        found = multiply(matrix, x, tile_size=0)
+        assert found.shape == (tokens, right.shape[1])
+        # Each weight is rounded to bfloat16, which moves it by at most 2 ** -8 of its size.
+        sizes = x.double().abs() @ right.abs().clamp(min=right.abs().mean() / 8)
+        assert ((found - x.double() @ right).abs() <= 2**-8 * sizes).all()
+
+    check()
+
+
+@needs_amx
+@pytest.mark.parametrize("name", ["mxfp4", "gptq", "gptq act-order", "awq"])
+def test_each_weight_is_rounded_to_nearest(name):
+    matrix, value = random_matrix(QUANTIZED[name], (552, 552), exponent=-5)
+    found = multiply(matrix, torch.eye(552, dtype=torch.bfloat16))
+    assert torch.equal(found, as_multiplied(matrix, value).bfloat16().float())
+
+
+@needs_amx
+@pytest.mark.parametrize("name", ["nf4", "gptq act-order", "awq"])
+def test_threads_and_the_results_dtype_change_no_sum(monkeypatch, name):
+    matrix, _ = random_matrix(QUANTIZED[name], (1024, 1024))
+    x = torch.randn(1024, 20).bfloat16().T
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    sums = multiply(matrix, x.contiguous())
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert torch.equal(multiply(matrix, x), sums)
+    assert torch.equal(multiply(matrix, x, keeps_sums=False), sums.bfloat16())
+
+
+@needs_amx
+def test_an_input_at_an_odd_place_in_its_storage():
+    matrix, _ = random_matrix(QUANTIZED["nf4"], (64, 64))
+    x = torch.randn(16 * 64 + 1).bfloat16()[1:].view(16, 64)
+    assert torch.equal(multiply(matrix, x), multiply(matrix, x.clone()))
+
+
+@needs_amx
+@pytest.mark.parametrize("budget", ["min", "auto"])
+@pytest.mark.parametrize("is_allowed", [True, False])
+def test_a_model_uses_it_or_says_why_not(stream, tmp_path, monkeypatch, caplog, budget, is_allowed):
+    folder = write_fp8(tmp_path)
+    exact = stream(folder, dtype="bfloat16", exact=True)(IDS).logits
+    warn_once.cache_clear()
+    if not is_allowed:
+        monkeypatch.setattr(call, "_is_allowed", lambda: False)
+    model = stream(folder, dtype="bfloat16", host_memory=budget)
+    torch.testing.assert_close(model(IDS).logits, exact, rtol=0, atol=exact.abs().max() / 50)
+    assert kernels_used(model).keys() == {"AMX" if is_allowed else "expanding"}
+    assert caplog.text.count("this CPU's AMX") == (not is_allowed)
+
+
+def test_which_products_it_takes(monkeypatch):
+    case = Case("cpu", QUANTIZED["nf4"], True, True, 8, torch.bfloat16, torch.bfloat16)
+    monkeypatch.setattr(entry, "has_instructions", {"amx-bf16"}.__contains__)
+    monkeypatch.setattr(entry, "target_here", lambda: AVX512)
+    assert entry.suits_amx(case)
+    for other in (
+        {"tokens": 1},
+        {"transposed": False},
+        {"is_quantized": False},
+        {"dtype": torch.float16, "tile_dtype": torch.float16},
+    ):
+        assert not entry.suits_amx(case._replace(**other))
+    monkeypatch.setattr(entry, "target_here", lambda: AVX2)
+    assert not entry.suits_amx(case)
+    monkeypatch.setattr(entry, "target_here", lambda: AVX512)
+    monkeypatch.setattr(entry, "has_instructions", lambda _: False)
+    assert not entry.suits_amx(case)
+
+
+@pytest.mark.parametrize("name", ["nf4", "gptq", "awq"])
+def test_it_compiles_to_tile_instructions(name):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    source = compiler.source_of(AMX, product.multiply, QUANTIZED[name], 64, 2, "bfloat16")
+    machine = compiler.machine_for(AMX, "x86_64-unknown-linux-gnu")
+    code = machine.emit_assembly(compiler.optimized(source, machine))
+    assert code.count("tdpbf16ps") == 4
+    assert "\tcall" not in code  # It calls no library, which the loader would have to find.
