@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import has_torch_function_unary
 
 from layerfeed.weights import compat
 from layerfeed.weights.autograd import untracked
@@ -54,7 +55,8 @@ def run(op: Any, args: tuple[Any, ...]) -> Tensor | None:
 def _forward(layer: torch.nn.Linear, parameters: compat.TensorDict, input: Tensor) -> Tensor:  # noqa: A002
     result, forward = None, type(layer).forward
     # A user may have given the layer another class, and a parametrization takes its tensor away.
-    if forward is _LINEAR_FORWARD and "bias" in parameters:
+    # A function mode, or an input of a subclass, must see the call of `functional.linear`.
+    if forward is _LINEAR_FORWARD and "bias" in parameters and not has_torch_function_unary(input):
         result = _linear(input, parameters.get("weight"), parameters["bias"])
     return forward(layer, input) if result is None else result
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from layerfeed import plan
 from layerfeed.models.running.feed import runtime_of
@@ -85,6 +86,21 @@ def test_an_input_that_is_not_plain_memory_is_left_to_torch(stream, folder):
     torch.testing.assert_close(
         functional.linear(x.to_sparse(), weight), functional.linear(x, weight)
     )
+
+
+def test_a_function_mode_sees_each_linear_layer(stream, folder):
+    class Counting(TorchFunctionMode):
+        linears = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.linears += function is functional.linear
+            return function(*args, **kwargs or {})
+
+    model = stream(folder, dtype="float32", host_memory="auto")
+    before = model(IDS).logits
+    with Counting() as mode:
+        assert torch.equal(model(IDS).logits, before)
+    assert mode.linears == sum(isinstance(each, torch.nn.Linear) for each in model.modules())
 
 
 def test_autocast(stream, folder):
