@@ -21,7 +21,7 @@ from tests.weights.kernels.products import kernels_used
 needs_amx = pytest.mark.skipif(
     not (target_here() is AVX512 and has_instructions("amx-bf16")), reason="This CPU has no AMX."
 )
-sides = st.integers(1, 1100) | st.sampled_from([32, 128, 512, 1024])
+sides = st.integers(1, 1200) | st.sampled_from([32, 128, 1024, 1064])
 IDS = torch.arange(3, 20)[None]
 
 
@@ -84,8 +84,8 @@ def test_any_shape_alignment_and_scale(guarded_buffers, name):
 @needs_amx
 @pytest.mark.parametrize("name", ["mxfp4", "gptq", "gptq act-order", "awq"])
 def test_each_weight_is_rounded_to_nearest(name):
-    matrix, value = random_matrix(QUANTIZED[name], (552, 552), exponent=-5)
-    found = multiply(matrix, torch.eye(552, dtype=torch.bfloat16))
+    matrix, value = random_matrix(QUANTIZED[name], (1064, 1064), exponent=-5)
+    found = multiply(matrix, torch.eye(1064, dtype=torch.bfloat16))
     assert torch.equal(found, as_multiplied(matrix, value).bfloat16().float())
 
 

@@ -20,8 +20,8 @@ _MOST_TOKENS = {AVX512: 128, AVX2: 32, PORTABLE: 8, None: 1}
 _MOST_TOKENS_BESIDE_HALF = {"quantized": 16, "half": 4}
 # For `x @ M` with 16 bits, torch is as fast with one token, and upcasting is faster with more.
 _TOKENS_DOWN_HALF = range(2, 17)
-# With fewer, decoding is all the work. With more, torch multiplies by an expanded tile as fast.
-_TOKENS_ON_AMX = range(4, 513)
+# With fewer, the fused kernel is faster. With more, torch multiplies by an expanded tile as fast.
+_TOKENS_ON_AMX = range(7, 513)
 
 
 def suits_amx(case: Case) -> bool:

@@ -1,4 +1,4 @@
-"""Generating the decoding of a panel: as much of a matrix as the first cache holds in bfloat16."""
+"""Generating the decoding of a panel: a part of a matrix in bfloat16, which stays in the cache."""
 
 from typing import NamedTuple
 
@@ -16,9 +16,7 @@ STRIP = _VECTORS * LINES  # The columns that are decoded together.
 
 
 class Shape(NamedTuple):
-    """A panel's lines are `stride` bytes apart. That is an odd number of cache lines, or they would
-    evict each other.
-    """
+    """`stride` is an odd number of cache lines, or the panel's lines would evict each other."""
 
     outputs: int
     inputs: int
@@ -27,8 +25,8 @@ class Shape(NamedTuple):
 
 
 def shape_of(encoding: Encoding) -> Shape:
-    """It is wide enough to use all of each cache line that it reads."""
-    outputs, inputs = {"gptq": (64, 256), "awq": (128, 128)}.get(encoding.packing, (32, 512))
+    """These were the fastest. Each is wide enough to use all of a cache line of codes."""
+    outputs, inputs = {"gptq": (64, 256), "awq": (128, 64)}.get(encoding.packing, (32, 1024))
     lines, width = (inputs // 2, 4 * outputs) if encoding.rows_are_inputs else (outputs, 2 * inputs)
     return Shape(outputs, inputs, width + LINE_BYTES, lines * (width + LINE_BYTES))
 
