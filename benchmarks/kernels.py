@@ -4,6 +4,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from benchmarks import harness
@@ -11,7 +12,8 @@ from benchmarks.harness import report, run_apart
 from benchmarks.plain_cpu import ONLY_AVX2
 
 OUTPUTS, INPUTS = 8192, 2048
-BEYOND_CACHES = 256 << 20
+_CACHES = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+BEYOND_CACHES = max([256 << 20, *(2 * int(size.read_text()[:-2]) << 10 for size in _CACHES)])
 ROUNDS = 7
 
 
