@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from layerfeed.models.running.feed import runtime_of
-from tests.support.checkpoints import reference
+from tests.support.checkpoints import reference, write_llama
 from tests.support.mixtures import EXPERT, always_waiting, trusting_all, write_predictable
+from tests.support.quantized import MOE
+from tests.weights.test_copying import assert_copies_run_alone
 
 
 def walk(model):
@@ -41,3 +43,8 @@ def test_a_layer_of_experts_waits_for_the_gpu_once(on_gpu, ram_path, monkeypatch
     assert runtime_of(model).pipeline.guessing.runs_routers
     model(input_ids=ids)
     assert syncs[1] - syncs[0] == 1
+
+
+def test_copied_blocks_use_their_own_experts(on_gpu, tmp_path):
+    folder = write_llama(tmp_path, **MOE)
+    assert_copies_run_alone(on_gpu(folder, host_memory="auto", device_memory="auto"), folder)

@@ -10,6 +10,7 @@ from layerfeed import LayerfeedError
 from layerfeed.common.hooks import Hook, warn_once
 from layerfeed.weights import compat
 from layerfeed.weights.autograd import untracked
+from layerfeed.weights.kernels.cpu.target import has_instructions
 from tests.support.checkpoints import IDS, assert_right
 
 aten = torch.ops.aten
@@ -74,6 +75,10 @@ def test_properties_arrive_as_the_getters_that_are_listed():
     asked += [watching.requires_grad, watching.size(), watching.dim(), watching.numel()]
     asked += [watching.is_floating_point()]
     assert {func for _, func in asked} == compat.DESCRIPTIONS
+
+
+def test_amx_can_be_asked_for_on_any_cpu():
+    assert has_instructions("amx-tile") or not compat.ask_for_amx()
 
 
 def test_a_guarded_address_raises_the_error_that_is_recognised():
@@ -177,7 +182,7 @@ GUARDS = ["ADDRESS_GUARD", "APPLY"]
 
 def test_each_hook_is_tried_without():
     hooks = {name for name, value in vars(compat).items() if isinstance(value, Hook)}
-    assert hooks == {*ESSENTIAL, *GUARDS, "SUBCLASSES_ON", "SET_DATA"}
+    assert hooks == {*ESSENTIAL, *GUARDS, "SUBCLASSES_ON", "SET_DATA", "ASK_FOR_AMX"}
 
 
 @pytest.mark.parametrize("name", ESSENTIAL)
@@ -197,6 +202,7 @@ def test_without_a_guard_the_model_runs_and_says_so_once(stream, tiny, without, 
 def test_only_what_needs_a_hook_fails_without_it(stream, tiny, without, caplog):
     without("SUBCLASSES_ON")
     without("SET_DATA")
+    without("ASK_FOR_AMX")
     model = stream(tiny)
     assert_right(model, tiny)
     assert "it needs" not in caplog.text

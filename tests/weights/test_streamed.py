@@ -1,6 +1,5 @@
 """Whatever code does with a weight, it sees the checkpoint's value and never the ring."""
 
-import copy
 import ctypes
 from functools import partial
 
@@ -175,15 +174,3 @@ def test_a_resident_layer_runs_a_forward_that_the_user_put_in(stream, tiny, monk
         monkeypatch.setattr(torch.nn.Linear, "forward", Doubling.forward)
     assert not torch.equal(model(IDS).logits, before)
     torch.testing.assert_close(model(IDS).logits, loaded(IDS).logits.detach())
-
-
-def test_a_deep_copy_of_a_layer_has_weights_of_its_own(stream, tiny):
-    """PEFT makes one of each module that an adapter saves whole."""
-    layer = stream(tiny, host_memory="auto").model.layers[0].mlp.down_proj
-    x = torch.randn(2, layer.in_features)
-    before = layer(x)
-    twin = copy.deepcopy(layer)
-    with torch.no_grad():
-        twin.weight.mul_(2)
-        torch.testing.assert_close(twin(x), 2 * before)
-    assert torch.equal(layer(x), before)

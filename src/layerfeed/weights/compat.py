@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from layerfeed.common.hooks import Hook
+from layerfeed.weights.copying import UnlessCopied
 
 TensorT = TypeVar("TensorT", bound=Tensor)
 TensorDict = dict[str, Tensor | None]
@@ -38,6 +39,7 @@ PARAMETERS = Hook("torch", "_parameters", _STREAMING)
 BUFFERS = Hook("torch", "_buffers", _STREAMING)
 CHILDREN = Hook("torch", "_modules", _STREAMING)
 APPLY = Hook("torch", "nn.Module._apply", "The guard against moving or casting a streamed model")
+ASK_FOR_AMX = Hook("torch", "cpu._init_amx", "The kernel for AMX")
 
 # What `to`, `half` and the like become. Despite its name it is in the stable core set of ATen.
 CAST = torch.ops.aten._to_copy.default
@@ -167,8 +169,9 @@ def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
 
 def intercept_conversions(module: torch.nn.Module, should_convert: ShouldConvert) -> None:
     """Ask `should_convert` before `to`, `cuda`, `half` or the like changes this module."""
-    if APPLY.find_or_warn(torch):
-        vars(module)["_apply"] = partial(_apply_if_allowed, module, should_convert)
+    if apply := APPLY.find_or_warn(torch):
+        guarded = partial(_apply_if_allowed, module, should_convert)
+        vars(module)["_apply"] = UnlessCopied(guarded, partial(apply, module))
 
 
 def _apply_if_allowed(
@@ -180,6 +183,11 @@ def _apply_if_allowed(
     if should_convert(module, convert):
         APPLY.require(torch)(module, convert, recurse)
     return module
+
+
+def ask_for_amx() -> bool:
+    """Whether the system allows AMX. Linux ends a process that uses it without asking first."""
+    return bool(ASK_FOR_AMX.require(torch)())
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

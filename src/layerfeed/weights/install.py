@@ -7,6 +7,7 @@ import torch
 
 from layerfeed.weights import short_way
 from layerfeed.weights.autograd import untracked
+from layerfeed.weights.copying import UnlessCopied
 from layerfeed.weights.partition import Partition
 from layerfeed.weights.provider import WeightProvider
 from layerfeed.weights.recipes.recording import Placeholder
@@ -34,7 +35,7 @@ def install_streamed(
     for name, piece in partition.entries.items():
         parent = model.get_submodule(name.rpartition(".")[0])
         if isinstance(parent, torch.nn.ModuleList):
-            hook = partial(_wait_before_block, provider, piece)
+            hook = UnlessCopied(partial(_wait_before_block, provider, piece))
             model.get_submodule(name).register_forward_pre_hook(hook)
 
 

@@ -16,6 +16,7 @@ from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.queues.experts import ExpertQueue
 from layerfeed.pipeline.scheduler import Scheduler
 from layerfeed.pipeline.units import Unit
+from layerfeed.weights.copying import UnlessCopied
 from layerfeed.weights.experts import ExpertLayer
 
 # When one layer's tokens pick this share of its experts, the next layer is read ahead whole.
@@ -39,7 +40,7 @@ def route_experts(
         module = layer.module
         if layer in units:
             position = routed.index(layer)
-            vars(module)["forward"] = _RoutedForward(
+            forward = _RoutedForward(
                 module,
                 eager=compat.eager_experts(module),
                 layout=None if exact else compat.experts_layout(module),
@@ -50,6 +51,7 @@ def route_experts(
                 following=units[routed[(position + 1) % len(routed)]],
                 is_last=layer is routed[-1],
             )
+            vars(module)["forward"] = UnlessCopied(forward, forward.eager)
         elif exact:
             vars(module)["forward"] = compat.eager_experts(module)
         elif pipeline.allocation.device:
@@ -72,7 +74,7 @@ def _avoid_copies_in_batches(module: torch.nn.Module, scheduler: Scheduler) -> N
         kernel = without_copies if request and request.is_micro_batch else usual
         return kernel(*args, **kwargs)
 
-    vars(module)["forward"] = forward
+    vars(module)["forward"] = UnlessCopied(forward, usual)
 
 
 class _Wishes(NamedTuple):

@@ -26,12 +26,7 @@ _FEED = "_layerfeed_feed"
 def attach(model: PreTrainedModel, runtime: Runtime) -> StreamedModel:
     """Patch a model, and its inner models: users call an encoder or a base model directly."""
     feed = Feed(runtime)
-    scheduler = runtime.pipeline.scheduler
-
-    # Not a `partial`: a deep copy of a layer would copy the scheduler in that.
-    def should_convert(module: torch.nn.Module, convert: torch_compat.Conversion) -> bool:
-        return _should_convert(scheduler, module, convert)
-
+    should_convert = functools.partial(_should_convert, runtime.pipeline.scheduler)
     for module in model.modules():
         torch_compat.intercept_conversions(module, should_convert)
         if isinstance(module, PreTrainedModel):

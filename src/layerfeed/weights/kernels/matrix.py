@@ -85,7 +85,7 @@ class Kernel(NamedTuple):
     """A row of the table of kernels.
 
     `device_type` is None for one that runs anywhere. It has no use for a tile of more than
-    `largest_tile` bytes, and takes little other memory than that of its result.
+    `largest_tile` bytes, and takes little other memory than a copy of `x` and its result.
     """
 
     name: str

@@ -1,6 +1,7 @@
 """The product in AMX's tile registers. It is always compiled, and run if the CPU has them."""
 
 from functools import partial
+from itertools import accumulate
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from layerfeed.common.hooks import warn_once
 from layerfeed.weights.kernels.cpu import calls, compiler, entry
 from layerfeed.weights.kernels.cpu.amx import call, product
 from layerfeed.weights.kernels.cpu.target import AMX, AVX2, AVX512, has_instructions, target_here
-from layerfeed.weights.kernels.matrix import Case, Task
+from layerfeed.weights.kernels.matrix import TILE_ON_CPU, Case, Task
 from tests.support.encodings import QUANTIZED, possible_shape, random_matrix
 from tests.support.quantized import write_fp8
 from tests.weights.kernels.cpu.guard_pages import guarded
@@ -29,7 +30,7 @@ def multiply(matrix, x, keeps_sums=True, tile_size=1 << 20):
     """What an earlier product left in the tile must not matter, even if it reads as NaN."""
     case = Case("cpu", matrix.encoding, True, True, len(x), x.dtype, x.dtype)
     tile = torch.full((tile_size,), 255, dtype=torch.uint8)
-    return call.multiply(Task(x, matrix, case, tile, keeps_sums))
+    return call.multiply(Task(x, matrix, case, guarded(tile) if tile_size else tile, keeps_sums))
 
 
 def as_multiplied(matrix, value):
@@ -49,10 +50,8 @@ def guarded_buffers(monkeypatch):
         empty.view(torch.uint8).fill_(255)
         return guarded(empty)
 
-    in_tiles = call._in_tiles
     monkeypatch.setattr(calls, "zeros", zeros)
     monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
-    monkeypatch.setattr(call, "_in_tiles", lambda *args, **kw: guarded(in_tiles(*args, **kw)))
 
 
 @needs_amx
@@ -64,15 +63,16 @@ def test_any_shape_alignment_and_scale(guarded_buffers, name):
         tokens=st.sampled_from([5, 16, 17, 70]),
         gap=st.sampled_from([0, 0, None, 1, 3]),
         exponent=st.sampled_from([0, -80, -14, 13, 100]),
+        tile_size=st.sampled_from([0, 200 << 10]),
     )
-    def check(shape, tokens, gap, exponent):
+    def check(shape, tokens, gap, exponent, tile_size):
         shape, place = possible_shape(QUANTIZED[name], *shape), partial(guarded, gap=gap)
         matrix, value = random_matrix(
             QUANTIZED[name], shape, exponent=exponent, seed=shape[0], place=place
         )
         right = as_multiplied(matrix, value)
         x = torch.randn(tokens, len(right), generator=torch.Generator().manual_seed(0)).bfloat16()
-        found = multiply(matrix, x, tile_size=0)
+        found = multiply(matrix, x, tile_size=tile_size)
         assert found.shape == (tokens, right.shape[1])
         # Each weight is rounded to bfloat16, which moves it by at most 2 ** -8 of its size.
         sizes = x.double().abs() @ right.abs().clamp(min=right.abs().mean() / 8)
@@ -102,6 +102,28 @@ def test_threads_and_the_results_dtype_change_no_sum(monkeypatch, name):
 
 
 @needs_amx
+@pytest.mark.parametrize(
+    ("shape", "tokens", "threads"),
+    [((64, 8200), 490, 2), ((5003, 32), 512, 2), ((5008, 32), 17, 2), ((8192, 64), 512, 40)],
+    ids=["many inputs", "ragged outputs", "ragged tokens", "many threads"],
+)
+def test_it_takes_one_copy_of_the_input_and_its_result(monkeypatch, shape, tokens, threads):
+    matrix, value = random_matrix(QUANTIZED["int8"], shape)
+    x = torch.randn(tokens, shape[1]).bfloat16()
+    case = Case("cpu", matrix.encoding, True, True, tokens, x.dtype, x.dtype)
+    task = Task(x, matrix, case, guarded(torch.zeros(TILE_ON_CPU, dtype=torch.uint8)), True)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        found = call.multiply(task)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    assert peak - found.nbytes <= x.nbytes + min(x.nbytes + 4096, 3 << 20)
+    assert found._base is None  # A view made without gradients cannot be changed in place later.
+    right, sizes = x.double() @ value.T, x.double().abs() @ value.T.abs()
+    assert ((found - right).abs() <= 2**-8 * sizes).all()
+
+
+@needs_amx
 def test_an_input_at_an_odd_place_in_its_storage():
     matrix, _ = random_matrix(QUANTIZED["nf4"], (64, 64))
     x = torch.randn(16 * 64 + 1).bfloat16()[1:].view(16, 64)
@@ -110,26 +132,30 @@ def test_an_input_at_an_odd_place_in_its_storage():
 
 @needs_amx
 @pytest.mark.parametrize("budget", ["min", "auto"])
-@pytest.mark.parametrize("is_allowed", [True, False])
-def test_a_model_uses_it_or_says_why_not(stream, tmp_path, monkeypatch, caplog, budget, is_allowed):
+@pytest.mark.parametrize("notice", [None, "this CPU's AMX", "`cpu._init_amx`"])
+def test_a_model_uses_it_or_says_why_not(stream, tmp_path, monkeypatch, caplog, budget, notice):
     folder = write_fp8(tmp_path)
     exact = stream(folder, dtype="bfloat16", exact=True)(IDS).logits
     warn_once.cache_clear()
-    if not is_allowed:
-        monkeypatch.setattr(call, "_is_allowed", lambda: False)
+    call._ask_for_amx.cache_clear()
+    if notice == "this CPU's AMX":
+        monkeypatch.setattr(torch.cpu, "_init_amx", lambda: False)
+    elif notice:
+        monkeypatch.delattr(torch.cpu, "_init_amx")
     model = stream(folder, dtype="bfloat16", host_memory=budget)
     torch.testing.assert_close(model(IDS).logits, exact, rtol=0, atol=exact.abs().max() / 50)
-    assert kernels_used(model).keys() == {"AMX" if is_allowed else "expanding"}
-    assert caplog.text.count("this CPU's AMX") == (not is_allowed)
+    assert kernels_used(model).keys() == {"expanding" if notice else "AMX"}
+    assert [notice in each for each in caplog.messages if "AMX" in each] == [True] * bool(notice)
 
 
 def test_which_products_it_takes(monkeypatch):
     case = Case("cpu", QUANTIZED["nf4"], True, True, 8, torch.bfloat16, torch.bfloat16)
     monkeypatch.setattr(entry, "has_instructions", {"amx-bf16"}.__contains__)
     monkeypatch.setattr(entry, "target_here", lambda: AVX512)
-    assert entry.suits_amx(case)
+    assert all(entry.suits_amx(case._replace(tokens=tokens)) for tokens in (7, 512))
     for other in (
-        {"tokens": 1},
+        {"tokens": 6},
+        {"tokens": 513},
         {"transposed": False},
         {"is_quantized": False},
         {"dtype": torch.float16, "tile_dtype": torch.float16},

@@ -145,6 +145,14 @@ class Value:
     def store(self, index: "Value | int", value: "Value") -> None:
         self.emit.builder.store(value.raw, self.offset(index, value.element).raw, align=1)
 
+    def store_first(self, count: "Value", index: "Value", value: "Value") -> None:
+        """Write at most so many lanes of a vector. The memory for the others need not exist."""
+        wanted = count.repeated(value.lanes)
+        mask = wanted.like(list(range(value.lanes))) < wanted
+        name = f"llvm.masked.store.v{value.lanes}{value.element.intrinsic_name}.p0"
+        alignment = self.emit.integer(1, I32)
+        self.emit.call(name, VOID, value, self.offset(index, value.element), alignment, mask)
+
     def prefetch(self) -> None:
         """Start bringing this address into the second cache. It need not be a valid one."""
         hints = [self._made(I32(number)) for number in (0, 2, 1)]

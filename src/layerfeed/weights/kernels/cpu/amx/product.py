@@ -23,7 +23,8 @@ _CONFIGURATION = [1, 0, 0, 0, *[0x00400040] * 4, 0, 0, 0, 0, *[0x10101010] * 2, 
 def multiply(emit: Function, encoding: Encoding, span: int, blocks: int, dtype: str) -> None:
     """Write `result` in `dtype`, taking one or two `blocks` of tokens at once.
 
-    The job's `tokens`, `width` and `height` are padded to whole blocks and steps.
+    The job's `tokens` and `width` are padded to whole blocks and steps. The result is not: it has
+    `top` rows of `height` outputs.
     """
     _Product(emit, encoding, span, blocks, dtype).write()
 
@@ -104,11 +105,13 @@ class _Product:
 
     def _write_result(self, start: Value, stop: Value) -> None:
         emit, job = self._emit, self._emit.job
-        with emit.loop(0, job.tokens, LINES) as token, emit.loop(start, stop, LINES) as output:
+        with emit.loop(0, job.top, LINES) as token, emit.loop(start, stop, LINES) as output:
             sums = self._sums_of(output - start, token)
             lines = [sums.load(F32, number * LINES, LINES) for number in range(LINES)]
             for number, line in enumerate(lines if self._by_columns else _transposed(lines)):
-                job.result.store((token + number) * job.height + output, rounded(line, self._dtype))
+                count = (stop - output).where(token + number < job.top, 0)
+                index = (token + number) * job.height + output
+                job.result.store_first(count, index, rounded(line, self._dtype))
 
     def _sums_of(self, output: Value, token: Value) -> Value:
         return self._sums.offset(output * self._emit.job.tokens + token * LINES, F32)
