@@ -58,7 +58,7 @@ def test_each_kind_of_product(stream, folder, options):
 
 @pytest.mark.parametrize(("tokens", "kernel"), [(8, "fused"), (17, "expanding")])
 def test_a_cpu_with_instructions_for_16_bits(stream, folder, monkeypatch, tokens, kernel):
-    monkeypatch.setattr(entry, "has_instructions", lambda name: name != "amx-bf16")
+    monkeypatch.setattr(entry, "has_instructions", lambda _: False)
     ids = torch.arange(3, 3 + tokens)[None]
     exact = stream(folder, dtype="bfloat16", exact=True)(ids).logits
     model = stream(folder, dtype="bfloat16", host_memory="auto", upcast_is_faster=never)

@@ -4,8 +4,11 @@ A product takes the first that supports it. Nothing is timed, so that one machin
 choice, and so gives the same logits, in every run.
 """
 
+from functools import partial
+
 from layerfeed.weights.kernels import gpu, tiles
 from layerfeed.weights.kernels.cpu import entry as cpu
+from layerfeed.weights.kernels.cpu.target import AMX, BF16, Target
 from layerfeed.weights.kernels.matrix import TILE_ON_CPU, TILE_ON_DEVICE, Case, Kernel
 
 
@@ -17,9 +20,16 @@ def _is_quantized(case: Case) -> bool:
     return case.is_quantized
 
 
+def _by_panels(target: Target, instructions: str) -> Kernel:
+    supports = partial(cpu.suits_panels, instructions)
+    multiply = partial(cpu.multiply_by_panels, target)
+    return Kernel(target.name, "cpu", supports, multiply, TILE_ON_CPU)
+
+
 KERNELS = (
     *gpu.KERNELS,
-    Kernel("AMX", "cpu", cpu.suits_amx, cpu.multiply_on_amx, TILE_ON_CPU),
+    _by_panels(AMX, "amx-bf16"),
+    _by_panels(BF16, "avx512bf16"),
     Kernel("fused", "cpu", cpu.fuses, cpu.multiply_fused),
     Kernel("expanding", "cpu", cpu.expands, cpu.multiply_expanded, TILE_ON_CPU),
     Kernel("upcasting", "cpu", _upcasts, tiles.multiply_upcast, TILE_ON_CPU),

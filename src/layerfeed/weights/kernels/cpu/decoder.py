@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from layerfeed.weights.kernels.cpu.emitter import F16, F32, I8, I16, I32, I64, Value, vector
 from layerfeed.weights.kernels.cpu.function import Function
-from layerfeed.weights.kernels.cpu.target import AMX, AVX2, AVX512
+from layerfeed.weights.kernels.cpu.target import AVX2, AVX512
 from layerfeed.weights.recipes.encoding import ALL, AWQ_SHIFTS, E2M1_VALUES, Encoding
 
 _LOW_FIRST = tuple(range(0, 32, 4))
@@ -93,6 +93,13 @@ class Decoder:
             factors = self._factors_at(row, column)
             if lanes > 1 and self._permutes():
                 table = [factors.apply(part) for part in self._table_in_registers()]
+        if factors and encoding.codes == "e4m3" and count % 2 == 0:
+            # It is decoded in 16 bits, so one instruction serves two vectors.
+            for at in range(0, count * lanes, 2 * lanes):
+                both = self._values(start.load(I8, at, 2 * lanes))
+                yield factors.apply(both.pick(range(lanes)))
+                yield factors.apply(both.pick(range(lanes, 2 * lanes)))
+            return
         for number in range(count):
             codes = self._codes(
                 start.offset(number * lanes * encoding.bits // 8), row, column, lanes
@@ -186,7 +193,7 @@ class Decoder:
         """Whether codes are looked up in registers. AVX2 converts integers faster."""
         target, encoding = self._emit.target, self._encoding
         on_avx2 = target is AVX2 and encoding.codes != "int4"
-        return encoding.bits == 4 and (target in (AVX512, AMX) or on_avx2)
+        return encoding.bits == 4 and (target.lanes == AVX512.lanes or on_avx2)
 
     def _table_in_registers(self) -> list[Value]:
         lanes = self._emit.target.lanes

@@ -7,6 +7,7 @@ from layerfeed.weights.kernels.cpu.target import (
     AVX2,
     AVX512,
     PORTABLE,
+    Target,
     cannot_compile,
     has_instructions,
     require_target,
@@ -21,13 +22,14 @@ _MOST_TOKENS_BESIDE_HALF = {"quantized": 16, "half": 4}
 # For `x @ M` with 16 bits, torch is as fast with one token, and upcasting is faster with more.
 _TOKENS_DOWN_HALF = range(2, 17)
 # With fewer, the fused kernel is faster. With more, torch multiplies by an expanded tile as fast.
-_TOKENS_ON_AMX = range(7, 513)
+_TOKENS_BY_PANELS = range(7, 513)
 
 
-def suits_amx(case: Case) -> bool:
+def suits_panels(instructions: str, case: Case) -> bool:
+    """`instructions` is LLVM's name for those that multiply by the panels."""
     is_native = case.dtype == case.tile_dtype == torch.bfloat16 and target_here() is AVX512
-    fits = case.tokens in _TOKENS_ON_AMX and expands(case)
-    return is_native and fits and has_instructions("amx-bf16")
+    fits = case.tokens in _TOKENS_BY_PANELS and expands(case)
+    return is_native and fits and has_instructions(instructions)
 
 
 def fuses(case: Case) -> bool:
@@ -59,10 +61,10 @@ def multiply_expanded(task: Task) -> Tensor:
     return _multiply(task, is_fused=False)
 
 
-def multiply_on_amx(task: Task) -> Tensor:
-    from layerfeed.weights.kernels.cpu.amx import call  # `suits_amx` has loaded LLVM.
+def multiply_by_panels(target: Target, task: Task) -> Tensor:
+    from layerfeed.weights.kernels.cpu.panels import call  # `suits_panels` has loaded LLVM.
 
-    return call.multiply(task)
+    return call.multiply(target, task)
 
 
 def _multiply(task: Task, *, is_fused: bool) -> Tensor:

@@ -20,6 +20,7 @@ class Target(NamedTuple):
 
 
 AVX512 = Target("AVX-512", 16, 32, "skylake-avx512", "-prefer-256-bit")
+BF16 = Target("AVX-512 BF16", 16, 32, "cooperlake", "-prefer-256-bit")
 AMX = Target("AMX", 16, 32, "cooperlake", "-prefer-256-bit,+amx-tile,+amx-bf16")
 AVX2 = Target("AVX2", 8, 16, "haswell")
 # It uses no instruction by name. Each of its vectors takes two of Arm's 32 registers.

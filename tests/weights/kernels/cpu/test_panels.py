@@ -1,4 +1,4 @@
-"""The product in AMX's tile registers. It is always compiled, and run if the CPU has them."""
+"""The products by panels. Each is always compiled, and run if the CPU has its instructions."""
 
 from functools import partial
 from itertools import accumulate
@@ -11,26 +11,46 @@ from llvmlite import binding
 
 from layerfeed.common.hooks import warn_once
 from layerfeed.weights.kernels.cpu import calls, compiler, entry
-from layerfeed.weights.kernels.cpu.amx import call, product
-from layerfeed.weights.kernels.cpu.target import AMX, AVX2, AVX512, has_instructions, target_here
+from layerfeed.weights.kernels.cpu.panels import call, product
+from layerfeed.weights.kernels.cpu.target import (
+    AMX,
+    AVX2,
+    AVX512,
+    BF16,
+    has_instructions,
+    target_here,
+)
 from layerfeed.weights.kernels.matrix import TILE_ON_CPU, Case, Task
+from layerfeed.weights.kernels.table import KERNELS
 from tests.support.encodings import QUANTIZED, possible_shape, random_matrix
 from tests.support.quantized import write_fp8
 from tests.weights.kernels.cpu.guard_pages import guarded
 from tests.weights.kernels.products import kernels_used
 
-needs_amx = pytest.mark.skipif(
-    not (target_here() is AVX512 and has_instructions("amx-bf16")), reason="This CPU has no AMX."
+INSTRUCTIONS = {AMX: "amx-bf16", BF16: "avx512bf16"}
+RUNNABLE = [
+    t for t, name in INSTRUCTIONS.items() if target_here() is AVX512 and has_instructions(name)
+]
+
+
+def needs(target):
+    return pytest.mark.skipif(target not in RUNNABLE, reason=f"This CPU has no {target.name}.")
+
+
+each_target = pytest.mark.parametrize(
+    "target", [pytest.param(each, id=each.name, marks=needs(each)) for each in INSTRUCTIONS]
 )
 sides = st.integers(1, 1200) | st.sampled_from([32, 128, 1024, 1064])
 IDS = torch.arange(3, 20)[None]
 
 
-def multiply(matrix, x, keeps_sums=True, tile_size=1 << 20):
+def multiply(target, matrix, x, keeps_sums=True, tile_size=1 << 20):
     """What an earlier product left in the tile must not matter, even if it reads as NaN."""
     case = Case("cpu", matrix.encoding, True, True, len(x), x.dtype, x.dtype)
     tile = torch.full((tile_size,), 255, dtype=torch.uint8)
-    return call.multiply(Task(x, matrix, case, guarded(tile) if tile_size else tile, keeps_sums))
+    return call.multiply(
+        target, Task(x, matrix, case, guarded(tile) if tile_size else tile, keeps_sums)
+    )
 
 
 def as_multiplied(matrix, value):
@@ -54,13 +74,13 @@ def guarded_buffers(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
 
 
-@needs_amx
+@each_target
 @pytest.mark.parametrize("name", QUANTIZED)
-def test_any_shape_alignment_and_scale(guarded_buffers, name):
+def test_any_shape_alignment_and_scale(target, guarded_buffers, name):
     @settings(max_examples=12, deadline=None, derandomize=True, database=None)
     @given(
         shape=st.tuples(sides, sides),
-        tokens=st.sampled_from([5, 16, 17, 70]),
+        tokens=st.sampled_from([5, 16, 17, 41, 70]),
         gap=st.sampled_from([0, 0, None, 1, 3]),
         exponent=st.sampled_from([0, -80, -14, 13, 100]),
         tile_size=st.sampled_from([0, 200 << 10]),
@@ -72,7 +92,7 @@ def test_any_shape_alignment_and_scale(guarded_buffers, name):
         )
         right = as_multiplied(matrix, value)
         x = torch.randn(tokens, len(right), generator=torch.Generator().manual_seed(0)).bfloat16()
-        found = multiply(matrix, x, tile_size=tile_size)
+        found = multiply(target, matrix, x, tile_size=tile_size)
         assert found.shape == (tokens, right.shape[1])
         # Each weight is rounded to bfloat16, which moves it by at most 2 ** -8 of its size.
         sizes = x.double().abs() @ right.abs().clamp(min=right.abs().mean() / 8)
@@ -81,40 +101,40 @@ def test_any_shape_alignment_and_scale(guarded_buffers, name):
     check()
 
 
-@needs_amx
+@each_target
 @pytest.mark.parametrize("name", ["mxfp4", "gptq", "gptq act-order", "awq"])
-def test_each_weight_is_rounded_to_nearest(name):
+def test_each_weight_is_rounded_to_nearest(target, name):
     matrix, value = random_matrix(QUANTIZED[name], (1064, 1064), exponent=-5)
-    found = multiply(matrix, torch.eye(1064, dtype=torch.bfloat16))
+    found = multiply(target, matrix, torch.eye(1064, dtype=torch.bfloat16))
     assert torch.equal(found, as_multiplied(matrix, value).bfloat16().float())
 
 
-@needs_amx
+@each_target
 @pytest.mark.parametrize("name", ["nf4", "gptq act-order", "awq"])
-def test_threads_and_the_results_dtype_change_no_sum(monkeypatch, name):
+def test_threads_and_the_results_dtype_change_no_sum(target, monkeypatch, name):
     matrix, _ = random_matrix(QUANTIZED[name], (1024, 1024))
     x = torch.randn(1024, 20).bfloat16().T
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    sums = multiply(matrix, x.contiguous())
+    sums = multiply(target, matrix, x.contiguous())
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    assert torch.equal(multiply(matrix, x), sums)
-    assert torch.equal(multiply(matrix, x, keeps_sums=False), sums.bfloat16())
+    assert torch.equal(multiply(target, matrix, x), sums)
+    assert torch.equal(multiply(target, matrix, x, keeps_sums=False), sums.bfloat16())
 
 
-@needs_amx
+@each_target
 @pytest.mark.parametrize(
     ("shape", "tokens", "threads"),
     [((64, 8200), 490, 2), ((5003, 32), 512, 2), ((5008, 32), 17, 2), ((8192, 64), 512, 40)],
     ids=["many inputs", "ragged outputs", "ragged tokens", "many threads"],
 )
-def test_it_takes_one_copy_of_the_input_and_its_result(monkeypatch, shape, tokens, threads):
+def test_it_takes_one_copy_of_the_input_and_its_result(target, monkeypatch, shape, tokens, threads):
     matrix, value = random_matrix(QUANTIZED["int8"], shape)
     x = torch.randn(tokens, shape[1]).bfloat16()
     case = Case("cpu", matrix.encoding, True, True, tokens, x.dtype, x.dtype)
     task = Task(x, matrix, case, guarded(torch.zeros(TILE_ON_CPU, dtype=torch.uint8)), True)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     with torch.profiler.profile(profile_memory=True) as profile:
-        found = call.multiply(task)
+        found = call.multiply(target, task)
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     peak = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
     assert peak - found.nbytes <= x.nbytes + min(x.nbytes + 4096, 3 << 20)
@@ -123,36 +143,49 @@ def test_it_takes_one_copy_of_the_input_and_its_result(monkeypatch, shape, token
     assert ((found - right).abs() <= 2**-8 * sizes).all()
 
 
-@needs_amx
-def test_an_input_at_an_odd_place_in_its_storage():
+@each_target
+def test_an_input_at_an_odd_place_in_its_storage(target):
     matrix, _ = random_matrix(QUANTIZED["nf4"], (64, 64))
     x = torch.randn(16 * 64 + 1).bfloat16()[1:].view(16, 64)
-    assert torch.equal(multiply(matrix, x), multiply(matrix, x.clone()))
+    assert torch.equal(multiply(target, matrix, x), multiply(target, matrix, x.clone()))
 
 
-@needs_amx
+@each_target
 @pytest.mark.parametrize("budget", ["min", "auto"])
-@pytest.mark.parametrize("notice", [None, "this CPU's AMX", "`cpu._init_amx`"])
-def test_a_model_uses_it_or_says_why_not(stream, tmp_path, monkeypatch, caplog, budget, notice):
-    folder = write_fp8(tmp_path)
-    exact = stream(folder, dtype="bfloat16", exact=True)(IDS).logits
+def test_a_model_uses_it(target, stream, tmp_path, monkeypatch, budget):
+    monkeypatch.setattr(entry, "has_instructions", {INSTRUCTIONS[target]}.__contains__)
+    assert kernels_of_a_prompt(stream, tmp_path, budget) == {target.name}
+
+
+@needs(BF16)
+@pytest.mark.parametrize("notice", ["this CPU's AMX", "`cpu._init_amx`"])
+def test_amx_that_is_refused_gives_way_with_a_notice(stream, tmp_path, monkeypatch, caplog, notice):
     warn_once.cache_clear()
     call._ask_for_amx.cache_clear()
+    monkeypatch.setattr(entry, "has_instructions", lambda _: True)
     if notice == "this CPU's AMX":
         monkeypatch.setattr(torch.cpu, "_init_amx", lambda: False)
-    elif notice:
+    else:
         monkeypatch.delattr(torch.cpu, "_init_amx")
+    assert kernels_of_a_prompt(stream, tmp_path, "auto") == {BF16.name}
+    assert [notice in each for each in caplog.messages if "AMX" in each] == [True]
+
+
+def kernels_of_a_prompt(stream, tmp_path, budget):
+    folder = write_fp8(tmp_path)
+    exact = stream(folder, dtype="bfloat16", exact=True)(IDS).logits
     model = stream(folder, dtype="bfloat16", host_memory=budget)
     torch.testing.assert_close(model(IDS).logits, exact, rtol=0, atol=exact.abs().max() / 50)
-    assert kernels_used(model).keys() == {"expanding" if notice else "AMX"}
-    assert [notice in each for each in caplog.messages if "AMX" in each] == [True] * bool(notice)
+    return set(kernels_used(model))
 
 
-def test_which_products_it_takes(monkeypatch):
+@pytest.mark.parametrize("target", INSTRUCTIONS, ids=lambda target: target.name)
+def test_which_products_it_takes(monkeypatch, target):
+    (suits,) = (kernel.supports for kernel in KERNELS if kernel.name == target.name)
     case = Case("cpu", QUANTIZED["nf4"], True, True, 8, torch.bfloat16, torch.bfloat16)
-    monkeypatch.setattr(entry, "has_instructions", {"amx-bf16"}.__contains__)
+    monkeypatch.setattr(entry, "has_instructions", {INSTRUCTIONS[target]}.__contains__)
     monkeypatch.setattr(entry, "target_here", lambda: AVX512)
-    assert all(entry.suits_amx(case._replace(tokens=tokens)) for tokens in (7, 512))
+    assert all(suits(case._replace(tokens=tokens)) for tokens in (7, 512))
     for other in (
         {"tokens": 6},
         {"tokens": 513},
@@ -160,20 +193,23 @@ def test_which_products_it_takes(monkeypatch):
         {"is_quantized": False},
         {"dtype": torch.float16, "tile_dtype": torch.float16},
     ):
-        assert not entry.suits_amx(case._replace(**other))
+        assert not suits(case._replace(**other))
     monkeypatch.setattr(entry, "target_here", lambda: AVX2)
-    assert not entry.suits_amx(case)
+    assert not suits(case)
     monkeypatch.setattr(entry, "target_here", lambda: AVX512)
     monkeypatch.setattr(entry, "has_instructions", lambda _: False)
-    assert not entry.suits_amx(case)
+    assert not suits(case)
 
 
 @pytest.mark.parametrize("name", ["nf4", "gptq", "awq"])
-def test_it_compiles_to_tile_instructions(name):
+@pytest.mark.parametrize(
+    ("target", "word"), [(AMX, "tdpbf16ps"), (BF16, "vdpbf16ps")], ids=["AMX", "BF16"]
+)
+def test_it_compiles_to_its_instructions(target, word, name):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    source = compiler.source_of(AMX, product.multiply, QUANTIZED[name], 64, 2, "bfloat16")
-    machine = compiler.machine_for(AMX, "x86_64-unknown-linux-gnu")
+    source = compiler.source_of(target, product.multiply, QUANTIZED[name], 64, 2, "bfloat16")
+    machine = compiler.machine_for(target, "x86_64-unknown-linux-gnu")
     code = machine.emit_assembly(compiler.optimized(source, machine))
-    assert code.count("tdpbf16ps") == 4
+    assert code.count(word) == (4 if target is AMX else 32 if name == "nf4" else 16)
     assert "\tcall" not in code  # It calls no library, which the loader would have to find.

@@ -10,10 +10,10 @@ from layerfeed.common.errors import UnsupportedError
 from layerfeed.pipeline.units import round_up
 from layerfeed.weights import compat
 from layerfeed.weights.kernels.cpu import by_columns, by_rows, calls, threads
-from layerfeed.weights.kernels.cpu.amx import panels, product
-from layerfeed.weights.kernels.cpu.amx.panels import LINES, STEP
 from layerfeed.weights.kernels.cpu.job import CallFields
-from layerfeed.weights.kernels.cpu.target import AMX
+from layerfeed.weights.kernels.cpu.panels import decoding, product
+from layerfeed.weights.kernels.cpu.panels.decoding import LINES, STEP
+from layerfeed.weights.kernels.cpu.target import AMX, Target
 from layerfeed.weights.kernels.matrix import KernelError, Task
 
 _SUMS_IN_A_SHARE = 1 << 16  # They stay in the second cache.
@@ -21,23 +21,26 @@ _ROWS_IN_A_SHARE = 256
 _PADDED_AT_ONCE = 1 << 19  # Activations, so that there is only one whole copy of them.
 
 
-def multiply(task: Task) -> Tensor:
-    _ask_for_amx()
+def multiply(target: Target, task: Task) -> Tensor:
+    if target is AMX:
+        _ask_for_amx()
     matrix, encoding = task.matrix, task.matrix.encoding
     assert encoding
-    by_column, shape = encoding.rows_are_inputs, panels.shape_of(encoding)
+    by_column, shape = encoding.rows_are_inputs, decoding.shape_of(encoding)
     outputs = matrix.shape[by_column]
-    blocks = 1 if len(task.x) <= LINES else 2
+    blocks = 2 if target is AMX and len(task.x) > LINES else 1
     tokens, inputs = round_up(len(task.x), blocks * LINES), round_up(task.x.shape[1], STEP)
     dtype = torch.float32 if task.keeps_sums else task.x.dtype
-    span = 0 if by_column else by_rows.span_of(encoding, matrix.shape[1], AMX.lanes)
-    function = calls.function(AMX, product.multiply, encoding, span, blocks, calls.name_of(dtype))
+    span = 0 if by_column else by_rows.span_of(encoding, matrix.shape[1], target.lanes)
+    function = calls.function(
+        target, product.multiply, encoding, span, blocks, calls.name_of(dtype)
+    )
 
     count = calls.threads_for(tokens * inputs * outputs)
     step = _outputs_in_a_share(task, outputs, tokens, count)
     size = count * (shape.size + 4 * step * tokens)
     memory = task.tile if size <= len(task.tile) else task.tile.new_empty(size)
-    floats = by_columns.room_for_factors(encoding, calls.fields_of(matrix), panels.STRIP)
+    floats = by_columns.room_for_factors(encoding, calls.fields_of(matrix), decoding.STRIP)
     _factors, (factors,) = calls.zeros([count * floats])
     x = _in_tiles(task.x, tokens, inputs, is_left=by_column)
     result = x.new_empty((len(task.x), outputs), dtype=dtype)
@@ -51,7 +54,7 @@ def _outputs_in_a_share(task: Task, outputs: int, tokens: int, count: int) -> in
     """Whole panels. Unless one is too many, the sums of `count` threads fit in the tile."""
     encoding = task.matrix.encoding
     assert encoding
-    shape = panels.shape_of(encoding)
+    shape = decoding.shape_of(encoding)
     best = min(-(-outputs // count), _SUMS_IN_A_SHARE // tokens)
     if not encoding.rows_are_inputs:
         best = min(best, _ROWS_IN_A_SHARE)

@@ -50,17 +50,17 @@ class OfRows:
         self._decoder = Decoder(emit, encoding)
         self._span = span
         self._memory = memory
-        self._stride = shape_of(encoding).stride
+        self.stride = shape_of(encoding).stride
 
     def tile(self, output: Value, first_input: Value) -> Value:
         """The address of the tile that begins so far into the panel."""
-        return self._memory.offset(output * self._stride).offset(first_input, I16)
+        return self._memory.offset(output * self.stride).offset(first_input, I16)
 
     def decode(self, part: Part) -> None:
         emit, decoder = self._emit, self._decoder
         count = part.end_of_inputs - part.first_input
         with emit.loop(part.first_output, part.end_of_outputs) as row:
-            line = self._memory.offset((row - part.first_output) * self._stride)
+            line = self._memory.offset((row - part.first_output) * self.stride)
             # A last step that is not whole must add nothing.
             line.store((count - 1) // STEP * STEP, emit.integer(0, I16).repeated(STEP))
             ahead = decoder.address(row + part.outputs_ahead, part.first_input + part.inputs_ahead)
@@ -92,10 +92,11 @@ class OfColumns:
         self._factors = by_columns.StripFactors(emit, self._decoder, encoding, _VECTORS)
         self._memory = memory
         self._shape = shape_of(encoding)
+        self.stride = self._shape.stride
 
     def tile(self, output: Value, first_input: Value) -> Value:
         """The address of the tile that begins so far into the panel."""
-        return self._memory.offset((first_input >> 1) * self._shape.stride).offset(output, I32)
+        return self._memory.offset((first_input >> 1) * self.stride).offset(output, I32)
 
     def decode(self, part: Part) -> None:
         emit, shape = self._emit, self._shape

@@ -1,1 +1,0 @@
-"""Products of quantized matrices with several bfloat16 tokens, in Intel's tile registers."""

@@ -1,0 +1,1 @@
+"""Products of quantized matrices with several tokens, by the CPU's instructions for bfloat16."""
