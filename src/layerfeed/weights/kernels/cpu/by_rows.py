@@ -9,6 +9,7 @@ from layerfeed.weights.kernels.cpu.function import Function
 from layerfeed.weights.recipes.encoding import Encoding
 
 _CACHE_LINE_BITS = 512
+_FEWEST_SUMS = 4  # With fewer, each addition would wait for the one before it.
 
 
 def span_of(encoding: Encoding, columns: int, lanes: int) -> int:
@@ -55,9 +56,11 @@ def _multiply_block(
 ) -> None:
     matrix, job = emit.matrix, emit.job
     inputs = [job.x.offset(token * matrix.columns, F32) for token in tokens]
+    widest = min(span, emit.target.lanes)
+    chains = max(1, min(span // widest, _FEWEST_SUMS // (len(rows) * len(tokens))))
     sums = {
-        lanes: [[Variable(emit.floats(0, lanes)) for _ in rows] for _ in tokens]
-        for lanes in sorted({1, min(span, emit.target.lanes)})
+        (lanes, chain): [[Variable(emit.floats(0, lanes)) for _ in rows] for _ in tokens]
+        for lanes, chain in sorted({(1, 0), *((widest, chain) for chain in range(chains))})
     }
     ahead = matrix.row_bytes * len(rows)
 
@@ -67,7 +70,7 @@ def _multiply_block(
                 decoder.address(row, column).offset(ahead).prefetch()
         weights = [decoder.along_row(row, column, lanes, vectors) for row in rows]
         for number, of_rows in enumerate(zip(*weights, strict=True)):
-            for x, of_token in zip(inputs, sums[lanes], strict=True):
+            for x, of_token in zip(inputs, sums[lanes, number % chains], strict=True):
                 some = x.offset(column, F32).load(F32, number * lanes, lanes)
                 for weight, total in zip(of_rows, of_token, strict=True):
                     total.set(weight.times_plus(some, total.get()))

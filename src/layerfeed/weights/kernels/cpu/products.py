@@ -24,8 +24,9 @@ from layerfeed.weights.kernels.matrix import Task
 from layerfeed.weights.recipes.encoding import Encoding
 
 # By the number of registers: for so many tokens at once, the rows or the vectors that fit.
-_HEIGHTS = {32: {1: 4, 2: 4, 4: 4, 6: 3, 8: 3}, 16: {1: 2, 2: 2, 4: 2}}
+_HEIGHTS = {32: {1: 4, 2: 4, 4: 4, 6: 3, 8: 3}, 16: {1: 1, 2: 2, 4: 2}}
 _VECTORS = {32: {1: 8, 2: 4, 4: 4, 6: 2, 8: 2}, 16: {1: 4, 2: 2, 4: 2}}
+_VECTORS_OF_AWQ = 8  # For one token. Unlike GPTQ, it keeps no words in registers for later rows.
 _WEIGHTS_IN_A_SHARE = 1 << 18
 _COLUMNS_TOGETHER = 128
 
@@ -108,6 +109,8 @@ def _plan(
         if encoding.bits == 4:
             order = span, True
     else:
+        if at_once == 1 and encoding.packing == "awq":
+            size = _VECTORS_OF_AWQ
         multiply = calls.function(target, by_columns.multiply, encoding, at_once, size)
     return _Plan(
         calls.function(target, conversion.read_input, calls.name_of(dtype), *order),
