@@ -11,7 +11,7 @@ from layerfeed.pipeline.units import Unit
 
 # How often a kind of guess must be right, by how many layers ahead it looks. A far one can wait
 # for a nearer look, so it must be surer.
-LEAST_HIT_RATES = {1: 0.6, 2: 0.8}
+LEAST_HIT_RATES = {1: 0.45, 2: 0.8}
 _FEWEST_TRIALS = 6
 _HALVED_AT = 128  # Trials, so that old ones fade.
 # Shorter reads leave too little to hide: running the routers takes time as well.

@@ -21,7 +21,7 @@ _SMALLEST_CHUNK = 1 << 20
 _CHUNKS_IN_A_RING = 32
 _SMALLEST_SHARE = 1 << 19  # A smaller request takes little less time, and costs as much.
 # Requests for experts are small and spend half their time waiting, so a full link takes more.
-_MORE_FOR_EXPERTS = 1.5
+_MORE_FOR_EXPERTS = 1.25
 # A disk needs few requests, and each costs a wake-up on cores that are busy computing.
 _DISK_REQUESTS = 4
 _DISK_CHUNK_FACTOR = 4
