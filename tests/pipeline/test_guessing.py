@@ -1,5 +1,7 @@
 """When guessing starts and stops."""
 
+import pytest
+
 from layerfeed.pipeline.guessing import MEASURING, NO_WAITING, OFTEN_WRONG, ON, Guessing, Kind
 
 NEAR, FAR = Kind(1, 0), Kind(2, 0)
@@ -22,6 +24,14 @@ def test_a_guess_is_trusted_only_once_it_has_been_right():
     assert (guessing.state, guessing.trusts(NEAR)) == (MEASURING, False)
     assert run_pass(guessing, right=7)
     assert (guessing.state, guessing.trusts(NEAR), guessing.trusts(FAR)) == (ON, True, False)
+
+
+@pytest.mark.parametrize(("right", "near", "far"), [(4, 0, 0), (5, 1, 0), (7, 1, 0), (9, 1, 1)])
+def test_a_far_guess_must_be_surer_than_a_near_one(right, near, far):
+    guessing = Guessing()
+    run_pass(guessing)
+    run_pass(guessing, right=right)
+    assert (guessing.trusts(NEAR), guessing.trusts(FAR)) == (near, far)
 
 
 def test_it_stops_with_the_waiting_and_starts_with_it_again():

@@ -80,7 +80,7 @@ def test_guesses_get_no_connections_that_are_only_on_trial(link):
     assert proven < concurrency.limit
     for number in range(2 * concurrency.limit):
         link.start(number, Priority.GUESS)
-    assert len(link.asked()) == 1.5 * proven
+    assert len(link.asked()) == 1.25 * proven
 
 
 @pytest.mark.parametrize(("among", "requests"), [(0, 1), (4, 8), (32, 2), (200, 1)])
