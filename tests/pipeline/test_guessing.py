@@ -26,12 +26,16 @@ def test_a_guess_is_trusted_only_once_it_has_been_right():
     assert (guessing.state, guessing.trusts(NEAR), guessing.trusts(FAR)) == (ON, True, False)
 
 
-@pytest.mark.parametrize(("right", "near", "far"), [(4, 0, 0), (5, 1, 0), (7, 1, 0), (9, 1, 1)])
-def test_a_far_guess_must_be_surer_than_a_near_one(right, near, far):
+@pytest.mark.parametrize(
+    ("hits", "trials", "trusted"),
+    [(40, 100, []), (50, 100, [NEAR]), (85, 100, [NEAR, FAR]), (3, 6, []), (5, 6, [NEAR])],
+)
+def test_a_far_guess_or_a_short_record_must_be_surer(hits, trials, trusted):
     guessing = Guessing()
-    run_pass(guessing)
-    run_pass(guessing, right=right)
-    assert (guessing.trusts(NEAR), guessing.trusts(FAR)) == (near, far)
+    for kind in (NEAR, FAR):
+        for trial in range(trials):
+            guessing.judge(kind, is_right=trial < hits)
+    assert list(filter(guessing.trusts, (NEAR, FAR))) == trusted
 
 
 def test_it_stops_with_the_waiting_and_starts_with_it_again():

@@ -30,5 +30,6 @@ def always_waiting(monkeypatch):
 def trusting_all(monkeypatch):
     """Any guess is good enough to be read."""
     monkeypatch.setattr(guessing, "_FEWEST_TRIALS", 0)
+    monkeypatch.setattr(guessing, "_LUCKY_HITS", 0)
     for distance in guessing.LEAST_HIT_RATES:
         monkeypatch.setitem(guessing.LEAST_HIT_RATES, distance, 0)

@@ -13,6 +13,7 @@ from layerfeed.pipeline.units import Unit
 # for a nearer look, so it must be surer.
 LEAST_HIT_RATES = {1: 0.45, 2: 0.8}
 _FEWEST_TRIALS = 6
+_LUCKY_HITS = 1  # Not counted, so that a short record must be better than a long one.
 _HALVED_AT = 128  # Trials, so that old ones fade.
 # Shorter reads leave too little to hide: running the routers takes time as well.
 _LEAST_SECONDS_A_LAYER = 0.002
@@ -78,7 +79,7 @@ class Guessing:
     def trusts(self, kind: Kind) -> bool:
         record = self._records[kind]
         least_hits = LEAST_HIT_RATES[kind.distance] * record.trials
-        return record.trials >= _FEWEST_TRIALS and record.hits >= least_hits
+        return record.trials >= _FEWEST_TRIALS and record.hits - _LUCKY_HITS >= least_hits
 
     def judge(self, kind: Kind, *, is_right: bool) -> None:
         """Count a guess of an expert that was not in the cache. The others cost nothing anyway."""
