@@ -76,15 +76,17 @@ def make_cold(pid: int, path: Path) -> None:
     empty_page_cache(path.parent)
 
 
-def theirs(path: Path) -> dict[str, Any]:
+def theirs(path: Path, *, cold: bool) -> dict[str, Any]:
     from tests.support.s3_server import free_port
 
     port = free_port()
     command = ["llama-server", "-m", path, "-c", "512", "-t", str(os.cpu_count())]
     command += ["--host", "127.0.0.1", "--port", str(port)]
+    if cold:  # A repacked copy is not backed by the file, so it would stay in memory.
+        command.append("--no-repack")
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def next_token(ids: list[int], *, cold: bool, reuse: bool = True) -> tuple[int, float]:
+    def next_token(ids: list[int], *, reuse: bool = True) -> tuple[int, float]:
         if cold:
             make_cold(server.pid, path)
         body = {"prompt": ids, "n_predict": 1, "temperature": 0, "return_tokens": True}
@@ -95,26 +97,21 @@ def theirs(path: Path) -> dict[str, Any]:
 
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
-            ids, results = list(harness.PROMPT_IDS), {}
+            ids, times = list(harness.PROMPT_IDS), []
             while len(ids) == len(harness.PROMPT_IDS):
                 try:
-                    ids.append(next_token(ids, cold=False)[0])
+                    ids.append(next_token(ids)[0])
                 except OSError:
                     if server.poll() is not None:
                         raise
                     time.sleep(0.5)
-            for name, cold in (("in RAM", False), ("cold", True)):
-                times = []
-                for _ in range(5):
-                    token, seconds = next_token(ids, cold=cold)
-                    ids, times = [*ids, token], [*times, seconds]
-                results[name] = (
-                    statistics.median(times),
-                    next_token(PREFILL, cold=cold, reuse=False)[1],
-                )
+            for _ in range(10):
+                token, seconds = next_token(ids)
+                ids, times = [*ids, token], [*times, seconds]
+            _, prefill = next_token(PREFILL, reuse=False)
         finally:
             server.kill()
-    return {"results": results, "tokens": ids}
+    return {"times": (statistics.median(times), prefill), "tokens": ids}
 
 
 def ours(folder: str, budget: str) -> dict[str, Any]:
@@ -148,17 +145,16 @@ def gguf(kind: str) -> Path:
 def compare(kinds: list[str], names: list[str], cold_budget: str) -> dict[str, list[float]]:
     """Run the sides in turns. For each, give the median seconds of a token and of a prefill."""
     rows, tokens = defaultdict(list), {}
-    for _ in range(ROUNDS):
+    for cold in [False, True] * ROUNDS:
         for kind in kinds:
-            peer = theirs(gguf(kind))
-            tokens["llama.cpp"] = peer["tokens"]
-            for state, times in peer["results"].items():
-                rows[f"llama.cpp {kind}, {state}"].append(times)
+            run = theirs(gguf(kind), cold=cold)
+            tokens["llama.cpp"] = run["tokens"]
+            rows[f"llama.cpp {kind}, {'cold' if cold else 'in RAM'}"].append(run["times"])
         for name in names:
-            for state, budget in (("in RAM", "5GB"), (f"cold, in {cold_budget}", cold_budget)):
-                run = run_apart(ours, checkpoint(name), budget)
-                tokens["layerfeed"] = run["tokens"]
-                rows[f"layerfeed {name}, {state}"].append(run["times"])
+            run = run_apart(ours, checkpoint(name), cold_budget if cold else "5GB")
+            tokens["layerfeed"] = run["tokens"]
+            state = f"cold, in {cold_budget}" if cold else "in RAM"
+            rows[f"layerfeed {name}, {state}"].append(run["times"])
     medians = {
         name: list(map(statistics.median, zip(*runs, strict=True))) for name, runs in rows.items()
     }
