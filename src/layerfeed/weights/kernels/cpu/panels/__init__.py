@@ -1,1 +1,1 @@
-"""Products of quantized matrices with several tokens, by the CPU's instructions for bfloat16."""
+"""Quantized products of several tokens, by instructions for bfloat16. Start with `call.py`."""
