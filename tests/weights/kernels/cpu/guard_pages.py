@@ -25,3 +25,9 @@ def guarded(tensor, gap=0):
     for guard in (0, page + room):
         assert _mprotect(raw.data_ptr() + guard, page, _NO_ACCESS) == 0
     return copy.view(tensor.shape)
+
+
+def guarded_zeros(counts):
+    """Stands in for `calls.zeros`, with a guard page after each buffer."""
+    buffers = [guarded(torch.zeros(max(1, count))) for count in counts]
+    return buffers, [buffer.data_ptr() for buffer in buffers]

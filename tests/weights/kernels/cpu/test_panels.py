@@ -24,7 +24,7 @@ from layerfeed.weights.kernels.matrix import TILE_ON_CPU, Case, Task
 from layerfeed.weights.kernels.table import KERNELS
 from tests.support.encodings import QUANTIZED, possible_shape, random_matrix
 from tests.support.quantized import write_fp8
-from tests.weights.kernels.cpu.guard_pages import guarded
+from tests.weights.kernels.cpu.guard_pages import guarded, guarded_zeros
 from tests.weights.kernels.products import kernels_used
 
 INSTRUCTIONS = {AMX: "amx-bf16", BF16: "avx512bf16"}
@@ -61,16 +61,12 @@ def as_multiplied(matrix, value):
 def guarded_buffers(monkeypatch):
     """Each buffer that the product allocates ends at a guard page."""
 
-    def zeros(counts):
-        buffers = [guarded(torch.zeros(max(1, count))) for count in counts]
-        return buffers, [buffer.data_ptr() for buffer in buffers]
-
     def new_empty(like, size, dtype=None):
         empty = torch.empty(size, dtype=dtype or like.dtype)
         empty.view(torch.uint8).fill_(255)
         return guarded(empty)
 
-    monkeypatch.setattr(calls, "zeros", zeros)
+    monkeypatch.setattr(calls, "zeros", guarded_zeros)
     monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
 
 

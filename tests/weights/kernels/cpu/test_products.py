@@ -14,7 +14,7 @@ from layerfeed.weights.kernels.cpu import calls, products, threads
 from layerfeed.weights.kernels.cpu.target import AVX2, AVX512, PORTABLE, target_here
 from layerfeed.weights.kernels.matrix import Case, Task
 from tests.support.encodings import PLAIN, QUANTIZED, possible_shape, random_matrix
-from tests.weights.kernels.cpu.guard_pages import guarded
+from tests.weights.kernels.cpu.guard_pages import guarded, guarded_zeros
 
 # x86 runs the portable code too, once it is told that it can convert float16.
 PORTABLE_ON_X86 = PORTABLE._replace(features="+f16c")
@@ -43,12 +43,7 @@ def assert_rounding_alone(found, x, right):
 @pytest.fixture(autouse=True)
 def guarded_work_memory(monkeypatch):
     """Each buffer that a fused product writes to ends at a guard page too."""
-
-    def zeros(counts):
-        buffers = [guarded(torch.zeros(max(1, count))) for count in counts]
-        return buffers, [buffer.data_ptr() for buffer in buffers]
-
-    monkeypatch.setattr(calls, "zeros", zeros)
+    monkeypatch.setattr(calls, "zeros", guarded_zeros)
 
 
 @each_target
