@@ -86,7 +86,7 @@ def theirs(path: Path, *, cold: bool) -> dict[str, Any]:
         command.append("--no-repack")
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def next_token(ids: list[int], *, reuse: bool = True) -> tuple[int, float]:
+    def next_token(ids: list[int], *, cold: bool, reuse: bool = True) -> tuple[int, float]:
         if cold:
             make_cold(server.pid, path)
         body = {"prompt": ids, "n_predict": 1, "temperature": 0, "return_tokens": True}
@@ -100,15 +100,15 @@ def theirs(path: Path, *, cold: bool) -> dict[str, Any]:
             ids, times = list(harness.PROMPT_IDS), []
             while len(ids) == len(harness.PROMPT_IDS):
                 try:
-                    ids.append(next_token(ids)[0])
+                    ids.append(next_token(ids, cold=False)[0])
                 except OSError:
                     if server.poll() is not None:
                         raise
                     time.sleep(0.5)
             for _ in range(10):
-                token, seconds = next_token(ids)
+                token, seconds = next_token(ids, cold=cold)
                 ids, times = [*ids, token], [*times, seconds]
-            _, prefill = next_token(PREFILL, reuse=False)
+            _, prefill = next_token(PREFILL, cold=cold, reuse=False)
         finally:
             server.kill()
     return {"times": (statistics.median(times), prefill), "tokens": ids}
