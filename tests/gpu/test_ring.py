@@ -12,6 +12,7 @@ from layerfeed.pipeline.budget import Allocation, Tier
 from layerfeed.pipeline.devices import pinning
 from layerfeed.pipeline.devices.blocking import BlockingDevice
 from layerfeed.pipeline.devices.cuda import CudaDevice
+from layerfeed.pipeline.devices.host_memory import HostMemory
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.units import Unit
 from layerfeed.storage.extents import Extent
@@ -130,12 +131,23 @@ def test_each_wait_is_needed(folder, simulator, wait):
     assert any(map(races, range(200)))
 
 
-def test_unpinning_needs_its_own_wait(folder, simulator):
-    for seed in range(10):
-        device = CudaDevice(CUDA)
-        device.drain = device.pinner.drain = lambda: None
-        wrong_units(folder, device, seed)
-    assert "race: memory was unpinned under a copy" in simulator.take_faults()
+@pytest.mark.parametrize("waits", [False, True])
+@pytest.mark.parametrize("end", ["discarded", "collected"])
+def test_unpinning_needs_its_own_wait(simulator, end, waits):
+    """The copy is started here, since a pipeline has one in flight at its end only by chance."""
+    device = CudaDevice(CUDA)
+    if not waits:
+        device.pinner.drain = lambda: None
+    memory, target = HostMemory(4096, device.pinner), device.empty(4096)
+    memory.pin(range(4096))
+    device.copy_waits_for(device.mark_compute())
+    device.copy([(target, memory.tensor)])
+    if end == "discarded":
+        memory.discard()
+    else:
+        del memory
+    assert simulator.state.registered == 0
+    assert simulator.take_faults() == ([] if waits else ["race: memory was unpinned under a copy"])
 
 
 def test_units_that_lie_across_pinned_pieces(folder, monkeypatch):

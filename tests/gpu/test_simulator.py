@@ -61,6 +61,21 @@ def test_a_source_that_changes_under_its_copy(simulator):
     assert simulator.take_faults() == ["race: the host changed the source of a copy in flight"]
 
 
+def test_a_rare_fault_is_not_lost_behind_a_common_one(simulator):
+    source = torch.zeros(8, pin_memory=True)
+    for _ in range(200):
+        source.to("cuda", non_blocking=True)
+        source += 1
+        torch.cuda.synchronize()
+    tensor = torch.ones(2, device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tensor.add_(1)
+    torch.cuda.synchronize()
+    common, rare = simulator.take_faults()
+    assert common == "race: the host changed the source of a copy in flight"
+    assert rare.startswith("race: aten::add_")
+
+
 def test_pinned_memory_that_loses_its_pages_or_stays_registered(simulator, pages):
     (memory, tensor), cudart = pages, torch.cuda.cudart()
     assert cudart.cudaHostRegister(tensor.data_ptr(), len(tensor), 0) == 0

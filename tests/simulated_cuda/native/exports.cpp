@@ -15,7 +15,7 @@ int simulated_host_unregister(char* start) { return unregister_range(start); }
 
 void simulated_seed(unsigned seed) { chance.seed(seed); }
 
-// The faults since the last call, one to a line.
+// The distinct faults since the last call, one to a line.
 const char* simulated_take_faults() {
   static std::string taken;
   Lock lock(mutex);

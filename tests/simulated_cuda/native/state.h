@@ -43,7 +43,8 @@ inline thread_local int current_device = 0;
 // For what a real GPU would get wrong in silence. The test that is running fails at its end.
 inline void report(const std::string& fault) {
   Lock lock(mutex);
-  if (faults.size() < 2000) faults += fault + "\n";
+  // Each is kept once, so that the list stays short and a common fault cannot hide a rare one.
+  if (("\n" + faults).find("\n" + fault + "\n") == std::string::npos) faults += fault + "\n";
 }
 
 inline void use_device(int device) {
