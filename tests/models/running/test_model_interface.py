@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import pickle
+import time
 
 import pytest
 import safetensors.torch
@@ -10,6 +11,7 @@ import torch
 import transformers
 
 from layerfeed import LayerfeedError
+from layerfeed.models.running.feed import runtime_of
 from tests.support.checkpoints import (
     IDS,
     assert_right,
@@ -207,6 +209,8 @@ def test_checkpoint_without_a_tokenizer(stream, tmp_path):
 
 def test_stats(stream, tiny):
     model = stream(tiny)
+    # The reads are held up, or they might all arrive before the model needs them.
+    runtime_of(model).pipeline.source.loop.call_soon(lambda: time.sleep(1))
     greedy(model, count=5)
     stats = model.feed.stats()
     assert stats.passes == 5
