@@ -226,7 +226,7 @@ def test_a_server_that_denies_what_it_lacks(stream, server):
 def test_short_waits_do_not_cut_the_patience(stream, server):
     model = stream(server.url, prefetching=False)
     server.fail(20, lambda *_: Response(503, {"Retry-After": "0.01"}))
-    with patch("layerfeed.storage.network.retry._LONGEST_BACKOFF", 0.01):
+    with patch("layerfeed.storage.network.patience._LONGEST_BACKOFF", 0.01):
         model(input_ids=IDS[:1, :1])
     assert_right(model, server.folder)
 

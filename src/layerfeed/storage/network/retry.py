@@ -7,10 +7,6 @@ and whichever ends first fills the buffer.
 
 import asyncio
 import builtins
-import contextlib
-import logging
-import os
-import random
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -20,36 +16,25 @@ from layerfeed.common.errors import (
     DeniedError,
     LayerfeedError,
     MissingFileError,
-    OptionError,
     StoreError,
     ThrottledError,
     TransientError,
-    UnreachableError,
 )
 from layerfeed.storage.heartbeat import Heartbeat, current_heartbeat
 from layerfeed.storage.network.concurrency import Concurrency
+from layerfeed.storage.network.patience import PASSING_FAULTS, Patience, Tries
 from layerfeed.storage.protocol import FileInfo, LocalFile, Store
 from layerfeed.storage.urls import redact
 
 T = TypeVar("T")
-log = logging.getLogger("layerfeed")
 
-PATIENCE_VARIABLE = "LAYERFEED_RETRY_SECONDS"
-_PATIENCE_SECONDS = 45.0
-_FIRST_CONTACT_SECONDS = 3.0  # A store that has never answered is more likely mistyped than down.
-_SILENCE_SECONDS = 15.0
 _SLOWEST_BYTES_PER_SECOND = 200_000  # For stores that report no progress.
-_FIRST_BACKOFF = 0.05
-_LONGEST_BACKOFF = 8.0
-_LONGEST_PAUSE = 900.0  # A pause is a wait that the server asks for.
-_MOST_PAUSES = 8
 # The least seconds of silence after which a read is hedged.
 _WHEN_OVERTAKEN = 0.05  # Other reads have ended meanwhile.
 _WHEN_ALONE = 0.5
 _WHEN_UNMEASURED = 2.0  # Too few reads have ended to know what is usual.
 _READS_TO_MEASURE = 16
 _MOST_HEDGES = 4
-_PASSING = (TransientError, ConnectionError, TimeoutError)
 
 
 class _Attempt(Generic[T]):
@@ -103,15 +88,11 @@ class RetryingStore:
         self.concurrency = Concurrency()
         self.retries = 0
         self._label = label
-        self._patience = _read_patience()
-        self._silence_allowed = min(_SILENCE_SECONDS, max(self._patience, 1.0))
-        self._answered = False
-        self._paused_until = 0.0
+        self._patience = Patience(label)
         self._silences: deque[float] = deque(maxlen=64)
         self._last_success = 0.0
         self._awake_since = 0.0
         self._hedges = 0
-        self._jitter = random.Random()  # The global generator belongs to the user's seeds.
 
     async def list(self) -> builtins.list[str]:
         return await self._with_retries("the listing", lambda: self._call(self.inner.list))
@@ -147,7 +128,7 @@ class RetryingStore:
         attempt = _Attempt(call)
         try:
             while not attempt.task.done():
-                attempt.check_alive(self._silence_allowed)
+                attempt.check_alive(self._patience.silence_allowed)
                 await asyncio.wait([attempt.task], timeout=0.5)
             return attempt.task.result()
         finally:
@@ -159,7 +140,7 @@ class RetryingStore:
         """Wait for a read. If it falls silent, hedge it, but only once."""
         hedged = False
         while not first.task.done():
-            first.check_alive(self._silence_allowed)
+            first.check_alive(self._patience.silence_allowed)
             if not hedged and self._is_straggling(first) and self._may_hedge():
                 hedged = True
                 if await self._hedge(first, file, offset, buffer):
@@ -190,7 +171,7 @@ class RetryingStore:
         try:
             while not (first.task.done() or second.task.done()):
                 if self._is_straggling(second):
-                    first.check_alive(self._silence_allowed)
+                    first.check_alive(self._patience.silence_allowed)
                 await asyncio.wait(
                     [first.task, second.task], timeout=0.5, return_when=asyncio.FIRST_COMPLETED
                 )
@@ -205,12 +186,13 @@ class RetryingStore:
             first.heartbeat.report(len(buffer))
             self._silences.append(first.heartbeat.longest_silence)
         elif not second.task.cancelled():
-            self._apply_throttle(second.task.exception())
+            fault = second.task.exception()
+            self._narrow_if_throttled(fault)
+            self._patience.pause_for(fault)
         return False
 
     def _may_hedge(self) -> bool:
-        paused = time.monotonic() < self._paused_until
-        return self._hedges < _MOST_HEDGES and not paused
+        return self._hedges < _MOST_HEDGES and not self._patience.pause_left
 
     def _is_straggling(self, attempt: _Attempt[None]) -> bool:
         silence = min(attempt.silence, time.monotonic() - self._awake_since)
@@ -233,66 +215,37 @@ class RetryingStore:
 
         The patience starts again whenever `progress` has grown, and pauses do not use it up.
         """
-        began = failing_since = time.monotonic()
-        failures = pauses = reached = 0
+        tries = Tries(self._patience, what)
+        reached = 0
         while True:
-            while (pause := self._paused_until - time.monotonic()) > 0:
+            while pause := tries.pause():
                 await asyncio.sleep(pause)
-                failing_since += pause
             try:
                 result = await call()
-            except _PASSING as error:
+            except PASSING_FAULTS as error:
                 fault: Exception = error
             except NotImplementedError:
                 raise
             except Exception as error:
-                self._answered = True
+                self._patience.answered = True
                 if isinstance(error, LayerfeedError):
                     raise
                 raise self._translate(error, what) from None  # Its text may hold a signed URL.
             else:
-                self._answered = True
+                self._patience.answered = True
                 return result
 
             if progress() > reached:
                 reached = progress()
-                failing_since = time.monotonic()
-                failures = 0
-            failures += 1
-            pauses += self._apply_throttle(fault)
-            patience = self._patience
-            if not self._answered and not isinstance(fault, ThrottledError):
-                patience = min(patience, _FIRST_CONTACT_SECONDS)
-            left = patience - (time.monotonic() - failing_since)
-            reason = redact(str(fault)) or type(fault).__name__
-            waited_enough = pauses > _MOST_PAUSES and time.monotonic() - began > patience
-            if (left <= 0 and failures > 1) or waited_enough:
-                raise UnreachableError(
-                    f"Gave up on {what} of {self._label} after {failures} tries: {reason}. Check "
-                    f"the address and the network. {PATIENCE_VARIABLE} sets how long to try."
-                ) from None
+                tries.progressed()
+            self._narrow_if_throttled(fault)
+            backoff = tries.backoff(fault)
             self.retries += 1
-            log.info("Retrying %s: %s", what, reason)
-            backoff = min(_LONGEST_BACKOFF, _FIRST_BACKOFF * 2 ** min(failures - 1, 16))
-            await asyncio.sleep(min(backoff * self._jitter.uniform(0.5, 1), max(left, 0)))
+            await asyncio.sleep(backoff)
 
-    def _apply_throttle(self, fault: BaseException | None) -> bool:
-        """Slow every reader down if the server asks. Return whether it named a wait."""
+    def _narrow_if_throttled(self, fault: BaseException | None) -> None:
         if isinstance(fault, ThrottledError):
             self.concurrency.throttled()
-        wait = fault.retry_after if isinstance(fault, TransientError) else None
-        if not wait:
-            return False
-        if wait > _LONGEST_PAUSE:
-            raise StoreError(
-                f"{self._label} is rate-limited for {wait:.0f} s. Try again then, or use "
-                "credentials with a higher limit."
-            )
-        now = time.monotonic()
-        if wait > 5 and now >= self._paused_until:
-            log.warning("%s is rate-limited. Waiting %.0f s.", self._label, wait)
-        self._paused_until = max(self._paused_until, now + wait)
-        return True
 
     def _translate(self, error: Exception, what: str) -> LayerfeedError:
         """Turn another library's lasting error into one of ours."""
@@ -304,12 +257,3 @@ class RetryingStore:
             )
         reason = f"{type(error).__name__}: {redact(str(error))}"
         return StoreError(f"Cannot read {what} of {self._label}: {reason}")
-
-
-def _read_patience() -> float:
-    """The seconds for which to keep trying, which the user may set in the environment."""
-    text = os.environ.get(PATIENCE_VARIABLE) or _PATIENCE_SECONDS
-    with contextlib.suppress(ValueError):
-        if float(text) >= 0:
-            return float(text)
-    raise OptionError(f"{PATIENCE_VARIABLE}={text!r} is not a number of seconds. Try 45.")
