@@ -38,6 +38,12 @@ class Line:
     custom_id: str | int | None = None
     fields: dict[str, Any] = field(default_factory=dict)
     fault: str | None = None
+    file: str | None = None
+
+    @property
+    def place(self) -> str:
+        """Where the user finds it."""
+        return f"line {self.number} of {self.file}" if self.file else f"line {self.number}"
 
 
 class Input:
