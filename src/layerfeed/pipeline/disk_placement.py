@@ -5,11 +5,13 @@ import os
 from collections.abc import Sequence
 from typing import Literal
 
+from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.sizes import format_size
 from layerfeed.pipeline.budget import Allocation
 from layerfeed.pipeline.traffic import stored_chunks
 from layerfeed.pipeline.units import Unit, Use, split_experts
+from layerfeed.storage.extents import Extent
 from layerfeed.storage.protocol import LocalFile
 
 log = logging.getLogger("layerfeed")
@@ -51,3 +53,8 @@ def choose_cached(
     tiers = (streamed, experts, read_once, embeddings)
     cache.choose([stored_chunks(source, tier, allocation) for tier in tiers])
     source.use_cache(cache)
+
+
+def claim_cache(source: Source, side_files: SideFiles, samples: Sequence[Extent]) -> None:
+    if source.cache:
+        source.cache.claim()

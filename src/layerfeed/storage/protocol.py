@@ -1,7 +1,7 @@
 """What every store offers."""
 
 import builtins
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 from layerfeed.common.errors import StoreError
@@ -22,8 +22,25 @@ class FileInfo:
 
 
 @dataclass(frozen=True)
-class LocalFile(FileInfo):
+class FileWithAlias(FileInfo):
+    """A file whose version the first release spelled as `former_version`.
+
+    The disk caches and unfinished copies of that release know the file by it.
+    """
+
+    former_version: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class LocalFile(FileWithAlias):
     """A file on this machine, so reading it again costs no network traffic."""
+
+
+@dataclass(frozen=True)
+class MountedFile(FileWithAlias):
+    """A file on a network mount, which is as remote as one in a bucket. `path` has no links."""
+
+    path: str = ""
 
 
 @runtime_checkable
@@ -64,6 +81,12 @@ class KnowsDigests(Protocol):
 
     def sha256_of(self, name: str) -> str | None:
         """The digest in hexadecimal, if the server gave one when `stat` asked for the file."""
+
+
+def as_formerly_known(file: FileInfo) -> FileInfo:
+    """The file with the version that the first release gave it."""
+    former = file.former_version if isinstance(file, FileWithAlias) else ""
+    return FileInfo(file.name, file.size, former or file.version)
 
 
 def check_range(file: FileInfo, offset: int, buffer: memoryview) -> None:
