@@ -112,3 +112,13 @@ def test_any_other_thread_waits_whatever_its_name(open_loop, name):
         store.may_close.set()
     assert was_closed.result()
     assert began_to_close
+
+
+def test_closing_starts_no_thread(tmp_path, monkeypatch):
+    """Python 3.12.1 refuses to start one at exit, which is when a forgotten model is closed."""
+    loop, started = StoreLoop(Location(tmp_path)), []
+    loop.run(asyncio.to_thread(int))  # As looking up a host does.
+    start = threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda self: (started.append(self), start(self)))
+    loop.close()
+    assert started == []

@@ -19,9 +19,20 @@ def free_port():
 
 
 class S3Server:
-    def __init__(self, folder):
+    """With `authority`, a `trustme.CA`, MinIO serves TLS, and `bundle` is the file to trust."""
+
+    def __init__(self, folder, authority=None):
         self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"{'https' if authority else 'http'}://127.0.0.1:{self.port}"
+        self.bundle = None
+        if authority:
+            certificates = Path(folder) / "certs"
+            certificates.mkdir()
+            issued = authority.issue_cert("127.0.0.1")
+            issued.cert_chain_pems[0].write_to_path(certificates / "public.crt")
+            issued.private_key_pem.write_to_path(certificates / "private.key")
+            self.bundle = str(Path(folder) / "ca.pem")
+            authority.cert_pem.write_to_path(self.bundle)
         self.is_minio = shutil.which("minio") is not None
         self._folder = Path(folder)
         self._numbers = itertools.count()
@@ -43,6 +54,7 @@ class S3Server:
             "s3",
             "us-east-1",
             endpoint_url=self.url,
+            verify=self.bundle,
             aws_access_key_id=KEY,
             aws_secret_access_key=SECRET,
             config=botocore.config.Config(retries={"total_max_attempts": 1}),

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TypeVar
+from typing import Protocol, TypeVar, runtime_checkable
 
 from layerfeed.common.errors import (
     CheckpointError,
@@ -43,6 +43,29 @@ async def stat_if_present(store: Store, name: str) -> FileInfo | None:
         return None
     except DeniedOrMissingError:
         await store.stat("config.json")  # If the credentials are at fault, this fails too.
+        return None
+
+
+@runtime_checkable
+class ListsFolders(Protocol):
+    """A store that can list one folder without walking all those below it."""
+
+    async def list_folder(self, folder: str) -> list[str]:
+        """Name the files directly in a folder as `list` names them. The top folder is ""."""
+
+
+async def list_folder(store: Store, folder: str) -> list[str]:
+    """Name the files directly in a folder, at the least cost that the store allows."""
+    if isinstance(store, ListsFolders):
+        return await store.list_folder(folder)
+    return [name for name in await store.list() if name.rpartition("/")[0] == folder]
+
+
+async def list_folder_if_possible(store: Store, folder: str = "") -> list[str] | None:
+    """Name the files directly in a folder, or return None if that fails for any reason."""
+    try:
+        return await list_folder(store, folder)
+    except (NotImplementedError, StoreError):
         return None
 
 

@@ -23,5 +23,15 @@ class Heartbeat:
         self.heard_at = now
         self.filled = filled
 
+    def expect_silence(self, seconds: float) -> None:
+        """Say that no report will come for this long, even if all is well."""
+        self.heard_at = time.monotonic() + seconds
+
 
 current_heartbeat: ContextVar[Heartbeat | None] = ContextVar("heartbeat", default=None)
+
+
+def report_progress(filled: int) -> None:
+    """Report to the current attempt, if there is one."""
+    if heartbeat := current_heartbeat.get():
+        heartbeat.report(filled)

@@ -130,15 +130,22 @@ class StoreLoop:
             ) from None
 
     def _serve(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._close_when_asked())
+        # `asyncio.Runner` would start a thread to close, which Python 3.12.1 forbids at exit.
+        with contextlib.closing(self._loop):
+            self._loop.run_until_complete(self._close_when_asked())
 
     async def _close_when_asked(self) -> None:
         await self._stop.wait()
-        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+        await _end_other_tasks()
         if hasattr(self, "store"):  # Opening it may have failed.
             await self.store.aclose()
+        await _end_other_tasks()
+        await self._loop.shutdown_asyncgens()
         self.workers.close()
+
+
+async def _end_other_tasks() -> None:
+    while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

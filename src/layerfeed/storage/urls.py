@@ -31,6 +31,8 @@ def join(url: str, subfolder: str) -> str:
     """The URL of a subfolder. In a chained URL the first link holds the path."""
     if not subfolder:
         return url
+    if url.startswith("s3://arn:"):  # Its empty fields look like a chain.
+        return f"{url.removesuffix('/')}/{subfolder}"
     mark = "?" if url.startswith(("http://", "https://")) else "::"
     path, separator, rest = url.partition(mark)
     return f"{path.removesuffix('/')}/{subfolder}{separator}{rest}"

@@ -19,7 +19,7 @@ import pytest
 from layerfeed import LayerfeedError
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.storage.network import concurrency
-from layerfeed.storage.network.client import retry_after
+from layerfeed.storage.network.replies import retry_after
 from tests.support.checkpoints import IDS, assert_right, weight_files, write_llama, write_tokenizer
 from tests.support.fault_proxy import FaultProxy
 from tests.support.file_server import FileServer, Response, file_response, silence
@@ -234,13 +234,13 @@ def test_short_waits_do_not_cut_the_patience(stream, server):
 def test_s3_credentials_that_are_replaced_mid_run(stream, tiny, s3, monkeypatch):
     if not s3.is_minio:
         pytest.skip("moto checks no signatures")
-    monkeypatch.setattr("layerfeed.storage.backends.s3._RECONNECT_SECONDS", 0)
+    monkeypatch.setattr("layerfeed.storage.backends.s3_api._RECONNECT_SECONDS", 0)
     model = stream(s3.upload(tiny))
     store = runtime_of(model).pipeline.source.loop.store.inner
-    store._s3._request_signer._credentials.secret_key = "lapsed"
-    store._urls.clear()
+    store._api._s3._request_signer._credentials.secret_key = "lapsed"
+    store._links.clear()
     assert_right(model, tiny)
-    assert len(store._clients) > 1
+    assert len(store._api._clients) > 1
 
 
 def test_a_local_file_that_shrinks(stream, copy):
@@ -271,12 +271,12 @@ def test_a_signed_s3_url_that_expires_is_signed_again(stream, tiny, s3, monkeypa
     model = stream(s3.upload(tiny))
     store = runtime_of(model).pipeline.source.loop.store.inner
     assert_right(model, tiny)
-    urls = dict(store._urls)
+    urls = dict(store._links)
     time.sleep(3)
     assert_right(model, tiny)
     assert store._presign
     assert not s3.is_minio or all(
-        store._urls[name] != urls[name] for name in urls if "-of-" in name
+        store._links[file].url != urls[file].url for file in urls if "-of-" in file.name
     )
     assert SECRET not in caplog.text
     assert "Signature" not in caplog.text
@@ -363,7 +363,7 @@ def test_https_through_a_tunnel(stream, tls_server, tiny, tmp_path, monkeypatch)
     assert tunnels[0] == [b"CONNECT", f"127.0.0.1:{tls_server.port}".encode()]
 
 
-@pytest.mark.parametrize(("saturating", "settled"), [(8, 16), (30, 36), (500, 64)])
+@pytest.mark.parametrize(("saturating", "settled"), [(8, 16), (30, 36), (500, 128)])
 def test_concurrency_settles_where_the_link_is_full(monkeypatch, saturating, settled):
     now, limits = [0.0], []
     monkeypatch.setattr(concurrency, "monotonic", lambda: now[0])

@@ -7,6 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from time import monotonic
 from typing import Any, TypeVar
 
 import fsspec
@@ -20,6 +21,7 @@ from layerfeed.common.errors import (
     ThrottledError,
     TransientError,
 )
+from layerfeed.storage.heartbeat import report_progress
 from layerfeed.storage.protocol import FileInfo, check_range
 from layerfeed.storage.urls import redact
 from layerfeed.storage.workers import Workers
@@ -27,8 +29,13 @@ from layerfeed.storage.workers import Workers
 T = TypeVar("T")
 _STUCK_SECONDS = 10.0
 _CLOSE_SECONDS = 2.0
-# By name, because neither aiohttp nor the Azure SDK need be installed.
-NETWORK_ERRORS = {"ClientConnectionError", "ClientPayloadError", "ServiceRequestError"}
+_PIECE_SECONDS = 6.0
+_SMALLEST_PIECE = 1 << 18
+# By name, because aiohttp and the SDKs of Azure and Google need not be installed.
+NETWORK_ERRORS = {
+    *("ClientConnectionError", "ClientPayloadError"),
+    *("ServiceRequestError", "ServiceResponseError", "TransportError"),
+}
 # Each backend has its own name for what changes along with the content.
 _VERSION_KEYS = (
     *("generation", "etag", "ETag", "xet_hash", "sha", "md5Hash", "CRC"),
@@ -64,17 +71,20 @@ def close_file_system(files: fsspec.AbstractFileSystem) -> None:
     if hasattr(files, "close_session"):
         with contextlib.suppress(Exception):  # The work is done, whatever becomes of this.
             fsspec.asyn.sync(files.loop, finalize, timeout=_CLOSE_SECONDS)
+    elif hasattr(files, "service_client"):  # adlfs closes only when the program ends.
+        with contextlib.suppress(Exception):
+            fsspec.asyn.sync(files.loop, files.service_client.close, timeout=_CLOSE_SECONDS)
 
 
-class _Session:
+class Session:
     """A file system, opened. Its calls block."""
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         try:
             self.files, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)
             self._archive = None
-            is_archive = getattr(self.files, "fo", None) is not None  # As zip and tar name it.
-            if "::" in url and is_archive:
+            self.is_archive = getattr(self.files, "fo", None) is not None  # zip's and tar's name.
+            if "::" in url and self.is_archive:
                 outer = url.rpartition("::")[2]
                 scheme = fsspec.utils.get_protocol(outer)
                 self._archive = fsspec.core.url_to_fs(outer, **options.get(scheme, {}))
@@ -104,26 +114,47 @@ class FsspecStore:
         self._url = url
         self._options = options
         self._label = redact(url).removesuffix("/")
-        self._session: _Session | None = None
+        self._session: Session | None = None
+        self._piece_bytes = _SMALLEST_PIECE
         self._workers = Workers("layerfeed-fsspec")
 
     async def list(self) -> builtins.list[str]:
-        def find(session: _Session) -> builtins.list[str]:
+        def find(session: Session) -> builtins.list[str]:
             paths = session.files.find(session.prefix)
             return sorted(path.removeprefix(session.prefix) for path in paths)
 
         return await self._run("", find)
+
+    async def list_folder(self, folder: str) -> builtins.list[str]:
+        def find(session: Session) -> builtins.list[str]:
+            paths = session.files.find(session.prefix + folder, maxdepth=1)
+            return sorted(path.removeprefix(session.prefix) for path in paths)
+
+        return await self._run(folder, find)
 
     async def stat(self, name: str) -> FileInfo:
         return await self._run(name, lambda session: session.stat(name))
 
     async def read_into(self, file: FileInfo, offset: int, buffer: memoryview) -> None:
         check_range(file, offset, buffer)
-        size = len(buffer)
-        if not size:
-            return
+        filled = 0
+        while filled < len(buffer):
+            piece = buffer[filled : filled + self._piece_bytes]
+            began = monotonic()
+            await self._read_piece(file, offset + filled, piece)
+            filled += len(piece)
+            report_progress(filled)
+            self._fit_pieces(len(piece), monotonic() - began)
 
-        def read(session: _Session) -> bytes:
+    async def aclose(self) -> None:
+        self._workers.close()
+        if self._session:
+            close_file_system(self._session.files)
+
+    async def _read_piece(self, file: FileInfo, offset: int, buffer: memoryview) -> None:
+        size = len(buffer)
+
+        def read(session: Session) -> bytes:
             data: bytes = session.files.cat_file(session.prefix + file.name, offset, offset + size)
             # fsspec has no conditional read, so the version is checked afterwards.
             if session.stat(file.name) != file:
@@ -135,12 +166,16 @@ class FsspecStore:
             raise TransientError(f"{file.name}: asked for a range of {size} bytes, got {len(data)}")
         buffer[:] = data
 
-    async def aclose(self) -> None:
-        self._workers.close()
-        if self._session:
-            close_file_system(self._session.files)
+    def _fit_pieces(self, size: int, seconds: float) -> None:
+        """fsspec reports no progress, so a piece must end well before a silent read times out."""
+        if self._session and self._session.is_archive:  # It may start afresh for every piece.
+            self._piece_bytes = sys.maxsize
+        elif seconds > _PIECE_SECONDS:
+            self._piece_bytes = max(_SMALLEST_PIECE, size // 2)
+        elif seconds < _PIECE_SECONDS / 4:
+            self._piece_bytes = max(self._piece_bytes, 4 * size)
 
-    async def _run(self, name: str, call: Callable[[_Session], T]) -> T:
+    async def _run(self, name: str, call: Callable[[Session], T]) -> T:
         """Make a blocking call in a worker. The first one opens the file system."""
 
         def run_in_session() -> T:
@@ -148,7 +183,7 @@ class FsspecStore:
             # A call that never returns must not hold up all the later ones.
             while session is None or not session.slots.acquire(timeout=_STUCK_SECONDS):
                 if self._session is session:
-                    self._session = _Session(self._url, self._options)
+                    self._session = Session(self._url, self._options)
                 session = self._session
             try:
                 return call(session)
@@ -166,6 +201,7 @@ def _classify(error: BaseException, where: str) -> BaseException:
 
     Most backends pass on aiohttp's errors, or an HTTP status, and some wrap them.
     """
+    is_denied = isinstance(error, PermissionError)
     for cause in filter(None, (error, error.__cause__)):
         codes = (getattr(cause, name, None) for name in ("status", "status_code", "code"))
         status = next((code for code in codes if isinstance(code, int)), 0)
@@ -176,8 +212,9 @@ def _classify(error: BaseException, where: str) -> BaseException:
             return TransientError(f"{where}: HTTP {status}")
         if kinds & NETWORK_ERRORS:
             return TransientError(f"{where}: {type(cause).__name__}")
+        is_denied |= status in (401, 403) or "ClientAuthenticationError" in kinds
     if isinstance(error, FileNotFoundError):
         return MissingFileError(f"{where} does not exist.")
-    if isinstance(error, PermissionError):
+    if is_denied:
         return DeniedError(f"Access to {where} is denied. Pass credentials in storage_options.")
     return error

@@ -5,8 +5,9 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from layerfeed.common.errors import DeniedOrMissingError, OptionError, StoreError
-from layerfeed.storage.network.client import HttpClient, Range, version_of
+from layerfeed.storage.network.client import HttpClient
 from layerfeed.storage.network.connections import basic_auth
+from layerfeed.storage.network.replies import Range, version_of
 from layerfeed.storage.protocol import FileInfo, check_range
 from layerfeed.storage.urls import redact
 

@@ -1,13 +1,12 @@
-"""S3 and compatible servers. s3fs finds credentials and signs; our client moves the bytes."""
+"""S3 and compatible servers. botocore signs, and our client moves the bytes."""
 
-import asyncio
 import builtins
-import os
+import contextlib
+import logging
+import re
 import time
-from typing import Any
-
-import botocore.exceptions as boto
-import s3fs
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from layerfeed.common.errors import (
     ChangedError,
@@ -15,67 +14,66 @@ from layerfeed.common.errors import (
     DeniedOrMissingError,
     LayerfeedError,
     MissingFileError,
-    OptionError,
-    StoreError,
-    ThrottledError,
     TransientError,
 )
-from layerfeed.storage.network.client import HttpClient, Range, retry_after, version_of
+from layerfeed.storage.backends.s3_api import S3Api
+from layerfeed.storage.heartbeat import report_progress
+from layerfeed.storage.network.client import HttpClient
+from layerfeed.storage.network.replies import Range, Reply, version_of
 from layerfeed.storage.protocol import FileInfo, check_range
-from layerfeed.storage.urls import redact
+
+log = logging.getLogger("layerfeed")
 
 _URL_SECONDS = 3600
-# Temporary credentials are refreshed ten minutes before they lapse, and a URL lapses with them.
+# A URL lapses with its credentials. botocore renews temporary ones ten minutes before they lapse,
+# and the session of an S3 Express bucket 45 seconds before.
 _RESIGN_SECONDS = 300
-_RECONNECT_SECONDS = 1.0
+_RESIGN_EXPRESS_SECONDS = 30
 _PIECE_BYTES = 1 << 20
-_REFUSALS = (301, 400, 401, 403)
-_BAD_KEYS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
+_REFUSALS = (301, 302, 303, 307, 308, 400, 401, 403)
+_NEED_HEADERS = ("requester_pays", "s3_additional_kwargs")
+_BUCKET_AND_PREFIX = re.compile(r"(arn:.*?[:/](?:accesspoint|bucket)[:/][^/]+|[^/]*)/?(.*)", re.S)
+
+
+class _Link(NamedTuple):
+    """Where a file is read from, and the version by which that server knows it."""
+
+    url: str
+    version: str
+    signed_at: float
 
 
 class S3Store:
     """Reads by presigned URLs, or through botocore where those cannot work, which is slower."""
 
     def __init__(self, url: str, **options: Any) -> None:
-        self._bucket, _, prefix = url.partition("://")[2].partition("/")
-        prefix = prefix.rstrip("/")
+        match = _BUCKET_AND_PREFIX.fullmatch(url.partition("://")[2])
+        assert match
+        prefix = match[2].rstrip("/")
         self._prefix = f"{prefix}/" if prefix else ""
-        self._options = options
-        self._fs: Any = None
-        self._s3: Any = None
-        self._clients: builtins.list[Any] = []
-        self._connected_at = 0.0
-        self._connecting = asyncio.Lock()
-        self._urls: dict[str, tuple[str, float]] = {}
-        # Such requests need headers that a presigned URL does not carry.
-        self._presign = not (options.get("requester_pays") or options.get("s3_additional_kwargs"))
-        verify = options.get("client_kwargs", {}).get("verify")
-        if verify is None:
-            verify = os.environ.get("AWS_CA_BUNDLE") or True
-        proxies = options.get("config_kwargs", {}).get("proxies")
-        self._client = HttpClient(verify, proxies)
+        self._api = S3Api(match[1], options)
+        self._proxies = options.get("config_kwargs", {}).get("proxies")
+        self._client: HttpClient | None = None
+        self._links: dict[FileInfo, _Link] = {}
+        self._presign = True
+        for name in filter(options.get, _NEED_HEADERS):
+            self._stop_presigning(f"a presigned URL cannot carry {name}")
 
     async def list(self) -> builtins.list[str]:
-        names: builtins.list[str] = []
-        page: dict[str, str] = {}
-        while True:
-            listing = await self._call("list_objects_v2", "", Prefix=self._prefix, **page)
-            keys = (item["Key"] for item in listing.get("Contents", ()))
-            names += [key.removeprefix(self._prefix) for key in keys if not key.endswith("/")]
-            if not listing.get("IsTruncated"):
-                return names
-            page = {"ContinuationToken": listing["NextContinuationToken"]}
+        return await self._list(Prefix=self._prefix)
+
+    async def list_folder(self, folder: str) -> builtins.list[str]:
+        return await self._list(Prefix=self._prefix + (folder and f"{folder}/"), Delimiter="/")
 
     async def stat(self, name: str) -> FileInfo:
         try:
-            head = await self._call("head_object", name, Key=self._prefix + name)
+            head = await self._api.call("head_object", Key=self._prefix + name)
         except (MissingFileError, DeniedError) as error:
             # A reply to HEAD has no body to tell a missing bucket from a missing key.
-            try:
-                await self._call("list_objects_v2", "", Prefix=self._prefix, MaxKeys=1)
-            except DeniedError:
-                if isinstance(error, DeniedError):
-                    raise DeniedOrMissingError(error) from None
+            with contextlib.suppress(DeniedError):
+                await self._api.call("list_objects_v2", Prefix=self._prefix, MaxKeys=1)
+            if isinstance(error, DeniedError):  # Even a server that lists may deny what it lacks.
+                raise DeniedOrMissingError(error) from None
             raise
         version = version_of(head["ResponseMetadata"]["HTTPHeaders"])
         return FileInfo(name, head["ContentLength"], version)
@@ -84,38 +82,84 @@ class S3Store:
         check_range(file, offset, buffer)
         if not buffer:
             return
-        wanted = Range(self._where(file.name), offset, buffer, file.size, file.version)
-        if self._presign and await self._read_presigned(file, wanted):
-            return
-        await self._read_through_botocore(file, wanted)
-        self._presign = False  # The key is readable, so the bucket refuses presigned URLs.
+        key = self._prefix + file.name
+        wanted = Range(self._api.where(key), offset, buffer, file.size, file.version)
+        if not self._presign:
+            try:
+                await self._read_through_botocore(key, wanted)
+            except DeniedError:
+                await self._api.find_credentials_again()
+                await self._read_through_botocore(key, wanted)
+        elif refusal := await self._read_presigned(file, wanted):
+            await self._read_through_botocore(key, wanted)
+            self._stop_presigning(f"the server refuses presigned URLs (HTTP {refusal.status})")
 
     async def aclose(self) -> None:
-        self._client.close()
-        while self._clients:
-            await self._clients.pop().close()
+        if self._client:
+            self._client.close()
+        await self._api.aclose()
 
-    async def _read_presigned(self, file: FileInfo, wanted: Range) -> bool:
-        """Read with our own client. Return False if the server refuses every presigned URL.
+    async def _list(self, **arguments: str) -> builtins.list[str]:
+        names: builtins.list[str] = []
+        while True:
+            listing = await self._api.call("list_objects_v2", **arguments)
+            report_progress(0)
+            keys = (item["Key"] for item in listing.get("Contents", ()))
+            names += [key.removeprefix(self._prefix) for key in keys if not key.endswith("/")]
+            if not listing.get("IsTruncated"):
+                return names
+            arguments["ContinuationToken"] = listing["NextContinuationToken"]
+
+    async def _read_presigned(self, file: FileInfo, wanted: Range) -> Reply | None:
+        """Read with our own client. Return the last refusal if the server refuses every URL.
 
         After a refusal it signs again, and after a second it looks for new credentials.
         """
         for refusals in range(3):
             if refusals == 2:
-                await self._find_credentials_again()
-            url = await self._signed_url(file.name, renew=refusals > 0)
-            reply = await self._client.request("GET", url, {}, wanted=wanted)
+                await self._api.find_credentials_again()
+            link = await self._link_to(file, renew=refusals > 0)
+            reply = await self._get(link.url, replace(wanted, version=link.version))
+            if reply.location:
+                reply = await self._read_elsewhere(file, reply.location, wanted)
             if reply.ok:
-                return True
+                return None
             if reply.status not in _REFUSALS:
                 raise reply.error(wanted.where)
             if b"RequestTimeout" in reply.body:
                 raise TransientError(f"{wanted.where}: RequestTimeout")
-        return False
+        return reply
 
-    async def _read_through_botocore(self, file: FileInfo, wanted: Range) -> None:
-        key = self._prefix + file.name
-        response = await self._call("get_object", file.name, Key=key, Range=wanted.header)
+    async def _read_elsewhere(self, file: FileInfo, url: str, wanted: Range) -> Reply:
+        """Follow a redirect to another server, such as a CDN, and send later reads there too.
+
+        That server has ETags of its own, so the bucket is asked whether the file has changed.
+        """
+        # One byte, and not the range: what is read of a range counts as final.
+        first_byte = Range(wanted.where, 0, memoryview(bytearray(1)), file.size, None)
+        reply = await self._get(url, first_byte)
+        if not reply.ok:
+            return reply
+        if await self.stat(file.name) != file:
+            raise ChangedError.of(wanted.where)
+        link = self._links[file] = _Link(url, version_of(reply.headers), time.time())
+        return await self._get(url, replace(wanted, version=link.version))
+
+    async def _get(self, url: str, wanted: Range) -> Reply:
+        self._client = self._client or HttpClient(self._api.verify, self._proxies)
+        return await self._client.request("GET", url, {}, wanted=wanted, leave_origin=False)
+
+    async def _link_to(self, file: FileInfo, *, renew: bool) -> _Link:
+        """A presigned URL for a file. One serves many reads, since signing takes time."""
+        link = self._links.get(file)
+        lifetime = _RESIGN_EXPRESS_SECONDS if self._api.is_express else _RESIGN_SECONDS
+        if renew or not link or time.time() - link.signed_at > lifetime:
+            url = await self._api.presign(self._prefix + file.name, _URL_SECONDS)
+            link = self._links[file] = _Link(url, file.version, time.time())
+        return link
+
+    async def _read_through_botocore(self, key: str, wanted: Range) -> None:
+        response = await self._api.call("get_object", Key=key, Range=wanted.header)
         about = response["ResponseMetadata"]
         filled = 0
         try:
@@ -126,6 +170,7 @@ class S3Store:
                     raise TransientError(f"{wanted.where}: the connection was cut mid-body")
                 wanted.buffer[filled : filled + len(piece)] = piece
                 filled += len(piece)
+                report_progress(filled)
         except LayerfeedError:
             raise
         except Exception as error:  # botocore passes on aiohttp's many errors as they are.
@@ -133,129 +178,8 @@ class S3Store:
         finally:
             response["Body"].close()
 
-    async def _signed_url(self, name: str, *, renew: bool) -> str:
-        """A presigned URL for a file. One serves many reads, since signing takes time."""
-        url, signed_at = self._urls.get(name, ("", 0.0))
-        if renew or not url or time.time() - signed_at > _RESIGN_SECONDS:
-            target = {"Bucket": self._bucket, "Key": self._prefix + name}
-            try:
-                s3 = await self._connect()
-                url = await s3.generate_presigned_url("get_object", target, _URL_SECONDS)
-            except (boto.BotoCoreError, boto.ClientError) as error:
-                raise self._explain(error, name) from None
-            self._urls[name] = url, time.time()
-        return url
-
-    async def _call(self, method: str, name: str, **arguments: Any) -> Any:
-        """Make one request of the S3 API about the file `name`.
-
-        It goes to botocore's client, because s3fs would nest its own retries inside ours.
-        """
-        try:
-            s3 = await self._connect()
-            call = getattr(s3, method)
-            extra = self._fs._get_s3_method_kwargs(call, self._fs.req_kw)
-            return await call(**{**extra, "Bucket": self._bucket, **arguments})
-        except (boto.BotoCoreError, boto.ClientError) as error:
-            raise self._explain(error, name) from None
-
-    async def _connect(self) -> Any:
-        """Return botocore's client. The first call opens it, anonymous if it finds no keys."""
-        async with self._connecting:
-            if self._s3 is None:
-                s3 = await self._open_client(self._options)
-                if not self._fs.anon and s3._request_signer._credentials is None:
-                    s3 = await self._open_client(self._options | {"anon": True})
-                if s3.meta.endpoint_url.endswith(".amazonaws.com"):
-                    await self._move_to_bucket_region()
-            return self._s3
-
-    async def _find_credentials_again(self) -> None:
-        """Open a new client, because botocore reads the environment and its files only once."""
-        async with self._connecting:
-            if time.monotonic() - self._connected_at > _RECONNECT_SECONDS:
-                await self._open_client(self._options)
-
-    async def _open_client(self, options: dict[str, Any]) -> Any:
-        config = {"max_pool_connections": 64, "retries": {"total_max_attempts": 1}}
-        if not options.get("anon"):
-            config["signature_version"] = "s3v4"
-        settings = options | {
-            "config_kwargs": config | options.get("config_kwargs", {}),
-            "asynchronous": True,
-            "skip_instance_cache": True,
-            "cache_regions": False,
-        }
-        try:
-            self._fs = s3fs.S3FileSystem(**settings)
-            self._s3 = await self._fs.set_session()
-        except (TypeError, ValueError) as error:
-            raise OptionError(
-                f"s3fs refuses the S3 settings: {redact(str(error))}. "
-                "Check storage_options and the AWS_* variables."
-            ) from None
-        self._options = options
-        self._connected_at = time.monotonic()
-        self._clients.append(self._s3)  # Calls may still be running on an earlier one.
-        return self._s3
-
-    async def _move_to_bucket_region(self) -> None:
-        """Open a client for the region that the bucket is in, if that is another.
-
-        botocore follows a redirect to another region, but signs URLs for its own.
-        """
-        try:
-            response = await self._s3.head_bucket(Bucket=self._bucket)
-        except boto.ClientError as error:
-            response = error.response
-        region = response["ResponseMetadata"].get("HTTPHeaders", {}).get("x-amz-bucket-region")
-        if region and region != self._s3.meta.region_name:
-            client = self._options.get("client_kwargs", {}) | {"region_name": region}
-            await self._open_client(self._options | {"client_kwargs": client})
-
-    def _where(self, name: str) -> str:
-        return f"s3://{self._bucket}/{self._prefix}{name}"
-
-    def _explain(self, error: Exception, name: str) -> Exception:
-        """Turn botocore's error into one that asks for a retry, or that names a cure."""
-        where = self._where(name)
-        if isinstance(error, boto.SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
-            return StoreError(
-                f"The TLS certificate of the server of {where} is not trusted. "
-                "For a private CA, set AWS_CA_BUNDLE to its bundle."
-            )
-        if isinstance(error, boto.ConnectionError | boto.HTTPClientError):
-            return TransientError(f"cannot reach the S3 endpoint: {redact(str(error))}")
-        if isinstance(error, boto.CredentialRetrievalError | boto.MetadataRetrievalError):
-            return TransientError(f"cannot get credentials: {redact(str(error))}")
-        if not isinstance(error, boto.ClientError):
-            return StoreError(f"Cannot open {where}: {redact(str(error))}. Check the S3 settings.")
-        about = error.response.get("ResponseMetadata", {})
-        status = about.get("HTTPStatusCode", 0)
-        code = error.response["Error"].get("Code", "")
-        if code == "NoSuchBucket":
-            return StoreError(
-                f"The bucket {self._bucket!r} does not exist. Check its name and the endpoint."
-            )
-        if status == 404:
-            return MissingFileError(f"{where} does not exist.")
-        if status in (412, 416):
-            return ChangedError.of(where)
-        if status in (429, 503):
-            wait = retry_after(about.get("HTTPHeaders", {}))
-            return ThrottledError(f"{where}: HTTP {status} {code}", retry_after=wait)
-        if status >= 500 or code == "RequestTimeout":
-            return TransientError(f"{where}: HTTP {status} {code}")
-        if status in (401, 403) or code in _BAD_KEYS:
-            cure = (
-                "No credentials were used: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
-                "AWS_PROFILE."
-                if self._fs.anon
-                else "Check the credentials and their s3:GetObject right. For a public bucket, "
-                'pass storage_options={"anon": True}.'
-            )
-            return DeniedError(f"Access to {where} is denied ({code}). {cure}")
-        return StoreError(
-            f"{where}: HTTP {status} ({code}). Check the endpoint and the region, and that the "
-            "credentials have not expired."
-        )
+    def _stop_presigning(self, reason: str) -> None:
+        if self._presign:
+            self._presign = False
+            where = self._api.where(self._prefix)
+            log.warning("%s is read through botocore, which is slower, because %s.", where, reason)

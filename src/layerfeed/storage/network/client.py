@@ -1,137 +1,34 @@
 """An HTTP client that reads ranges straight into the caller's buffer.
 
 It runs `http.client` in threads because that is the one client with a `readinto` that does not
-copy, and on two cores the copies are what limits the link.
+copy, and on two cores the copies are what limits the link. Over TLS that takes the GIL for every
+16 KiB, so there the large ranges of a fast link go to `native.py`.
 """
 
 import contextlib
 import http.client
-import re
 import socket
 import ssl
 import threading
-import time
 from collections.abc import Mapping
-from dataclasses import dataclass
-from email.message import Message
-from email.utils import parsedate_to_datetime
-from urllib.parse import urljoin, urlsplit
+from functools import partial
+from urllib.parse import urlsplit
 
 from layerfeed.common.errors import (
-    ChangedError,
-    DeniedError,
-    MissingFileError,
     StoreError,
-    ThrottledError,
     TransientError,
 )
 from layerfeed.storage.heartbeat import Heartbeat, current_heartbeat
 from layerfeed.storage.network.connections import Connection, ConnectionPool
+from layerfeed.storage.network.native import NativeReader
+from layerfeed.storage.network.replies import Range, Reply
 from layerfeed.storage.urls import origin, redact
 from layerfeed.storage.workers import Workers
 
-_PIECE_BYTES = 1 << 19
+_PIECE_BYTES = 1 << 14
 _ERROR_BODY_BYTES = 1 << 14
 _MAX_REDIRECTS = 8
 _SOCKET_SECONDS = 120.0  # A backstop: the retry layer gives up on a silent request sooner.
-_REDIRECTS = (301, 302, 303, 307, 308)
-
-
-@dataclass(frozen=True)
-class Reply:
-    """A response. The bytes of a wanted range go to its buffer, and not into `body`."""
-
-    url: str
-    status: int
-    headers: Message
-    body: bytes
-
-    @property
-    def ok(self) -> bool:
-        return self.status in (200, 206)
-
-    @property
-    def location(self) -> str | None:
-        """Where a redirect points."""
-        if self.status in _REDIRECTS and (target := self.headers["Location"]):
-            return urljoin(self.url, target)
-        return None
-
-    def error(self, where: str) -> Exception:
-        """The error for a failed reply. Its body is left out, since servers echo signatures."""
-        said = f"{where}: HTTP {self.status} {http.client.responses.get(self.status, '')}".strip()
-        if self.status in (429, 503):
-            return ThrottledError(said, retry_after=retry_after(self.headers))
-        if self.status == 408 or (self.status >= 500 and self.status != 501):
-            return TransientError(said)
-        if self.status in (404, 410):
-            return MissingFileError(f"{where} does not exist.")
-        if self.status in (401, 403):
-            return DeniedError(f"{said}. Access is denied: check the credentials.")
-        if self.status == 407:
-            return StoreError(f"{said}. Put the proxy's user and password in its URL.")
-        if self.status in (412, 416):
-            return ChangedError.of(where)
-        return StoreError(f"{said}. Check the address.")
-
-
-def retry_after(headers: Message | Mapping[str, str]) -> float | None:
-    """The seconds that a throttling server asks for."""
-    for policy in (headers.get("ratelimit") or "").split(","):
-        is_used_up = re.search(r"\br=0\b", policy)
-        reset = re.search(r"\bt=(\d+)", policy)
-        if is_used_up and reset:
-            return float(reset[1])
-    value = (headers.get("retry-after") or "").strip()
-    if re.fullmatch(r"\d+(\.\d*)?", value, re.ASCII):
-        return float(value)
-    with contextlib.suppress(ValueError):
-        return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
-    return None
-
-
-def version_of(headers: Message | Mapping[str, str]) -> str:
-    """The version of the file in a response. It is empty if the server gives none."""
-    etag = (headers.get("etag") or "").removeprefix("W/").strip('"')
-    return etag or headers.get("last-modified") or ""
-
-
-@dataclass(frozen=True)
-class Range:
-    """Bytes wanted from a file, and what the response must say of that file to be believed."""
-
-    where: str
-    offset: int
-    buffer: memoryview
-    file_size: int
-    version: str | None
-
-    @property
-    def header(self) -> str:
-        return f"bytes={self.offset}-{self.offset + len(self.buffer) - 1}"
-
-    def check(self, status: int, headers: Message | Mapping[str, str]) -> None:
-        """Raise unless the response starts at this range of this version of the file."""
-        if self.version is not None and version_of(headers) not in ("", self.version):
-            raise ChangedError.of(self.where)
-        if status == 200:
-            if self.offset:
-                raise StoreError(
-                    f"The server of {self.where} ignores Range requests, which streaming needs. "
-                    "Use one that honours them (nginx, Caddy, any object store), or a local copy."
-                )
-            if headers.get("content-length") not in (None, str(self.file_size)):
-                raise ChangedError.of(self.where)
-            return
-        said = headers.get("content-range") or ""
-        match = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", said.strip())
-        if match and match[3] not in ("*", str(self.file_size)):
-            raise ChangedError.of(self.where)
-        if not match or int(match[1]) != self.offset:
-            raise TransientError(f"{self.where}: asked for the range {self.header}, got {said!r}")
-        length = int(match[2]) + 1 - self.offset
-        if headers.get("content-length") not in (None, str(length)):
-            raise TransientError(f"{self.where}: the body's length is not that of its range")
 
 
 class _Exchange:
@@ -234,11 +131,20 @@ class _Exchange:
         wanted.check(response.status, response.headers)
         filled = 0
         while filled < len(wanted.buffer):
-            count = response.readinto(wanted.buffer[filled : filled + _PIECE_BYTES])
+            count = _read_some(response, wanted.buffer[filled:])
             if not count:
                 raise TransientError(f"{wanted.where}: the connection was cut mid-body")
             filled += count
             self._heartbeat.report(filled)
+
+
+def _read_some(response: http.client.HTTPResponse, buffer: memoryview) -> int:
+    """Read what has arrived. `readinto` waits for all, so that a slow link would look dead."""
+    if not response.length:  # The body is chunked, or is over.
+        return response.readinto(buffer[:_PIECE_BYTES])
+    count = response.fp.readinto1(buffer[: response.length])
+    response.length -= count
+    return count
 
 
 class HttpClient:
@@ -247,6 +153,7 @@ class HttpClient:
     def __init__(self, verify: bool | str = True, proxies: dict[str, str] | None = None) -> None:
         self._pool = ConnectionPool(verify, proxies)
         self._workers = Workers("layerfeed-http")
+        self.native = NativeReader(self._pool, self._workers)
 
     async def request(
         self,
@@ -264,6 +171,25 @@ class HttpClient:
         credentials, so they go to the first origin only. Without `leave_origin`, a redirect to
         another origin is returned and not followed.
         """
+        call = partial(self._follow, method, url, headers, wanted, limit, leave_origin)
+        if wanted and self.native.suits(url, wanted):
+            return await self.native.read(url, headers, wanted, otherwise=call)
+        return await call()
+
+    def close(self) -> None:
+        self.native.close()
+        self._pool.close()
+        self._workers.close()
+
+    async def _follow(
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        wanted: Range | None,
+        limit: int,
+        leave_origin: bool,
+    ) -> Reply:
         home = origin(url)
         for _ in range(_MAX_REDIRECTS):
             sent = {
@@ -283,7 +209,3 @@ class HttpClient:
 
     async def _send(self, exchange: _Exchange, wanted: Range | None, limit: int) -> Reply:
         return await self._workers.run(lambda: exchange.run(wanted, limit), exchange.stop)
-
-    def close(self) -> None:
-        self._pool.close()
-        self._workers.close()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 _FEWEST = 2
 _START = 16
-_MOST = 64
+MOST_IN_FLIGHT = 128  # S3 gives a connection some 100 MB/s, so these fill 100 Gbit/s.
 _STEP = 1.5
 _REAL_GAIN = 1.1
 _COOLDOWN_ROUNDS = 8
@@ -67,9 +67,9 @@ class Concurrency:
             self._cooldown = _COOLDOWN_ROUNDS
         elif self._cooldown:
             self._cooldown -= 1
-        elif self.limit < _MOST:
+        elif self.limit < MOST_IN_FLIGHT:
             self._before_trial = _Round(self.limit, rate)
-            self.limit = min(_MOST, round(self.limit * _STEP))
+            self.limit = min(MOST_IN_FLIGHT, round(self.limit * _STEP))
 
     def _begin_round(self) -> None:
         self._began = monotonic()

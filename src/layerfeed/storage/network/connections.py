@@ -1,8 +1,12 @@
 """Kept-alive HTTP connections, by way of the proxy and the certificates that the user has set."""
 
 import base64
+import contextlib
 import http.client
+import itertools
 import os
+import platform
+import socket
 import ssl
 import threading
 import urllib.request
@@ -11,17 +15,36 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import SplitResult, unquote, urlsplit
 
+import certifi
+
 from layerfeed.common.errors import StoreError
 from layerfeed.storage.urls import origin
 
 _CONNECT_SECONDS = 10.0
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+_turns = itertools.count()
 
 
 def basic_auth(url: SplitResult) -> str:
     """The Authorization header for the user and password in a URL."""
     pair = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
     return "Basic " + base64.b64encode(pair.encode()).decode()
+
+
+def _connect_to_any(address: tuple[str, int], timeout: float, _source: None) -> socket.socket:
+    """Connect to one of the host's addresses, each in its turn.
+
+    S3 gives several so that clients spread their load, but Python always takes the first.
+    """
+    found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
+    preferred = sorted(str(target[0]) for family, *_, target in found if family == found[0][0])
+    others = [str(target[0]) for family, *_, target in found if family != found[0][0]]
+    first = next(_turns) % len(preferred)
+    *earlier, last = preferred[first:] + preferred[:first] + others
+    for host in earlier:
+        with contextlib.suppress(OSError):
+            return socket.create_connection((host, address[1]), timeout)
+    return socket.create_connection((last, address[1]), timeout)
 
 
 class Connection:
@@ -48,6 +71,7 @@ class Connection:
             if proxy:
                 self.prefix = "http://" + urlsplit(url).netloc.rpartition("@")[2]
                 self.headers = login
+        self.http._create_connection = _connect_to_any  # type: ignore[attr-defined]
 
 
 class ConnectionPool:
@@ -58,7 +82,7 @@ class ConnectionPool:
     """
 
     def __init__(self, verify: bool | str = True, proxies: dict[str, str] | None = None) -> None:
-        self._verify = verify
+        self.verify = verify
         self._proxies = proxies
         self._idle: defaultdict[tuple[str, str, int], list[Connection]] = defaultdict(list)
         self._lock = threading.Lock()
@@ -102,19 +126,28 @@ class ConnectionPool:
             )
         return proxy
 
+    @property
+    def bundles(self) -> list[str]:
+        """The files and folders of certificates that are trusted besides the system's."""
+        if isinstance(self.verify, bool):
+            named = [os.environ[name] for name in _CA_VARIABLES if os.environ.get(name)]
+            return named or [certifi.where()]
+        return [self.verify]
+
     @cached_property
     def tls(self) -> ssl.SSLContext:
-        import certifi
-
         context = ssl.create_default_context()
-        if self._verify is False:
+        if self.verify is False:
             context.check_hostname = False
             context.verify_mode = ssl.CERT_NONE
             return context
-        chosen = [os.environ[name] for name in _CA_VARIABLES if os.environ.get(name)]
-        if self._verify is not True:
-            chosen = [self._verify]
-        for bundle in chosen or [certifi.where()]:
+        if platform.system() == "Darwin":  # Python alone does not see the Keychain.
+            import truststore
+
+            context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        # From Python 3.13 on, this flag refuses private CAs that botocore and curl accept.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        for bundle in self.bundles:
             try:
                 if Path(bundle).is_dir():
                     context.load_verify_locations(capath=bundle)

@@ -10,6 +10,7 @@ import builtins
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Generic, TypeVar
 
 from layerfeed.common.errors import (
@@ -20,6 +21,7 @@ from layerfeed.common.errors import (
     ThrottledError,
     TransientError,
 )
+from layerfeed.storage.files import list_folder
 from layerfeed.storage.heartbeat import Heartbeat, current_heartbeat
 from layerfeed.storage.network.concurrency import Concurrency
 from layerfeed.storage.network.patience import PASSING_FAULTS, Patience, Tries
@@ -96,6 +98,10 @@ class RetryingStore:
 
     async def list(self) -> builtins.list[str]:
         return await self._with_retries("the listing", lambda: self._call(self.inner.list))
+
+    async def list_folder(self, folder: str) -> builtins.list[str]:
+        call = partial(list_folder, self.inner, folder)
+        return await self._with_retries("the listing", lambda: self._call(call))
 
     async def stat(self, name: str) -> FileInfo:
         return await self._with_retries(name, lambda: self._call(lambda: self.inner.stat(name)))
@@ -218,8 +224,9 @@ class RetryingStore:
         tries = Tries(self._patience, what)
         reached = 0
         while True:
-            while pause := tries.pause():
+            if pause := tries.pause():
                 await asyncio.sleep(pause)
+                continue  # The server may have asked for more meanwhile.
             try:
                 result = await call()
             except PASSING_FAULTS as error:
