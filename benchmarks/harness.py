@@ -116,8 +116,10 @@ def seconds_per_token(run: dict[str, Any], *, count_pauses: bool = True) -> floa
 
 
 @contextlib.contextmanager
-def minio() -> Iterator[Any]:
+def minio(*, tls: bool = False) -> Iterator[Any]:
     """A server on loopback, with the environment pointing at it."""
+    import trustme
+
     from tests.support.s3_server import KEY, SECRET, S3Server
 
     if not shutil.which("minio"):
@@ -125,7 +127,10 @@ def minio() -> Iterator[Any]:
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
     WORK.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=WORK) as folder, S3Server(folder) as server:
+    authority = trustme.CA() if tls else None
+    with tempfile.TemporaryDirectory(dir=WORK) as folder, S3Server(folder, authority) as server:
+        if tls:
+            os.environ["AWS_CA_BUNDLE"] = server.bundle
         os.environ.update(
             AWS_EC2_METADATA_DISABLED="true",
             AWS_ACCESS_KEY_ID=KEY,

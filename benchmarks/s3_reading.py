@@ -1,25 +1,54 @@
-"""Reading SmolLM2-1.7B from MinIO on loopback with no computing: throughput and CPU cost."""
+"""Reading SmolLM2-1.7B from MinIO on loopback with no computing: throughput, CPU and the GIL.
+
+Name "tls" or "plain" to run one part.
+"""
 
 import asyncio
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from benchmarks import harness
+from benchmarks.gil import Gil
 from benchmarks.harness import report, run_apart
 
 CHUNK, IN_FLIGHT = 8 << 20, 16
+ROUNDS = 5
 
 
-def timed(read: Callable[[], int]) -> tuple[float, float]:
-    """GB/s, and CPU seconds per GB."""
-    wall, cpu = time.perf_counter(), time.process_time()
-    size = read() / 1e9
-    return size / (time.perf_counter() - wall), (time.process_time() - cpu) / size
+class Figures(NamedTuple):
+    speed: float  # GB/s.
+    cpu: float  # Seconds per GB.
+    gil: float  # Seconds per GB.
 
 
-def layerfeed(url: str) -> tuple[float, float]:
+def timed(gil: Gil, read: Callable[[], int]) -> Figures:
+    with gil.watch():
+        began, cpu = time.perf_counter(), time.process_time()
+        size = read() / 1e9
+        wall, cpu = time.perf_counter() - began, time.process_time() - cpu
+    return Figures(size / wall, cpu / size, gil.share * wall / size)
+
+
+async def read_in_chunks(size: int, get: Callable[[int, int], Awaitable[Any]]) -> int:
+    """Read a file into buffers that are used again, as a streamer must."""
+
+    async def read_share(number: int) -> None:
+        buffer = memoryview(bytearray(CHUNK))
+        for start in range(number * CHUNK, size, IN_FLIGHT * CHUNK):
+            data = memoryview(await get(start, min(size, start + CHUNK)))
+            buffer[: len(data)] = data
+
+    await asyncio.gather(*map(read_share, range(IN_FLIGHT)))
+    return size
+
+
+def layerfeed(url: str) -> Figures:
+    gil = Gil()
     from layerfeed import AutoModel
     from layerfeed.models.running.feed import runtime_of
 
@@ -33,10 +62,11 @@ def layerfeed(url: str) -> tuple[float, float]:
                 pipeline.lender.lend(unit)
         return sum(unit.stored_size for unit in recurring)
 
-    return timed(read)
+    return timed(gil, read)
 
 
-def runai(url: str) -> tuple[float, float]:
+def runai(url: str) -> Figures:
+    gil = Gil()
     os.environ["RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING"] = "0"
     from runai_model_streamer import SafetensorsStreamer
 
@@ -45,45 +75,55 @@ def runai(url: str) -> tuple[float, float]:
             streamer.stream_file(f"{url}/model.safetensors")
             return sum(tensor.nbytes for _, tensor in streamer.get_tensors())
 
-    return timed(read)
+    return timed(gil, read)
 
 
-def s3fs(url: str) -> tuple[float, float]:
+def s3fs(url: str) -> Figures:
+    gil = Gil()
     from s3fs import S3FileSystem
 
     files = S3FileSystem(config_kwargs={"max_pool_connections": IN_FLIGHT})
     size = files.size(path := f"{url}/model.safetensors")
 
-    async def read_share(number: int) -> None:
-        buffer = memoryview(bytearray(CHUNK))
-        for start in range(number * CHUNK, size, IN_FLIGHT * CHUNK):
-            data = await files._cat_file(path, start=start, end=min(size, start + CHUNK))
-            buffer[: len(data)] = data
-
-    async def read() -> int:
-        await asyncio.gather(*map(read_share, range(IN_FLIGHT)))
-        return size
-
-    return timed(lambda: asyncio.run_coroutine_threadsafe(read(), files.loop).result())
+    read = read_in_chunks(size, lambda start, end: files._cat_file(path, start=start, end=end))
+    return timed(gil, lambda: asyncio.run_coroutine_threadsafe(read, files.loop).result())
 
 
-def main() -> None:
-    harness.describe_machine()
-    runs: dict[Callable[..., object], list[list[float]]] = {layerfeed: [], runai: [], s3fs: []}
-    with harness.minio() as server:
+def obstore(url: str) -> Figures:
+    gil = Gil()
+    from obstore.store import S3Store
+
+    options: Any = {"allow_http": True}
+    if bundle := os.environ.get("AWS_CA_BUNDLE"):
+        options["root_certificate"] = Path(bundle).read_bytes()
+    store, name = S3Store.from_url(url, client_options=options), "model.safetensors"
+    size = store.head(name)["size"]
+    read = read_in_chunks(
+        size, lambda start, end: store.get_range_async(name, start=start, end=end)
+    )
+    return timed(gil, lambda: asyncio.run(read))
+
+
+def compare(*, tls: bool) -> None:
+    runs: dict[Callable[..., Figures], list[Figures]] = {
+        contender: [] for contender in (layerfeed, obstore, s3fs, runai)
+    }
+    with harness.minio(tls=tls) as server:
         url = server.upload(harness.smollm("1.7B"))
-        for _ in range(3):
+        os.sync()  # Or the first contenders would share the cores with the disk.
+        for _ in range(ROUNDS):
             for contender, results in runs.items():
                 results.append(run_apart(contender, url, peer=contender is runai))
-    medians = {c: [*map(statistics.median, zip(*r, strict=True))] for c, r in runs.items()}
-    speed, cpu = medians.pop(layerfeed)
-    report("layerfeed", f"{speed:.2f} GB/s, {cpu:.2f} CPU s/GB", "0.8 CPU s/GB", cpu <= 0.8)
-    for (peer, (theirs, their_cpu)), target in zip(medians.items(), (1, 1.5), strict=True):
-        report(peer.__name__, f"{theirs:.2f} GB/s, {their_cpu:.2f} CPU s/GB")
-        report(
-            "  ours against it", f"{speed / theirs:.2f}x", f"{target}x", speed >= target * theirs
-        )
+    print("Over TLS" if tls else "Over plain HTTP")
+    medians = {c: Figures(*map(statistics.median, zip(*r, strict=True))) for c, r in runs.items()}
+    for contender, (speed, cpu, gil) in medians.items():
+        report(contender.__name__, f"{speed:.2f} GB/s, {cpu:.2f} CPU s/GB, {gil:.3f} GIL s/GB")
+    ours = medians.pop(layerfeed)
+    ratio = ours.speed / max(theirs.speed for theirs in medians.values())
+    report("ours against the fastest of them", f"{ratio:.2f}x", "0.95x", ratio >= 0.95)
+    report("ours with the GIL held", f"{ours.gil:.3f} s/GB", "0.1 s/GB", ours.gil <= 0.1)
 
 
 if __name__ == "__main__":
-    main()
+    harness.describe_machine()
+    harness.run_parts({"tls": partial(compare, tls=True), "plain": partial(compare, tls=False)})

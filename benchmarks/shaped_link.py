@@ -30,6 +30,7 @@ class ShapedLink:
         self.ranges: list[tuple[bytes, range]] = []
         self._target, self._latency = ("127.0.0.1", port), latency
         self._link, self._connection_rate = _Pace(rate), connection_rate
+        self._piece = min(_PIECE, int(rate / 200))  # A slow link delivers a little at a time.
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=256)
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
 
@@ -71,7 +72,7 @@ class ShapedLink:
         outlet, inlet = os.pipe()  # splice spares the cores that the contender needs.
         fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, _PIECE)
         with contextlib.suppress(OSError):
-            while size := os.splice(server.fileno(), inlet, _PIECE):
+            while size := os.splice(server.fileno(), inlet, self._piece):
                 time.sleep(max(0, max(pace.book(size), self._link.book(size)) - time.time()))
                 self.sent.append((time.time(), size))
                 while size:

@@ -1,7 +1,6 @@
 """S3 as AWS and its imitators really behave, where MinIO does not."""
 
 import datetime
-import os
 import socket
 from urllib.parse import parse_qs
 
@@ -106,8 +105,10 @@ def proxy(s3, monkeypatch):
 
 
 def test_a_server_that_lists_but_denies_what_it_lacks(stream, tiny, s3, proxy):
+    names = {path.name for path in tiny.iterdir()}
+
     def deny(request):
-        is_absent = request.target.rpartition("/")[2] not in os.listdir(tiny)
+        is_absent = request.target.rpartition("/")[2] not in names
         return request.method == "HEAD" and is_absent and error_reply(403, "AccessDenied")
 
     proxy.script = deny

@@ -3,7 +3,6 @@
 import builtins
 import contextlib
 import logging
-import re
 import time
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from layerfeed.common.errors import (
     MissingFileError,
     TransientError,
 )
-from layerfeed.storage.backends.s3_api import S3Api
+from layerfeed.storage.backends.s3_api import S3Api, split_url
 from layerfeed.storage.heartbeat import report_progress
 from layerfeed.storage.network.client import HttpClient
 from layerfeed.storage.network.replies import Range, Reply, version_of
@@ -32,7 +31,6 @@ _RESIGN_EXPRESS_SECONDS = 30
 _PIECE_BYTES = 1 << 20
 _REFUSALS = (301, 302, 303, 307, 308, 400, 401, 403)
 _NEED_HEADERS = ("requester_pays", "s3_additional_kwargs")
-_BUCKET_AND_PREFIX = re.compile(r"(arn:.*?[:/](?:accesspoint|bucket)[:/][^/]+|[^/]*)/?(.*)", re.S)
 
 
 class _Link(NamedTuple):
@@ -47,11 +45,8 @@ class S3Store:
     """Reads by presigned URLs, or through botocore where those cannot work, which is slower."""
 
     def __init__(self, url: str, **options: Any) -> None:
-        match = _BUCKET_AND_PREFIX.fullmatch(url.partition("://")[2])
-        assert match
-        prefix = match[2].rstrip("/")
-        self._prefix = f"{prefix}/" if prefix else ""
-        self._api = S3Api(match[1], options)
+        bucket, self._prefix = split_url(url)
+        self._api = S3Api(bucket, options)
         self._proxies = options.get("config_kwargs", {}).get("proxies")
         self._client: HttpClient | None = None
         self._links: dict[FileInfo, _Link] = {}

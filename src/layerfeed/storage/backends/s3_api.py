@@ -24,7 +24,16 @@ from layerfeed.storage.urls import redact
 _RECONNECT_SECONDS = 1.0
 _AWS_HOST = re.compile(r"\.amazonaws\.com(\.cn)?/?$")
 _MULTI_REGION_ACCESS_POINT = re.compile(r"arn:[^:]*:s3::")
+_BUCKET_AND_PREFIX = re.compile(r"(arn:.*?[:/](?:accesspoint|bucket)[:/][^/]+|[^/]*)/?(.*)", re.S)
 _BAD_KEYS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
+
+
+def split_url(url: str) -> tuple[str, str]:
+    """The bucket of a folder's URL, and the prefix of the keys in that folder."""
+    match = _BUCKET_AND_PREFIX.fullmatch(url.partition("://")[2])
+    assert match
+    folder = match[2].rstrip("/")
+    return match[1], folder and f"{folder}/"
 
 
 class S3Api:
@@ -51,7 +60,8 @@ class S3Api:
             extra = self._fs._get_s3_method_kwargs(call, self._fs.req_kw)
             return await call(**{**extra, "Bucket": self.bucket, **arguments})
         except (boto.BotoCoreError, boto.ClientError) as error:
-            raise self._explain(error, arguments.get("Key") or arguments["Prefix"]) from None
+            key = arguments.get("Key") or arguments.get("Prefix", "")
+            raise self._explain(error, key) from None
 
     async def presign(self, key: str, seconds: int) -> str:
         """A URL from which anyone can read the object for that long."""
