@@ -12,8 +12,9 @@ from tests.simulated_cuda import build
 gc.set_threshold(50_000)  # Collections would otherwise take a good part of the time.
 
 # Before any library reads them: no test may reach a real cloud account or a metadata address.
-for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
-    del os.environ[name]
+for name in list(os.environ):
+    if name.startswith(("AWS_", "AZURE_", "GCE_", "GOOGLE_")):
+        del os.environ[name]
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_ACCESS_KEY_ID": "test-access-key",
@@ -25,6 +26,11 @@ os.environ |= {
     "NO_GCE_CHECK": "true",
     "GCE_METADATA_HOST": "127.0.0.1:9",
     "GCE_METADATA_IP": "127.0.0.1:9",
+    "GCSFS_NO_TELEMETRY": "1",  # It would ask the metadata server.
+    "FETCH_RAW_TOKEN_EXPIRY": "false",  # Or gcsfs would send a token to Google.
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # The emulator has no gRPC.
+    "STORAGE_EMULATOR_HOST": "http://127.0.0.1:9",
+    "AZURE_STORAGE_ANON": "true",  # Or adlfs would look for a managed identity.
     "AZURE_POD_IDENTITY_AUTHORITY_HOST": "http://127.0.0.1:9",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",

@@ -109,6 +109,28 @@ def s3(s3_server, monkeypatch):
     return s3_server
 
 
+@pytest.fixture(scope="session")
+def azure(tmp_path_factory):
+    from tests.support.cloud_servers import Azurite
+
+    with Azurite(tmp_path_factory.mktemp("azurite")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gcs_server():
+    from tests.support.cloud_servers import GcsEmulator
+
+    with GcsEmulator() as server:
+        yield server
+
+
+@pytest.fixture
+def gcs(gcs_server):
+    gcs_server.reset()
+    return gcs_server
+
+
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setenv("LAYERFEED_RETRY_SECONDS", "1")
