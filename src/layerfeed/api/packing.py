@@ -12,7 +12,7 @@ from layerfeed.checkpoint.source import Source, open_source
 from layerfeed.common.errors import OptionError
 from layerfeed.common.progress import byte_bar, wants_progress
 from layerfeed.storage.backends.local import LocalStore
-from layerfeed.storage.destination import Destination
+from layerfeed.storage.destination import Destination, options_for
 from layerfeed.storage.files import for_each
 from layerfeed.storage.location import Location
 from layerfeed.storage.protocol import FileInfo
@@ -46,7 +46,7 @@ def pack(
         dest: A new or empty folder, or such a place in a bucket.
         unpack: Restore the original files from a packed `source` instead.
         dest_options: fsspec's options for `dest`. The default is `storage_options`, unless the
-            source is a URL of another scheme.
+            source is a URL of another scheme. A bucket on the Hub also gets `token`.
         progress: Show a bar on stderr. The default is on in a terminal or a notebook.
         **options: `revision`, `subfolder`, `token`, `storage_options`, `variant` and
             `use_safetensors`, as in `from_pretrained`.
@@ -76,10 +76,7 @@ def write_copy(
     for name, flag in {"unpack": unpack, "use_safetensors": use_safetensors}.items():
         if flag not in (True, False, None):
             raise OptionError(f"{name}={flag!r} must be True or False.")
-    if dest_options is None:
-        # Options that were meant for one service must not go to another.
-        schemes = {_scheme(origin), _scheme(dest)} - {""}
-        dest_options = location.storage_options if len(schemes) == 1 else {}
+    dest_options = options_for(dest, location, dest_options)
 
     with contextlib.ExitStack() as cleanup:
         destination = Destination(dest, dest_options)
@@ -102,11 +99,6 @@ def write_copy(
         destination.look()
     stored = sum(destination.sizes.values())
     return Copy(label=destination.label, checkpoint_bytes=size, stored_bytes=stored)
-
-
-def _scheme(url: str | os.PathLike[str]) -> str:
-    scheme = os.fspath(url).rpartition("://")[0].lower()
-    return "s3" if scheme == "s3a" else scheme
 
 
 def _packed_files(source: Source) -> list[FileInfo]:

@@ -5,23 +5,39 @@ import io
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import fsspec
-from fsspec.implementations.local import LocalFileSystem
 
-from layerfeed.common.errors import LayerfeedError, OptionError, StoreError
-from layerfeed.storage.backends.fsspec import close_file_system
+from layerfeed.common.errors import (
+    ChangedError,
+    DeniedError,
+    LayerfeedError,
+    OptionError,
+    StoreError,
+    UnreachableError,
+)
+from layerfeed.storage.location import Location
+from layerfeed.storage.protocol import FileInfo
 from layerfeed.storage.urls import redact
+from layerfeed.storage.writing.folder import FolderTarget
+from layerfeed.storage.writing.target import Pieces, Target
 
-_UPLOAD_BLOCK = 16 << 20
-UNFINISHED_SUFFIX = ".unfinished"
+_READ_BYTES = 4 << 20
+_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "local": "file"}
+_HUB_OPTIONS = {"endpoint", "token"}
+_RIGHTS = {
+    "list": "s3:ListBucket",
+    "read": "s3:GetObject",
+    "write": "s3:PutObject",
+    "delete": "s3:DeleteObject",
+}
 
 
 class Destination:
-    """A place to write files, on this machine or behind fsspec. Its calls block.
+    """A place to write files. Its calls block, and are tried again as reads are.
 
     `local` is its folder if it is on this machine. `sizes` has the files that `look` last saw.
     """
@@ -29,29 +45,19 @@ class Destination:
     def __init__(self, dest: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
         url = os.fspath(dest)
         self.label = redact(url)
-        _check_writable(url)
-        scheme, is_url, path = url.partition("://")
-        with self._explained():
-            if is_url:
-                url = f"{scheme.lower()}://{path}"
-                self._fs, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)
-            else:
-                self._fs = LocalFileSystem()
-                root = url
-            # Resolved once, so that the place that is checked is the place that is written.
-            is_local = isinstance(self._fs, LocalFileSystem)
-            self.local = Path(root).expanduser().resolve() if is_local else None
-        self._root = (self.local.as_posix() if self.local else root).rstrip("/")
+        self.local = local_path(url)
+        self._service = _service_of(url)
         self.sizes: dict[str, int] = {}
+        with self._explained("write"):
+            self._target = FolderTarget(self.local) if self.local else self._open(url, options)
 
     def close(self) -> None:
-        close_file_system(self._fs)
+        self._target.close()
 
     def lies_in(self, url: str) -> bool:
-        """Whether it is that place or inside it, under any of the file system's schemes."""
-        scheme, _, path = url.partition("://")
-        schemes = self._fs.protocol
-        if scheme.lower() not in ([schemes] if isinstance(schemes, str) else schemes):
+        """Whether it is that place or inside it, under any of the service's schemes."""
+        _, is_url, path = url.partition("://")
+        if not is_url or _service_of(url) != self._service:
             return False
         if self.local:
             return self.local.is_relative_to(Path(path).expanduser().resolve())
@@ -61,95 +67,206 @@ class Destination:
 
     def look(self) -> None:
         """List the files that are there now, into `sizes`."""
-        with self._explained(), contextlib.suppress(FileNotFoundError):
-            if self._fs.isfile(self._root):
-                raise OptionError(f"{self.label} is a file. Give a new or empty folder.")
-            found = self._fs.find(self._root + "/", detail=True)
-            names = {path.removeprefix(self._root + "/"): about for path, about in found.items()}
-            self.sizes = {
-                name: about["size"] for name, about in names.items() if name and name[-1] != "/"
-            }
+        self.sizes = self.files_in("")
+        if self.sizes:
+            return
+        # Rights that cover only the folder's content do not reach a file of its own name.
+        is_no_file = (FileNotFoundError, IsADirectoryError, DeniedError)
+        with self._explained("list"), contextlib.suppress(*is_no_file):
+            self._target.stat("")
+            raise OptionError(f"{self.label} is a file. Give a new or empty folder.")
 
-    def make_folder(self) -> None:
-        """Create the destination itself, on a file system that has folders."""
-        with self._explained():
-            self._make_folder(self._root)
+    def files_in(self, folder: str) -> dict[str, int]:
+        """The sizes of the files in a subfolder, by their names within it, in order of name."""
+        found: dict[str, int] = {}
+        with self._explained("list"), contextlib.suppress(FileNotFoundError):
+            found = self._target.list(folder)
+        return {name: found[name] for name in sorted(found) if name and name[-1] != "/"}
 
-    def remove(self, name: str) -> None:
-        with self._explained():
-            self._fs.rm_file(self._path(name))
+    def find(self, name: str) -> FileInfo | None:
+        """Describe a file, if it exists. It raises if a folder has that name."""
+        with self._explained("read"):
+            try:
+                return self._target.stat(name)
+            except FileNotFoundError:
+                return None
+            except IsADirectoryError:
+                message = f"{self.label}/{name} is a folder. Give the name of a file."
+                raise OptionError(message) from None
+
+    def has_file(self, name: str) -> bool:
+        return self.find(name) is not None
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
-        """Read a range of a file that `look` has seen, or all of it."""
+        """Read a range of a file, or to the end of one that `look` has seen.
+
+        It raises `ChangedError` if the file is gone, or has become too short.
+        """
         if end is None:
             end = self.sizes[name]
         if start == end:
             return b""  # S3 refuses an empty range.
-        with self._explained():
-            return bytes(self._fs.cat_file(self._path(name), start=start, end=end))
+        data = b""
+        with self._explained("read"), contextlib.suppress(FileNotFoundError, ChangedError):
+            data = self._target.read(name, start, end)
+        if len(data) != end - start:
+            raise self._changed(name)
+        return data
 
-    def has_file(self, name: str) -> bool:
-        """Whether the file exists. It raises if a folder has that name."""
-        with self._explained():
+    def lines(self, file: FileInfo) -> Iterator[bytes]:
+        """Read a file by lines. If it has a version, no line of another version is yielded."""
+        cut_line = b""
+        for start in range(0, file.size, _READ_BYTES):
+            block = self.read(file.name, start, min(start + _READ_BYTES, file.size))
+            if file.version and self.find(file.name) != file:
+                raise self._changed(file.name)
+            whole_lines, newline, cut_line = (cut_line + block).rpartition(b"\n")
+            yield from io.BytesIO(whole_lines + newline)
+        if cut_line:
+            yield cut_line
+
+    def write(self, name: str, pieces: Pieces, size: int = 0) -> None:
+        """Write a file. It appears whole or not at all, where the file system can promise that.
+
+        A file of over 160 GB needs its `size`.
+        """
+        source_errors: list[LayerfeedError] = []
+
+        def noting_errors() -> Iterator[bytes | bytearray]:
             try:
-                kind = self._fs.info(self._path(name))["type"]
-            except FileNotFoundError:
-                return False
-        if kind != "file":
-            raise OptionError(f"{self.label}/{name} is a folder. Give the name of a file.")
-        return True
-
-    def lines(self, name: str) -> Iterator[bytes]:
-        with self._explained(), self._fs.open(self._path(name), "rb", _UPLOAD_BLOCK) as file:
-            yield from io.BufferedReader(file, 1 << 20)
-
-    def write(self, name: str, pieces: Iterable[bytes | bytearray]) -> None:
-        """Write a file. It appears whole or not at all, where the file system can promise that."""
-        with self._explained():
-            if self.local:
-                _write_local(self.local / name, pieces)
-                return
-            if "/" in name:
-                self._make_folder(self._path(name).rpartition("/")[0])
-            file = self._fs.open(self._path(name), "wb", block_size=_UPLOAD_BLOCK)
-            try:
-                for piece in pieces:
-                    file.write(piece)
-            except BaseException:
-                with contextlib.suppress(Exception):  # Closing would publish a cut file.
-                    file.discard()
-                    file.closed = True
+                yield from pieces
+            except LayerfeedError as error:
+                source_errors.append(error)
                 raise
-            file.close()
 
-    def _make_folder(self, path: str) -> None:
-        if not self._fs.async_impl:  # Object stores have no folders, and would make a bucket.
-            self._fs.makedirs(path, exist_ok=True)
+        try:
+            with self._explained("write"):
+                self._target.write(name, noting_errors(), size)
+        except LayerfeedError:
+            if source_errors:  # The fault is the source's, and its own message names the cure.
+                raise source_errors[0] from None
+            raise
 
-    def _path(self, name: str) -> str:
-        return f"{self._root}/{name}"
+    def remove(self, *names: str) -> None:
+        """Remove files. One that is gone already is no error."""
+        with self._explained("delete"):
+            self._target.remove(names)
+
+    def _open(self, url: str, options: Mapping[str, Any]) -> Target:
+        """Open a remote place. Each kind is imported on first use, as its libraries are large."""
+        scheme, _, path = url.partition("://")
+        url = f"{scheme.lower()}://{path}"
+        if self._service == "s3":
+            from layerfeed.storage.writing.s3 import S3Target
+
+            return S3Target(url, self.label, options)
+        if self._service == "hf":
+            from layerfeed.storage.writing.hub import HubTarget
+
+            return HubTarget(url, self.label, options)
+        if self._service == "gs":
+            from layerfeed.storage.writing.gcs import GcsTarget
+
+            return GcsTarget(url, self.label, options)
+        if self._service == "az":
+            from layerfeed.storage.writing.azure import AzureTarget
+
+            return AzureTarget(url, self.label, options)
+        from layerfeed.storage.writing.fsspec import FsspecTarget
+
+        return FsspecTarget(url, self.label, options)
+
+    def _changed(self, name: str) -> ChangedError:
+        return ChangedError(
+            f"{self.label}/{name} was changed or removed while it was read. Run the same command."
+        )
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        """Turn any error of the file system into one of ours, without the URL's secrets."""
+    def _explained(self, right: str) -> Iterator[None]:
+        """Turn any error of the place into one that names a cure, without the URL's secrets."""
         try:
             yield
-        except LayerfeedError:
+        except DeniedError as error:
+            raise self._denial(right, error) from None
+        except UnreachableError as error:
+            message = f"{error} What was written is kept, and the same command goes on from there."
+            raise UnreachableError(message) from None
+        except (OptionError, ChangedError):
             raise
         except Exception as error:
+            is_missing = isinstance(error, FileNotFoundError) and not self.local
+            reason = "it does not exist" if is_missing else redact(str(error))
+            if isinstance(error, LayerfeedError) and not is_missing:
+                raise StoreError(f"Cannot write to {self.label}. {reason}") from None
             raise StoreError(
-                f"Cannot write to {self.label}: {redact(str(error)) or type(error).__name__}. "
+                f"Cannot write to {self.label}: {reason or type(error).__name__}. "
                 "Check that it exists, the space and the credentials, then run the same command: "
                 "finished parts are kept."
             ) from None
+
+    def _denial(self, right: str, error: DeniedError) -> DeniedError:
+        """Name the right that is missing."""
+        cure = f"Give credentials that may {right} files there"
+        if self._service == "s3":
+            cure += f" ({_RIGHTS[right]})"
+        elif self._service == "hf":
+            cure = "Check the bucket's name, and pass a token that may write to it"
+        reason = str(error).partition(". ")[0].rstrip(".")
+        return DeniedError(f"Cannot {right} files in {self.label}: {reason}. {cure}.")
+
+
+def options_for(
+    dest: str | os.PathLike[str], source: Location, own: Mapping[str, Any] | None = None
+) -> Mapping[str, Any]:
+    """The options with which to reach `dest`: its `own`, or else those of the job's source.
+
+    Options that were meant for one service never go to another.
+    """
+    service = _service_of(os.fspath(dest))
+    meant_for = _service_of(os.fspath(source.source))
+    if meant_for == "hf" and source.storage_options.keys() - _HUB_OPTIONS:
+        meant_for = service
+    shared = source.storage_options if meant_for in (service, "file") else {}
+    if service == "hf" and source.token is not None:
+        shared = {**shared, "token": source.token}
+        return shared if own is None else {"token": source.token, **own}
+    return shared if own is None else own
+
+
+def local_path(url: str) -> Path | None:
+    """The path on this machine that a destination names, or None if it is remote.
+
+    It raises if no such place can be written to.
+    """
+    _check_writable(url)
+    if _service_of(url) != "file":
+        return None
+    scheme, is_url, path = url.partition("://")
+    try:
+        path = fsspec.core.url_to_fs(f"{scheme.lower()}://{path}")[1] if is_url else url
+        # Resolved once, so that the place that is checked is the place that is written.
+        return Path(path).expanduser().resolve()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise StoreError(f"Cannot write to {url!r}: {error}. Give another path.") from None
+
+
+def _service_of(url: str) -> str:
+    """One name for all the schemes of a service. A path or a Hub name counts as a file."""
+    scheme, is_url, _ = url.lower().partition("://")
+    return _ALIASES.get(scheme, scheme) if is_url else "file"
 
 
 def _check_writable(url: str) -> None:
     """Refuse a kind of place that cannot be written to, and a URL that would become a folder."""
     scheme, is_url, path = url.partition("://")
+    if scheme.lower() == "hf" and is_url and not path.startswith("buckets/"):
+        raise OptionError(
+            f"Cannot write to {redact(url)!r}, which is a repository. Give a folder or a bucket, "
+            "such as hf://buckets/OWNER/BUCKET/FOLDER."
+        )
     if is_url:
         is_chained = "::" in scheme or re.search(r"::\w+://", path)
-        is_read_only = scheme.lower() in ("http", "https", "hf")
+        is_read_only = scheme.lower() in ("http", "https")
         is_usable = bool(path) and not (is_chained or is_read_only)
     else:
         is_usable = bool(url)
@@ -162,17 +279,3 @@ def _check_writable(url: str) -> None:
                 f'The destination starts like a URL, but lacks "://". Write {scheme}://… as '
                 f"a string, or ./{scheme}:… for a folder."
             )
-
-
-def _write_local(path: Path, pieces: Iterable[bytes | bytearray]) -> None:
-    """Write under another name first, so that a crash leaves no cut file under this one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(path.name + UNFINISHED_SUFFIX)
-    try:
-        with unfinished.open("wb") as file:
-            file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)

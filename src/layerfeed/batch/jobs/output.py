@@ -2,52 +2,76 @@
 
 import contextlib
 import errno
-import json
 import logging
 import os
 import re
 import sys
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from filelock import lock_descriptor
+from filelock import FileLock, Timeout, lock_descriptor
 from fsspec.utils import infer_compression
 
+from layerfeed.batch.jobs.reasons import Reasons
+from layerfeed.batch.jobs.tally import VERSION, OtherJobError, Tally
 from layerfeed.common import text
-from layerfeed.common.errors import OptionError, StoreError
-from layerfeed.storage.destination import Destination
+from layerfeed.common.errors import (
+    ChangedError,
+    DeniedError,
+    OptionError,
+    StoreError,
+    UnreachableError,
+)
+from layerfeed.storage.destination import Destination, local_path
+from layerfeed.storage.protocol import FileInfo
+from layerfeed.storage.urls import redact
+
+__all__ = ["OtherJobError", "Output", "open_output"]
 
 log = logging.getLogger("layerfeed")
-VERSION = 1
-_ROW_ID = re.compile(r"batch_req_v(?P<version>\d+)_(?P<job>[0-9a-f]+)_(?P<index>\d+)")
 _PART_NAME = re.compile(r"v(?P<version>\d+)_(?P<job>[0-9a-f]+)_[0-9a-f]+\.jsonl")
-_PADDING = b" \t\r\n\0"  # A crash can leave zeros at the end of a file.
+_LOCKS_KEEP_READERS_OUT = sys.platform == "win32"
+_BLANK_PART = b"\n"
+_MOST_LOOKS = 10  # A look at a bucket fails only when another worker ends during it.
 
 
 class Output(ABC):
-    """The results of a job, and a tally of the rows that they hold.
-
-    `saved` has a byte for each row of the input, which is 1 once its result is saved. `count` is
-    the number of those, and `failures` the number of errors among them.
-    """
+    """The results of a job. Its properties are those of the `Tally` of the rows that are saved."""
 
     def __init__(self, label: str, job: str, total: int) -> None:
         self.label = label
         self.job = job
-        self._reset_tally(total)
+        self._total = total
+        self._tally = self._new_tally()
+
+    @property
+    def saved(self) -> bytearray:
+        return self._tally.saved
+
+    @property
+    def count(self) -> int:
+        return self._tally.count
+
+    @property
+    def failures(self) -> int:
+        return self._tally.failures
+
+    @property
+    def reasons(self) -> Reasons:
+        return self._tally.reasons
 
     def row_id(self, index: int) -> str:
-        return f"batch_req_v{VERSION}_{self.job}_{index}"
+        return self._tally.row_id(index)
 
     def save(self, rows: list[bytes]) -> None:
         """Add lines of output. They are durable once this returns."""
         if rows:
             self._append(b"".join(rows))
             for row in rows:
-                self._tally(row)
+                self._tally.add(row)
 
     @abstractmethod
     def finish(self) -> None:
@@ -59,69 +83,8 @@ class Output(ABC):
     @abstractmethod
     def _append(self, data: bytes) -> None: ...
 
-    def _reset_tally(self, total: int) -> None:
-        self.saved = bytearray(total)
-        self.count = 0
-        self.failures = 0
-
-    def _load(self, lines: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
-        """Tally stored lines. It yields each whole one, and whether it adds a row."""
-        for line in lines:
-            row = text.without_mark(line).strip(_PADDING)
-            if not line.endswith(b"\n") and self._is_cut(row):
-                return
-            is_new = self._tally(row) if row else False
-            yield line, is_new
-
-    def _is_cut(self, row: bytes) -> bool:
-        """Whether it is the start of one of this job's rows, and less than all of it."""
-        start = b'{"id": "' + self.row_id(0).removesuffix("0").encode()
-        if not (row.startswith(start) or start.startswith(row)):
-            return False
-        try:
-            json.JSONDecoder().raw_decode(text.decode(row))
-        except (ValueError, RecursionError):
-            return True
-        return False
-
-    def _tally(self, row: bytes) -> bool:
-        """Count a row as saved, and return whether it is new. It raises for any other content."""
-        try:
-            fields = json.loads(row)
-            row_id = _ROW_ID.fullmatch(fields["id"])
-        except (ValueError, LookupError, TypeError, RecursionError):
-            row_id = None
-        if row_id is None:
-            raise self._foreign_content()
-        self._check_job(row_id)
-        index = int(row_id["index"])
-        if index >= len(self.saved):
-            raise self._foreign_content()
-        if self.saved[index]:
-            return False
-        self.saved[index] = 1
-        self.count += 1
-        if fields.get("error") is not None:
-            self.failures += 1
-        return True
-
-    def _check_job(self, name: re.Match[str]) -> None:
-        """Refuse a row's id, or a part's name, that is of another version or another job."""
-        version = name["version"]
-        if int(version) != VERSION:
-            raise OptionError(f"{self.label} is in format version {version}. Upgrade layerfeed.")
-        if name["job"] != self.job:
-            cause = "is the output of a job with another input, model, adapter or dtype"
-            raise self._refusal(cause)
-
-    def _foreign_content(self) -> OptionError:
-        cause = "holds something other than this job's rows, and is left as it is"
-        if self.count:
-            cause += ". Remove any line that was damaged"
-        return self._refusal(cause)
-
-    def _refusal(self, cause: str) -> OptionError:
-        return OptionError(f"{self.label} {cause}. Give another output, or move this one away.")
+    def _new_tally(self) -> Tally:
+        return Tally(self.label, self.job, self._total)
 
 
 def open_output(url: str, options: Mapping[str, Any], job: str, total: int) -> Output:
@@ -130,11 +93,9 @@ def open_output(url: str, options: Mapping[str, Any], job: str, total: int) -> O
         raise OptionError(
             "The output must be a plain file, so that it can resume. Name one, such as out.jsonl."
         )
-    parts = Destination(f"{url}.parts", options)
-    if parts.local is None:
-        return _Parts(url, parts, options, job, total)
-    path = Path(str(parts.local).removesuffix(".parts"))
-    return _File(path, job, total)
+    if path := local_path(url):
+        return _File(path, job, total)
+    return _Parts(url, options, job, total)
 
 
 class _File(Output):
@@ -148,23 +109,26 @@ class _File(Output):
         with self._explained(), contextlib.ExitStack() as on_failure:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = on_failure.enter_context(path.open("a+b"))
-            self._lock()
+            self._lock(on_failure)
             self._resume()
-            on_failure.pop_all()
+            self._cleanup = on_failure.pop_all()
 
     def finish(self) -> None:
         """The file is in its final form already."""
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # A failed write has been reported.
-            self._file.close()
+            self._cleanup.close()
 
-    def _lock(self) -> None:
-        """Keep other jobs out until the file is closed."""
-        if sys.platform == "win32":  # There a lock would keep readers out too.
-            return
+    def _lock(self, cleanup: contextlib.ExitStack) -> None:
+        """Keep other jobs out until the output is closed."""
         try:
+            if _LOCKS_KEEP_READERS_OUT:
+                cleanup.enter_context(FileLock(f"{self._path}.lock", timeout=0, thread_local=False))
+                return
             is_ours = lock_descriptor(self._file.fileno(), blocking=False)
+        except Timeout:
+            is_ours = False
         except OSError as error:  # Some network drives have no locks.
             log.warning("Cannot lock %s: %s. Start no second job on it.", self.label, error)
             return
@@ -176,7 +140,7 @@ class _File(Output):
         self._file.seek(0)
         whole_size = 0
         ends_a_line = True
-        for line, _ in self._load(self._file):
+        for line, _ in self._tally.load(self._file):
             whole_size += len(line)
             ends_a_line = line.endswith(b"\n")
         size = self._file.seek(0, os.SEEK_END)
@@ -209,80 +173,143 @@ class _File(Output):
 class _Parts(Output):
     """An output in a bucket.
 
-    An object cannot grow, so rows are saved as parts beside it, and joined at the end.
+    An object cannot grow, so rows are saved as parts beside it, and joined at the end. Several
+    workers may share it, since none removes a part that has rows before the output is complete.
     """
 
-    def __init__(
-        self, url: str, parts: Destination, options: Mapping[str, Any], job: str, total: int
-    ) -> None:
-        super().__init__(parts.label.removesuffix(".parts"), job, total)
+    def __init__(self, url: str, options: Mapping[str, Any], job: str, total: int) -> None:
+        super().__init__(redact(url), job, total)
         folder, _, self._name = url.rpartition("/")
         if not self._name or folder.endswith(":/"):
             raise OptionError(f"{self.label} is not a file. Give the name of one in a bucket.")
-        self._parts = parts
-        self._folder = Destination(folder, options)
+        self._parts_folder = f"{self._name}.parts"
+        self._bucket = Destination(folder, options)
         self._is_joined = False
+        self._may_remove = True
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
-            self._resume()
+            _despite_other_workers(self._resume)
+            if not self._is_joined:
+                self._try_the_rights()
             on_failure.pop_all()
 
     def finish(self) -> None:
         """Join the parts into the output, and remove them."""
-        self._parts.look()
-        parts = [name for name in self._parts.sizes if self._is_our_part(name)]
-        if not self._is_joined:
-            if self._folder.has_file(self._name):  # Hours may have passed since it was checked.
-                self._tally_file(self._folder, self._name)
-            self._folder.write(self._name, self._each_row_once(parts))
-        for name in parts:
-            self._parts.remove(name)
+        parts = [part for part in self._list_parts() if self._is_ours(part)]
+        if not self._find_joined():  # Hours may have passed since it was looked for.
+            self._join(parts)
+        self._remove([part.name for part in parts])
 
     def close(self) -> None:
-        self._parts.close()
-        self._folder.close()
+        self._bucket.close()
 
     def _resume(self) -> None:
         """Tally the rows in the output and in its parts."""
-        self._parts.look()
-        for name in self._parts.sizes:
-            part_name = _PART_NAME.fullmatch(name)
+        tally = self._new_tally()
+        # Listed first, since any part that is gone by then is in the output.
+        parts = self._list_parts()
+        for part in parts:
+            part_name = self._match_name(part)
             if part_name is None:
-                raise self._foreign_content()
-            self._check_job(part_name)
-        if self._folder.has_file(self._name):
-            self._tally_file(self._folder, self._name)
-            self._is_joined = self.count == len(self.saved)
+                raise tally.foreign_content()
+            tally.check_job(part_name)
+        if output := self._bucket.find(self._name):
+            tally.load_all(self._bucket.lines(output))
+        self._tally = tally
+        self._is_joined = bool(output) and tally.is_complete
         if self._is_joined:
             return
-        # This shows at once that writing works. An output that was cut short becomes a part.
-        earlier_rows = self._folder.lines(self._name) if self.count else []
-        self._parts.write(self._new_part_name(), earlier_rows)
-        for name in self._parts.sizes:
-            self._tally_file(self._parts, name)
+        if output and tally.count:  # An output that was cut short becomes a part.
+            self._bucket.write(self._new_part_name(), self._bucket.lines(output))
+        for part in filter(_has_rows, parts):
+            tally.load_all(self._bucket.lines(part))
 
-    def _tally_file(self, place: Destination, name: str) -> None:
-        for _ in self._load(place.lines(name)):
-            pass
+    def _try_the_rights(self) -> None:
+        """Write, read and remove a blank part, so that a missing right shows before any work."""
+        name = self._new_part_name()
+        self._bucket.write(name, [_BLANK_PART])
+        try:
+            with contextlib.suppress(ChangedError):  # Another worker has removed it.
+                self._bucket.read(name, 0, len(_BLANK_PART))
+        finally:
+            self._remove([name])
 
-    def _each_row_once(self, parts: list[str]) -> Iterator[bytes]:
+    def _find_joined(self) -> bool:
+        """Whether the output is complete, by whichever worker. It raises for other content."""
+
+        def look() -> None:
+            if output := self._bucket.find(self._name):
+                tally = self._new_tally()
+                tally.load_all(self._bucket.lines(output))
+                if tally.is_complete:
+                    self._tally = tally
+                    self._is_joined = True
+
+        if not self._is_joined:
+            _despite_other_workers(look)
+        return self._is_joined
+
+    def _join(self, parts: list[FileInfo]) -> None:
+        tally = self._new_tally()
+        size = sum(part.size for part in parts)
+        try:
+            self._bucket.write(self._name, self._each_row_once(parts, tally), size)
+        except StoreError as error:
+            # A faster worker removes the parts, and on Azure its commit voids this upload.
+            if isinstance(error, UnreachableError) or not self._find_joined():
+                raise
+        else:
+            self._tally = tally
+            self._is_joined = True
+
+    def _each_row_once(self, parts: list[FileInfo], tally: Tally) -> Iterator[bytes]:
         """The rows of these parts without repeats, since two workers may have run at once."""
-        total = len(self.saved)
-        self._reset_tally(total)
-        for name in parts:
-            for line, is_new in self._load(self._parts.lines(name)):
+        for part in filter(_has_rows, parts):
+            for line, is_new in tally.load(self._bucket.lines(part)):
                 if is_new:
                     yield text.without_mark(line).rstrip() + b"\n"
-        if self.count < total:
+        if not tally.is_complete:
             raise StoreError(f"Parts of {self.label} have gone. Run the same command again.")
 
     def _append(self, data: bytes) -> None:
-        self._parts.write(self._new_part_name(), [data])
+        self._bucket.write(self._new_part_name(), [data])
 
-    def _is_our_part(self, name: str) -> bool:
-        part_name = _PART_NAME.fullmatch(name)
+    def _remove(self, names: list[str]) -> None:
+        """Remove parts, if that is allowed. The output is whole either way."""
+        if not self._may_remove:
+            return
+        try:
+            self._bucket.remove(*names)
+        except DeniedError as error:
+            self._may_remove = False
+            log.warning("%s The job goes on, and leaves %s.parts behind.", error, self.label)
+
+    def _list_parts(self) -> list[FileInfo]:
+        """A part never changes, so it needs no version."""
+        sizes = self._bucket.files_in(self._parts_folder)
+        return [FileInfo(f"{self._parts_folder}/{name}", sizes[name], "") for name in sizes]
+
+    def _match_name(self, part: FileInfo) -> re.Match[str] | None:
+        return _PART_NAME.fullmatch(part.name.removeprefix(f"{self._parts_folder}/"))
+
+    def _is_ours(self, part: FileInfo) -> bool:
+        part_name = self._match_name(part)
         return part_name is not None and part_name["job"] == self.job
 
     def _new_part_name(self) -> str:
         """A name that sorts in the order of writing, and that no other worker would choose."""
-        return f"v{VERSION}_{self.job}_{self.count:012x}{uuid.uuid4().hex[:12]}.jsonl"
+        unique = f"{self.count:012x}{uuid.uuid4().hex[:12]}"
+        return f"{self._parts_folder}/v{VERSION}_{self.job}_{unique}.jsonl"
+
+
+def _has_rows(part: FileInfo) -> bool:
+    """A blank part is never read, since the worker that wrote it removes it at once."""
+    return part.size > len(_BLANK_PART)
+
+
+def _despite_other_workers(look: Callable[[], None]) -> None:
+    """Look again if a worker that ended meanwhile replaced the output or removed a part."""
+    for _ in range(_MOST_LOOKS - 1):
+        with contextlib.suppress(ChangedError):
+            return look()
+    return look()

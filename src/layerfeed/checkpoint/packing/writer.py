@@ -32,7 +32,7 @@ from layerfeed.storage.packed.manifest import (
     PlainEntry,
 )
 from layerfeed.storage.packed.parts import finish_part
-from layerfeed.storage.protocol import FileInfo
+from layerfeed.storage.protocol import FileInfo, as_formerly_known
 
 log = logging.getLogger("layerfeed")
 Advance = Callable[[int], object]
@@ -54,10 +54,15 @@ def pack(
     advance: Advance,
 ) -> None:
     """Start a copy, complete an unfinished one, or check and repair a finished one."""
-    job = _job_id([*checkpoint.files, *plain])
+    files = [*checkpoint.files, *plain]
+    job = _job_id(files)
     earlier = manifest_at(dest)
+    # The first release spelled some versions differently, and its copies still resume.
+    former_job = _job_id([as_formerly_known(file) for file in files])
+    if (earlier and earlier.source == former_job) or journal.is_of(dest, f"pack {former_job}"):
+        job = former_job
     if earlier and earlier.source == job:
-        _check_repairable(earlier, [*checkpoint.files, *plain], dest)
+        _check_repairable(earlier, files, dest)
     else:
         earlier = None
         journal.begin(dest, f"pack {job}")
@@ -100,7 +105,7 @@ def unpack(source: Source, files: Sequence[FileInfo], dest: Destination, advance
         elif dest.sizes.get(file.name) == file.size:
             advance(file.size)
         else:
-            dest.write(file.name, pieces_of(file))
+            dest.write(file.name, pieces_of(file), file.size)
     journal.finish(dest)
 
 
@@ -190,8 +195,7 @@ def _write_parts(
                 dest.write(plan.name, pieces_of(plan, check))
         except CheckpointError:
             # Any of these may hold the wrong bytes, and the next run would keep them unchecked.
-            for name in entries.keys() & {plan.name for plan in its_plans}:
-                dest.remove(name)
+            dest.remove(*entries.keys() & {plan.name for plan in its_plans})
             raise
     return entries
 

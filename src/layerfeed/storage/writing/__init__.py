@@ -1,0 +1,1 @@
+"""The kinds of place that a destination can be. Start with `target.py`."""
