@@ -107,8 +107,8 @@ class Pipeline:
         """Whether requests wait between blocks. Otherwise they wait inside one, and hold more."""
         return not (self.routes_experts or self.allocation.companion)
 
-    def unclaimed(self) -> Budget:
-        """The part of the budgets that the system still counts as free, and that will be taken."""
+    def unfilled_host_bytes(self) -> int:
+        """The host memory that has been mapped and not yet touched."""
         allocation = self.allocation
         host = self._queues.dense.unfilled_host_bytes()
         if self._queues.experts:
@@ -117,9 +117,14 @@ class Pipeline:
             host += allocation.host.ring + allocation.host_experts.ring
             if self.device is None:
                 host += allocation.scratch + allocation.tile
+        return host
+
+    def unclaimed(self) -> Budget:
+        """The part of the budgets that the system still counts as free, and that will be taken."""
+        host = self.unfilled_host_bytes()
         to_come = self.residency.bytes_to_convert()
         if not self.guessing.has_begun:
-            to_come += allocation.routers
+            to_come += self.allocation.routers
         return Budget(host, to_come) if self.device else Budget(host + to_come)
 
     def close(self) -> None:

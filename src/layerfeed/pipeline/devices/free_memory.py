@@ -1,27 +1,27 @@
 """How much memory is free, and what `"auto"` means for a budget."""
 
-import contextlib
-from collections.abc import Iterator
-from pathlib import Path
-
 import psutil
 import torch
+
+from layerfeed.pipeline.devices.system_limits import (
+    container_headroom,
+    mapping_headroom,
+    spare_address_space,
+)
 
 # The rest is left for activations, the KV cache and the user's own program.
 _SHARE = 0.75
 _RESERVE = 512 << 20
+# The stacks of the threads that read, and the kernels' compiler, map far more than they touch.
+_MAPPED_LATER = 512 << 20
 _UNIFIED_RING = 1 << 30
-# The files of cgroup v2 and v1: the limit, the usage, and the part of that which can be reclaimed.
-_CGROUP_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file"))
-_CGROUP_V1 = (
-    "memory.limit_in_bytes",
-    "memory.usage_in_bytes",
-    ("total_inactive_file", "total_active_file"),
-)
 
 
 def auto_host_budget() -> int:
-    return _leave_room(free_bytes(torch.device("cpu")))
+    spare_address_space()
+    limits = [max(0, headroom - _MAPPED_LATER) for headroom in mapping_headroom()]
+    limits.append(free_bytes(torch.device("cpu")))
+    return _leave_room(min(limits))
 
 
 def auto_budgets(device: torch.device, host: int | None, on_device: int | None) -> tuple[int, int]:
@@ -41,13 +41,17 @@ def shares_host_memory(device: torch.device) -> bool:
     return device.type == "mps"
 
 
-def free_bytes(device: torch.device) -> int:
-    """The memory that is free on a device. For one that cannot tell, it is the host's."""
+def free_bytes(device: torch.device, *, unfilled: int = 0) -> int:
+    """The memory that is free on a device. For one that cannot tell, it is the host's.
+
+    `unfilled` bytes of host memory have been mapped and not yet touched. They count as free.
+    """
     backend = torch.get_device_module(device)
     if hasattr(backend, "mem_get_info"):
         unused = backend.memory_reserved(device) - backend.memory_allocated(device)
         return int(backend.mem_get_info(device)[0] + unused)
     limits = [psutil.virtual_memory().available, *container_headroom()]
+    limits += [headroom + unfilled for headroom in mapping_headroom()]
     if shares_host_memory(device):
         held = backend.driver_allocated_memory()
         unused = held - backend.current_allocated_memory()  # torch keeps it for reuse.
@@ -57,24 +61,3 @@ def free_bytes(device: torch.device) -> int:
 
 def _leave_room(free: int) -> int:
     return max(free // 4, int(free * _SHARE) - _RESERVE)
-
-
-def container_headroom(
-    mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> Iterator[int]:
-    """The memory left under each cgroup limit that binds this process."""
-    try:
-        groups = [line.split(":", 2) for line in membership.read_text().splitlines()]
-    except OSError:
-        return
-    for _, controllers, group in groups:
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        limit, usage, reclaimable = _CGROUP_V1 if controllers else _CGROUP_V2
-        inner = Path(group.lstrip("/"))
-        for level in (inner, *inner.parents):
-            folder = (mount / "memory" if controllers else mount) / level
-            with contextlib.suppress(OSError, ValueError):  # No such level, or a limit of "max".
-                free = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                rows = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                yield max(0, free + sum(int(rows.get(key, 0)) for key in reclaimable))
