@@ -4,6 +4,9 @@ One request runs at a time: it has the turn. It parks when it wants another unit
 hand, and that unit changes only when every request in the pass has parked. A new request can join
 a pass until the pass has moved on from its first unit. After that the gate is closed, and the
 request waits there for the next pass.
+
+A request that is in a callback of the user's, such as a streamer, lets the others have the turn. So
+their callbacks run at the same time, and the next pass waits for them all at once.
 """
 
 import contextlib
@@ -34,7 +37,7 @@ _READY = Place(False, -1)
 # Requests meet once the others have had any unit that is out of order, such as an encoder's.
 _RENDEZVOUS = Place(False, sys.maxsize)
 _POLL_SECONDS = 0.1
-# Between its passes, `generate` keeps its turn this long, so that it is in time for the next one.
+# The others wait this long for a `generate` that is between two passes, so that it is in the next.
 _PATIENCE_SECONDS = 1.0
 
 
@@ -51,6 +54,8 @@ class Request:
     at_gate: bool = False
     must_not_park: bool = False
     away_since: float | None = None  # Set while it runs code of its own, between two passes.
+    in_callback: bool = False
+    awaited_until: float = 0  # After a callback has begun, the next pass waits for it so long.
 
     woken: threading.Event = field(default_factory=threading.Event)
     ticket: int | None = None  # Its place in the line, while it waits.
@@ -91,6 +96,7 @@ class Scheduler:
         self._tickets = itertools.count()
         self._in_hand: object = None
         self._units_begun: float = 0  # In this pass, and infinite once the gate is closed.
+        self._pass_waits_until = 0.0
 
     def set_hooks(self, hooks: SchedulerHooks) -> None:
         self._hooks = hooks
@@ -126,7 +132,7 @@ class Scheduler:
             request.away_since = None
             if self._holder is not request:
                 request.ticket = next(self._tickets)
-                self._pass_on(None)
+                self._pass_on_if_free()
         self._await_turn(request)
 
     def reclaim(self, request: Request) -> bool:
@@ -147,6 +153,28 @@ class Scheduler:
             self._hooks.on_pause()
             request.away_since = time.monotonic()
 
+    @contextlib.contextmanager
+    def callback(self) -> Iterator[None]:
+        """Let the others have the turn while the user's code runs, and take it back afterwards."""
+        request = self.mine()
+        if not request or request.in_pass or request.in_callback or self._keeps_turn(request):
+            yield
+            return
+        was_running = self.running() is request
+        self.step_away()
+        with self._mutex:
+            request.in_callback = True
+            request.awaited_until = request.awaited_until or time.monotonic() + _PATIENCE_SECONDS
+            if self.is_shared:
+                self._pass_on(request)
+        try:
+            yield
+        finally:
+            request.in_callback = False
+        self.arrive(request)
+        if not was_running:
+            self.step_away()
+
     def join_pass(self, request: Request) -> bool:
         """Wait until a pass can be joined. Return whether this request is the first in it."""
         if self.is_shared and not self._gate_is_open():
@@ -157,7 +185,9 @@ class Scheduler:
         if is_first:
             self._units_begun = 0
             self._in_hand = None
+            self._pass_waits_until = time.monotonic() + _PATIENCE_SECONDS
         request.in_pass = True
+        request.awaited_until = 0
         return is_first
 
     def let_others_join(self, request: Request) -> None:
@@ -258,17 +288,25 @@ class Scheduler:
             self._hooks.check_usable()
             _check_not_cancelled(request)
             with self._mutex:
-                self._pass_on(self._holder if self._holder_is_late() else None)
+                self._pass_on_if_free()
         self._hooks.check_usable()
         self._hooks.on_resume(request)
 
-    def _holder_is_late(self) -> bool:
-        holder = self._holder
+    def _keeps_turn(self, request: Request) -> bool:
         # A batch has room for only one micro-batch to work, between passes too.
-        if holder is None or holder.is_micro_batch or self._exclusive:
-            return False
+        return request.is_micro_batch or self._exclusive
+
+    def _pass_on_if_free(self) -> None:
+        """Give out the turn, unless its holder still has a claim to it. It needs the mutex."""
+        holder = self._holder
+        if holder is None or self._has_lost_claim(holder):
+            self._pass_on(holder)
+
+    def _has_lost_claim(self, holder: Request) -> bool:
         away_since = holder.away_since
-        return away_since is not None and time.monotonic() - away_since > _PATIENCE_SECONDS
+        if away_since is None or self._keeps_turn(holder):
+            return False
+        return holder.in_callback or time.monotonic() - away_since > _PATIENCE_SECONDS
 
     def _pass_on(self, holder: Request | None) -> None:
         """Give the turn to the next request, if `holder` has it. It needs the mutex."""
@@ -282,7 +320,17 @@ class Scheduler:
         waiting = [request for request in self._requests.values() if request.ticket is not None]
         if not self._gate_is_open():
             waiting = [request for request in waiting if not request.at_gate]
-        return min(waiting, key=self._rank, default=None)
+        chosen = min(waiting, key=self._rank, default=None)
+        if chosen and self._rank(chosen)[0].in_order and self._awaits_a_callback():
+            return None
+        return chosen
+
+    def _awaits_a_callback(self) -> bool:
+        """Whether the pass should not take its first unit yet, since a request is about to join."""
+        now = time.monotonic()
+        if self._units_begun or now > self._pass_waits_until:
+            return False
+        return any(now < request.awaited_until for request in self._requests.values())
 
     def _rank(self, request: Request) -> tuple[Place, int]:
         is_ready = request.wants is None or request.wants is self._in_hand

@@ -3,11 +3,13 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from layerfeed import LayerfeedError
+from layerfeed.pipeline import scheduler
 from tests.support.checkpoints import IDS, greedy, reference, weight_bytes, write_llama
 from tests.support.threads import at_once
 
@@ -97,6 +99,63 @@ def test_a_call_that_blocks_between_passes_holds_nobody_up(stream, tiny):
             other_is_done.set()
 
     blocking = partial(greedy, model, PROMPTS[0], logits_processor=[wait_for_the_other])
+    for future, ids in zip(at_once(model, [blocking, the_other]), PROMPTS, strict=False):
+        assert torch.equal(future.result(), greedy(loaded, ids))
+
+
+def callbacks_that_call(wait):
+    """Each kind of callback that `generate` takes, as its arguments."""
+
+    def process(_, scores):
+        wait()
+        return scores
+
+    def never_stop(ids, _):
+        wait()
+        return torch.zeros(len(ids), dtype=torch.bool)
+
+    def allow_some(*_):
+        wait()
+        return list(range(100))
+
+    return {
+        "streamer": SimpleNamespace(put=lambda _: wait(), end=wait),
+        "logits_processor": [process],
+        "stopping_criteria": [never_stop],
+        "prefix_allowed_tokens_fn": allow_some,
+    }
+
+
+@pytest.mark.parametrize("name", list(callbacks_that_call(None)))
+def test_slow_callbacks_run_together_and_still_share_passes(stream, tiny, monkeypatch, name):
+    monkeypatch.setattr(scheduler, "_PATIENCE_SECONDS", 600)
+    model, loaded = stream(tiny, host_memory="min", exact=True), reference(tiny)
+    all_are_in_it = threading.Barrier(len(PROMPTS), timeout=60)
+    slow = {name: callbacks_that_call(all_are_in_it.wait)[name]}
+    calls = [partial(greedy, model, ids, 3, **slow) for ids in PROMPTS]
+    quick, *futures = at_once(model, [partial(greedy, model, IDS, 3), *calls])
+    assert torch.equal(quick.result(), greedy(loaded, IDS, 3))
+    instant = {name: callbacks_that_call(lambda: None)[name]}
+    for future, ids in zip(futures, PROMPTS, strict=True):
+        assert torch.equal(future.result(), greedy(loaded, ids, 3, **instant))
+    assert model.feed.stats().passes == 3
+
+
+def test_a_streamer_that_blocks_on_the_prompt_holds_nobody_up(stream, tiny, monkeypatch):
+    monkeypatch.setattr(scheduler, "_PATIENCE_SECONDS", 0.01)
+    model, loaded, other_is_done = stream(tiny, exact=True), reference(tiny), threading.Event()
+
+    def wait_for_the_other(*_):
+        assert other_is_done.wait(60)
+
+    def the_other():
+        try:
+            return greedy(model, PROMPTS[1])
+        finally:
+            other_is_done.set()
+
+    streamer = SimpleNamespace(put=wait_for_the_other, end=wait_for_the_other)
+    blocking = partial(greedy, model, PROMPTS[0], streamer=streamer)
     for future, ids in zip(at_once(model, [blocking, the_other]), PROMPTS, strict=False):
         assert torch.equal(future.result(), greedy(loaded, ids))
 

@@ -9,6 +9,7 @@ from transformers import GenerationConfig, GenerationMixin
 from layerfeed.common.hooks import Hook
 from layerfeed.models import compat
 from layerfeed.models.compat import Decoding, Method
+from layerfeed.models.running.callbacks import with_rules_as_callbacks
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.streamed_model import StreamedModel
 
@@ -44,6 +45,7 @@ def _counted(hook: Hook, loop: Method) -> Method:
     def decode(model: StreamedModel, *args: Any, **kwargs: Any) -> Any:
         runtime = runtime_of(model)
         speculator = runtime.speculator
+        kwargs = with_rules_as_callbacks(kwargs, runtime.pipeline.scheduler)
         plain = partial(loop, model, *args, **kwargs)
         decoding = Decoding.of(args, kwargs)
         if decoding is None:

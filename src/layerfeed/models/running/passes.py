@@ -8,6 +8,7 @@ from typing import Any
 from transformers import Cache
 
 from layerfeed.common.nested import leaves
+from layerfeed.models.running.callbacks import with_streamer_as_callback
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.guards import refuse_huge_logits, refuse_overflow
 from layerfeed.models.running.streamed_model import StreamedModel
@@ -45,6 +46,7 @@ def as_one_request(generate: Method) -> Method:
     @functools.wraps(generate)
     def in_one_request(self: StreamedModel, *args: Any, **kwargs: Any) -> Any:
         runtime = runtime_of(self)
+        kwargs = with_streamer_as_callback(kwargs, runtime.pipeline.scheduler)
         with runtime.generation():
             if runtime.speculator:
                 return runtime.speculator.generate(self, generate, *args, **kwargs)
