@@ -237,7 +237,9 @@ def test_places_that_cannot_work(batch, tmp_path, tiny, s3, capsys):
     assert "does not exist" in capsys.readouterr().err
     batch(json.dumps([chat(0)], indent=1).encode(), status=1)
     assert "No line of" in capsys.readouterr().err
-    assert batch([]) == []
+    batch([], out=tmp_path / "unborn.jsonl", status=1)
+    assert "has no rows" in capsys.readouterr().err
+    assert not (tmp_path / "unborn.jsonl").exists()
 
 
 @pytest.fixture

@@ -19,6 +19,8 @@ PADDING_SHARE = 1.25
 _FREE_PADDING = 64
 # After running out of memory, the room grows by an eighth for each roomful of work that ends well.
 _REGROWTH = 1 / 8
+# After this many rows in succession have not fitted, the rows that are no smaller are not tried.
+_MOST_FAILURES = 8
 _BYTES_PER_LOGIT = 16  # It, and the float32 copies that scoring makes.
 
 
@@ -46,6 +48,8 @@ class Admission:
         self._context_length = traits.context_length(model) or sys.maxsize
         self._has_warned_of_shrinking = False
         self._has_warned_of_chunks = False
+        self._failures = 0  # The rows that have not fitted, since a micro-batch last ended well.
+        self._last_failure: tuple[Shape, str] | None = None
 
     def group(self, rows: Iterable[Row]) -> list[MicroBatch]:
         """Make micro-batches of rows of similar length, each as large as computes well."""
@@ -68,14 +72,35 @@ class Admission:
         """What a row would take in a micro-batch of its own."""
         return self._footprint.cost(self._shape_alone(row))
 
+    def size_if_large(self, row: Row) -> int:
+        """The bytes that a row takes without chunks, if that is most of the room. Otherwise 0."""
+        size = self._footprint.cost(shape_of([row])).total
+        return size if size > self._memory.room.total / 2 else 0
+
     def refusal(self, batch: MicroBatch) -> TooLargeError | None:
-        """The error for a row that must not be tried, since the system would kill the process."""
-        if not self.room.overcommits or len(batch.rows) > 1:
+        """The error for a row that is not to be tried.
+
+        Either the system would kill the process, or rows no larger than it keep failing.
+        """
+        if len(batch.rows) > 1:
             return None
+        if self._last_failure and self._failures >= _MOST_FAILURES:
+            failed, message = self._last_failure
+            if batch.shape.prompt >= failed.prompt and batch.shape.new >= failed.new:
+                return TooLargeError(message)
         prefill = self._footprint.cost(batch.shape.prefill)
-        if max(prefill.waiting, prefill.working) > self.room.free:
-            return self._too_large(batch)
+        if self.room.overcommits and max(prefill.waiting, prefill.working) > self.room.free:
+            return TooLargeError(self._does_not_fit(batch))
         return None
+
+    def risk(self, batch: MicroBatch) -> str | None:
+        """What to say of a row that is tried although the system may kill the process for it."""
+        if not self.room.overcommits or batch.cost.total <= self._memory.room.total:
+            return None
+        return (
+            f"It may need {format_size(batch.cost.total)} of memory, and "
+            f"{format_size(self.room.free)} is free, so the system may kill the job. {self._cure()}"
+        )
 
     def admits(self, batch: MicroBatch, running: list[MicroBatch]) -> bool:
         """Whether a micro-batch fits beside the running ones. Any may run alone."""
@@ -98,6 +123,7 @@ class Admission:
 
     def note_success(self, batch: MicroBatch) -> None:
         """Let a room that has shrunk grow back a little."""
+        self._failures = 0
         if self._share < 1:
             roomfuls = min(1, batch.cost.waiting / max(1, self.room.waiting))
             self._set_share(self._share * (1 + _REGROWTH * roomfuls))
@@ -106,8 +132,7 @@ class Admission:
         """Make smaller micro-batches for the rows of one that ran out of memory.
 
         Raises:
-            TooLargeError: If nothing smaller is left to try for a long row.
-            LayerfeedError: If the row is short, so that others would fail as well.
+            TooLargeError: If nothing smaller is left to try for a lone row.
         """
         rows = failed.rows_left()
         ran_alone = len(failed.rows) == 1 and failed.peak <= failed.cost.total
@@ -161,15 +186,19 @@ class Admission:
         needed = self._footprint.cost(reached.in_chunks(None)).total
         is_long = needed > self._memory.room.total / 4
         if is_long:
-            raise self._too_large(failed) from failed.error
-        if failed.is_second_try:
-            raise LayerfeedError(
+            message = self._does_not_fit(failed)
+        elif failed.is_second_try:
+            message = (
                 f"There is no memory left on {self._device}, even for one prompt of "
                 f"{shape.prompt:,} tokens. {self._cure()}"
-            ) from failed.error
-        again = self.micro_batch(failed.rows, shape.chunk)  # The shortage may have passed.
-        again.is_second_try = True
-        return again
+            )
+        else:
+            again = self.micro_batch(failed.rows, shape.chunk)  # The shortage may have passed.
+            again.is_second_try = True
+            return again
+        self._failures += 1
+        self._last_failure = (reached, message)
+        raise TooLargeError(message) from failed.error
 
     def _smaller_chunks_may_help(self, failed: MicroBatch) -> bool:
         """Whether to try them. They make a prefill smaller, and do nothing for the cache."""
@@ -178,16 +207,14 @@ class Admission:
         least = self._footprint.cost(failed.shape.prefill.in_chunks(SMALLEST_CHUNK))
         return least.waiting <= self.room.free and self._memory.takes_chunks
 
-    def _too_large(self, batch: MicroBatch) -> TooLargeError:
+    def _does_not_fit(self, batch: MicroBatch) -> str:
         what = f"A prompt of {batch.shape.prompt:,} tokens"
         cure = self._cure()
         if batch.has_prefilled:
             what += " with its reply"
             cure += " Or allow fewer new tokens."
         free = format_size(self.room.free)
-        return TooLargeError(
-            f"{what} does not fit in the {free} that is free on {self._device}. {cure}"
-        )
+        return f"{what} does not fit in the {free} that is free on {self._device}. {cure}"
 
     def _cure(self) -> str:
         option = "host_memory" if self._device.type == "cpu" else "device_memory"

@@ -1,13 +1,15 @@
 """Running micro-batches at once, each in a thread of its own, so that they share their passes."""
 
+import logging
 import queue
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, Self
 
 from layerfeed.batch import failures
 from layerfeed.batch.admission import PADDING_SHARE, Admission, TooLargeError
+from layerfeed.batch.backlog import Backlog
 from layerfeed.batch.memory.estimate import MemoryEstimate
 from layerfeed.batch.memory.heap import HeapTrimmer
 from layerfeed.batch.rows import Finished, MicroBatch, Result, Row, Work
@@ -16,7 +18,9 @@ from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.streamed_model import StreamedModel
 from layerfeed.weights.compat import is_out_of_memory
 
+log = logging.getLogger("layerfeed")
 _MOST_THREADS = 256
+_MOST_WARNINGS = 10
 _POLL_SECONDS = 0.2
 _GATHER_SECONDS = 0.01  # Rows that end in one pass are reported together.
 _STOP_SECONDS = 5.0
@@ -31,6 +35,9 @@ class Runner(Generic[Result]):
 
     Rows are drawn as there is room. One that is None gives the caller a chance to do something
     else. `memory` is measured now, unless it is given.
+
+    A job, which saves rows as they finish, passes `name_of` to say what a row is called. The large
+    rows then run last, and one that may end the job is named in the log.
     """
 
     def __init__(
@@ -41,6 +48,7 @@ class Runner(Generic[Result]):
         max_active: int | None = None,
         *,
         memory: MemoryEstimate | None = None,
+        name_of: Callable[[Row], str] | None = None,
     ) -> None:
         memory = memory or MemoryEstimate.of(model)
         self._work = work
@@ -49,9 +57,10 @@ class Runner(Generic[Result]):
         self._heap = HeapTrimmer(memory.room.waiting)
         self._max_active = max_active or _MOST_THREADS * memory.room.rows_at_once
 
-        self._rows = iter(rows)
-        self._held_back: Row | None = None  # It was drawn, and there was no room for it.
-        self._has_drawn_all = False
+        self._name_of = name_of
+        self._warnings_left = _MOST_WARNINGS
+
+        self._backlog = Backlog(rows, self._admission.size_if_large if name_of else lambda _: 0)
         self._queued: list[MicroBatch] = []
         self._running: dict[MicroBatch, threading.Thread] = {}
         self._refused: list[Finished[Result]] = []
@@ -74,7 +83,7 @@ class Runner(Generic[Result]):
         self._heap.trim()
 
     def __iter__(self) -> Iterator[list[Finished[Result]]]:
-        while self._running or self._queued or not self._has_drawn_all:
+        while self._running or self._queued or self._backlog:
             self._schedule()
             finished, failure = self.collect(_POLL_SECONDS if self._running else 0)
             self._heap.trim_if_grown(self._bytes_taken())
@@ -104,12 +113,25 @@ class Runner(Generic[Result]):
             if error is None:
                 self._admission.note_success(batch)
             elif isinstance(error, Exception) and failures.may_be_fault_of_a_row(error):
-                try:
-                    finished += self._recover(batch, error)
-                except LayerfeedError as no_memory_left:
-                    failure = failure or no_memory_left
-            else:
-                failure = failure or error
+                finished += self._recover(batch, error)
+            elif failure is None:
+                failure = error
+                self._name_suspect(batch)
+
+    def _name_suspect(self, failed: MicroBatch) -> None:
+        """Name the longest row after a device's failure, which its size may have caused."""
+        left = failed.rows_left()
+        if self._name_of and left and isinstance(failed.error, RuntimeError):
+            row = max(left, key=lambda row: len(row.ids))
+            name = self._name_of(row)
+            log.warning("%s (%s tokens) was running at the failure.", name, f"{len(row.ids):,}")
+
+    def _warn_if_risky(self, batch: MicroBatch) -> None:
+        """Name a row that may get the process killed, since nothing can be said afterwards."""
+        risk = self._admission.risk(batch)
+        if risk and self._name_of and self._warnings_left:
+            self._warnings_left -= 1
+            log.warning("%s starts now. %s", self._name_of(batch.rows[0]), risk)
 
     def _recover(self, batch: MicroBatch, error: Exception) -> list[Finished[Result]]:
         """Queue again the rows that a failed micro-batch left, or return them with their error."""
@@ -146,6 +168,8 @@ class Runner(Generic[Result]):
         starting = self._admit()
         if starting:
             self._admission.note_start(starting, [*self._running, *starting])
+            for batch in starting:
+                self._warn_if_risky(batch)
             self._heap.trim()  # New threads would not reuse what the finished ones left.
             self._start(starting)
 
@@ -161,19 +185,18 @@ class Runner(Generic[Result]):
         if self._running and is_nearly_full:
             return []
 
+        if not self._running:
+            self._backlog.note_idle()
         rows: list[Row] = []
         for _ in range(free_rows):
-            try:
-                row = self._held_back or next(self._rows)
-            except StopIteration:
-                self._has_drawn_all = True
+            if not self._backlog.is_ready:
                 break
-            self._held_back = None
+            row = self._backlog.take()
             if row is None:
                 continue
             free_bytes -= int(self._admission.cost_alone(row).waiting * PADDING_SHARE)
             if free_bytes < 0 and (rows or self._running):
-                self._held_back = row
+                self._backlog.put_back(row)
                 break
             rows.append(row)
         return rows

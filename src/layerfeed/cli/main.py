@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from layerfeed import __version__
 from layerfeed.cli import batch, cache, generate, pack, plan, verify
@@ -23,7 +24,7 @@ _COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return the exit status."""
-    options = vars(make_parser().parse_args(arguments))
+    options = _parse(arguments)
     run = options.pop("run")
     debug = options.pop("debug")
     handler = logging.StreamHandler()
@@ -50,6 +51,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         log.removeHandler(handler)
     return 0
+
+
+def _parse(arguments: Sequence[str] | None) -> dict[str, Any]:
+    parser = make_parser()
+    options, extra = parser.parse_known_args(arguments)
+    if extra:
+        message = f"unrecognized arguments: {' '.join(extra)}"
+        if options.run is batch.run and all(map(os.path.exists, extra)):
+            message += ". -i takes one name, so put a glob in quotes: -i 'in/*.jsonl'"
+        parser.error(message)
+    return vars(options)
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -67,3 +67,17 @@ def test_an_input_that_changes_during_the_job(path, later):
     path.write_bytes("".join(later).encode())
     with pytest.raises(LayerfeedError, match="changed while the job ran"):
         lines_of(requests)
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (PLAIN.replace("\n", "\r"), "CR alone"),
+        ('[{"custom_id": "a"}, {"custom_id": "b"}]', "a JSON list.*jq"),
+        ('[\n{"custom_id": "a"},\n{"custom_id": "b"}\n]', "a JSON list.*jq"),
+        ('{\n"custom_id": "a"\n}', "Each line must be one whole request"),
+    ],
+)
+def test_json_that_is_not_in_lines_is_refused_with_the_cause(path, data, cause):
+    with pytest.raises(LayerfeedError, match=cause):
+        open_with(path, data.encode())

@@ -1,36 +1,28 @@
-"""A JSONL file of requests, read as a stream."""
+"""The requests of a job, read as a stream from files of JSON lines."""
 
-import contextlib
 import hashlib
-import io
 import json
 import string
-import tempfile
 from array import array
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import fsspec
 import numpy as np
-from fsspec import AbstractFileSystem
-from fsspec.utils import infer_compression
 
+from layerfeed.batch.jobs.input_files import InputFiles
 from layerfeed.common import text
-from layerfeed.common.errors import LayerfeedError, OptionError, StoreError
-from layerfeed.storage.backends.fsspec import close_file_system
-from layerfeed.storage.urls import redact
+from layerfeed.common.errors import OptionError
 
-_BLOCK = 4 << 20
-_DOWNLOAD_NAME = "input"
+_JSON_LIST = "It is a JSON list. Put each item on a line of its own, as `jq -c '.[]'` does."
 
 
 @dataclass(frozen=True)
 class Line:
     """One row of the input, with its JSON `fields` or with the `fault` that keeps it from running.
 
-    `index` counts rows from 0. `number` counts all lines from 1, as an editor does.
+    `index` counts rows from 0. `number` counts all lines from 1, as an editor does. `file` is
+    set if the input is a folder or a glob.
     """
 
     index: int
@@ -47,50 +39,42 @@ class Line:
 
 
 class Input:
-    """The requests of a job, in a file that may be larger than memory.
+    """The requests of a job, in files that may be larger than memory.
 
-    Making one reads the file, to find its `digest`, its `count` of rows and the ids that repeat.
-    `lines` reads it again. In between, only a checksum and a flag of each row are kept.
+    Making one reads the files, to find the `digest`, the `count` of rows and the ids that repeat.
+    `lines` reads them again. In between, only a checksum and a flag of each row are kept. Several
+    files have the same digest and indexes as the one that joining them would give.
     """
 
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self.label = redact(url)
-        self._url = url
-        self._options = options
-        self._download: tempfile.TemporaryDirectory[str] | None = None
+    def __init__(self, url: str, options: Mapping[str, Any], output_url: str | None = None) -> None:
+        self.files = InputFiles(url, options, output_url)
+        self.label = self.files.label
+        self._digest = hashlib.sha256()
         self._checksums = array("Q")
-
-        digest = hashlib.sha256()
         id_checksums = array("Q")
-        has_a_request = False
-        for index, (number, row) in enumerate(self._rows()):
-            digest.update(text.encode(row) + b"\n")
-            self._checksums.append(_checksum(row))
-            custom_id = _parse(index, number, row).custom_id
-            if custom_id is None:
-                id_checksums.append(_checksum(f"row {index}"))  # It repeats no other.
-            else:
-                id_checksums.append(_checksum(repr(custom_id)))
-                has_a_request = True
+        try:
+            for name in self.files.names:
+                id_checksums.extend(self._scan(name))
+            if not self._checksums:
+                raise self._no_rows()
+        except BaseException:
+            self.close()
+            raise
 
-        self.digest = digest.digest()
+        self.digest = self._digest.digest()
         self.count = len(self._checksums)
-        if self.count > 1 and not has_a_request:
-            raise OptionError(
-                f'No line of {self.label} is an object with a "custom_id". Give one on each line.'
-            )
         _, first_uses = np.unique(np.asarray(id_checksums), return_index=True)
         self._is_repeat = np.ones(self.count, dtype=bool)
         self._is_repeat[first_uses] = False
 
     def close(self) -> None:
-        if self._download:
-            self._download.cleanup()
+        self.files.close()
 
     def lines(self, skipped: bytearray) -> Iterator[Line]:
-        """Parse the rows whose byte in `skipped` is zero. It raises if the file has changed."""
+        """Parse the rows whose byte in `skipped` is zero. It raises if a file has changed."""
+        rows = ((name, *row) for name in self.files.names for row in self._rows(name))
         seen = 0
-        for index, (number, row) in enumerate(self._rows()):
+        for index, (name, number, row) in enumerate(rows):
             if index >= self.count or self._checksums[index] != _checksum(row):
                 raise self._changed()
             seen += 1
@@ -100,64 +84,66 @@ class Input:
             if self._is_repeat[index]:
                 fault = f"An earlier line has the custom_id {line.custom_id!r}. Give another."
                 line = Line(index, number, fault=fault)
-            yield line
+            yield replace(line, file=name)
         if seen < self.count:
             raise self._changed()
+
+    def _scan(self, name: str | None) -> Iterator[int]:
+        """Add a file's rows to the digest and the checksums, and yield a checksum of each id."""
+        first = None
+        opens_a_list = False
+        has_a_request = False
+        for number, row in self._rows(name):
+            line = _parse(len(self._checksums), number, row)
+            if first is None:
+                first = line
+                opens_a_list = row.startswith("[")
+                # The last item of a list that has one on each line would pass for a request.
+                if opens_a_list and row.endswith(("[", ",")):
+                    break
+            has_a_request = has_a_request or not (line.fault or _is_result(line))
+            self._digest.update(text.encode(row) + b"\n")
+            self._checksums.append(_checksum(row))
+            # A row without an id repeats no other.
+            yield _checksum(f"row {line.index}" if line.fault else repr(line.custom_id))
+        if first and not has_a_request:
+            raise self._no_requests(name, _JSON_LIST if opens_a_list else _cause_in(first))
+
+    def _rows(self, name: str | None) -> Iterator[tuple[int, str]]:
+        """The number and the text of each line of a file that is not blank."""
+        for number, line in enumerate(self.files.lines(name), 1):
+            row = line.strip(string.whitespace)  # Other spaces count in the digest.
+            if row:
+                yield number, row
+
+    def _no_rows(self) -> OptionError:
+        message = f"{self.label} has no rows. Check the name, and that the requests were saved."
+        if self.files.left_out:
+            message += f" Hidden files, such as {self.files.left_out[0]}, count only if named."
+        return OptionError(message)
+
+    def _no_requests(self, name: str | None, cause: str) -> OptionError:
+        message = f'No line of {self.files.label_of(name)} is a request with a "custom_id". {cause}'
+        if name:
+            message += " To leave the file out, give a glob such as 'in/part-*.jsonl'."
+        return OptionError(message)
 
     def _changed(self) -> OptionError:
         return OptionError(
             f"{self.label} changed while the job ran. Restore it, and run the same command."
         )
 
-    def _rows(self) -> Iterator[tuple[int, str]]:
-        """The number and the text of each line that is not blank."""
-        try:
-            with contextlib.ExitStack() as cleanup:
-                file = self._open(cleanup)
-                for number, line in enumerate(text.decode_lines(file), 1):
-                    row = line.strip(string.whitespace)  # Other spaces count in the digest.
-                    if row:
-                        yield number, row
-        except LayerfeedError:
-            raise
-        except Exception as error:
-            reason = "it does not exist" if isinstance(error, FileNotFoundError) else error
-            raise StoreError(
-                f"Cannot read {self.label}: {redact(str(reason))}. Check the name and the "
-                "credentials, and run the command again."
-            ) from None
 
-    def _open(self, cleanup: contextlib.ExitStack) -> io.BufferedReader:
-        """Open the file from its start, and decompress it if its name says so."""
-        if "://" in self._url:
-            fs, path = fsspec.core.url_to_fs(self._url, skip_instance_cache=True, **self._options)
-            cleanup.callback(close_file_system, fs)
-        else:
-            fs = fsspec.filesystem("file")
-            path = self._local_path()
-        if self._url.lower().startswith(("http://", "https://")):
-            path = self._downloaded(fs, path)
-            fs = fsspec.filesystem("file")
-        compression = infer_compression(self._url.partition("?")[0])
-        file = cleanup.enter_context(fs.open(path, "rb", _BLOCK, compression=compression))
-        return io.BufferedReader(file, _BLOCK)
+def _cause_in(first: Line) -> str:
+    """Why a file has no request, going by its first row."""
+    if first.fault:
+        return f"Line {first.number}: {first.fault} Each line must be one whole request."
+    return "It holds the results of a job. Give the requests."
 
-    def _local_path(self) -> str:
-        """The path, unless it is a folder, or a pipe that could not be read twice."""
-        path = Path(self._url).expanduser()
-        if self._url == "-" or (path.exists() and not path.is_file()):
-            raise OptionError(f"{self.label} is not a file. Save the requests in one.")
-        return str(path)
 
-    def _downloaded(self, fs: AbstractFileSystem, path: str) -> str:
-        """The path of a temporary copy, which the first call makes.
-
-        A web server need not serve ranges, and may hang up on a slow reader.
-        """
-        if self._download is None:
-            self._download = tempfile.TemporaryDirectory(prefix="layerfeed-")
-            fs.get_file(path, str(Path(self._download.name, _DOWNLOAD_NAME)))
-        return str(Path(self._download.name, _DOWNLOAD_NAME))
+def _is_result(line: Line) -> bool:
+    """Whether it is a row of some output, which would take the id from its own request."""
+    return "response" in line.fields and "error" in line.fields and "body" not in line.fields
 
 
 def _checksum(value: str) -> int:
@@ -172,7 +158,12 @@ def _parse(index: int, number: int, row: str) -> Line:
     try:
         fields = json.loads(row)
     except (ValueError, RecursionError) as error:
-        reason = error.msg if isinstance(error, json.JSONDecodeError) else "too large"
+        if isinstance(error, json.JSONDecodeError) and "}\r{" in row:
+            fault = "Its lines end with CR alone. Save the file with LF or CRLF line ends."
+            return Line(index, number, fault=fault)
+        reason = "too large"
+        if isinstance(error, json.JSONDecodeError):
+            reason = f"{error.msg}: character {error.pos + 1}"
         return Line(index, number, fault=f"It is not valid JSON ({reason}). Correct it.")
     custom_id = fields.get("custom_id") if isinstance(fields, dict) else None
     if type(custom_id) not in (str, int):  # `isinstance` would take true for a number.

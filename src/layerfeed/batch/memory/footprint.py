@@ -5,6 +5,8 @@ import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from layerfeed.batch.memory.dimensions import Dimensions
 from layerfeed.models import compat, traits
 from layerfeed.models.running.attention import has_fused_kernel
@@ -14,6 +16,7 @@ from layerfeed.models.running.streamed_model import StreamedModel
 _LAYERS_WITHOUT_CACHE = ("linear_attention", "mamba", "conv", "mlp", "moe")
 _NO_WINDOW = sys.maxsize
 _FLOAT32 = 4
+_MOST_NEW = 1 << 40  # Without a context length, a limit can be too large for a float.
 
 
 class Shape(NamedTuple):
@@ -84,7 +87,7 @@ class Footprint:
             waiting += pairs * self.per_mask_entry.waiting
             working += pairs * self.per_mask_entry.working
 
-        length = shape.prompt + shape.new
+        length = shape.prompt + min(shape.new, _MOST_NEW)
         keeps_cache = shape.new or shape.chunk
         if keeps_cache:
             # A sliding layer keeps a view, and so all that its last pass added.
@@ -232,6 +235,8 @@ def _is_fused(model: StreamedModel, sizes: Dimensions) -> bool:
             grouped=sizes.key_heads != sizes.heads,
             exact=runtime_of(model).settings.exact,
         )
+    if sizes.key_heads != sizes.heads and torch.__version__ < "2.9":
+        return False  # Its fused kernel for the CPU takes no grouped heads.
     # The CPU's fused kernel wants heads of one size.
     value_dim = sizes.get("v_head_dim", default=sizes.head_dim)
     return model.device.type == "cpu" and value_dim == sizes.head_dim

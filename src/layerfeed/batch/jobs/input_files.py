@@ -1,0 +1,221 @@
+"""Finding the files that an input names, and reading their lines."""
+
+import contextlib
+import glob
+import gzip
+import io
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import fsspec
+from fsspec.compression import compr
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.spec import AbstractBufferedFile
+from fsspec.utils import infer_compression
+
+from layerfeed.common import text
+from layerfeed.common.errors import DeniedError, OptionError, StoreError, UnreachableError
+from layerfeed.storage.backends.fsspec import close_file_system
+from layerfeed.storage.retrying_calls import RetryingCalls
+from layerfeed.storage.urls import redact
+
+_BLOCK = 4 << 20
+_HIDING_MARKS = (".", "_")  # As in Spark's `_SUCCESS` and `.part-0.crc`.
+_DAMAGE = (UnicodeError, EOFError, gzip.BadGzipFile, zlib.error)
+
+
+class _RangeReader(AbstractBufferedFile):  # type: ignore[misc]
+    """An object in a bucket, whose ranges come from `read_range(start, end)`."""
+
+    def __init__(self, path: str, size: int, read_range: Callable[[int, int], bytes]) -> None:
+        super().__init__(None, path, "rb", _BLOCK, size=size)
+        self._read_range = read_range
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return self._read_range(start, end)
+
+
+class InputFiles:
+    """One file, or those under a folder or a bucket's prefix, or those that a glob matches.
+
+    They are listed once. `names` are in order, and relative to the folder. A lone file's is None.
+    `left_out` names the hidden files. The job's own output is never among either.
+    """
+
+    def __init__(self, url: str, options: Mapping[str, Any], output_url: str | None = None) -> None:
+        self.label = redact(url)
+        self.left_out: list[str] = []
+        self._url = url
+        self._paths: dict[str | None, str] = {}
+        self._cleanup = contextlib.ExitStack()
+        if url in ("", "-"):
+            raise self._not_a_file(url)
+        try:
+            with self._explained(self.label):
+                self._connect(options)
+                self._list(output_url)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def names(self) -> list[str | None]:
+        return list(self._paths)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def label_of(self, name: str | None) -> str:
+        return f"{name} in {self.label}" if name else self.label
+
+    def lines(self, name: str | None) -> Iterator[str]:
+        """The lines of one file, which is decompressed if its name says so."""
+        path = self._paths[name]
+        compression = infer_compression(name or self._url.partition("?")[0])
+        with (
+            self._explained(self.label_of(name)),
+            self._open(path) as stored,
+            compr[compression](stored, mode="rb") as file,
+        ):
+            yield from text.decode_lines(io.BufferedReader(file, _BLOCK))
+
+    def _open(self, path: str) -> Any:
+        self._fs.invalidate_cache()  # A size from an old listing would hide a change.
+        if not self._fs.async_impl:
+            return self._fs.open(path, "rb", _BLOCK)
+
+        def read_range(start: int, end: int) -> bytes:
+            return bytes(
+                self._call(self._fs.cat_file, path, start=start, end=end, moves=end - start)
+            )
+
+        return _RangeReader(path, self._call(self._fs.info, path)["size"], read_range)
+
+    def _call(self, method: Callable[..., Any], path: str, *, moves: int = 0, **named: Any) -> Any:
+        """Call the file system, which `moves` some bytes. A bucket gets the patience of a store.
+
+        Other file systems may have one connection, which a second try could not share.
+        """
+        call = partial(method, path, **named)
+        return self._calls.call("a read", call, moves) if self._fs.async_impl else call()
+
+    def _connect(self, options: Mapping[str, Any]) -> None:
+        if "://" not in self._url:
+            self._fs = LocalFileSystem()
+            self._path = Path(self._url).expanduser().absolute().as_posix()
+            return
+        self._fs, self._path = fsspec.core.url_to_fs(self._url, skip_instance_cache=True, **options)
+        self._cleanup.callback(close_file_system, self._fs)
+        self._calls = RetryingCalls(self.label)
+        self._cleanup.callback(self._calls.close)
+        if self._url.lower().startswith(("http://", "https://")):
+            # A web server need not serve ranges, and may hang up on a slow reader.
+            folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="layerfeed-"))
+            copy = Path(folder, "input").as_posix()
+            self._fs.get_file(self._path, copy)
+            self._fs = LocalFileSystem()
+            self._path = copy
+
+    def _list(self, output_url: str | None) -> None:
+        about = self._about_path()
+        # A bucket may have an empty object under the name of a prefix.
+        is_marker = about and self._url.endswith("/") and not about["size"]
+        if about and about["type"] != "directory" and not is_marker:
+            self._check_is_file(self._path)
+            self._paths[None] = self._path
+            return
+
+        parts = self._path.rstrip("/").split("/")
+        if about:
+            depth = len(parts)
+            paths = self._files_under(self._path)
+        else:
+            depth = next(index for index, part in enumerate(parts) if glob.has_magic(part))
+            paths = self._files_among(self._call(self._fs.glob, self._path, detail=True))
+        folder = "/".join([*parts[:depth], ""])
+        asked_for = {part[:1] for part in parts[depth:]}  # As in the glob `_*.jsonl`.
+        marks = tuple(mark for mark in _HIDING_MARKS if mark not in asked_for)
+
+        for path in sorted(paths):
+            name = path.removeprefix(folder)
+            if output_url and self._is_of_output(path, output_url):
+                continue
+            if any(part.startswith(marks) for part in name.split("/")):
+                self.left_out.append(name)
+            else:
+                self._check_is_file(path)
+                self._paths[name] = path
+
+    def _about_path(self) -> dict[str, Any] | None:
+        """What lies under the input's very name. None if nothing does, and it is a glob."""
+        try:
+            about: dict[str, Any] = self._call(self._fs.info, self._path)
+        except (OSError, DeniedError):  # Some stores deny a missing name, and Windows refuses `*`.
+            if glob.has_magic(self._path):
+                return None
+            raise
+        return about
+
+    def _files_under(self, folder: str) -> set[str]:
+        # By default a folder that may not be read is passed over in silence.
+        options = {} if self._fs.async_impl else {"on_error": "raise"}
+        found = self._call(self._fs.find, folder, detail=True, **options)
+        return self._files_among({path: found[path] for path in found if path != folder})
+
+    def _files_among(self, entries: dict[str, dict[str, Any]]) -> set[str]:
+        """The paths of these files, and of those in these folders. Empty ones have no rows."""
+        paths = set()
+        for path, listed in entries.items():
+            about = self._fs.info(path) if listed.get("islink") else listed
+            is_empty = about["type"] == "file" and about["size"] == 0
+            if path.endswith("/") or is_empty:
+                continue
+            paths |= self._files_under(path) if about["type"] == "directory" else {path}
+        return paths
+
+    def _is_of_output(self, path: str, output_url: str) -> bool:
+        """Whether it is the job's output or a part of that, which may lie beside the requests."""
+        scheme, output = fsspec.core.split_protocol(output_url)
+        if fsspec.get_filesystem_class((scheme or "file").lower()) is not type(self._fs):
+            return False
+        if isinstance(self._fs, LocalFileSystem):
+            local = Path(output).expanduser().resolve()
+            return str(Path(path).resolve()) in (str(local), f"{local}.lock")
+        output = fsspec.core.strip_protocol(output_url)
+        return path == output or path.startswith(f"{output}.parts/")
+
+    def _check_is_file(self, path: str) -> None:
+        """Refuse a pipe, which could not be read twice."""
+        if isinstance(self._fs, LocalFileSystem) and not Path(path).is_file():
+            raise self._not_a_file(path)
+
+    def _not_a_file(self, path: str) -> OptionError:
+        return OptionError(f"The input {path!r} is not a file. Save the requests in one.")
+
+    @contextlib.contextmanager
+    def _explained(self, label: str) -> Iterator[None]:
+        """Turn any error of the file system into one of ours, without the URL's secrets."""
+        try:
+            yield
+        except (OptionError, UnreachableError):
+            raise
+        except _DAMAGE as error:
+            raise OptionError(
+                f"{label} is damaged, cut short, or not what its name says ({error}). "
+                "Copy it again, or save it as UTF-8 in a file that ends in .jsonl."
+            ) from None
+        except FileNotFoundError as error:
+            missing = f"{error.filename} does" if error.filename else "it does"
+            raise StoreError(
+                f"Cannot read {label}: {redact(missing)} not exist. Check the name. "
+                "To give only the start of some names, end it with *."
+            ) from None
+        except Exception as error:
+            raise StoreError(
+                f"Cannot read {label}: {redact(str(error)) or type(error).__name__}. Check the "
+                "name and the credentials, and run the command again."
+            ) from None
