@@ -14,6 +14,7 @@ from layerfeed.storage.registry import open_store
 from layerfeed.storage.testing import StoreConformance
 from tests.support.file_server import FileServer
 from tests.support.hub_server import HubServer
+from tests.support.mounts import pretend_mounted
 
 
 @pytest.fixture
@@ -62,6 +63,12 @@ class TestLocalWithTheCallsThatWindowsHas(TestLocal):
         monkeypatch.delattr(os, "O_DIRECT", raising=False)
 
 
+class TestNetworkMount(TestLocal):
+    @pytest.fixture(autouse=True, params=["nfs4", "fuse.drive"])
+    def _mounted(self, _folder, request, monkeypatch):
+        pretend_mounted(monkeypatch, self.folder, request.param)
+
+
 class TestHttp(OnFolder):
     can_list = False
 
@@ -108,6 +115,18 @@ class TestHub(OnFolder):
 
     def open(self):
         return open_store(Location("org/model", **self.server.options))
+
+
+class TestHubBucket(OnFolder):
+    @pytest.fixture(autouse=True)
+    def _server(self, _folder):
+        (self.folder.parent / "store too").write_bytes(b"x")
+        with HubServer(self.folder) as self.server:
+            self.server.buckets["org/bucket"] = self.folder.parent
+            yield
+
+    def open(self):
+        return open_store(Location("hf://buckets/org/bucket/store", **self.server.options))
 
 
 class TestS3(StoreConformance):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from layerfeed.checkpoint.file_names import conflict_error, conflicting_names
 from layerfeed.checkpoint.json_files import read_json
 from layerfeed.checkpoint.side_files import SideFiles
-from layerfeed.common.errors import UnreachableError
+from layerfeed.common.errors import DeniedError, UnreachableError
 from layerfeed.common.timeline import Timeline
 from layerfeed.storage.extents import Extent
 from layerfeed.storage.files import for_each, stat_if_present
@@ -136,17 +136,27 @@ class Source:
         self.requests += 1
 
     async def _find_manifest(self) -> FileInfo | None:
-        """Look for a packed copy's manifest, in the Hub cache if the Hub does not answer."""
+        """Look for a packed copy's manifest, in the caches if the Hub fails or refuses."""
         store = self.loop.store
         try:
             return await stat_if_present(store, MANIFEST)
-        except UnreachableError:
+        except (UnreachableError, DeniedError) as error:
             if not isinstance(store.inner, CanGoOffline):
                 raise
-            commit = await store.inner.go_offline()
+            # Anyone may download the README of a gated model, which must not hide the refusal.
+            is_refused = isinstance(error, DeniedError)
+            commit = await store.inner.go_offline(needs_weights=is_refused)
             if commit is None:
                 raise
-        log.warning("The Hub cannot be reached. Using commit %s from the Hub cache.", commit)
+        if is_refused:
+            log.warning(
+                "The Hub refuses access to %s, so its cached commit %s is used. To get updates, "
+                "pass a token that may read it.",
+                self.loop.label,
+                commit,
+            )
+        else:
+            log.warning("The Hub cannot be reached. Using commit %s from the Hub cache.", commit)
         return await stat_if_present(store, MANIFEST)
 
     def _boundary_before(self, file: FileInfo, offset: int) -> int:

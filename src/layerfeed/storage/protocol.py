@@ -71,8 +71,11 @@ class Store(Protocol):
 class CanGoOffline(Protocol):
     """A store that can fall back on a copy on this machine, as the Hub's can on the Hub cache."""
 
-    async def go_offline(self) -> str | None:
-        """Use that copy alone from now on, and return its version. Return None if there is none."""
+    async def go_offline(self, *, needs_weights: bool) -> str | None:
+        """Use that copy alone from now on, and return its version. Return None if there is none.
+
+        With `needs_weights`, a copy of the small files alone does not count.
+        """
 
 
 @runtime_checkable

@@ -1,15 +1,21 @@
 """Models on the Hub, and in its cache."""
 
+import contextlib
 import hashlib
 import json
 import logging
 import shutil
+from collections import Counter
 
 import huggingface_hub
 import pytest
 
 from layerfeed import LayerfeedError
-from tests.support.checkpoints import assert_right, weight_files, write_llama
+from layerfeed.storage.backends.hub.client import HubClient
+from layerfeed.storage.location import Location
+from layerfeed.storage.loop import StoreLoop
+from layerfeed.storage.network.replies import Reply
+from tests.support.checkpoints import IDS, assert_right, weight_files, write_llama
 from tests.support.file_server import Response, file_response
 from tests.support.hub_server import COMMIT, HubServer
 
@@ -159,3 +165,105 @@ def test_errors_are_distinct_and_not_retried(stream, hub, source, gate, message)
     with pytest.raises(LayerfeedError, match=message):
         stream(source, **hub.options)
     assert len(hub.requests) <= 2
+
+
+def test_a_cdn_that_refuses_new_links_for_a_while(stream, hub):
+    model = stream("org/model", **hub.options)
+    refusals = Counter()
+
+    def refuse_three_times(request, _):
+        asked = (request.path, request.range)
+        refusals[asked] += 1
+        return Response(403) if asked == next(iter(refusals)) and refusals[asked] <= 3 else None
+
+    hub.cdn.fault = refuse_three_times
+    assert_right(model, hub.folder)
+    assert next(iter(refusals.values())) > 3
+
+
+def test_a_cdn_that_keeps_refusing_does_not_blame_the_token(stream, hub, monkeypatch):
+    monkeypatch.setenv("LAYERFEED_RETRY_SECONDS", "0")
+    hub.cdn.fault = lambda *_: Response(403)
+    with pytest.raises(LayerfeedError, match=r"CDN.*403") as raised:
+        stream("org/model", **hub.options)
+    assert "credentials" not in str(raised.value)
+
+
+@pytest.mark.parametrize("is_the_hub", [True, False])
+def test_the_token_follows_a_mirrors_redirect_to_the_hub_alone(
+    stream, hub, server, monkeypatch, is_the_hub
+):
+    hub.gate_token = "hf_secret"
+    server.fault = lambda request, _: Response(308, {"Location": hub.url + request.path})
+    options = {"token": "hf_secret", "storage_options": {"endpoint": server.url}}
+    if is_the_hub:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
+        assert_right(model := stream("org/model", **options), hub.folder)
+        assert model.tokenizer.chat_template
+    else:
+        with pytest.raises(LayerfeedError, match="gated"):
+            stream("org/model", **options)
+        assert {request.headers["Authorization"] for request in hub.requests} == {None}
+    assert not any(request.headers["Authorization"] for request in hub.cdn.requests)
+
+
+def test_which_hosts_are_the_hub():
+    client = HubClient("https://mirror.example", False, Reply.error)  # It makes no request.
+    assert all(client.is_hub(f"https://{host}/a") for host in ("huggingface.co", "hf.co"))
+    others = ["http://huggingface.co", "https://cas-bridge.xethub.hf.co", "https://hf.co.example"]
+    assert not any(map(client.is_hub, others))
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["hf://buckets/org/bucket/copy", "https://huggingface.co/buckets/org/bucket/tree/copy"],
+)
+def test_a_bucket_costs_one_lookup_a_file_and_one_request_a_range(stream, hub, source):
+    hub.buckets["org/bucket"], hub.gate_token = hub.folder.parent, "hf_secret"
+    with pytest.raises(LayerfeedError, match="private, pass token="):
+        stream(source, **hub.options)
+    model = stream(source, token="hf_secret", host_memory="auto", **hub.options)
+    lookups = [request.path for request in hub.requests]
+    assert not any(path.startswith("/api/") for path in lookups)
+    assert sum("-of-" in path for path in lookups) == len(weight_files(hub.folder))
+    on_opening, before = len(hub.cdn.requests), model.feed.stats()
+    assert_right(model, hub.folder)
+    after = model.feed.stats()
+    assert len(hub.requests) == len(lookups)
+    ranges = len(hub.cdn.requests) - on_opening
+    assert 0 < ranges <= after.requests - before.requests + after.retries
+    assert {request.headers["Authorization"] for request in hub.cdn.requests} == {None}
+
+
+def test_a_file_that_is_replaced_in_a_bucket_is_never_mixed(stream, hub, tiny):
+    hub.buckets["org/bucket"] = hub.folder
+    model = stream("hf://buckets/org/bucket", **hub.options)
+    assert model.tokenizer.chat_template
+    hub.cdn.signature = "second"
+    assert_right(model, tiny)
+    write_llama(hub.folder, shard_size="200KB", seed=1)
+    assert_right(model, tiny)
+    hub.cdn.signature = "third"
+    with pytest.raises(LayerfeedError, match="changed after"):
+        model(IDS)
+
+
+def test_the_hubs_own_library_gives_a_buckets_files_the_same_versions(hub):
+    """Disk caches of the first release have the versions that it gave, so they stay valid."""
+    hub.buckets["org/bucket"] = hub.folder
+    api = huggingface_hub.HfApi(endpoint=hub.url)
+    if not hasattr(api, "list_bucket_tree"):
+        pytest.skip("This huggingface_hub has no buckets.")
+    listed = {file.path: file.xet_hash for file in api.list_bucket_tree("org/bucket")}
+    with contextlib.closing(StoreLoop(Location("hf://buckets/org/bucket", **hub.options))) as loop:
+        names = loop.run(loop.store.list())
+        assert {name: loop.run(loop.store.stat(name)).version for name in names} == listed
+    assert len(listed) == len(list(hub.folder.iterdir()))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({}, "was not found"), ({"local_files_only": True}, "forbids")]
+)
+def test_a_bucket_that_cannot_be_read(stream, hub, options, message):
+    with pytest.raises(LayerfeedError, match=message):
+        stream("hf://buckets/org/typo", **hub.options, **options)

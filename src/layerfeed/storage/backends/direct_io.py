@@ -21,13 +21,20 @@ def address_of(buffer: memoryview) -> int:
 
 
 class DirectFile:
-    """An open file that is read without filling the page cache. Threads may read at once."""
+    """An open file that is read around the page cache, if `direct`. Threads may read at once."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, direct: bool = True) -> None:
         self.path = path
         self.raw = path.open("rb", buffering=0)
-        self.direct = self._set_direct(True)
+        self.direct = direct and self._set_direct(True)
         self._position = threading.Lock()
+
+    def status(self) -> os.stat_result:
+        """The status of the file that is open, even if another has been given its name."""
+        if sys.platform == "win32":
+            # There an open file keeps its name, and Python 3.12.0's `fstat` fails on exFAT.
+            return self.path.stat()
+        return os.fstat(self.raw.fileno())
 
     def _set_direct(self, wanted: bool) -> bool:
         """Switch the page cache off or on. Return whether reads must now be aligned."""

@@ -1,49 +1,101 @@
-"""Files on this machine."""
+"""A folder, on a disk of this machine or on a network mount."""
 
+import asyncio
 import builtins
 import contextlib
 import errno
 import os
 import stat
 import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
-from layerfeed.common.errors import ChangedError, DeniedError, MissingFileError, StoreError
+from layerfeed.common.errors import (
+    ChangedError,
+    DeniedError,
+    LayerfeedError,
+    MissingFileError,
+    StoreError,
+    TransientError,
+)
 from layerfeed.storage.backends.direct_io import DirectFile
-from layerfeed.storage.protocol import FileInfo, LocalFile, check_range
+from layerfeed.storage.backends.mounted import MountReader, expect_a_slow_answer, version_on_mount
+from layerfeed.storage.heartbeat import Heartbeat, current_heartbeat
+from layerfeed.storage.mounts import Mount, mount_of
+from layerfeed.storage.network.patience import Patience
+from layerfeed.storage.protocol import FileInfo, LocalFile, MountedFile, check_range
 from layerfeed.storage.workers import Workers
 
+T = TypeVar("T")
 _MOST_HELD_OPEN = 128  # macOS allows a process 256 descriptors.
 _TEMPLATES = "additional_chat_templates"
+_CLOSE_SECONDS = 1.0
+_LASTING = (errno.EMFILE, errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL, errno.EISDIR)
 
 
-def _version(status: os.stat_result) -> str:
-    return f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
+def _version(status: os.stat_result, *, with_inode: bool) -> str:
+    version = f"{status.st_size}-{status.st_mtime_ns}"
+    return f"{status.st_ino}-{version}" if with_inode else version
 
 
 class LocalStore:
-    """A folder, read in worker threads and around the page cache."""
+    """A folder, read in worker threads and around the page cache.
+
+    Each file is judged by where its links lead. Those on a network mount count as remote.
+    """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).absolute()
         self._open: dict[FileInfo, DirectFile] = {}
         self._opening = threading.Lock()
         self._workers = Workers("layerfeed-disk")
+        self._patience = Patience(str(self.folder))
+        self._mounts: dict[Path, Mount] = {}
+        self._mounted = MountReader(self._workers, self._patience)
 
     async def list(self) -> builtins.list[str]:
-        return await self._workers.run(self._list)
+        return await self._look(self._list)
 
     async def stat(self, name: str) -> FileInfo:
-        return await self._workers.run(lambda: self._stat(name))
+        return await self._look(lambda: self._stat(name))
 
     async def read_into(self, file: FileInfo, offset: int, buffer: memoryview) -> None:
         check_range(file, offset, buffer)
-        await self._workers.run(lambda: self._read(file, offset, buffer))
+        if not isinstance(file, MountedFile):
+            await self._workers.run(lambda: self._read(file, offset, buffer))
+            return
+        path = Path(file.path)
+        mount = self._mount_of(path)
+        try:
+            await self._mounted.read_into(file, mount, offset, buffer)
+        except FileNotFoundError as error:  # So it looks between an unmount and the next mount.
+            raise _passing(error, mount) from None
+        except OSError as error:
+            raise _explain(error, path, mount) from None
 
     async def aclose(self) -> None:
+        if any(mount.is_remote for mount in self._mounts.values()):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._look(self._mounted.close), _CLOSE_SECONDS)
         self._workers.close()
         while self._open:
             self._open.popitem()[1].raw.close()
+
+    async def _look(self, call: Callable[[], T]) -> T:
+        """Run a call that writes to no buffer, and so can be left behind if a mount hangs."""
+        heartbeat = current_heartbeat.get() or Heartbeat()
+        expect_a_slow_answer(heartbeat, self._patience)
+        try:
+            return await self._workers.run(call, must_wait=lambda: False)
+        finally:
+            heartbeat.report(0)  # The Hub's store goes on to ask a server, which gets less time.
+
+    def _mount_of(self, real_path: Path) -> Mount:
+        """The mount of a file that has been found. Before that, it may not be mounted yet."""
+        if real_path.parent not in self._mounts:
+            self._mounts[real_path.parent] = mount_of(real_path)
+        return self._mounts[real_path.parent]
 
     def _list(self) -> builtins.list[str]:
         """Name the files, in subfolders too, but not those in hidden folders.
@@ -57,7 +109,7 @@ class LocalStore:
             if isinstance(error, PermissionError) and path != self.folder:
                 paths.append(path)
             elif not isinstance(error, FileNotFoundError):
-                raise _explain(error, path)
+                raise _explain(error, path, mount_of(path))
 
         for parent, folders, files in os.walk(self.folder, onerror=on_error, followlinks=True):
             visible = [Path(parent, name) for name in folders if not name.startswith(".")]
@@ -72,10 +124,17 @@ class LocalStore:
         try:
             status = path.stat()
         except OSError as error:
-            raise _explain(error, path) from None
+            raise _explain(error, path, mount_of(path)) from None
         if not stat.S_ISREG(status.st_mode):
             raise MissingFileError(f"{path} is not a regular file.")
-        return LocalFile(name, status.st_size, _version(status))
+        real_path = Path(os.path.realpath(path))
+        mount = self._mount_of(real_path)
+        former = _version(status, with_inode=True)
+        if mount.is_remote:
+            version = version_on_mount(status)
+            return MountedFile(name, status.st_size, version, former, str(real_path))
+        version = _version(status, with_inode=mount.keeps_inodes)
+        return LocalFile(name, status.st_size, version, former)
 
     def _read(self, file: FileInfo, offset: int, buffer: memoryview) -> None:
         path = self.folder / file.name
@@ -90,13 +149,19 @@ class LocalStore:
                         afterwards.callback(opened.raw.close)
                 opened.fill(offset, buffer)
                 # After the read, so that a write in the middle of it is seen too.
-                if _version(os.fstat(opened.raw.fileno())) != file.version:
+                status = opened.status()
+                versions = (_version(status, with_inode=each) for each in (True, False))
+                if file.version not in versions:
                     raise ChangedError.of(str(path))
         except OSError as error:
-            raise _explain(error, path) from None
+            raise _explain(error, path, None) from None
 
 
-def _explain(error: OSError, path: Path) -> StoreError:
+def _passing(error: OSError, mount: Mount) -> TransientError:
+    return TransientError(f"the {mount.kind} mount at {mount.point} failed ({error.strerror})")
+
+
+def _explain(error: OSError, path: Path, mount: Mount | None) -> LayerfeedError:
     """Turn the system's error into one that names the cause and a cure."""
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         if path.is_symlink():
@@ -106,4 +171,6 @@ def _explain(error: OSError, path: Path) -> StoreError:
         return DeniedError(f"No permission to read {path}. Check its owner and mode.")
     if error.errno == errno.EMFILE:
         return StoreError(f"Too many open files to read {path}. Raise the limit: ulimit -n 4096.")
+    if mount and mount.is_remote and error.errno not in _LASTING:
+        return _passing(error, mount)
     return StoreError(f"Cannot read {path}: {error.strerror}. Check the disk or the mount.")

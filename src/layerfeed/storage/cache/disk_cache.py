@@ -1,9 +1,10 @@
 """The disk cache of one remote checkpoint: a fixed subset of its bytes, filled as they are read."""
 
+import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Sequence
-from functools import cache, partial
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import partial
 from typing import Literal
 
 from layerfeed.common.errors import OptionError
@@ -18,15 +19,19 @@ from layerfeed.storage.cache.folder import (
     CacheFolder,
     disk_use,
     key_of,
+    room_for,
 )
 from layerfeed.storage.extents import Extent
-from layerfeed.storage.protocol import FileInfo, LocalFile
+from layerfeed.storage.protocol import FileInfo, LocalFile, MountedFile, as_formerly_known
 from layerfeed.storage.workers import Workers
 
 log = logging.getLogger("layerfeed")
 # What "auto" leaves free on the disk.
 _LEAST_MARGIN = 2 << 30
 _MARGIN_SHARE = 0.1
+_FILLS_AT_ONCE = 4
+
+Fetch = Callable[[Extent, memoryview], Awaitable[None]]
 
 
 class DiskCache:
@@ -46,11 +51,14 @@ class DiskCache:
     ) -> None:
         self.folder = folder
         self.bytes_hit = 0
+        self.holds_all = True
+        """Whether `choose` found room for all that it was given."""
         self._source = source
         self._workers = workers
         self._timeline = timeline
-        self._key_of = cache(partial(key_of, source))
         self._found = folder.scan()
+        self._found_keys = {file.key for file in self._found if file.entries}
+        self._keys: dict[FileInfo, str] = {}
         usable = folder.free_bytes() + sum(file.disk_use for file in self._found)
         if budget == "auto":
             margin = max(_LEAST_MARGIN, int(usable * _MARGIN_SHARE))
@@ -60,6 +68,11 @@ class DiskCache:
         self._present = EntrySet()
         self._files: dict[str, FileInfo] = {}
         self._writable = True
+        self._room = 0
+        self._last_tier: Sequence[Extent] = []
+        self._records: dict[str, bytes] = {}
+        self._tables: dict[Entry, FileInfo] = {}
+        self._filling = asyncio.Lock()
 
     def choose(self, tiers: Sequence[Sequence[Extent]]) -> None:
         """Decide which bytes to keep. Each tier gets the room that those before it leave."""
@@ -70,11 +83,32 @@ class DiskCache:
             files = {self._key_of(extent.file): extent.file for extent in extents}
             room -= BYTES_PER_FILE * len(files.keys() - self._files.keys())
             if room <= 0:
+                self.holds_all = False
                 return
             self._files.update(files)
             wanted = [self._range(extent) for extent in extents]
             room -= self._choose_found(wanted, found, room)
             room -= self._choose_new(wanted, room)
+            self._last_tier = extents
+            self.holds_all &= not any(map(self._chosen.gaps, wanted))
+        self._room = room
+
+    def choose_record(self, key: str, data: bytes) -> bool:
+        """Keep the record of a Hub model, if `choose` has left room. Return whether it has."""
+        if BYTES_PER_FILE + room_for(len(data)) > self._room:
+            return False
+        self._records[key] = data
+        return True
+
+    def fill_last_tier_together(self) -> None:
+        """Fetch all of the last tier when any byte of it is first missed.
+
+        It is for tables that are read by the row, and would otherwise never be whole. If they
+        are most of the model, the first token would wait too long, and they are left as they are.
+        """
+        size = sum(chunk.size for chunk in self._last_tier)
+        if 2 * size < sum(entry.size for entry in self._chosen):
+            self._tables = {self._range(chunk): chunk.file for chunk in self._last_tier}
 
     def claim(self) -> None:
         """Evict, least recently used first, until what was chosen fits in the budget."""
@@ -85,6 +119,9 @@ class DiskCache:
                 self._evict(self.folder.scan())
                 for key, file_info in self._files.items():
                     self.folder.describe(key, self._source, file_info.name)
+                for key, data in self._records.items():
+                    self.folder.describe(key, self._source, "")
+                    self.folder.save_record(key, data)
                 self.folder.recount()
         except OSError as error:
             if not self.folder.path.is_dir():
@@ -94,6 +131,7 @@ class DiskCache:
                 ) from None
             self._stop_writing(error)
         self._found = []
+        self._records = {}
 
     def bytes_chosen(self, extent: Extent) -> int:
         """How much of a range will come from the disk once the cache has filled."""
@@ -103,13 +141,10 @@ class DiskCache:
         """Whether all of a range is on the disk now."""
         return not self._present.gaps(self._range(extent))
 
-    async def read_into(
-        self,
-        extent: Extent,
-        buffer: memoryview,
-        fetch: Callable[[Extent, memoryview], Awaitable[None]],
-    ) -> None:
+    async def read_into(self, extent: Extent, buffer: memoryview, fetch: Fetch) -> None:
         """Fill the buffer from the disk where it can, and by `fetch` where it cannot."""
+        if self._tables and not self.has(extent) and self._is_in_a_table(extent):
+            await self._fill_tables(fetch)
         for piece, entry in self._present.split(self._range(extent)):
             part = buffer[piece.offset - extent.offset :][: piece.size]
             if not (entry and await self._read_entry(entry, piece.offset, part, extent.file.name)):
@@ -123,6 +158,31 @@ class DiskCache:
         """
         for entry in self._present.holders(self._range(extent)):
             await self._discard(entry)
+
+    def _is_in_a_table(self, extent: Extent) -> bool:
+        wanted = self._range(extent)
+        chunks = (chunk for chunk in self._tables if chunk.key == wanted.key)
+        return any(chunk.offset <= wanted.offset < chunk.end for chunk in chunks)
+
+    async def _fill_tables(self, fetch: Fetch) -> None:
+        """Fetch what the tables lack. If this call is cancelled, the next goes on with it."""
+
+        async def fill(chunks: Iterator[tuple[Entry, FileInfo]]) -> None:
+            for chunk, file in chunks:
+                for gap in self._present.gaps(chunk) if self._writable else []:
+                    buffer = memoryview(bytearray(gap.size))
+                    await fetch(Extent(file, gap.offset, gap.size), buffer)
+                    await self._keep(gap, buffer)
+
+        async with self._filling:
+            shared = iter(self._tables.items())
+            tasks = [asyncio.create_task(fill(shared)) for _ in range(_FILLS_AT_ONCE)]
+            try:
+                await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+            self._tables = {}
 
     async def _discard(self, entry: Entry) -> None:
         self._present.discard(entry)
@@ -180,11 +240,13 @@ class DiskCache:
         """Remove entries that were not chosen, from the first of `files` on, until all fits."""
         ours = set(self._chosen)
         needed = OWN_BYTES + BYTES_PER_FILE * len(self._files) + sum(map(disk_use, ours))
+        needed += sum(BYTES_PER_FILE + room_for(len(data)) for data in self._records.values())
         excess = needed - self.budget
+        files = [file for file in files if file.key not in self._records]
         for file in files:
             excess += sum(disk_use(entry) for entry in file.entries if entry not in ours)
             if file.key not in self._files:
-                excess += BYTES_PER_FILE
+                excess += BYTES_PER_FILE + file.record_bytes
         for file in files:
             others = [entry for entry in file.entries if entry not in ours]
             while others and excess > 0:
@@ -193,13 +255,22 @@ class DiskCache:
                 excess -= disk_use(entry)
             if not others and file.key not in self._files and (excess > 0 or file.entries):
                 self.folder.remove(file)
-                excess -= BYTES_PER_FILE
+                excess -= BYTES_PER_FILE + file.record_bytes
 
     def _stop_writing(self, error: OSError) -> None:
         if self._writable:
             self._writable = False
             reason = error.strerror or type(error).__name__
             log.warning("The disk cache in %s grows no further: %s.", self.folder.path, reason)
+
+    def _key_of(self, file: FileInfo) -> str:
+        """The file's key, or the one under which the first release has cached it already."""
+        if file not in self._keys:
+            # A folder may be given by a relative path, which does not tell it from another.
+            key = key_of(file.path if isinstance(file, MountedFile) else self._source, file)
+            former = key_of(self._source, as_formerly_known(file))
+            self._keys[file] = former if former in self._found_keys else key
+        return self._keys[file]
 
     def _range(self, extent: Extent) -> Entry:
         return Entry(self.folder.path, self._key_of(extent.file), extent.offset, extent.size)

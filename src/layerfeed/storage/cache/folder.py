@@ -22,6 +22,8 @@ _KEY = re.compile("[0-9a-f]{32}")
 _RANGE = re.compile(r"(\d+)-(\d+)\.range")
 _UNFINISHED = re.compile(r"\d+-\d+\.unfinished")
 _ABOUT = "about.json"
+RECORD = "offline-v1.zip"
+_UNFINISHED_RECORD = "0-0.unfinished"
 _LOCK_SECONDS = 60
 OWN_BYTES = 2 * PAGE  # The folder, and the count of bytes in use.
 BYTES_PER_FILE = 2 * PAGE  # Its subfolder and its description.
@@ -41,21 +43,26 @@ def key_of(source: str, file: FileInfo) -> str:
 
 def disk_use(entry: Entry) -> int:
     """The room that an entry takes on the disk: whole pages, and its name in the folder."""
-    return -(-entry.file_size // PAGE) * PAGE + 64
+    return room_for(entry.file_size)
+
+
+def room_for(file_size: int) -> int:
+    return -(-file_size // PAGE) * PAGE + 64
 
 
 @dataclass(frozen=True)
 class CachedFile:
-    """What the cache holds of one remote file."""
+    """What the cache holds of one remote file, or else the record of one Hub model."""
 
     key: str
     source: str
     last_used: float
     entries: list[Entry]
+    record_bytes: int
 
     @property
     def disk_use(self) -> int:
-        return BYTES_PER_FILE + sum(map(disk_use, self.entries))
+        return BYTES_PER_FILE + self.record_bytes + sum(map(disk_use, self.entries))
 
 
 class CacheFolder:
@@ -96,10 +103,17 @@ class CacheFolder:
         about.unlink(missing_ok=True)
         about.write_text(json.dumps({"source": source, "file": name}))
 
+    def save_record(self, key: str, data: bytes) -> None:
+        """Replace the record of a Hub model. The caller holds the lock."""
+        unfinished = self.path / key / _UNFINISHED_RECORD
+        unfinished.write_bytes(data)
+        unfinished.replace(self.path / key / RECORD)
+
     def remove(self, file: CachedFile) -> None:
         folder = self.path / file.key
         for path in folder.iterdir():
-            if path.name == _ABOUT or any(p.fullmatch(path.name) for p in (_RANGE, _UNFINISHED)):
+            is_entry = _RANGE.fullmatch(path.name) or _UNFINISHED.fullmatch(path.name)
+            if is_entry or path.name in (_ABOUT, RECORD):
                 path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # It stays if something else has been put in it.
             folder.rmdir()
@@ -173,4 +187,5 @@ class CacheFolder:
             last_used = (folder / _ABOUT).stat().st_mtime
         except (OSError, ValueError, KeyError, TypeError):
             source, last_used = "(unknown)", 0.0
-        return CachedFile(folder.name, source, last_used, entries)
+        record_bytes = room_for((folder / RECORD).stat().st_size) if RECORD in names else 0
+        return CachedFile(folder.name, source, last_used, entries, record_bytes)

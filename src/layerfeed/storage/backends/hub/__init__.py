@@ -1,0 +1,1 @@
+"""The Hugging Face Hub: its repositories, its buckets and its cache. Start with `repository.py`."""
