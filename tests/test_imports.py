@@ -19,6 +19,7 @@ FIRST_TO_IMPORT = {"torch": "pipeline", "transformers": "models"}
 # The documented methods of named tuples, despite their underscore.
 NAMED_TUPLE = {"_replace", "_asdict", "_fields", "_make"}
 MAY_USE_PRIVATE_NAMES = {
+    "storage/writing/gcs.py": "gcsfs",
     "weights/compat.py": "torch",
     "models/compat.py": "transformers",
     "storage/backends/s3.py": "s3fs and botocore",
@@ -112,7 +113,10 @@ def test_each_public_name_can_be_imported(name):
 
 
 def test_the_public_names():
+    kinds = ["CausalLM", "ImageTextToText", "MaskedLM", "MultimodalLM", "QuestionAnswering"]
+    kinds += ["Seq2SeqLM", "SequenceClassification", "SpeechSeq2Seq", "TokenClassification"]
     assert sorted(layerfeed.__all__) == [
-        *("AutoModel", "Completion", "Feed", "LayerfeedError", "Plan", "Score", "Stats"),
+        *("AutoModel", *(f"AutoModelFor{kind}" for kind in kinds)),
+        *("Completion", "Feed", "LayerfeedError", "Plan", "Score", "Stats"),
         *("generate_batch", "pack", "plan", "score"),
     ]

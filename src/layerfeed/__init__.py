@@ -9,7 +9,18 @@ from typing import TYPE_CHECKING
 from layerfeed.common.errors import LayerfeedError
 
 if TYPE_CHECKING:
-    from layerfeed.api.auto_model import AutoModel
+    from layerfeed.api.auto_model import (
+        AutoModel,
+        AutoModelForCausalLM,
+        AutoModelForImageTextToText,
+        AutoModelForMaskedLM,
+        AutoModelForMultimodalLM,
+        AutoModelForQuestionAnswering,
+        AutoModelForSeq2SeqLM,
+        AutoModelForSequenceClassification,
+        AutoModelForSpeechSeq2Seq,
+        AutoModelForTokenClassification,
+    )
     from layerfeed.api.packing import pack
     from layerfeed.api.planning import Plan, plan
     from layerfeed.batch.generation import Completion, generate_batch
@@ -19,6 +30,15 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AutoModel",
+    "AutoModelForCausalLM",
+    "AutoModelForImageTextToText",
+    "AutoModelForMaskedLM",
+    "AutoModelForMultimodalLM",
+    "AutoModelForQuestionAnswering",
+    "AutoModelForSeq2SeqLM",
+    "AutoModelForSequenceClassification",
+    "AutoModelForSpeechSeq2Seq",
+    "AutoModelForTokenClassification",
     "Completion",
     "Feed",
     "LayerfeedError",
@@ -34,7 +54,7 @@ __version__ = "0.1.0"
 
 # torch takes seconds to import, and neither `--help` nor a store needs it.
 _MODULE_OF = {
-    "AutoModel": "api.auto_model",
+    **{name: "api.auto_model" for name in __all__ if name.startswith("AutoModel")},
     "Completion": "batch.generation",
     "Feed": "models.running.feed",
     "Plan": "api.planning",
@@ -45,11 +65,23 @@ _MODULE_OF = {
     "plan": "api.planning",
     "score": "batch.scoring",
 }
+# AirLLM has a class for each architecture. Here the checkpoint decides, so they are all one.
+_AIRLLM_NAMES = (
+    *("AirLLMBaseModel", "AirLLMBaichuan", "AirLLMChatGLM", "AirLLMInternLM", "AirLLMLlama2"),
+    *("AirLLMMistral", "AirLLMMixtral", "AirLLMQWen", "AirLLMQWen2", "AirLLMQWen3_5"),
+)
 
 
 def __getattr__(name: str) -> object:
-    if name == "ray":
-        return import_module("layerfeed.ray")
+    if name in ("ray", "storage"):
+        return import_module(f"layerfeed.{name}")
+    if name in _AIRLLM_NAMES:
+        return import_module("layerfeed.api.airllm").open_like_airllm
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'layerfeed' has no attribute {name!r}")
     return getattr(import_module(f"layerfeed.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    special = [name for name in globals() if name.startswith("__")]
+    return sorted([*__all__, *_AIRLLM_NAMES, *special])

@@ -307,8 +307,12 @@ def test_peft_tells_its_change_to_experts(tmp_path):
 def test_the_names_under_which_peft_saves_whole_weights(tiny, tmp_path):
     targets = {"target_modules": ["lm_head"], "modules_to_save": ["embed_tokens"]}
     saved = load_file(write_adapter(tiny, tmp_path, **targets) / "adapter_model.safetensors")
-    for module in ("model.embed_tokens", "lm_head"):
-        (name,) = saved.keys() & set(compat.saved_weight_names(module))
-        assert saved[name].shape == (320, 64)
-    own = {*compat.saved_weight_names("model.embed_tokens"), *compat.saved_weight_names("lm_head")}
-    assert all(compat.is_saved_copy(name) or "lora_" in name for name in saved.keys() - own)
+    whole = compat.whole_tensors(saved)
+    assert {name: tensor.shape for name, tensor in whole.items()} == {
+        "model.embed_tokens.weight": (320, 64),
+        "lm_head.weight": (320, 64),
+    }
+    others = [name for name in saved if not any(saved[name] is each for each in whole.values())]
+    assert all(compat.is_saved_copy(name) or "lora_" in name for name in others)
+    assert set(map(compat.module_of_saved, saved)) == {"model.embed_tokens", "lm_head"}
+    assert list(map(compat.usual_tensor_name, saved)) == list(saved)

@@ -1,8 +1,8 @@
-"""`layerfeed.AutoModel`, which opens a model."""
+"""`layerfeed.AutoModel`, which opens a model, and its forms for one kind of model."""
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -14,8 +14,11 @@ from layerfeed.models.running.streamed_model import StreamedModel
 class AutoModel:
     """Opens a transformers model whose weights are streamed."""
 
-    @staticmethod
+    _auto_class: ClassVar[str | None] = None
+
+    @classmethod
     def from_pretrained(
+        cls,
         source: str | os.PathLike[str] | None = None,
         *,
         device: str | int | torch.device = "auto",
@@ -48,7 +51,8 @@ class AutoModel:
             device_memory: The same for the accelerator. It is ignored on the CPU.
             disk_cache: The disk that remote weights may take: a size, or "auto" for what is free
                 less a margin.
-            cache_dir: Where they are kept. The default is the user's cache folder.
+            cache_dir: Where they are kept. The default is the user's cache folder. If it is a Hub
+                cache, as in transformers, a model in it is read from there.
             exact: Use only transformers' own kernels and shapes, for bit-identical logits.
                 A mixture matches one that is loaded with `experts_implementation="eager"`.
             revision: A branch, tag or commit on the Hub.
@@ -56,7 +60,7 @@ class AutoModel:
             token: A Hub token.
             storage_options: Passed to the store, as in fsspec.
             trust_remote_code: Consent to run the repository's own Python code.
-            adapter: The source of a PEFT LoRA adapter. It stays in memory, outside the budgets.
+            adapter: The source of a PEFT adapter. It stays in memory, outside the budgets.
             draft: The source of a small model that lets `generate` make several tokens in a pass,
                 or "lookup" to guess from the prompt. It too stays in memory, outside the budgets.
             progress: Show a bar on stderr. The default is on in a terminal or a notebook.
@@ -69,5 +73,59 @@ class AutoModel:
         named = {name: value for name, value in locals().items() if name in OPTION_NAMES}
         if source is None:  # transformers' name for it.
             source = options.pop("pretrained_model_name_or_path", None)
-        location, settings = parse_options(source, options | named)
+        location, settings = parse_options(source, options | named, cls._auto_class)
         return open_model(location, settings)
+
+
+class AutoModelForCausalLM(AutoModel):
+    """Opens a language model that continues text, as transformers' namesake does."""
+
+    _auto_class = "AutoModelForCausalLM"
+
+
+class AutoModelForImageTextToText(AutoModel):
+    """Opens a model that answers images and text with text, as transformers' namesake does."""
+
+    _auto_class = "AutoModelForImageTextToText"
+
+
+class AutoModelForMaskedLM(AutoModel):
+    """Opens an encoder that fills in masked tokens, as transformers' namesake does."""
+
+    _auto_class = "AutoModelForMaskedLM"
+
+
+class AutoModelForMultimodalLM(AutoModel):
+    """Opens a model that takes text, images and audio, as transformers' namesake does."""
+
+    _auto_class = "AutoModelForMultimodalLM"
+
+
+class AutoModelForQuestionAnswering(AutoModel):
+    """Opens a model that finds an answer's span in a text, as transformers' namesake does."""
+
+    _auto_class = "AutoModelForQuestionAnswering"
+
+
+class AutoModelForSeq2SeqLM(AutoModel):
+    """Opens an encoder-decoder for text, as transformers' namesake does."""
+
+    _auto_class = "AutoModelForSeq2SeqLM"
+
+
+class AutoModelForSequenceClassification(AutoModel):
+    """Opens a classifier, reranker or reward model, as transformers' namesake does."""
+
+    _auto_class = "AutoModelForSequenceClassification"
+
+
+class AutoModelForSpeechSeq2Seq(AutoModel):
+    """Opens an encoder-decoder that takes speech, as transformers' namesake does."""
+
+    _auto_class = "AutoModelForSpeechSeq2Seq"
+
+
+class AutoModelForTokenClassification(AutoModel):
+    """Opens a model that labels each token, as transformers' namesake does."""
+
+    _auto_class = "AutoModelForTokenClassification"

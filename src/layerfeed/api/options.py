@@ -1,12 +1,14 @@
 """From the arguments that users give to checked settings."""
 
+import dataclasses
 import os
-import warnings
+import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
 
+from layerfeed.api.foreign_options import drop_needless, take_quantization
 from layerfeed.common.errors import OptionError
 from layerfeed.common.progress import wants_progress
 from layerfeed.common.sizes import parse_size
@@ -23,27 +25,8 @@ OPTION_NAMES = (
     *("adapter", "draft", "progress"),
 )
 _FOR_TRANSFORMERS = ("attn_implementation", "experts_implementation", "key_mapping")
-# AirLLM's arguments, each with the reason why it is ignored.
-_NEEDLESS = {
-    "layer_shards_saving_path": "no copy of the model is made",
-    "max_seq_len": "sequences have no limit",
-    "delete_original": "nothing is ever deleted",
-}
-_QUANTIZE_ELSEWHERE = (
-    "quantizing would need a copy of the model. Remove the argument, and open a pre-quantized "
-    "checkpoint (bitsandbytes, AWQ, GPTQ, FP8). host_memory= and device_memory= bound the memory, "
-    "and `layerfeed pack` makes a smaller, lossless copy"
-)
-# transformers takes these, and here they mean nothing.
-_NO_EFFECT = (
-    *("low_cpu_mem_usage", "weights_only"),
-    *("offload_folder", "offload_state_dict", "offload_buffers"),
-)
-# transformers takes these, and here they work at their default alone.
-_DEFAULT_ONLY = (
-    *("ignore_mismatched_sizes", "use_kernels", "output_loading_info", "force_download"),
-    *("max_memory", "gguf_file", "tp_plan", "proxies", "state_dict"),
-)
+_ADAPTER_KEYWORDS = ("revision", "subfolder", "token")
+_AUTOMATIC_MAPS = (None, "auto", "balanced", "balanced_low_0", "sequential")
 _DTYPES = {
     "bfloat16": torch.bfloat16,
     "bf16": torch.bfloat16,
@@ -54,26 +37,31 @@ _DTYPES = {
     "fp32": torch.float32,
     "float": torch.float32,
     "float64": torch.float64,
+    "double": torch.float64,
 }
 
 
-def parse_options(source: object, options: Mapping[str, Any]) -> tuple[Location, Settings]:
+def parse_options(
+    source: object, options: Mapping[str, Any], auto_class: str | None = None
+) -> tuple[Location, Settings]:
     """Check the arguments of `from_pretrained`, and sort them into where and how to open.
 
     Each helper removes the options that it knows. What is left over must be for the config.
     """
     options = dict(options)
     location = Location.take_from(source, options)
-    _drop_needless(options)
-    device = _one_device(options.pop("device", None), options.pop("device_map", None))
-    host_limit, device_limit = _limits(options, device)
+    drop_needless(options)
+    location, adapter = _place_adapter(location, options)
+    caps = _memory_caps(options.pop("max_memory", None))
+    device = _one_device(options.pop("device", None), options.pop("device_map", None), caps)
+    host_limit, device_limit = _limits(options, device, caps)
     settings = Settings(
         device=device,
         dtype=_dtype(options),
         limits=Limits(host_limit, device_limit, exact=bool(_flag(options, "exact"))),
         disk_cache=_disk_budget(options.pop("disk_cache", 0)),
         cache_dir=options.pop("cache_dir", None),
-        adapter=_other_source(options, "adapter", location),
+        adapter=adapter,
         draft=_draft(options, location),
         progress=wants_progress(options.pop("progress", None)),
         trust_remote_code=bool(_flag(options, "trust_remote_code")),
@@ -81,11 +69,28 @@ def parse_options(source: object, options: Mapping[str, Any]) -> tuple[Location,
         profile=bool(_flag(options, "profiling_mode")),
         variant=options.pop("variant", None),
         use_safetensors=_flag(options, "use_safetensors"),
+        auto_class=auto_class,
+        quantization=take_quantization(options),
         load_options={name: options.pop(name) for name in _FOR_TRANSFORMERS if name in options},
         overrides=options,
         option_names=[*OPTION_NAMES, "attn_implementation"],
     )
     return location, settings
+
+
+def _place_adapter(main: Location, options: dict[str, Any]) -> tuple[Location, Location | None]:
+    """The places of the source and of `adapter=`.
+
+    transformers' `adapter_kwargs` describe the latter, or without one the source.
+    """
+    adapter = _other_source(options, "adapter", main)
+    keywords = options.pop("adapter_kwargs", None) or {}
+    if not isinstance(keywords, Mapping) or keywords.keys() - _ADAPTER_KEYWORDS:
+        raise OptionError(f"adapter_kwargs= must be a dict of {', '.join(_ADAPTER_KEYWORDS)}.")
+    changes = {name: value for name, value in keywords.items() if value is not None}
+    if adapter:
+        return main, dataclasses.replace(adapter, **changes)
+    return dataclasses.replace(main, **changes), None
 
 
 def _draft(options: dict[str, Any], main: Location) -> Location | Literal["lookup"] | None:
@@ -123,35 +128,41 @@ def _disk_budget(value: object) -> int | Literal["auto"]:
     return parse_size(value or 0, "disk_cache")
 
 
-def _drop_needless(options: dict[str, Any]) -> None:
-    """Remove the arguments of transformers and AirLLM that streaming has no use for."""
-    for name in ("compression", "quantization_config", "load_in_4bit", "load_in_8bit"):
-        value = options.pop(name, None)
-        if value:
-            shown = repr(value) if isinstance(value, str | bool) else "…"
-            raise OptionError(f"{name}={shown} is not supported: {_QUANTIZE_ELSEWHERE}.")
-    for name in _NO_EFFECT:
-        options.pop(name, None)
-    for name in _DEFAULT_ONLY:
-        if options.pop(name, None):
-            raise OptionError(f"transformers' {name}= is not supported when streaming. Remove it.")
-    given = {name: options.pop(name, None) for name in _NEEDLESS}
-    reasons = [f"{name} ({_NEEDLESS[name]})" for name, value in given.items() if value]
-    if reasons:
-        warnings.warn(f"layerfeed does not need, and ignores, {', '.join(reasons)}.", stacklevel=4)
+def _memory_caps(max_memory: object) -> dict[str, int]:
+    """The bytes in transformers' `max_memory=`, by "cpu" or by the number of a GPU."""
+    if not isinstance(max_memory, Mapping | None):
+        raise OptionError('max_memory= must be a dict, such as {"cpu": "4GB", 0: "8GB"}.')
+    caps = {}
+    for key, size in (max_memory or {}).items():
+        name = re.sub(r"^[a-z]+:", "", str(key))
+        if not (name.isdecimal() or name in ("cpu", "disk", "mps")):
+            raise OptionError(f'max_memory= has the key {key!r}. Give "cpu" or a GPU\'s number.')
+        caps["0" if name == "mps" else name] = parse_size(size, f"max_memory[{key!r}]")
+    caps.pop("disk", None)
+    return caps
 
 
-def _one_device(device: Any, device_map: Any) -> torch.device:
-    """The device that `device=` names, or a `device_map=` that names only one."""
-    if isinstance(device_map, dict) and list(device_map) == [""]:
-        device_map = device_map[""]
-    if device_map in (None, "auto", "balanced", "balanced_low_0", "sequential"):
-        return choose_device(device)
-    if not isinstance(device_map, dict):
-        mapped = choose_device(device_map)
-        if device in ("auto", None) or choose_device(device) == mapped:
+def _one_device(device: Any, device_map: Any, caps: dict[str, int]) -> torch.device:
+    """The device that `device=` names, or the one accelerator in `device_map=` or `max_memory=`."""
+    is_automatic = device in ("auto", None)
+    if device_map in _AUTOMATIC_MAPS:
+        return _device_within(caps) if is_automatic and caps else choose_device(device)
+    places = device_map.values() if isinstance(device_map, Mapping) else [device_map]
+    accelerators = {str(place) for place in places} - {"cpu", "disk"}
+    if len(accelerators) <= 1:  # What the map puts elsewhere is streamed to that one.
+        mapped = choose_device(next(iter(accelerators), "cpu"))
+        if is_automatic or choose_device(device) == mapped:
             return mapped
     raise OptionError("This device_map is not supported: one device computes. Pass device= alone.")
+
+
+def _device_within(caps: dict[str, int]) -> torch.device:
+    """The first GPU that `max_memory=` gives some memory. As in transformers, no other is used."""
+    present = choose_device("auto")
+    numbers = [int(name) for name, size in caps.items() if size and name != "cpu"]
+    if present.type == "cpu" or not numbers:
+        return torch.device("cpu")
+    return choose_device(f"{present.type}:{min(numbers)}")
 
 
 def _dtype(options: dict[str, Any]) -> torch.dtype | str:
@@ -169,16 +180,27 @@ def _dtype(options: dict[str, Any]) -> torch.dtype | str:
     )
 
 
-def _limits(options: dict[str, Any], device: torch.device) -> tuple[Limit, Limit | None]:
+def _limits(
+    options: dict[str, Any], device: torch.device, caps: dict[str, int]
+) -> tuple[Limit, Limit | None]:
     """The limits on memory for weights: the host's, and the device's unless it is the CPU."""
     host = _limit(options.pop("host_memory", None), "host_memory")
     on_device = _limit(options.pop("device_memory", None), "device_memory")
+    host = _capped(host, caps.get("cpu"))
+    on_device = _capped(on_device, caps.get(str(device.index or 0)))
     if device.type == "cpu":
         return host or Limit(auto_host_budget(), explicit=False), None
     auto_host, auto_device = auto_budgets(device, _bytes_in(host), _bytes_in(on_device))
     host = host or Limit(auto_host, explicit=False)
     on_device = on_device or Limit(auto_device, explicit=False)
     return host, on_device
+
+
+def _capped(limit: Limit | None, cap: int | None) -> Limit | None:
+    """The lower of a limit and an entry of `max_memory=`, where 0 means to keep no weight there."""
+    if cap is None or (limit and (limit.size == "min" or limit.size <= cap)):
+        return limit
+    return Limit(cap or "min")
 
 
 def _bytes_in(limit: Limit | None) -> int | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from layerfeed.checkpoint.file_names import JOURNAL
 from layerfeed.checkpoint.json_files import read_json
+from layerfeed.checkpoint.layouts import explain_layout
 from layerfeed.checkpoint.safetensors import read_safetensors
 from layerfeed.checkpoint.tensors import TensorEntry
 from layerfeed.checkpoint.torch_pickle import read_torch_pickle
@@ -25,11 +26,13 @@ class Checkpoint:
     """A checkpoint's tensors by name, and the weight files and index that they were found in.
 
     `absent` maps tensors to shards that are missing, which matters only if the model needs them.
+    So does `lost`, which has those that the index names and their shard does not hold.
     """
 
     tensors: dict[str, TensorEntry]
     absent: dict[str, str]
     files: list[FileInfo]
+    lost: frozenset[str] = frozenset()
 
 
 async def read_config(store: Store, label: str) -> dict[str, Any]:
@@ -85,7 +88,8 @@ async def _read_shards(store: Store, index: FileInfo) -> Checkpoint:
     for shard in sorted(headers):
         tensors.update(headers[shard])
     absent = {name: shard for name, shard in shard_of.items() if shard not in headers}
-    return Checkpoint(tensors, absent, sorted(files, key=lambda file: file.name))
+    lost = frozenset(shard_of.keys() - tensors.keys() - absent.keys())
+    return Checkpoint(tensors, absent, sorted(files, key=lambda file: file.name), lost)
 
 
 def _read_weight_map(index: dict[str, Any], index_name: str) -> dict[str, str]:
@@ -131,15 +135,4 @@ async def _explain_absence(store: Store, label: str, what: str, detail: str) -> 
             f"{label} has a PEFT adapter's config, but no {what}. {detail} "
             "Give the base model, or restore the adapter's files."
         )
-    if any(name.lower().endswith(".gguf") for name in names):
-        return CheckpointError(
-            f"{label} holds GGUF files, which cannot be streamed. Run them with llama.cpp, or "
-            "give the model's safetensors checkpoint."
-        )
-    folders = sorted(name.rpartition("/")[0] for name in names if name.endswith("/config.json"))
-    cure = "Give the folder that `save_pretrained` wrote."
-    if folders:
-        cure = f"Try subfolder={folders[0]!r}."
-    elif any(name.endswith(".safetensors") for name in names) and what == "weights":
-        cure = "Restore the index file that belongs to the shards, or pass variant=."
-    return CheckpointError(f"{label} has no {what}. {detail} {cure}")
+    return CheckpointError(f"{label} has no {what}. {detail} {explain_layout(names)}")

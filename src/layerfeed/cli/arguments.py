@@ -30,13 +30,13 @@ def add_model(parser: ArgumentParser) -> None:
         metavar="SIZE",
         help='disk for remote weights: a size or "auto" (default: 0)',
     )
-    add("--cache-dir", metavar="DIR", help=CACHE_DIR_HELP)
+    add("--cache-dir", metavar="DIR", help=f"the disk cache, or a Hub cache ({CACHE_DIR_HELP})")
     add(
         "--exact",
         action="store_true",
         help="logits bit-identical to a fully loaded model's (for a mixture, with eager experts)",
     )
-    add("--adapter", metavar="SOURCE", help="a PEFT LoRA adapter")
+    add("--adapter", metavar="SOURCE", help="a PEFT adapter, such as LoRA")
     add("--attn-implementation", metavar="NAME", help="as in transformers")
 
 

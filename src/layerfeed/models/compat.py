@@ -580,6 +580,12 @@ DELTA_FACTORS = Hook("peft", "get_delta_factors", _FOLDING)
 _SAVED_PREFIX = "base_model.model."
 # PEFT saves a resized embedding under up to three names.
 _SAVED_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
+_WRAPPED = re.compile(r"\.(?:token_adapter\.)?base_layer\.")
+_PEFTS_OWN = re.compile(
+    r"\.(?:lora_|ia3_|hada_|lokr_|base_layer|token_adapter|trainable_tokens_|modules_to_save"
+    r"|original_module)"
+)
+_ADAPTER_NAME = re.compile(r"(\.lora_\w+)\.default(?=\.|$)")
 
 
 def adapted_parameters(model: torch.nn.Module) -> list[tuple[str, Any, torch.Tensor]]:
@@ -601,9 +607,27 @@ def delta_factors(wrapper: Any) -> tuple[torch.Tensor, torch.Tensor, float] | No
     return get_factors() if get_factors else None
 
 
-def saved_weight_names(module_name: str) -> list[str]:
-    """The names under which an adapter may hold the whole weight of a base model's module."""
-    return [f"{_SAVED_PREFIX}{module_name}.{key}" for key in ("weight", "base_layer.weight")]
+def usual_tensor_name(name: str) -> str:
+    """An adapter's tensor as PEFT saves it. Training scripts often save a raw state dict."""
+    name = _ADAPTER_NAME.sub(r"\1", name.replace("_orig_mod.", ""))
+    return _SAVED_PREFIX + name.removeprefix(_SAVED_PREFIX)
+
+
+def module_of_saved(tensor_name: str) -> str:
+    """The path in the base model of the module that an adapter's tensor belongs to."""
+    name = tensor_name.removeprefix(_SAVED_PREFIX)
+    path, *inside = _PEFTS_OWN.split(name)
+    return path if inside else path.rpartition(".")[0]
+
+
+def whole_tensors(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Those of an adapter's tensors that replace one of the base model's, by their names there."""
+    whole = {}
+    for name, tensor in tensors.items():
+        plain = _WRAPPED.sub(".", name.removeprefix(_SAVED_PREFIX))
+        if not _PEFTS_OWN.search(plain):
+            whole[plain] = tensor
+    return whole
 
 
 def is_saved_copy(tensor_name: str) -> bool:

@@ -12,7 +12,8 @@ from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import OptionError
 from layerfeed.common.sizes import format_size
 from layerfeed.models import compat
-from layerfeed.models.loading.adapter import apply_adapter, open_with_adapter
+from layerfeed.models.loading.adapter import open_with_adapter
+from layerfeed.models.loading.apply_adapter import apply_adapter
 from layerfeed.models.loading.draft import load_draft
 from layerfeed.models.loading.fingerprint import Fingerprint
 from layerfeed.models.loading.layout import module_tree, place
@@ -28,6 +29,7 @@ from layerfeed.pipeline.budget import Allocation
 from layerfeed.pipeline.devices.choice import open_device, warn_of_slow_bfloat16
 from layerfeed.pipeline.devices.free_memory import free_bytes
 from layerfeed.pipeline.devices.interface import Device, as_current
+from layerfeed.pipeline.disk_placement import claim_cache
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.traffic import traffic_per_token
 from layerfeed.storage.location import Location
@@ -59,10 +61,11 @@ def open_model(
     `open_device` makes what copies weights to the accelerator. `draft_policy` can give a draft
     a cost model of the caller's. `upcast_is_faster` decides which 16-bit products run in float32.
     """
+    location = replace(location, for_offline_use=bool(settings.disk_cache))
     with as_current(settings.device), contextlib.ExitStack() as on_failure, untracked():
         # A model in which each weight is a recipe.
         source, side_files, adapter = open_with_adapter(location, settings.adapter, on_failure)
-        model, stored_config, checkpoint = open_skeleton(source, side_files, settings)
+        model, stored_config, checkpoint = open_skeleton(source, side_files, settings, adapter)
         weights = weights_of(model)
         can_draft = settings.draft is not None and compat.can_use_drafts()
         draft = None
@@ -75,8 +78,8 @@ def open_model(
         # Its units, where each will be, and the pipeline that brings them.
         tree = module_tree(model, weights, settings)
         partition, allocation = place(tree, source, settings)
-        if source.cache:
-            source.cache.claim()
+        fingerprint = Fingerprint.of(stored_config, checkpoint, adapter)
+        claim_cache(source, side_files, fingerprint.samples)
         converter = Converter(partition.pieces_of_unit, settings.device)
         pipeline = _open_pipeline(source, partition, allocation, converter, settings, open_device)
         on_failure.callback(pipeline.close)
@@ -102,7 +105,6 @@ def open_model(
             speculator = Speculator(
                 draft, pipeline, draft_policy, is_remote=remote_bytes > 0, exact=settings.exact
             )
-        fingerprint = Fingerprint.of(stored_config, checkpoint, adapter)
         runtime = Runtime(model, provider, side_files, fingerprint, speculator, settings)
         streamed = patches.attach(model, runtime)
         on_failure.pop_all()

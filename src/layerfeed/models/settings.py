@@ -15,6 +15,8 @@ class Settings:
     """The arguments of `from_pretrained`, checked.
 
     `load_options` go to transformers' `from_pretrained`, and `overrides` to its configs.
+    `auto_class` names the auto class of transformers whose choice of class is wanted.
+    `quantization` has the arguments that ask for one, as they were written, and their methods.
     """
 
     device: torch.device
@@ -30,6 +32,8 @@ class Settings:
     profile: bool
     variant: str | None
     use_safetensors: bool | None
+    auto_class: str | None
+    quantization: dict[str, str]
     load_options: dict[str, Any]
     overrides: dict[str, Any]
     option_names: list[str]

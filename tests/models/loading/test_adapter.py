@@ -192,7 +192,7 @@ def test_the_base_and_the_seed_are_left_alone(stream, tiny, lora):
         ({"target_modules": "(q"}, "does not fit the model.*adapter_config"),
         ({"target_modules": ["nothing"]}, "does not fit the model"),
         ({"target_modules": ["q_proj"]}, "has no place in the model for"),
-        ({"peft_type": "PREFIX_TUNING"}, "PREFIX_TUNING.*Merge it"),
+        ({"peft_type": "PREFIX_TUNING"}, "PREFIX_TUNING.*PeftModel.from_pretrained"),
         ({"init_lora_weights": "pissa"}, "pissa.*Merge it"),
         ({"base_model_name_or_path": None}, "names no base model"),
         ({"base_model_name_or_path": "/no/such/base"}, "adapter for /no/such/base.*adapter="),

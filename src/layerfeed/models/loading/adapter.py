@@ -1,45 +1,87 @@
-"""LoRA adapters. They stay in memory, and PEFT applies them to the streamed model."""
+"""Finding and reading a PEFT adapter, and the base model that it names."""
 
 import contextlib
 import dataclasses
+import logging
 import re
-import warnings
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from layerfeed.checkpoint.index import read_checkpoint
 from layerfeed.checkpoint.json_files import read_json
+from layerfeed.checkpoint.layouts import latest_folder_with
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source, open_source
-from layerfeed.common.errors import CheckpointError, LayerfeedError, OptionError, UnsupportedError
+from layerfeed.common.errors import (
+    CheckpointError,
+    LayerfeedError,
+    OptionError,
+    UnreachableError,
+    UnsupportedError,
+)
 from layerfeed.common.extras import import_extra
 from layerfeed.models import compat
 from layerfeed.pipeline.reader import Reader
-from layerfeed.storage.files import stat_if_present
+from layerfeed.storage.files import list_if_possible, stat_if_present
 from layerfeed.storage.location import Location
-from layerfeed.weights.recipes.graph import Constant, Op, Recipe, Step, Stored, aten, meta_like
+from layerfeed.weights.recipes.graph import Stored
 from layerfeed.weights.recipes.reading import read_now
-from layerfeed.weights.streamed import Streamed
 
+log = logging.getLogger("layerfeed")
 CONFIG = "adapter_config.json"
+MARK_OF_METHOD = {
+    "LORA": "lora_",
+    "ADALORA": "lora_",
+    "IA3": "ia3_",
+    "LOHA": "hada_",
+    "LOKR": "lokr_",
+}
+"""The methods that are applied, and what the names of their own tensors have in them."""
+HEADS = ("score", "classifier", "pre_classifier", "qa_outputs")
+"""The modules that PEFT trains and saves whole for a task other than generating."""
+
 _WEIGHTS = ["adapter_model.safetensors", "adapter_model.bin"]
 _BASE_WEIGHTS = (
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
 # The other initialisations rewrite the base weights, and do so again at each load.
-_LEAVE_BASE_ALONE = (True, False, "gaussian", "eva", "orthogonal")
-_NEED_PEFT_MODEL = ("alora_invocation_tokens", "layer_replication", "arrow_config")
+_LEAVE_BASE_ALONE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+_NEED_PEFT_MODEL = ("alora_invocation_tokens", "arrow_config")
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
 class Adapter:
+    """`method` is PEFT's name for its kind, and `config` is PEFT's config of that kind."""
+
     label: str
+    method: str
     config: Any
     tensors: dict[str, torch.Tensor]
+
+    @cached_property
+    def whole_tensors(self) -> dict[str, torch.Tensor]:
+        """Those that replace one of the base model's, by their names there."""
+        return compat.whole_tensors(self.tensors)
+
+    @cached_property
+    def heads(self) -> list[str]:
+        """Those of `HEADS` that it brings."""
+        weights = [name for name in self.whole_tensors if name.endswith(".weight")]
+        modules = {name.partition(".")[0] for name in weights}
+        return [head for head in HEADS if head in modules]
+
+    @property
+    def scaling(self) -> list[Any]:
+        """The settings that change its effect. Stored batch output depends on this list."""
+        config = self.config
+        if self.method in ("LORA", "ADALORA"):
+            return [float(config.lora_alpha), bool(config.use_rslora), config.alpha_pattern or {}]
+        return [self.method, getattr(config, "alpha", None), getattr(config, "alpha_pattern", None)]
 
 
 def open_with_adapter(
@@ -55,24 +97,17 @@ def open_with_adapter(
         if adapter and given:
             raise OptionError(f"{location} holds an adapter, so adapter= cannot add one. Drop it.")
         if adapter and not any(_has(source, name) for name in _BASE_WEIGHTS):
-            base = _base_of(adapter, location)
-            try:
-                source, base_files = open_source(base, cleanup)
-                source.loop.run(source.files.stat("config.json"))
-            except LayerfeedError as error:
-                raise CheckpointError(
-                    f"{location} is an adapter for {base}, which does not open: {error} "
-                    "Or give the base model as the source, and this as adapter=."
-                ) from error
+            source, base_files = _open_base(adapter, location, cleanup)
             base_files.prefer_tokenizer_of(side_files)
             return source, base_files, adapter
         cleanup.push(first.pop_all())
     if given:
         with contextlib.ExitStack() as second:
-            other = open_source(given, second)[0]
+            other, other_files = open_source(given, second)
             if not _has(other, CONFIG):
-                raise CheckpointError(f"{given} has no {CONFIG}. Give a folder that PEFT saved.")
+                raise _explain_no_adapter(other)
             adapter = _read(other)
+            side_files.prefer_tokenizer_of(other_files)
     return source, side_files, adapter
 
 
@@ -80,123 +115,129 @@ def _has(source: Source, name: str) -> bool:
     return source.loop.run(stat_if_present(source.files, name)) is not None
 
 
-def _base_of(adapter: Adapter, location: Location) -> Location:
+def _explain_no_adapter(source: Source) -> CheckpointError:
+    names = source.loop.run(list_if_possible(source.files)) or []
+    folder = latest_folder_with(CONFIG, names)
+    cure = "Give a folder that PEFT saved."
+    if folder:
+        cure = f'Its folder {folder} has one: try adapter_kwargs={{"subfolder": "{folder}"}}.'
+    elif "config.json" in names:
+        cure = "It holds a whole model, so give it as the source."
+    return CheckpointError(f"{source.loop.label} has no {CONFIG}. {cure}")
+
+
+def _open_base(
+    adapter: Adapter, location: Location, cleanup: contextlib.ExitStack
+) -> tuple[Source, SideFiles]:
     name = adapter.config.base_model_name_or_path
     if not (name and isinstance(name, str)):
         raise CheckpointError(
             f"{location} is an adapter that names no base model. "
             "Give the base model as the source, and this as adapter=."
         )
-    return dataclasses.replace(location.beside(name), revision=adapter.config.revision)
+    base = location.beside(name.strip())
+    try:
+        return _open_revision(base, str(adapter.config.revision or ""), cleanup)
+    except LayerfeedError as error:
+        raise CheckpointError(
+            f"{location} is an adapter for {base}, which does not open: {error} "
+            "Or give the base model as the source, and this as adapter=."
+        ) from error
+
+
+def _open_revision(
+    base: Location, revision: str, cleanup: contextlib.ExitStack
+) -> tuple[Source, SideFiles]:
+    """Open the revision that an adapter names, or the default one if the name stands for none.
+
+    Some trainers write their own name in that field, which transformers never reads.
+    """
+    try:
+        return _open_model(dataclasses.replace(base, revision=revision or None), cleanup)
+    except LayerfeedError as error:
+        if not revision or _COMMIT.fullmatch(revision) or isinstance(error, UnreachableError):
+            raise
+    opened = _open_model(base, cleanup)
+    log.warning(
+        "%s has no revision %r, which the adapter names. Using the default.", base, revision
+    )
+    return opened
+
+
+def _open_model(location: Location, cleanup: contextlib.ExitStack) -> tuple[Source, SideFiles]:
+    with contextlib.ExitStack() as on_failure:
+        source, side_files = open_source(location, on_failure)
+        source.loop.run(source.files.stat("config.json"))
+        cleanup.push(on_failure.pop_all())
+    return source, side_files
 
 
 def _read(source: Source) -> Adapter:
     loop, files = source.loop, source.files
     fields = loop.run(read_json(files, loop.run(files.stat(CONFIG))))
-    feature = next((name for name in _NEED_PEFT_MODEL if fields.get(name)), None)
-    if fields.get("init_lora_weights", True) not in _LEAVE_BASE_ALONE:
-        feature = f"init_lora_weights={fields['init_lora_weights']!r}"
-    if fields.get("peft_type") != "LORA":
-        feature = f"peft_type={fields.get('peft_type')!r}"
-    if feature:
-        raise UnsupportedError(
-            f"The adapter {loop.label} uses {feature}, and only plain LoRA and its variants can be "
-            "applied. Merge it into its base model with PEFT, and open the result."
-        )
-    peft = import_extra("peft", "peft", "A LoRA adapter")
-    try:
-        # A megatron_core field names a module for PEFT to import.
-        fields.update(inference_mode=True, megatron_config=None)
-        config = peft.LoraConfig.from_peft_type(**fields)
-    except (TypeError, ValueError, AttributeError) as error:
-        raise CheckpointError(f"PEFT refuses {loop.label}/{CONFIG}: {error} Correct it.") from error
+    method = _method_of(fields, loop.label)
+    config = _make_config(method, fields, loop.label)
     entries = loop.run(read_checkpoint(files, loop.label, _WEIGHTS)).tensors
     values = read_now(Reader(source), [Stored.of(*item) for item in entries.items()])
-    return Adapter(loop.label, config, dict(zip(entries, values, strict=True)))
+    tensors = dict(zip(map(compat.usual_tensor_name, entries), values, strict=True))
+    adapter = Adapter(loop.label, method, config, tensors)
+
+    # PEFT adds the heads by the task, so a config need not list them.
+    mark = MARK_OF_METHOD[method]
+    adapted = {compat.module_of_saved(name).partition(".")[0] for name in tensors if mark in name}
+    listed = config.modules_to_save or []
+    unlisted = [head for head in adapter.heads if head not in {*listed, *adapted}]
+    if unlisted:
+        config.modules_to_save = [*listed, *unlisted]
+    return adapter
 
 
-def apply_adapter(adapter: Adapter, model: PreTrainedModel) -> None:
-    """Have PEFT add its layers to the model. It works in place, so the model keeps its class."""
-    peft = import_extra("peft", "peft", "A LoRA adapter")
-    cure = f"Check its {CONFIG}, and that {adapter.label} was trained on this base model."
-    _follow_vocabulary(adapter, model)
-    try:
-        # PEFT fills its new layers with random numbers first, which must not disturb a user's seed.
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*(fan_in_fan_out|`base_model_name_or_path`)")
-            wrapper = peft.PeftModel(model, adapter.config)
-            report = peft.set_peft_model_state_dict(wrapper, dict(adapter.tensors))
-    except LayerfeedError:
-        raise
-    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError, re.error) as error:
-        detail = " ".join(str(error).split())[:400]
-        detail = f"it lacks {detail}." if isinstance(error, KeyError) else detail
-        raise CheckpointError(f"The adapter does not fit the model: {detail} {cure}") from error
-    missing = [name for name in report.missing_keys if "lora_" in name]
-    unexpected = [name for name in report.unexpected_keys if not compat.is_saved_copy(name)]
-    stray = missing or unexpected
-    if stray:
-        fault = "lacks" if missing else "has no place in the model for"
-        raise CheckpointError(f"The adapter {fault} {stray[0]} ({len(stray)} in all). {cure}")
-    _fold_into_experts(adapter, model)
-    model.eval().requires_grad_(False)
-
-
-def _follow_vocabulary(adapter: Adapter, model: PreTrainedModel) -> None:
-    """Put in the whole embedding and head that an adapter brings if it adds tokens."""
-    embedding = model.get_input_embeddings()
-    head = model.get_output_embeddings()
-    if not (isinstance(embedding, torch.nn.Embedding) and isinstance(head, torch.nn.Linear)):
-        return
-
-    def saved(module: torch.nn.Module) -> torch.Tensor | None:
-        path = next(name for name, each in model.named_modules() if each is module)
-        names = compat.saved_weight_names(path)
-        return next((adapter.tensors[name] for name in names if name in adapter.tensors), None)
-
-    rows = saved(embedding)
-    if rows is None or len(rows) == embedding.num_embeddings:
-        return
-    outputs = saved(head)
-    if outputs is None and head.weight is embedding.weight and adapter.config.ensure_weight_tying:
-        outputs = rows
-    if outputs is None or head.bias is not None:
+def _method_of(fields: dict[str, Any], label: str) -> str:
+    """The adapter's method. It raises for one that cannot be put into the model itself."""
+    if "peft_type" not in fields and fields.keys() & {"lora_parameters", "fine_tune_type"}:
         raise UnsupportedError(
-            f"The adapter changes the vocabulary from {embedding.num_embeddings} to {len(rows)}, "
-            "without a whole output head. Merge it into its base with PEFT, and open the result."
+            f"{label} is an adapter of Apple's MLX. Merge it into its base model with "
+            "`mlx_lm.fuse`, unquantized, and open the result."
         )
-    for module, value in ((embedding, rows), (head, outputs)):
-        on_device = value.to(model.device, model.dtype, copy=True)
-        module.weight = torch.nn.Parameter(on_device, requires_grad=False)
-    embedding.num_embeddings = len(rows)
-    head.out_features = len(rows)
-    model.config.get_text_config().vocab_size = len(rows)
+    method = str(fields.get("peft_type") or "").upper()
+    if not method:
+        raise CheckpointError(
+            f'{label}/{CONFIG} has no "peft_type". For a LoRA adapter, add "peft_type": "LORA".'
+        )
+    feature = next((name for name in _NEED_PEFT_MODEL if fields.get(name)), None)
+    if method not in MARK_OF_METHOD:
+        feature = f"peft_type={fields['peft_type']!r}"
+    if feature:
+        raise UnsupportedError(
+            f"The adapter {label} uses {feature}, which layerfeed does not apply. Open the base "
+            "model alone, and wrap it: peft.PeftModel.from_pretrained(model, adapter)."
+        )
+    start = fields.get("init_lora_weights")
+    if str(start).lower() not in _LEAVE_BASE_ALONE:
+        feature = f"init_lora_weights={start!r}"
+    if fields.get("layer_replication"):
+        feature = "layer_replication"
+    if feature:
+        raise UnsupportedError(
+            f"The adapter {label} uses {feature}, which rewrites the base model. "
+            "Merge it into its base model with PEFT, and open the result."
+        )
+    return method
 
 
-def _fold_into_experts(adapter: Adapter, model: PreTrainedModel) -> None:
-    """Make the adapter's change to experts a step of their recipes.
-
-    PEFT would add it to all of a layer's experts in every pass, and so read them all.
-    """
-    adapted = compat.adapted_parameters(model)
-    if adapter.config.target_parameters and not adapted:
-        compat.ADAPTED_PARAMETER.warn()
-    for name, wrapper, weight in adapted:
-        if not (isinstance(weight, Streamed) and weight.ndim == 3):
-            continue
-        delta = compat.delta_factors(wrapper)
-        if delta is None:
-            continue
-        state = weight.state
-        state.recipe = _plus_delta(state.recipe, range(len(weight)), *delta)
-        for piece in state.pieces:
-            piece.change(_plus_delta(piece.recipe, piece.rows or range(len(weight)), *delta))
-        model.set_submodule(name, wrapper.base_layer)
-
-
-def _plus_delta(
-    recipe: Recipe, experts: range, left: torch.Tensor, right: torch.Tensor, scaling: float
-) -> Recipe:
-    factors = [Constant(each.detach()[experts.start : experts.stop]) for each in (left, right)]
-    step = Step(aten.baddbmm.default, tuple(factors), {"alpha": scaling})
-    return Op(recipe, step, meta_like(recipe.meta.contiguous()))
+def _make_config(method: str, fields: dict[str, Any], label: str) -> Any:
+    peft = import_extra("peft", "peft", "An adapter")
+    fields = fields | {"peft_type": method, "inference_mode": True}
+    task = str(fields.get("task_type")).upper()
+    fields["task_type"] = task if task in list(peft.TaskType) else None
+    if MARK_OF_METHOD[method] == "lora_":
+        # megatron_core names a module for PEFT to import. The rest only say how training starts.
+        fields.update(
+            megatron_config=None, init_lora_weights=True, eva_config=None, loftq_config={}
+        )
+    if isinstance(fields.get("modules_to_save"), str):
+        fields["modules_to_save"] = [fields["modules_to_save"]]
+    try:
+        return peft.PeftConfig.from_peft_type(**fields)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise CheckpointError(f"PEFT refuses {label}/{CONFIG}: {error} Correct it.") from error

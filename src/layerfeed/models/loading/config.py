@@ -1,83 +1,128 @@
-"""From config.json to a config object and a model class."""
+"""From config.json and the arguments to a config object and a model class."""
 
 import copy
 import difflib
-from dataclasses import dataclass
+import inspect
+import os
+from dataclasses import dataclass, replace
 from typing import Any
 
 import transformers
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
 from layerfeed.checkpoint.side_files import SideFiles
-from layerfeed.common.errors import CheckpointError, LayerfeedError, OptionError, UnsupportedError
-from layerfeed.models import compat
+from layerfeed.common.errors import CheckpointError, OptionError, UnsupportedError
+from layerfeed.models.loading.adapter import Adapter
+from layerfeed.models.loading.adapter_class import class_for_adapter, follow_labels
+from layerfeed.models.loading.classes import Classes, ModelClass, needs_code
+from layerfeed.models.settings import Settings
 from layerfeed.weights.quantized.schemes import take_scheme
 
-# Where the named class is unknown: the endings of its name, and the table to look in instead.
-_KINDS = (
-    (("ForCausalLM", "LMHeadModel"), "MODEL_FOR_CAUSAL_LM_MAPPING"),
-    (("ForMaskedLM",), "MODEL_FOR_MASKED_LM_MAPPING"),
-    (("ForSequenceClassification",), "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING"),
-    (("ForTokenClassification",), "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING"),
-)
-_GENERATORS = (
-    "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
-    "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING",
-    "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
-    "MODEL_FOR_CAUSAL_LM_MAPPING",
-    "MODEL_MAPPING",
-)
-_CODE_PREFERENCE = (
-    *("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForSeq2SeqLM"),
-    "AutoModel",
-)
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
-    model_class: type[PreTrainedModel]
-    config: PreTrainedConfig
+    """What to build. `class_options` go to the constructor of `model_class`."""
+
+    model_class: ModelClass
+    classes: Classes
+    class_options: dict[str, Any]
     generation_config: GenerationConfig | None
     quantization: dict[str, Any] | None
+
+    @property
+    def config(self) -> PreTrainedConfig:
+        return self.classes.config_for(self.model_class)
+
+    def without_pooler(self) -> "Architecture":
+        return replace(self, class_options=self.class_options | {"add_pooling_layer": False})
+
+
+def read_given_config(settings: Settings) -> PreTrainedConfig | None:
+    """The caller's `config=`, which may be an object, or a path or a Hub name to read one from."""
+    given = settings.overrides.get("config")
+    if isinstance(given, PreTrainedConfig | None):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        raise OptionError("config= takes a config object, or a path or a Hub name that has one.")
+    try:
+        config: PreTrainedConfig = AutoConfig.from_pretrained(
+            given, trust_remote_code=settings.trust_remote_code, cache_dir=settings.cache_dir
+        )
+    except Exception as error:
+        raise OptionError(f"transformers cannot read config=: {error} Pass an object.") from error
+    return config
 
 
 def find_architecture(
     stored: dict[str, Any],
+    given: PreTrainedConfig | None,
     side_files: SideFiles,
-    overrides: dict[str, Any],
-    *,
-    trust_remote_code: bool,
-    option_names: list[str],
+    settings: Settings,
+    adapter: Adapter | None,
 ) -> Architecture:
-    """Apply the overrides to the `stored` config, and find its class.
-
-    `option_names` are offered as corrections for an override that nothing takes.
-    """
-    overrides = dict(overrides)
-    given_config = overrides.pop("config", None)
+    """Apply the overrides to the `given` config, or else to the `stored` one, and find a class."""
+    overrides = dict(settings.overrides)
+    overrides.pop("config", None)
     given_generation = overrides.pop("generation_config", None)
-    if not isinstance(given_config, PreTrainedConfig | None):
-        raise OptionError("config= takes a config object, as AutoConfig.from_pretrained returns.")
     auto_map = _check_fields(stored)
-    if trust_remote_code:
+    if settings.trust_remote_code:
         side_files.fetch_code(auto_map)
-    elif given_config is None:
-        _check_known(stored)
+    elif given is None:
+        _check_known(stored, settings.auto_class)
     stored = copy.deepcopy(stored)
     quantization = take_scheme(stored)
 
     side_files.write_json("config.json", stored)
-    if given_config is None:
-        config, unused = _load_config(side_files, overrides, trust_remote_code)
+    if given is None:
+        config, unused = _load_config(side_files, overrides, settings.trust_remote_code)
     else:
-        config = copy.deepcopy(given_config)
-        for part in (config, config.get_text_config()):
-            vars(part).pop("quantization_config", None)
-        unused = {name: value for name, value in overrides.items() if not hasattr(config, name)}
-        config.update({name: overrides[name] for name in overrides.keys() - unused.keys()})
+        quantization = quantization or take_scheme(given.to_dict())
+        config, unused = _override(given, overrides)
 
-    side_files.fetch(["generation_config.json"])
+    classes = Classes(config, auto_map if settings.trust_remote_code else {}, side_files.folder)
+    if adapter and not overrides.keys() & {"num_labels", "id2label"}:
+        follow_labels(adapter, config)
+    if settings.auto_class:
+        model_class = classes.require(settings.auto_class)
+    elif adapter and "architectures" not in overrides:
+        model_class = class_for_adapter(adapter, classes)
+    else:
+        model_class = classes.default()
+
+    class_names = unused.keys() & inspect.signature(model_class.__init__).parameters.keys()
+    class_options = {name: unused.pop(name) for name in class_names}
+    _check_generation_fields(unused, config, settings.option_names)
     generation = given_generation or _load_generation_config(side_files, stored)
+    if not isinstance(generation, GenerationConfig):
+        raise OptionError("generation_config= takes a transformers.GenerationConfig.")
+    if unused:
+        generation = copy.deepcopy(generation)
+        generation.update(**unused)
+    return Architecture(
+        model_class=model_class,
+        classes=classes,
+        class_options=class_options,
+        generation_config=generation,
+        quantization=quantization,
+    )
+
+
+def _override(
+    given: PreTrainedConfig, overrides: dict[str, Any]
+) -> tuple[PreTrainedConfig, dict[str, Any]]:
+    """A copy of the config with the overrides that it has fields for, and the other overrides."""
+    config = copy.deepcopy(given)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    unused = {name: value for name, value in overrides.items() if not hasattr(config, name)}
+    config.update({name: overrides[name] for name in overrides.keys() - unused.keys()})
+    return config, unused
+
+
+def _check_generation_fields(
+    unused: dict[str, Any], config: PreTrainedConfig, option_names: list[str]
+) -> None:
+    """Raise for an override that nothing takes. `option_names` are offered as corrections."""
     for name in unused:
         if not hasattr(GenerationConfig(), name):
             close = difflib.get_close_matches(name, [*option_names, *config.to_dict()], 1)
@@ -86,15 +131,6 @@ def find_architecture(
                 f"{name!r} is not an argument of from_pretrained or a field of "
                 f"{type(config).__name__}. {hint}"
             )
-    if unused:
-        generation = copy.deepcopy(generation)
-        generation.update(**unused)
-
-    model_class = _class_from_code(config, auto_map, side_files) if trust_remote_code else None
-    model_class = model_class or _class_from_transformers(config)
-    if model_class.config_class is config.sub_configs.get("text_config"):
-        config = config.get_text_config()
-    return Architecture(model_class, config, generation, quantization)
 
 
 def _check_fields(stored: dict[str, Any]) -> dict[str, Any]:
@@ -107,19 +143,16 @@ def _check_fields(stored: dict[str, Any]) -> dict[str, Any]:
     return auto_map
 
 
-def _check_known(stored: dict[str, Any]) -> None:
+def _check_known(stored: dict[str, Any], auto_class: str | None) -> None:
     """Raise unless transformers has the model's code."""
     model_type, auto_map = stored.get("model_type"), str(stored.get("auto_map") or "")
     known = isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
     names = stored.get("architectures") or []
     own = [name for name in names if f".{name}'" in auto_map and not hasattr(transformers, name)]
-    if known and not own:
+    if known and (auto_class or not own):
         return
     if auto_map:
-        raise UnsupportedError(
-            f"The model {(own or [model_type])[0]!r} needs code from its repository. Read it, "
-            "and if you trust it pass trust_remote_code=True (--trust-remote-code)."
-        )
+        raise needs_code((own or [model_type])[0])
     if model_type is None:
         raise CheckpointError(
             'config.json has no "model_type". Give a checkpoint that transformers saved.'
@@ -148,6 +181,7 @@ def _load_config(
 
 
 def _load_generation_config(side_files: SideFiles, stored: dict[str, Any]) -> GenerationConfig:
+    side_files.fetch(["generation_config.json"])
     try:
         if (side_files.folder / "generation_config.json").exists():
             return GenerationConfig.from_pretrained(side_files.folder)
@@ -157,47 +191,3 @@ def _load_generation_config(side_files: SideFiles, stored: dict[str, Any]) -> Ge
             f"transformers refuses the generation settings: {error} "
             "Correct generation_config.json, or pass generation_config=."
         ) from error
-
-
-def _class_from_code(
-    config: PreTrainedConfig, auto_map: dict[str, Any], side_files: SideFiles
-) -> type[PreTrainedModel] | None:
-    """The repository's own class, if it has one. The one that the config names comes first."""
-    models = {kind: name for kind, name in auto_map.items() if kind.startswith("AutoModel")}
-    named = [n for n in models.values() if n.rpartition(".")[2] in (config.architectures or ())]
-    preferred = [models[kind] for kind in _CODE_PREFERENCE if kind in models]
-    references = [*named, *preferred, *models.values()]
-    if not references:
-        return None
-    try:
-        return compat.class_from_code(references[0], side_files.folder)
-    except LayerfeedError:
-        raise
-    except Exception as error:
-        raise CheckpointError(
-            f"The repository's code ({references[0]}) failed to load: {error} "
-            "Install what it needs, or use the transformers version that it was written for."
-        ) from error
-
-
-def _class_from_transformers(config: PreTrainedConfig) -> Any:
-    """The class that the config names, or else the nearest kind that transformers has for it."""
-    names = config.architectures or []
-    fitting = (type(config), config.sub_configs.get("text_config"))
-    for name in names:
-        named = getattr(transformers, name, None)
-        is_model = isinstance(named, type) and issubclass(named, PreTrainedModel)
-        if is_model and getattr(named, "config_class", None) in filter(None, fitting):
-            return named
-    tables = [table for endings, table in _KINDS if any(name.endswith(endings) for name in names)]
-    decodes = getattr(config, "is_decoder", False) or config.is_encoder_decoder
-    if not decodes and type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
-        tables.append("MODEL_MAPPING")  # An encoder, although it could be given a causal head.
-    for table in (*tables, *_GENERATORS):
-        found = getattr(transformers, table).get(type(config), None)
-        if found:
-            return found[0] if isinstance(found, tuple | list) else found
-    raise UnsupportedError(
-        f"transformers {transformers.__version__} has no class for {names or config.model_type}. "
-        "Upgrade it, or pass trust_remote_code=True if the repository has code that you trust."
-    )

@@ -34,6 +34,8 @@ def open_draft(
     own = dataclasses.replace(
         settings,
         dtype=model.dtype,
+        auto_class=None,
+        quantization={},
         load_options={},
         overrides={},
         variant=None,

@@ -1,13 +1,14 @@
 """The transformers model with a recipe in place of each weight."""
 
 import logging
-import sys
 import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-from transformers import Conv1D, PreTrainedModel
+from transformers import Conv1D, PreTrainedConfig, PreTrainedModel
 
 from layerfeed.checkpoint.file_names import weight_file_names
 from layerfeed.checkpoint.index import Checkpoint, read_checkpoint, read_config
@@ -15,14 +16,15 @@ from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import CheckpointError, LayerfeedError
 from layerfeed.models import compat
-from layerfeed.models.loading.config import Architecture, find_architecture
-from layerfeed.models.loading.mismatch import explain_mismatch
+from layerfeed.models.loading import quantized
+from layerfeed.models.loading.adapter import HEADS, Adapter
+from layerfeed.models.loading.config import Architecture, find_architecture, read_given_config
+from layerfeed.models.loading.mismatch import Mismatch, explain_mismatch
 from layerfeed.models.settings import Settings
 from layerfeed.pipeline.reader import Reader
-from layerfeed.weights.quantized import schemes
-from layerfeed.weights.quantized.builder import QuantizedBuilder
+from layerfeed.storage.files import stat_if_present
 from layerfeed.weights.recipes import reading
-from layerfeed.weights.recipes.graph import Recipe, Step, Stored, aten, view_of
+from layerfeed.weights.recipes.graph import Recipe
 from layerfeed.weights.recipes.recording import NoRandomWeights, Placeholder, ReadNow
 from layerfeed.weights.specs import WeightSpec, find_weights
 
@@ -31,23 +33,58 @@ log = logging.getLogger("layerfeed")
 _one_at_a_time = threading.RLock()
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Attempt:
+    """A model as transformers built it, and how its weights differ from the checkpoint's."""
+
+    model: PreTrainedModel
+    missing: list[str]
+    mismatched: list[Mismatch]
+    unused: list[str]
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.missing or self.mismatched)
+
+    @property
+    def lacks_only_head(self) -> bool:
+        backbone = f"{self.model.base_model_prefix}."
+        has_head = self.model.base_model is not self.model
+        return has_head and not any(name.startswith(backbone) for name in self.missing)
+
+
 def open_skeleton(
-    source: Source, side_files: SideFiles, settings: Settings
+    source: Source, side_files: SideFiles, settings: Settings, adapter: Adapter | None = None
 ) -> tuple[PreTrainedModel, dict[str, Any], Checkpoint]:
-    """The model, and the config and the headers that it was built from."""
+    """The model, and the config and the headers that it was built from.
+
+    An `adapter` is not applied yet, but it may decide the class and bring its head.
+    """
     loop = source.loop
-    stored = loop.run(read_config(source.files, loop.label))
-    architecture = find_architecture(
-        stored,
-        side_files,
-        settings.overrides,
-        trust_remote_code=settings.trust_remote_code,
-        option_names=settings.option_names,
-    )
+    given = read_given_config(settings)
+    stored = _stored_config(source, given)
+    architecture = find_architecture(stored, given, side_files, settings, adapter)
+    quantized.check_request(settings, architecture.quantization)
     names = weight_file_names(stored, settings.variant, settings.use_safetensors)
     checkpoint = loop.run(read_checkpoint(source.files, loop.label, names))
     side_files.pin_to(checkpoint.files[0])
-    model = _build(architecture, checkpoint, partial(reading.read_now, Reader(source)), settings)
+    _check_some_weights(checkpoint)
+
+    read_now = partial(reading.read_now, Reader(source))
+    recipes, dtype = quantized.plain_recipes(
+        architecture, checkpoint, side_files, read_now, settings
+    )
+    options = {"dtype": dtype, **settings.load_options}
+    load = partial(_load, checkpoint, recipes, read_now, options, adapter)
+    attempt = load(architecture)
+    if attempt.missing and not (settings.auto_class or checkpoint.absent or checkpoint.lost):
+        attempt = _fit_class_to_tensors(architecture, attempt, load) or attempt
+    if not architecture.quantization:
+        used = (weight.recipe for weight in weights_of(attempt.model).values())
+        quantized.refuse_unused_scales(recipes, used, side_files, is_whole=attempt.is_whole)
+    _check_weights(attempt, checkpoint, settings)
+
+    model = attempt.model
     model.name_or_path = model.config.name_or_path = loop.label
     return model, stored, checkpoint
 
@@ -57,15 +94,22 @@ def weights_of(model: PreTrainedModel) -> dict[int, WeightSpec]:
     return find_weights(model, (torch.nn.Linear, Conv1D))
 
 
-def _build(
-    architecture: Architecture,
+def _stored_config(source: Source, given: PreTrainedConfig | None) -> dict[str, Any]:
+    """The fields of config.json. As in transformers, a `given` config may stand in for the file."""
+    if given is not None and not source.loop.run(stat_if_present(source.files, "config.json")):
+        return given.to_diff_dict()
+    return source.loop.run(read_config(source.files, source.loop.label))
+
+
+def _load(
     checkpoint: Checkpoint,
+    recipes: dict[str, Recipe],
     read_now: ReadNow,
-    settings: Settings,
-) -> PreTrainedModel:
+    options: dict[str, Any],
+    adapter: Adapter | None,
+    architecture: Architecture,
+) -> _Attempt:
     """Let transformers load placeholders, which record whatever it does to them."""
-    _check_some_weights(checkpoint)
-    recipes, dtype = _recipes(architecture, checkpoint, read_now, settings)
     placeholders = {name: Placeholder.of(recipe, read_now) for name, recipe in recipes.items()}
     with _one_at_a_time, compat.quiet_loading() as messages:
         try:
@@ -74,59 +118,99 @@ def _build(
                     None,
                     config=architecture.config,
                     state_dict=placeholders,
-                    dtype=dtype,
                     generation_config=architecture.generation_config,
                     output_loading_info=True,
                     ignore_mismatched_sizes=True,
-                    **settings.load_options,
+                    **architecture.class_options,
+                    **options,
                 )
         except LayerfeedError:
             raise
         except Exception as error:
             raise _explain_failure(error, messages, checkpoint) from error
-        model: PreTrainedModel = loaded[0]
-        report = loaded[1]
-        if report["mismatched_keys"]:
-            raise explain_mismatch(model, sorted(report["mismatched_keys"]))
-
-    missing = sorted(_lost_tied_weights(model, checkpoint).union(report["missing_keys"]))
-    if missing:
-        raise CheckpointError(
-            f"{type(model).__name__} needs {_some_of(missing)}, which the checkpoint lacks. "
-            + (_absent_shards(checkpoint) or "Check that config.json belongs to these weights.")
-        )
+    model, report = loaded
+    missing = _lost_tied_weights(model, checkpoint).union(report["missing_keys"])
+    mismatched = sorted(report["mismatched_keys"])
+    if adapter:
+        other_heads = {name for name, *_ in mismatched if name.partition(".")[0] in HEADS}
+        taken = _take_from_adapter(model, adapter, missing | other_heads)
+        missing -= taken
+        mismatched = [each for each in mismatched if each[0] not in taken]
     unused = sorted(report["unexpected_keys"])
-    if unused:
-        log.warning("%s does not use the checkpoint's %s.", type(model).__name__, _some_of(unused))
-    return model
+    return _Attempt(model=model, missing=sorted(missing), mismatched=mismatched, unused=unused)
 
 
-def _recipes(
-    architecture: Architecture,
-    checkpoint: Checkpoint,
-    read_now: ReadNow,
-    settings: Settings,
-) -> tuple[dict[str, Recipe], torch.dtype | str]:
-    """The checkpoint as if it were not quantized, and the dtype to load it in."""
-    recipes: dict[str, Recipe] = {
-        name: Stored.of(name, entry) for name, entry in checkpoint.tensors.items()
-    }
-    dtype = settings.dtype
-    scheme = architecture.quantization
-    if not scheme:
-        # A repository's own code may unpack its weights itself.
-        if architecture.model_class.__module__.startswith("transformers."):
-            schemes.refuse_leftovers(recipes, None)
-        return recipes, dtype
+def _take_from_adapter(model: PreTrainedModel, adapter: Adapter, names: set[str]) -> set[str]:
+    """Put in those of these weights that the adapter has whole, and name them."""
+    taken = names & adapter.whole_tensors.keys() & dict(model.named_parameters()).keys()
+    for name in taken:
+        path, _, leaf = name.rpartition(".")
+        place = model.get_parameter(name)
+        value = adapter.whole_tensors[name].to(place.dtype, copy=True)
+        if value.shape != place.shape:
+            raise CheckpointError(
+                f"The adapter's {name} has the shape {list(value.shape)}, and the config gives "
+                f"{list(place.shape)}. Drop num_labels= and id2label=, or check the base model."
+            )
+        setattr(model.get_submodule(path), leaf, torch.nn.Parameter(value, requires_grad=False))
+    return taken
 
-    if not isinstance(dtype, torch.dtype):
-        dtype = _own_dtype(architecture, recipes)
-    builder = QuantizedBuilder(recipes, scheme, dtype, settings.exact, checkpoint.absent, read_now)
-    schemes.build_recipes(builder)
-    if scheme["quant_method"] in ("awq", "bitsandbytes", "gptq"):
-        _transpose_conv1d(builder, architecture)
-    schemes.refuse_leftovers(recipes, scheme["quant_method"])
-    return recipes, dtype
+
+def _fit_class_to_tensors(
+    architecture: Architecture, first: _Attempt, load: Callable[[Architecture], _Attempt]
+) -> _Attempt | None:
+    """Try the class that the tensors were saved from, where the config names another.
+
+    Embedding and reward models often keep the config of the language model that they started as.
+    """
+    attempt = first
+    if first.lacks_only_head:
+        is_reward = "score.weight" in first.unused
+        kind = "AutoModelForSequenceClassification" if is_reward else "AutoModel"
+        model_class = architecture.classes.of_kind(kind)
+        if model_class is None:
+            return None
+        architecture = replace(architecture, model_class=model_class)
+        attempt = load(architecture)
+    if attempt.missing and all(name.startswith("pooler.") for name in attempt.missing):
+        try:
+            attempt = load(architecture.without_pooler())
+        except CheckpointError:  # This class cannot do without.
+            return None
+    if attempt.missing or attempt is first:
+        return None
+    if attempt.is_whole and first.lacks_only_head:
+        log.warning(
+            "The config names %s, but the checkpoint has no %s, so it opens as %s. If it should "
+            "have that head, download it again, or pass tie_word_embeddings=True if it is tied.",
+            type(first.model).__name__,
+            _some_of(first.missing),
+            type(attempt.model).__name__,
+        )
+    return attempt
+
+
+def _check_weights(attempt: _Attempt, checkpoint: Checkpoint, settings: Settings) -> None:
+    """Raise where transformers would leave a weight random."""
+    name = type(attempt.model).__name__
+    if attempt.mismatched:
+        with _one_at_a_time, compat.quiet_loading():
+            raise explain_mismatch(attempt.model, attempt.mismatched)
+    if attempt.missing:
+        cure = "Check that config.json belongs to these weights."
+        if checkpoint.lost.intersection(attempt.missing):
+            cure = "Its index names what its shards do not hold, so download it again."
+        elif settings.auto_class and attempt.lacks_only_head:
+            cure = (
+                "That head would be random. Give a checkpoint or an adapter= that was trained for "
+                "this task, or use AutoModel, which takes the class that the checkpoint is for."
+            )
+        raise CheckpointError(
+            f"{name} needs {_some_of(attempt.missing)}, which the checkpoint lacks. "
+            + (_absent_shards(checkpoint) or cure)
+        )
+    if attempt.unused:
+        log.warning("%s does not use the checkpoint's %s.", name, _some_of(attempt.unused))
 
 
 def _lost_tied_weights(model: PreTrainedModel, checkpoint: Checkpoint) -> set[str]:
@@ -140,28 +224,6 @@ def _lost_tied_weights(model: PreTrainedModel, checkpoint: Checkpoint) -> set[st
         for name in (*tied, *tied.values())
         if name in checkpoint.absent or name.removeprefix(prefix) in checkpoint.absent
     }
-
-
-def _transpose_conv1d(builder: QuantizedBuilder, architecture: Architecture) -> None:
-    """Turn GPT-2's transposed layers back, which some formats store as ordinary linear ones."""
-    model_class = architecture.model_class
-    if not hasattr(sys.modules[model_class.__module__], Conv1D.__name__):
-        return
-    with torch.device("meta"):
-        model = model_class(architecture.config)
-    for path, module in model.named_modules():
-        name = f"{path}.weight"
-        for key in {name, name.removeprefix(f"{model.base_model_prefix}.")} & builder.expanded:
-            if isinstance(module, Conv1D):
-                builder.recipes[key] = view_of(builder.recipes[key], Step(aten.t.default, (), {}))
-
-
-def _own_dtype(architecture: Architecture, recipes: dict[str, Recipe]) -> torch.dtype:
-    """The dtype of a quantized model's other weights, by its config or else as stored."""
-    named = [architecture.config.dtype, architecture.config.get_text_config().dtype]
-    stored = (recipe.meta.dtype for name, recipe in recipes.items() if name.endswith(".weight"))
-    plain = (torch.bfloat16, torch.float16, torch.float32)
-    return next((dtype for dtype in (*named, *stored) if dtype in plain), plain[0])
 
 
 def _some_of(names: list[str]) -> str:

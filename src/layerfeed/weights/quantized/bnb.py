@@ -36,7 +36,8 @@ class _FourBit:
     def linear(self, x: torch.Tensor, parts: Parts, shape: torch.Size, bias: Any) -> Any:
         packed, state = self.arguments(parts, shape)
         bias = None if bias is None else bias.to(self.compute_dtype)
-        product = self.bnb.matmul_4bit(x.to(self.compute_dtype), packed, state, bias=bias)
+        # Before 0.50, a column of codes means the transpose of the matrix.
+        product = self.bnb.matmul_4bit(x.to(self.compute_dtype), packed.t(), state, bias=bias)
         return product.to(x.dtype)
 
     def arguments(self, parts: Parts, shape: torch.Size) -> tuple[torch.Tensor, Any]:

@@ -11,6 +11,9 @@ from layerfeed.weights.quantized.mxfp4 import mxfp4_matrix
 from layerfeed.weights.recipes.encoding import BYTE_CODES, Encoding, scales_in, side_of_block
 from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step, aten, view_of
 
+_USUAL_BLOCK = [128, 128]
+_MX_BLOCK = [1, 32]
+
 
 def read_fp8(builder: QuantizedBuilder) -> None:
     for name, weight in list(builder.recipes.items()):
@@ -47,11 +50,7 @@ def _scaled_matrix(builder: QuantizedBuilder, name: str, weight: Recipe, scale: 
         block = list(shape)
         shares = {"weight": ONE}
     else:
-        block = list(builder.scheme.get("weight_block_size") or shape)
-        if list(grid) != list(map(ceil_div, shape, block)):
-            if len(grid) != 2 or shape[0] % grid[0] or shape[1] % grid[1]:
-                raise ValueError(f"{name} is {list(shape)}, and its scales are {list(grid)}")
-            block = [shape[0] // grid[0], shape[1] // grid[1]]
+        block = _block_of(builder, name, list(shape), list(grid))
         shares = {"weight": ONE, "scale": Fraction(1, block[0])}
     if scale.meta.dtype == getattr(torch, "float8_e8m0fnu", None):
         scale = view_of(scale, Step(aten.view.dtype, (torch.uint8,), {}))
@@ -64,6 +63,28 @@ def _scaled_matrix(builder: QuantizedBuilder, name: str, weight: Recipe, scale: 
         roles={"codes": "weight", "scales": "scale"},
     )
     return builder.matrix(codec, shape, {"weight": weight, "scale": scale}, shares)
+
+
+def _block_of(builder: QuantizedBuilder, name: str, shape: list[int], grid: list[int]) -> list[int]:
+    """The rows and columns that share a scale, in a matrix that has this `grid` of scales.
+
+    Where the config declares a size, no other is guessed from the grid. Some checkpoints start
+    their blocks anew at each attention head, and even blocks would take the wrong scales.
+    """
+    declared = builder.scheme.get("weight_block_size")
+    one_row = [1, shape[1]]
+    for block in (declared or _USUAL_BLOCK, one_row, _MX_BLOCK):
+        if grid == list(map(ceil_div, shape, block)):
+            return list(block)
+    if declared:
+        raise builder.refuse(
+            f"scales of the shape {grid} for {name}, whose shape {shape} and weight_block_size "
+            f"{list(declared)} call for {list(map(ceil_div, shape, declared))}. That is a layout "
+            "of its own, such as blocks for each attention head"
+        )
+    if len(grid) != 2 or shape[0] % grid[0] or shape[1] % grid[1]:
+        raise ValueError(f"{name} is {shape}, and its scales are {grid}")
+    return [shape[0] // grid[0], shape[1] // grid[1]]
 
 
 def _dequantize_fp8(height: int, width: int, parts: Parts, out: torch.Tensor) -> None:

@@ -15,6 +15,7 @@ from layerfeed.weights.recipes.encoding import Encoding, Packing, Zeros, scales_
 from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step, aten, view_of
 
 _PER_WORD = 8
+_OTHER_WIDTHS = (2, 3, 5, 6, 8)
 _TRANSPOSE = Step(aten.t.default, (), {})
 _ROLES = {"codes": "weight", "scales": "scales", "zeros": "zeros"}
 
@@ -90,6 +91,12 @@ def _take_words(builder: QuantizedBuilder, stem: str) -> Recipe:
         raise builder.refuse(
             f"{stem}.qweight in {weight.meta.ndim}-dimensional {weight.meta.dtype}"
         )
+    # GPTQ's `dynamic` setting gives some modules a width of their own, which the zero points show.
+    scales, zeros = (builder.recipes.get(f"{stem}.{part}") for part in ("scales", "qzeros"))
+    if scales and zeros:
+        bits = 32 * zeros.meta.shape[-1] / scales.meta.shape[-1]
+        if bits in _OTHER_WIDTHS:
+            raise builder.refuse(f"{bits:.0f} bits in {stem}")
     return weight
 
 

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from layerfeed.common.errors import CheckpointError, LayerfeedError, UnsupportedError
-from layerfeed.weights.quantized import bnb, compressed, fp8, int4, mxfp4
+from layerfeed.common.errors import CheckpointError, LayerfeedError
+from layerfeed.weights.quantized import bnb, compressed, foreign, fp8, int4, mxfp4
 from layerfeed.weights.quantized.builder import QuantizedBuilder
+from layerfeed.weights.quantized.leftovers import find_leftover
 from layerfeed.weights.recipes.graph import Recipe
 
 _READERS = {
@@ -15,8 +16,6 @@ _READERS = {
     "gptq": int4.read_gptq,
     "mxfp4": mxfp4.read_mxfp4,
 }
-_PACKED_NAMES = ("weight", "weight_packed", "_proj", "_blocks")
-_SCALE_ENDINGS = ("_scale", "_scale_inv")
 
 
 def take_scheme(stored_config: dict[str, Any]) -> dict[str, Any] | None:
@@ -32,16 +31,9 @@ def take_scheme(stored_config: dict[str, Any]) -> dict[str, Any] | None:
     scheme = dict(first) if isinstance(first, dict) else {}
     if scheme.get("load_in_4bit") or scheme.get("load_in_8bit"):
         scheme["quant_method"] = "bitsandbytes"
-    if not scheme.get("quant_method"):
-        raise CheckpointError(
-            'The quantization_config has no "quant_method". Add it to config.json.'
-        )
-    scheme["quant_method"] = str(scheme["quant_method"]).lower()
+    scheme["quant_method"] = str(scheme.get("quant_method") or "").lower()
     if scheme["quant_method"] not in _READERS:
-        raise UnsupportedError(
-            f"The checkpoint is quantized with {scheme['quant_method']!r}, which layerfeed cannot "
-            f"read. Use the unquantized one, or one in: {', '.join(_READERS)}."
-        )
+        raise foreign.explain_scheme(scheme, list(_READERS))
     return scheme
 
 
@@ -59,17 +51,11 @@ def build_recipes(builder: QuantizedBuilder) -> None:
         ) from error
 
 
-def refuse_leftovers(recipes: dict[str, Recipe], method: str | None) -> None:
-    """Raise if quantized values are left, which must never be cast as if they were weights."""
-    for name, recipe in recipes.items():
-        meta = recipe.meta
-        if meta.ndim < 2 or not name.endswith(_PACKED_NAMES):
-            continue
-        scaled = any(name + ending in recipes for ending in _SCALE_ENDINGS)
-        if not meta.is_floating_point() or (meta.itemsize == 1 and (method or scaled)):
-            cause = (
-                f"the checkpoint lacks the scales that {method} needs for it. Download it again"
-                if method
-                else "config.json has no quantization_config. Restore that part of it"
-            )
-            raise CheckpointError(f"{name} holds quantized values ({meta.dtype}), but {cause}.")
+def refuse_leftovers(recipes: dict[str, Recipe], method: str) -> None:
+    """Raise if a format's reader has left quantized values."""
+    name = find_leftover(recipes, has_scheme=True)
+    if name:
+        raise CheckpointError(
+            f"{name} holds quantized values ({recipes[name].meta.dtype}), but the checkpoint lacks "
+            f"the scales that {method} needs for it. Download it again."
+        )

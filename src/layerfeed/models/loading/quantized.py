@@ -1,0 +1,112 @@
+"""Showing transformers a quantized checkpoint as if it were not, or refusing to."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from transformers import Conv1D
+
+from layerfeed.checkpoint.index import Checkpoint
+from layerfeed.checkpoint.side_files import SideFiles
+from layerfeed.common.errors import CheckpointError, OptionError
+from layerfeed.models.loading.config import Architecture
+from layerfeed.models.settings import Settings
+from layerfeed.weights.quantized import foreign, leftovers, schemes
+from layerfeed.weights.quantized.builder import QuantizedBuilder
+from layerfeed.weights.recipes.graph import Recipe, Step, Stored, aten, view_of
+from layerfeed.weights.recipes.recording import ReadNow
+
+
+def check_request(settings: Settings, scheme: dict[str, Any] | None) -> None:
+    """Raise if an argument asks for a quantization that the checkpoint does not have already."""
+    has = scheme["quant_method"] if scheme else None
+    for argument, method in settings.quantization.items():
+        if method == has:
+            continue
+        if has:
+            raise OptionError(
+                f"{argument} asks for {method}, but the checkpoint is quantized with {has} "
+                "already. Remove the argument."
+            )
+        raise OptionError(
+            f"{argument} is not supported: quantizing would need a copy of the model. Remove the "
+            "argument, and open a pre-quantized checkpoint (bitsandbytes, AWQ, GPTQ, FP8). "
+            "host_memory= and device_memory= bound the memory, and `layerfeed pack` makes a "
+            "smaller, lossless copy."
+        )
+
+
+def plain_recipes(
+    architecture: Architecture,
+    checkpoint: Checkpoint,
+    side_files: SideFiles,
+    read_now: ReadNow,
+    settings: Settings,
+) -> tuple[dict[str, Recipe], torch.dtype | str]:
+    """The checkpoint as if it were not quantized, and the dtype to load it in."""
+    recipes: dict[str, Recipe] = {
+        name: Stored.of(name, entry) for name, entry in checkpoint.tensors.items()
+    }
+    dtype = settings.dtype
+    scheme = architecture.quantization
+    if not scheme:
+        # A repository's own code may unpack its weights itself. `refuse_unused_scales` checks that.
+        is_native = architecture.model_class.__module__.startswith("transformers.")
+        name = leftovers.find_leftover(recipes, has_scheme=False) if is_native else None
+        if name:
+            fault = f"{name} holds quantized values ({recipes[name].meta.dtype})"
+            raise _undeclared(fault, side_files)
+        return recipes, dtype
+
+    if not isinstance(dtype, torch.dtype):
+        dtype = _own_dtype(architecture, recipes)
+    builder = QuantizedBuilder(recipes, scheme, dtype, settings.exact, checkpoint.absent, read_now)
+    schemes.build_recipes(builder)
+    if scheme["quant_method"] in ("awq", "bitsandbytes", "gptq"):
+        _transpose_conv1d(builder, architecture)
+    schemes.refuse_leftovers(recipes, scheme["quant_method"])
+    return recipes, dtype
+
+
+def refuse_unused_scales(
+    recipes: dict[str, Recipe], used: Iterable[Recipe], side_files: SideFiles, *, is_whole: bool
+) -> None:
+    """Raise if the model, whose weights are `used`, has no place for a quantized weight's scale.
+
+    If it is not whole, a quantized weight that it could not take is the likely cause.
+    """
+    found = leftovers.find_unused_scale(recipes, used, needs_all=not is_whole)
+    if found:
+        name, scale = found
+        raise _undeclared(f"{name} holds quantized values that need {scale}", side_files)
+
+
+def _undeclared(fault: str, side_files: SideFiles) -> CheckpointError:
+    def read_json(name: str) -> dict[str, Any]:
+        side_files.fetch([name])
+        return side_files.read_json(name)
+
+    return foreign.explain_undeclared(fault, read_json("config.json"), read_json)
+
+
+def _transpose_conv1d(builder: QuantizedBuilder, architecture: Architecture) -> None:
+    """Turn GPT-2's transposed layers back, which some formats store as ordinary linear ones."""
+    model_class = architecture.model_class
+    if not hasattr(sys.modules[model_class.__module__], Conv1D.__name__):
+        return
+    with torch.device("meta"):
+        model = model_class(architecture.config)
+    for path, module in model.named_modules():
+        name = f"{path}.weight"
+        for key in {name, name.removeprefix(f"{model.base_model_prefix}.")} & builder.expanded:
+            if isinstance(module, Conv1D):
+                builder.recipes[key] = view_of(builder.recipes[key], Step(aten.t.default, (), {}))
+
+
+def _own_dtype(architecture: Architecture, recipes: dict[str, Recipe]) -> torch.dtype:
+    """The dtype of a quantized model's other weights, by its config or else as stored."""
+    named = [architecture.config.dtype, architecture.config.get_text_config().dtype]
+    stored = (recipe.meta.dtype for name, recipe in recipes.items() if name.endswith(".weight"))
+    plain = (torch.bfloat16, torch.float16, torch.float32)
+    return next((dtype for dtype in (*named, *stored) if dtype in plain), plain[0])

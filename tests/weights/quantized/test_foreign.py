@@ -1,0 +1,155 @@
+"""Quantized checkpoints that would be misread, or blamed for the wrong thing."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from layerfeed import LayerfeedError
+from tests.support.checkpoints import IDS, edit_json, edit_tensors, reference_logits, write_llama
+from tests.support.quantized import edit_scheme
+from tests.weights.quantized.test_formats import FIXTURES
+
+UP = "model.layers.0.mlp.up_proj"
+OWN_CODE = """
+import torch
+from transformers import LlamaForCausalLM
+
+class Plain(LlamaForCausalLM):
+    pass
+
+class Scaling(LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        up = self.model.layers[0].mlp.up_proj
+        up.weight_scale = torch.nn.Parameter(torch.empty(()))
+        up.register_forward_hook(lambda layer, _, output: output * layer.weight_scale)
+"""
+
+
+@pytest.fixture(scope="module")
+def plain(ram):
+    return write_llama(ram / "foreign", num_hidden_layers=1, intermediate_size=768)
+
+
+@pytest.fixture
+def folder(plain, ram_path):
+    return shutil.copytree(plain, ram_path / "model")
+
+
+def store_as_fp8(folder, scale, ending):
+    def change(tensors):
+        codes = (tensors[f"{UP}.weight"] * 64).to(torch.float8_e4m3fn)
+        return tensors | {f"{UP}.weight": codes, f"{UP}.{ending}": scale}
+
+    edit_tensors(folder / "model.safetensors", change)
+    return load_file(folder / "model.safetensors")[f"{UP}.weight"].float()
+
+
+def test_blocks_for_each_head_are_not_taken_for_even_ones(stream, folder):
+    """MiMo-V2-Flash has 768 rows in blocks of 128 and 64 by turns, which make 8 and not 6."""
+    store_as_fp8(folder, torch.rand(8, 1), "weight_scale_inv")
+    scheme = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    edit_json(folder / "config.json", quantization_config=scheme)
+    with pytest.raises(LayerfeedError, match=r"\[8, 1\] for .*up_proj.*call for \[6, 1\]"):
+        stream(folder)
+
+
+@pytest.mark.parametrize(
+    ("declared", "block"),
+    [([128, 128], (128, 64)), ([128, 128], (1, 64)), ([128, 128], (1, 32)), (None, (96, 16))],
+)
+def test_scales_whose_blocks_are_sure(stream, folder, declared, block):
+    scale = torch.rand(768 // block[0], 64 // block[1])
+    codes = store_as_fp8(folder, scale, "weight_scale_inv")
+    scheme = {"quant_method": "fp8", "weight_block_size": declared}
+    edit_json(folder / "config.json", quantization_config=scheme)
+    found = stream(folder).get_parameter(f"{UP}.weight").clone()
+    assert torch.equal(found, codes * torch.kron(scale, torch.ones(block)))
+
+
+@pytest.fixture
+def modelopt(folder, tmp_path, monkeypatch):
+    """FP8 as NVIDIA publishes it, with code of its own. Gives the logits that it stands for."""
+    codes = store_as_fp8(folder, torch.tensor(1 / 64), "weight_scale")
+    expanded = shutil.copytree(folder, tmp_path / "expanded")
+    edit_tensors(expanded / "model.safetensors", lambda t: t | {f"{UP}.weight": codes / 64})
+    settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(settings))
+    (folder / "own.py").write_text(OWN_CODE)
+    edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "own.Plain"})
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    return reference_logits(expanded)
+
+
+@pytest.mark.parametrize("trust", [False, True])
+def test_scales_are_never_dropped_and_the_cure_works(stream, folder, modelopt, trust):
+    with pytest.raises(LayerfeedError, match=r'FP8 by NVIDIA ModelOpt.*"quant_method": "fp8"'):
+        stream(folder, trust_remote_code=trust)
+    scheme = {"quant_method": "fp8"}
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config.quantization_config = scheme
+    torch.testing.assert_close(stream(folder, config=config)(IDS).logits, modelopt)
+    edit_json(folder / "config.json", quantization_config=scheme)
+    torch.testing.assert_close(stream(folder, trust_remote_code=trust)(IDS).logits, modelopt)
+
+
+def test_code_that_applies_the_scales_itself_still_runs(stream, folder, modelopt):
+    edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "own.Scaling"})
+    torch.testing.assert_close(stream(folder, trust_remote_code=True)(IDS).logits, modelopt)
+
+
+MLX = {"group_size": 64, "bits": 4}
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"quantization": MLX, "quantization_config": MLX}, "Apple's MLX"),
+        ({"quantization": MLX}, "Apple's MLX"),
+        ({"quantization_config": {"quant_algo": "NVFP4"}}, "NVFP4 by NVIDIA ModelOpt.*of it.$"),
+        ({"quantization_config": {"quantization": {"quant_algo": "FP8"}}}, "FP8 by NVIDIA"),
+        ({"quantization_config": MLX | {"desc_act": False}}, 'Add "quant_method": "gptq"'),
+    ],
+)
+def test_a_format_without_a_method_is_named(stream, folder, fields, message):
+    words = {f"{UP}.weight": torch.zeros(768, 8, dtype=torch.uint32)}
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors | words)
+    edit_json(folder / "config.json", **fields)
+    with pytest.raises(LayerfeedError, match=message):
+        stream(folder)
+
+
+def test_gptq_whose_settings_are_in_a_file_of_their_own(stream, tmp_path):
+    folder = shutil.copytree(FIXTURES / "gptq", tmp_path / "gptq")
+    scheme = json.loads((folder / "config.json").read_text())["quantization_config"]
+    (folder / "quantize_config.json").write_text(json.dumps(scheme))
+    edit_json(folder / "config.json", quantization_config=None)
+    with pytest.raises(LayerfeedError, match=r"Copy quantize_config\.json into it"):
+        stream(folder)
+
+
+def test_gptq_with_a_module_of_another_width(stream, tmp_path):
+    def widen(tensors):
+        words, zeros = tensors[f"{UP}.qweight"], tensors[f"{UP}.qzeros"]
+        return tensors | {f"{UP}.qweight": words.repeat(2, 1), f"{UP}.qzeros": zeros.repeat(1, 2)}
+
+    folder = shutil.copytree(FIXTURES / "gptq", tmp_path / "gptq")
+    edit_scheme(folder, dynamic={"+:.*up_proj": {"bits": 8}})
+    edit_tensors(folder / "model.safetensors", widen)
+    with pytest.raises(LayerfeedError, match=f"gptq with 8 bits in {UP}"):
+        stream(folder)
+
+
+def test_asking_for_the_quantization_that_is_there(stream):
+    folder = FIXTURES / "awq"
+    expected = stream(folder)(IDS).logits
+    for config in (transformers.AwqConfig(bits=4), {"quant_method": "awq"}):
+        assert torch.equal(stream(folder, quantization_config=config)(IDS).logits, expected)
+    with pytest.raises(LayerfeedError, match=r"asks for bitsandbytes.*with awq already"):
+        stream(folder, load_in_4bit=True)
