@@ -114,8 +114,23 @@ class GcsEmulator(_Emulator):
         from gcp_storage_emulator.server import RequestHandler
         from gcp_storage_emulator.storage import Storage
 
+        class Resumable(Storage):
+            """It skips the bytes of an upload that it has, even after the upload's end."""
+
+            def add_to_resumable_upload(self, file_id, content, total_size, expected_start):
+                held = lengths.get(file_id, 0)
+                new = content[max(0, held - expected_start) :]
+                start = max(held, expected_start)
+                whole = super().add_to_resumable_upload(file_id, new, total_size, start)
+                lengths[file_id] = held + len(new)
+                return whole
+
+            def create_file(self, bucket_name, file_name, content, file_obj, file_id=None):
+                super().create_file(bucket_name, file_name, content, file_obj)
+
         self.reset()
-        self._storage = Storage(use_memory_fs=True)
+        lengths = {}
+        self._storage = Resumable(use_memory_fs=True)
         one_at_a_time, emulator = threading.Lock(), self
 
         class Handler(RequestHandler):
@@ -164,7 +179,13 @@ class GcsEmulator(_Emulator):
 
     def put(self, bucket, key, data):
         target = f"upload/storage/v1/b/{bucket}/o?uploadType=media&name={quote(key, safe='')}"
-        self._post(target, data, "application/octet-stream")
+        if data:
+            self._post(target, data, "application/octet-stream")
+        else:  # The emulator fails on an empty body.
+            parts = f"--a\n\n{json.dumps({'name': key})}\n--a\n\n\n--a--".encode()
+            self._post(
+                target.replace("=media", "=multipart"), parts, "multipart/related; boundary=a"
+            )
 
     def _create(self, name):
         self._post("storage/v1/b", json.dumps({"name": name}).encode(), "application/json")

@@ -27,6 +27,7 @@ from layerfeed.storage.writing.target import Pieces, Target
 
 _READ_BYTES = 4 << 20
 _ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "local": "file"}
+_EXTRAS = {"gs": "gcs", "az": "azure"}
 _HUB_OPTIONS = {"endpoint", "token"}
 _RIGHTS = {
     "list": "s3:ListBucket",
@@ -193,6 +194,10 @@ class Destination:
             raise UnreachableError(message) from None
         except (OptionError, ChangedError):
             raise
+        except ImportError as error:
+            extra = _EXTRAS.get(self._service)
+            cure = f'pip install "layerfeed[{extra}]"' if extra else "install its fsspec package"
+            raise OptionError(f"Cannot write to {self.label}: {error}. Try: {cure}") from None
         except Exception as error:
             is_missing = isinstance(error, FileNotFoundError) and not self.local
             reason = "it does not exist" if is_missing else redact(str(error))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
 from filelock import FileLock, Timeout, lock_descriptor
 from fsspec.utils import infer_compression
 
@@ -26,6 +27,7 @@ from layerfeed.common.errors import (
     UnreachableError,
 )
 from layerfeed.storage.destination import Destination, local_path
+from layerfeed.storage.mounts import mount_of
 from layerfeed.storage.protocol import FileInfo
 from layerfeed.storage.urls import redact
 
@@ -105,6 +107,11 @@ class _File(Output):
         super().__init__(str(path), job, total)
         if path.exists() and not path.is_file():
             raise OptionError(f"{path} is not a file. Give the name of one, such as out.jsonl.")
+        if _is_on_mountpoint(path):
+            raise OptionError(
+                f"{path} is on Mountpoint for S3, which cannot append to a file. Give the bucket's "
+                "own URL, such as s3://bucket/out.jsonl."
+            )
         self._path = path
         with self._explained(), contextlib.ExitStack() as on_failure:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -300,6 +307,13 @@ class _Parts(Output):
         """A name that sorts in the order of writing, and that no other worker would choose."""
         unique = f"{self.count:012x}{uuid.uuid4().hex[:12]}"
         return f"{self._parts_folder}/v{VERSION}_{self.job}_{unique}.jsonl"
+
+
+def _is_on_mountpoint(path: Path) -> bool:
+    """It would fail only when rows are saved, which may be hours after the start."""
+    mount = mount_of(path)
+    lines = psutil.disk_partitions(all=True) if mount.is_fuse else []
+    return any(line.mountpoint == mount.point and line.device == "mountpoint-s3" for line in lines)
 
 
 def _has_rows(part: FileInfo) -> bool:

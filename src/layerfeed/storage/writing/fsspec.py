@@ -16,7 +16,7 @@ _VERSION_KEYS = ("generation", "etag", "ETag", "mtime", "created")
 class FsspecTarget(RemoteTarget):
     """Every call is tried again, but for the upload of a file of several blocks.
 
-    fsspec has no way to take that up again, so the subclasses do it for their services.
+    fsspec has no way to take that up again, so the common services have targets of their own.
     """
 
     def __init__(self, url: str, label: str, options: Mapping[str, Any]) -> None:

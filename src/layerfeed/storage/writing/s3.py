@@ -6,7 +6,6 @@ s3fs's own files cannot go on after a failed request, so the requests of an uplo
 import base64
 import contextlib
 import hashlib
-import re
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -15,7 +14,7 @@ import fsspec.asyn
 from botocore.config import Config
 
 from layerfeed.common.errors import DeniedError, MissingFileError, StoreError, TransientError
-from layerfeed.storage.backends.s3_api import S3Api
+from layerfeed.storage.backends.s3_api import S3Api, split_url
 from layerfeed.storage.protocol import FileInfo
 from layerfeed.storage.writing.target import Block, Body, RemoteTarget
 
@@ -160,14 +159,6 @@ class S3Target(RemoteTarget):
 
     def _key(self, name: str) -> str:
         return self._prefix + name
-
-
-def split_url(url: str) -> tuple[str, str]:
-    pattern = r"(arn:.*?[:/](?:accesspoint|bucket)[:/][^/]+|[^/]*)/?(.*)"
-    match = re.fullmatch(pattern, url.partition("://")[2], re.S)
-    assert match
-    prefix = match[2].rstrip("/")
-    return match[1], f"{prefix}/" if prefix else ""
 
 
 def _with_plain_checksums(options: Mapping[str, Any]) -> dict[str, Any]:
