@@ -1,7 +1,9 @@
 """Ray Data and lm-evaluation-harness."""
 
 import json
+import logging
 import os
+import re
 import signal
 import tempfile
 import uuid
@@ -11,6 +13,7 @@ import pytest
 
 from layerfeed import LayerfeedError, generate_batch
 from layerfeed.ray import Predictor
+from tests.support.chats import parts, with_tool_call
 from tests.support.checkpoints import reference
 
 PATHS = [Path(__file__).parents[1], Path(__file__).parents[1] / "src"]
@@ -18,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def messages(number):
-    return [{"role": "user", "content": f"question {number} " * (1 + number % 3)}]
+    return [{"role": "user", "content": parts(f"question {number} " * (1 + number % 3))}]
 
 
 @pytest.fixture
@@ -50,8 +53,9 @@ def ray(s3, monkeypatch, tmp_path):
 def test_ray_loses_no_row_when_an_actor_is_killed(ray, s3, stream, tiny, tmp_path):
     class Preempted(Predictor):
         def __init__(self, *args, **options):
+            log = logging.FileHandler(tmp_path / f"actor-{uuid.uuid4()}")
+            logging.getLogger("layerfeed").addHandler(log)
             super().__init__(*args, **options)
-            (tmp_path / f"actor-{uuid.uuid4()}").touch()
             self.passes = 0
             self._model.model.layers[1].register_forward_hook(self.die_once)
 
@@ -82,7 +86,9 @@ def test_ray_loses_no_row_when_an_actor_is_killed(ray, s3, stream, tiny, tmp_pat
     found = sorted((row["id"], row["generated_text"]) for row in results)
     assert found == [(number, completion.text) for number, completion in enumerate(expected)]
     assert (tmp_path / "killed").exists()
-    assert len(list(tmp_path.glob("actor-*"))) >= 3
+    logs = [path.read_text() for path in tmp_path.glob("actor-*")]
+    assert len(logs) >= 3
+    assert any("one of the machine's 4 cores. To use more, pass num_cpus" in log for log in logs)
 
 
 @pytest.mark.parametrize("kind", ["dict", "pandas", "arrow"])
@@ -103,6 +109,34 @@ def test_the_predictor_takes_each_kind_of_batch(stream, tiny, kind):
         predictors[1](batch)
     for predictor in predictors:
         predictor._model.feed.close()
+
+
+@pytest.mark.parametrize("kind", ["numpy", "pandas"])
+def test_nested_lists_may_be_arrays_and_missing_cells_nan(stream, tiny, kind):
+    import pandas as pd
+    import pyarrow
+
+    chats = [with_tool_call('{"city": "Oslo"}'), None]
+    if kind == "numpy":
+        chats[0] = [message | {"content": parts(message["content"])} for message in chats[0]]
+        table = pyarrow.table({"messages": chats, "prompt": [None, "Two"]})
+        batch = {name: table[name].to_numpy() for name in table.column_names}
+    else:
+        batch = pd.DataFrame([{"messages": chats[0], "sampling_params": {}}, {"prompt": "Two"}])
+    predictor = Predictor(tiny, max_new_tokens=3, device="cpu")
+    with predictor._model.feed:
+        texts = predictor(batch)["generated_text"]
+    expected = generate_batch(stream(tiny), [chats[0], "Two"], max_new_tokens=3)
+    assert list(texts) == [completion.text for completion in expected]
+
+
+def test_the_documented_lm_eval_line_runs_on_a_bucket(stream, tiny, s3):
+    from lm_eval.models.huggingface import HFLM
+
+    page = (PATHS[0] / "docs" / "batch.md").read_text("utf-8")
+    model = stream(s3.upload(tiny))
+    harness = eval(re.search(r"HFLM\(.*\)", page)[0], {"HFLM": HFLM, "model": model})
+    assert harness.tok_encode("Hello") == model.tokenizer.encode("Hello")
 
 
 def test_lm_eval_gives_the_scores_of_a_loaded_model(stream, tiny, tmp_path, monkeypatch):

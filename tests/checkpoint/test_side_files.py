@@ -9,6 +9,7 @@ import pytest
 from layerfeed import LayerfeedError
 from layerfeed.checkpoint.source import open_source
 from layerfeed.storage.location import Location
+from tests.support.fault_proxy import FaultProxy
 
 POINTER = "version https://git-lfs.github.com/spec/v1\n"
 
@@ -86,6 +87,22 @@ def test_other_bytes_are_left_as_they_are(fetch, name, data):
 def test_a_damaged_file_is_named(fetch, name, data, message):
     with pytest.raises(LayerfeedError, match=f"{name} {message}"):
         fetch(name, data)
+
+
+def test_a_model_at_a_buckets_root_does_not_list_all_its_keys(stream, tiny, s3, monkeypatch):
+    bucket = s3.new_bucket()
+    for path in tiny.iterdir():
+        s3.put(bucket, path.name, path.read_bytes())
+    s3.put(bucket, "additional_chat_templates/tool_use.jinja", b"Tools")
+    targets = []
+    with FaultProxy(s3.port) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        model = stream(f"s3://{bucket}")
+        proxy.script = lambda request: targets.append(request.target)
+        assert model.tokenizer.chat_template["tool_use"] == "Tools"
+    listings = [target for target in targets if "list-type" in target]
+    assert listings
+    assert all("delimiter=" in target for target in listings)
 
 
 def test_the_tokenizer_of_a_replaced_checkpoint_is_not_fetched(stream, copy):

@@ -2,14 +2,15 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
 import torch
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from layerfeed.batch.memory.estimate import MemoryEstimate, chunk_options
-from layerfeed.batch.prompts import CONTEXT_TOKENS, check_model, decode, encode_each
+from layerfeed.batch.prompts import PromptEncoder, check_model
+from layerfeed.batch.replies import Completion, ReplyDecoder, end_ids_of
 from layerfeed.batch.rows import MicroBatch, Row
 from layerfeed.batch.runner import run_in_order
 from layerfeed.batch.sampling import NAMES, RowSampler, Sampling, token_count
@@ -28,27 +29,14 @@ _SHARED_OPTIONS = (
 )
 # These would take padding, or another row's limit, for the row's own.
 _BY_POSITION = ("min_length", "forced_eos_token_id", "forced_bos_token_id", "no_repeat_ngram_size")
-# Sampling and stopping are done for each row, whatever the checkpoint's defaults are.
-_PLAIN_GREEDY = {
-    "do_sample": False,
+# Whatever the checkpoint's defaults are, a prompt has one reply, and `ReplyDecoder` ends it.
+_ONE_REPLY = {
     "num_beams": 1,
     "num_return_sequences": 1,
     "return_dict_in_generate": False,
     "stop_strings": None,
     "max_time": None,
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class Completion:
-    """What the model wrote after one prompt.
-
-    `token_ids` are all the new ones. `text` has no special tokens, and ends before a stop.
-    """
-
-    text: str
-    token_ids: list[int]
-    finish_reason: Literal["stop", "length"]
 
 
 def generate_batch(
@@ -61,9 +49,10 @@ def generate_batch(
         prompts: Strings, lists of chat messages, or lists of token ids.
         max_new_tokens: For each prompt.
         **sampling: It is greedy unless `do_sample`, `temperature`, `top_p` or `top_k` is given.
-            Prompt i draws from `seed + i`. `stop` is a string or a list of them. `eos_token_id`,
-            `min_new_tokens`, `repetition_penalty`, `bad_words_ids`, `sequence_bias` and
-            `suppress_tokens` are as in transformers.
+            Prompt i draws from `seed + i`. `stop` is a string or a list of them.
+            `skip_special_tokens=False` keeps them in the text. `eos_token_id`, `min_new_tokens`,
+            `repetition_penalty`, `bad_words_ids`, `sequence_bias` and `suppress_tokens` are as in
+            transformers.
     """
     return generate_within(model, prompts, max_new_tokens, sampling, memory=None)
 
@@ -80,10 +69,12 @@ def generate_within(
     _check_names(options)
     limit = token_count({"max_new_tokens": max_new_tokens}, "max_new_tokens")
     sampling = Sampling.parse(options, model.generation_config)
+    encoder = PromptEncoder(model)
     rows = [
-        Row(index, ids, limit, replace(sampling, seed=sampling.seed + index))
-        for index, ids in enumerate(encode_each(model, prompts, "prompts"))
+        Row(index, ids, limit, replace(sampling, seed=sampling.seed + index), is_chat)
+        for index, (ids, is_chat) in enumerate(encoder.encode_each(prompts, "prompts"))
     ]
+    encoder.warn_past_context(rows)
     shared = {name: options[name] for name in _SHARED_OPTIONS if name in options}
     return run_in_order(model, Generating(model, shared), rows, memory)
 
@@ -97,6 +88,11 @@ def _check_names(options: Mapping[str, Any]) -> None:
         )
 
 
+def one_reply_options(decoder: ReplyDecoder) -> dict[str, Any]:
+    """The arguments that make transformers' `generate` end each reply where the decoder does."""
+    return {**_ONE_REPLY, "eos_token_id": decoder.end_ids or None}
+
+
 class Generating:
     """The work of continuing a micro-batch, with one `generate` for all of its rows.
 
@@ -107,7 +103,7 @@ class Generating:
         config = copy.deepcopy(model.generation_config)
         try:
             config.update(**shared)
-            end_ids = _end_ids(config)
+            end_ids = end_ids_of(config) if "eos_token_id" in shared else None
             if shared:  # A bad value is the caller's fault, and not that of the first row.
                 compat.check_logits_options(model, copy.deepcopy(config))
         except (RuntimeError, TypeError, ValueError) as error:
@@ -115,9 +111,13 @@ class Generating:
 
         self.counts_positions = any(getattr(config, name, None) for name in _BY_POSITION)
         self._model = model
-        self._stopper = _Stopper(model, end_ids, config.stop_strings)
-        pad_id = max(0, config.pad_token_id or 0)
-        self._options = {**shared, **_PLAIN_GREEDY, "pad_token_id": pad_id}
+        self.decoder = ReplyDecoder(model, end_ids)
+        self._options = {
+            **shared,
+            **one_reply_options(self.decoder),
+            "do_sample": False,  # `RowSampler` draws for each row.
+            "pad_token_id": max(0, config.pad_token_id or 0),
+        }
 
     def __call__(self, batch: MicroBatch, finish: Callable[[Row, Completion], None]) -> None:
         rows = batch.rows
@@ -132,7 +132,7 @@ class Generating:
                 if is_done[index]:
                     continue
                 replies[index].append(token)
-                completion = self._stopper.completion_if_ended(rows[index], replies[index])
+                completion = self.decoder.completion_if_ended(rows[index], replies[index])
                 if completion:
                     is_done[index] = True
                     finish(rows[index], completion)
@@ -149,9 +149,8 @@ class Generating:
             **chunk_options(batch.shape.chunk),
         )
         for row, reply, done in zip(rows, replies, is_done, strict=True):
-            if not done:  # Some rule of the model's own ended it.
-                text = self._stopper.text_of(row, reply)
-                finish(row, Completion(text=text, token_ids=reply, finish_reason="stop"))
+            if not done:
+                finish(row, self.decoder.completion(row, reply))
 
     def _pad(self, rows: list[Row], width: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The rows' ids and their mask, padded on the left, or on the right for an encoder."""
@@ -165,59 +164,3 @@ class Generating:
             ids[index, columns] = torch.tensor(row.ids)
             mask[index, columns] = 1
         return ids, mask
-
-
-def _end_ids(config: GenerationConfig) -> set[int]:
-    if config.eos_token_id is None:
-        return set()
-    return set(torch.as_tensor(config.eos_token_id).flatten().tolist())
-
-
-class _Stopper:
-    """Decides where a row's reply ends, and what its text is."""
-
-    def __init__(
-        self, model: StreamedModel, end_ids: set[int], stops: str | Iterable[str] | None
-    ) -> None:
-        self._tokenizer = model.tokenizer
-        self._continues_prompt = not model.config.is_encoder_decoder
-        self._end_ids = end_ids
-        self._stops = (stops,) if isinstance(stops, str) else tuple(stops or ())
-        # The text leaves these out, so a stop that is one of them must be found by its id.
-        added = getattr(self._tokenizer, "added_tokens_decoder", {})
-        self._special = {number: str(token) for number, token in added.items() if token.special}
-
-    def completion_if_ended(self, row: Row, reply: list[int]) -> Completion | None:
-        """The row's completion, if the reply's latest token is its last."""
-        stops = (*row.options.stop, *self._stops)
-        is_end_token = reply[-1] in self._end_ids or self._special.get(reply[-1]) in stops
-        is_at_limit = len(reply) >= row.max_new_tokens
-        if not (is_end_token or is_at_limit or self._has_recent_stop(row, reply, stops)):
-            return None
-
-        text = self.text_of(row, reply[:-1] if is_end_token else reply)
-        cuts = [text.index(stop) for stop in stops if stop in text]
-        if cuts:
-            return Completion(text=text[: min(cuts)], token_ids=reply, finish_reason="stop")
-        if is_end_token:
-            return Completion(text=text, token_ids=reply, finish_reason="stop")
-        if is_at_limit:
-            return Completion(text=text, token_ids=reply, finish_reason="length")
-        return None
-
-    def text_of(self, row: Row, reply: list[int]) -> str:
-        """Decode a reply as it reads after its prompt, with any space that it starts with."""
-        context = row.ids[-CONTEXT_TOKENS:] if self._continues_prompt else []
-        before = decode(self._tokenizer, context)
-        text = decode(self._tokenizer, context + reply)
-        if text.startswith(before) and "\ufffd" not in before:
-            return text[len(before) :]
-        return decode(self._tokenizer, reply)
-
-    def _has_recent_stop(self, row: Row, reply: list[int], stops: tuple[str, ...]) -> bool:
-        """Look for a stop in the last few tokens, to spare decoding them all at every step."""
-        if not stops:
-            return False
-        most_tokens = max(len(stop.encode("utf-8", "replace")) for stop in stops)
-        recent = self.text_of(row, reply[-most_tokens - CONTEXT_TOKENS :])
-        return any(stop in recent for stop in stops)

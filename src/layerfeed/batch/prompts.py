@@ -1,17 +1,35 @@
-"""From what users give to token ids, and back to text."""
+"""From what users give to token ids. Every command and function that takes a prompt comes here."""
 
-from collections.abc import Iterable, Mapping
+import functools
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, cast
+from typing import NamedTuple, cast
 
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
+from layerfeed.batch.chat_template import ChatTemplate
+from layerfeed.batch.messages import parse_message, strings_in
+from layerfeed.batch.rows import Row
 from layerfeed.common.errors import OptionError
+from layerfeed.common.sizes import format_size
 from layerfeed.models.running.streamed_model import StreamedModel
+from layerfeed.models.traits import context_length
 
-CONTEXT_TOKENS = 4  # The end of a prompt decides whether what follows keeps a leading space.
-Message = dict[str, Any]
+log = logging.getLogger("layerfeed")
+# Tokenizing takes up to 100 times the memory of the text, so the text's size is checked first.
+# Prose has about 4 bytes for each token, so what fits the context is well within the limit.
+_BYTES_PER_TOKEN = 8
+_LEAST_LIMIT = 4_000_000
+_MOST_LIMIT = 16_000_000
+
+
+class Prompt(NamedTuple):
+    """The tokens that the model is given, and whether they came from messages."""
+
+    ids: list[int]
+    is_chat: bool
 
 
 def check_model(model: PreTrainedModel) -> None:
@@ -25,97 +43,99 @@ def check_model(model: PreTrainedModel) -> None:
         )
 
 
-def decode(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> str:
-    """The text of these tokens, with its spaces as they are and no special tokens."""
-    return str(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+class PromptEncoder:
+    """Turns texts, chats and lists of token ids into prompts for one model.
 
+    With `for_scoring`, a chat that ends with the assistant's turn is complete as it is. Any other
+    chat is followed by the header of the assistant's next turn.
+    """
 
-def encode_each(model: StreamedModel, prompts: object, name: str) -> list[list[int]]:
-    """Encode a list of prompts. `name` is what an error calls the list, such as "texts"."""
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        singular = name.removesuffix("s")
-        raise OptionError(f"{name} must be a list. For a single one, pass [{singular}].")
-    encoded = []
-    for number, prompt in enumerate(prompts):
-        try:
-            encoded.append(encode(model, prompt))
-        except OptionError as error:
-            raise OptionError(f"{name}[{number}]: {error}") from None
-    return encoded
+    def __init__(self, model: StreamedModel, *, for_scoring: bool = False) -> None:
+        self._model = model
+        self._for_scoring = for_scoring
+        self._has_warned = False
+        self.context = None if model.config.is_encoder_decoder else context_length(model)
+        """The most tokens that a prompt and its reply are meant to have together, if known."""
+        by_context = _BYTES_PER_TOKEN * (self.context or 0)
+        self._most_bytes = min(max(by_context, _LEAST_LIMIT), _MOST_LIMIT)
 
+    @functools.cached_property
+    def template(self) -> ChatTemplate:
+        """It is made on first use, since token ids need no tokenizer."""
+        return ChatTemplate(self._model.tokenizer)
 
-def encode(model: StreamedModel, prompt: object) -> list[int]:
-    """The token ids of a text, a list of chat messages, or a list of token ids."""
-    if hasattr(prompt, "tolist"):  # A tensor or an array.
-        prompt = prompt.tolist()
-    if isinstance(prompt, str):
-        ids = _tokenize(model.tokenizer, prompt, add_special_tokens=True)
-    elif not isinstance(prompt, list | tuple):
-        raise OptionError("Give a string, a list of messages or a list of token ids.")
-    elif all(isinstance(item, Integral) and not isinstance(item, bool) for item in prompt):
-        ids = [int(item) for item in prompt]
-    else:
-        messages = [_plain_message(item) for item in prompt]
-        ids = _encode_chat(model.tokenizer, messages)
+    def encode_each(self, prompts: object, name: str) -> list[Prompt]:
+        """Encode a list of prompts. `name` is what an error calls the list, such as "texts"."""
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            singular = name.removesuffix("s")
+            raise OptionError(f"{name} must be a list. For a single one, pass [{singular}].")
+        encoded = []
+        for number, prompt in enumerate(prompts):
+            try:
+                encoded.append(self.encode(prompt))
+            except OptionError as error:
+                raise OptionError(f"{name}[{number}]: {error}") from None
+        return encoded
 
-    if not ids:
-        raise OptionError("It is empty. Give some text.")
-    embedding = cast(Tensor, model.get_input_embeddings().weight)
-    size = len(embedding)
-    if min(ids) < 0 or max(ids) >= size:
-        raise OptionError(f"It has a token id outside 0 to {size - 1}. Use this model's tokenizer.")
-    return ids
+    def encode(self, prompt: object, *, reasoning_effort: str | None = None) -> Prompt:
+        """Encode a text, a list of chat messages, or a list of token ids."""
+        if hasattr(prompt, "tolist"):  # A tensor or an array.
+            prompt = prompt.tolist()
+        is_chat = False
+        if isinstance(prompt, str):
+            self._check_text([prompt])
+            ids = list(self._model.tokenizer(prompt, verbose=False)["input_ids"])
+        elif not isinstance(prompt, list | tuple):
+            raise OptionError("Give a string, a list of messages or a list of token ids.")
+        elif all(isinstance(item, Integral) and not isinstance(item, bool) for item in prompt):
+            ids = [int(item) for item in prompt]
+        else:
+            is_chat = True
+            ids = self._encode_chat(prompt, reasoning_effort)
 
+        if not ids:
+            raise OptionError("It is empty. Give some text.")
+        embedding = cast(Tensor, self._model.get_input_embeddings().weight)
+        size = len(embedding)
+        if min(ids) < 0 or max(ids) >= size:
+            raise OptionError(
+                f"It has a token id outside 0 to {size - 1}. Use this model's tokenizer."
+            )
+        return Prompt(ids, is_chat)
 
-def _tokenize(
-    tokenizer: PreTrainedTokenizerBase, text: str, *, add_special_tokens: bool
-) -> list[int]:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise OptionError("The text has half of a surrogate pair. Remove it.") from None
-    encoding = tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)
-    return list(encoding["input_ids"])
-
-
-def _plain_message(message: object) -> Message:
-    """A message as chat templates expect it: its content is one string, and no field is None."""
-    if not (isinstance(message, Mapping) and isinstance(message.get("role"), str)):
-        raise OptionError('Each message must be an object with a "role" and a "content".')
-    fields = {key: value for key, value in message.items() if value is not None}
-    if "tool_calls" in fields:
-        fields.setdefault("content", "")
-
-    content = fields.get("content")
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        fields["content"] = "\n".join(part["text"] for part in content)
-    elif not isinstance(content, str):
-        raise OptionError(
-            'A message\'s "content" must be text. Images and audio are not supported.'
+    def warn_past_context(self, rows: Iterable[Row]) -> None:
+        """Say once that rows may grow longer than the model's context. They run all the same."""
+        longest = max((len(row.ids) + row.max_new_tokens for row in rows), default=0)
+        if self._has_warned or not self.context or longest <= self.context:
+            return
+        self._has_warned = True
+        log.warning(
+            "A prompt and its new tokens come to as many as %d tokens, which exceeds the model's "
+            "context of %d. Expect poor results past that point. Shorten the prompt, or ask for "
+            "fewer new tokens.",
+            longest,
+            self.context,
         )
-    return fields
 
+    def _encode_chat(self, chat: Sequence[object], reasoning_effort: str | None) -> list[int]:
+        try:
+            messages = [parse_message(item) for item in chat]
+            self._check_text(strings_in(messages))
+        except RecursionError:
+            raise OptionError("A message is nested too deeply. Simplify it.") from None
+        is_complete = self._for_scoring and messages[-1]["role"] == "assistant"
+        return self.template.encode(
+            messages, add_generation_prompt=not is_complete, reasoning_effort=reasoning_effort
+        )
 
-def _is_text_part(part: object) -> bool:
-    if not isinstance(part, Mapping):
-        return False
-    return part.get("type") == "text" and isinstance(part.get("text"), str)
-
-
-def _encode_chat(tokenizer: PreTrainedTokenizerBase, messages: list[Message]) -> list[int]:
-    if not tokenizer.chat_template:
-        raise OptionError("The model has no chat template. Give plain text, and not messages.")
-    if "developer" not in str(tokenizer.chat_template):
-        messages = [_developer_as_system(message) for message in messages]
-    try:
-        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    except Exception as error:
-        raise OptionError(f"The model's chat template refuses these messages: {error}") from None
-    return _tokenize(tokenizer, str(text), add_special_tokens=False)
-
-
-def _developer_as_system(message: Message) -> Message:
-    """Give the system role its older name. OpenAI now calls it "developer"."""
-    if message["role"] == "developer":
-        return message | {"role": "system"}
-    return message
+    def _check_text(self, texts: Iterable[str]) -> None:
+        """Refuse text that a tokenizer would fail on, or would run out of memory for."""
+        try:
+            size = sum(len(text.encode()) for text in texts)
+        except UnicodeEncodeError:
+            raise OptionError("The text has half of a surrogate pair. Remove it.") from None
+        if size > self._most_bytes:
+            raise OptionError(
+                f"The text has {format_size(size)}, and the limit for one prompt is "
+                f"{format_size(self._most_bytes)}. Shorten it, or give it as token ids."
+            )

@@ -18,6 +18,7 @@ class Row:
     ids: list[int]
     max_new_tokens: int = 0
     options: Any = None
+    is_chat: bool = False
 
 
 # A row with its result, or with the exception that it caused.

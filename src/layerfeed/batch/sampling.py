@@ -11,20 +11,21 @@ from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 
 from layerfeed.common.errors import OptionError
 
-NAMES = ("do_sample", "temperature", "top_p", "top_k", "seed", "stop")
+NAMES = ("do_sample", "temperature", "top_p", "top_k", "seed", "stop", "skip_special_tokens")
 # These values leave the model's distribution as it is. Giving any of the names turns sampling on.
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How one row chooses its tokens, and the strings that end it. A temperature of 0 is greedy."""
+    """How one row chooses its tokens, ends and is decoded. A temperature of 0 is greedy."""
 
     temperature: float
     top_p: float
     top_k: int
     seed: int
     stop: tuple[str, ...]
+    skip_special_tokens: bool = True
 
     @classmethod
     def parse(cls, options: Mapping[str, Any], defaults: GenerationConfig | None = None) -> Self:
@@ -33,9 +34,8 @@ class Sampling:
         Without a seed, torch's global generator gives one.
         """
         given = {name: options[name] for name in NAMES if options.get(name) is not None}
-        samples = given.get("do_sample", any(name in given for name in _NEUTRAL))
-        if samples not in (True, False):
-            raise OptionError(f"do_sample={samples!r} must be True or False.")
+        samples = _flag(given, "do_sample", default=any(name in given for name in _NEUTRAL))
+        skips = _flag(given, "skip_special_tokens", default=True)
         fields = {name: getattr(defaults, name, None) or value for name, value in _NEUTRAL.items()}
         fields.update(given)
 
@@ -48,12 +48,19 @@ class Sampling:
         top_p = _number(fields, "top_p", Real, lambda p: 0 <= p <= 1, "from 0 to 1")
         top_k = _number(fields, "top_k", Integral, lambda k: k >= -1, "a whole number")
         seed = _number(fields, "seed", Integral, lambda _: True, "a whole number")
-        return cls(float(temperature), float(top_p), int(top_k), int(seed), stop)
+        return cls(float(temperature), float(top_p), int(top_k), int(seed), stop, skips)
 
 
 def token_count(fields: Mapping[str, Any], name: str) -> int:
     """The field of this name, checked as a number of tokens."""
     return int(_number(fields, name, Integral, lambda n: n > 0, "a whole number above 0"))
+
+
+def _flag(fields: Mapping[str, Any], name: str, *, default: bool) -> bool:
+    value = fields.get(name, default)
+    if value not in (True, False):
+        raise OptionError(f"{name}={value!r} must be True or False.")
+    return bool(value)
 
 
 def _number(

@@ -8,7 +8,7 @@ import torch
 from transformers import DynamicCache
 
 from layerfeed.batch.memory.estimate import MemoryEstimate
-from layerfeed.batch.prompts import check_model, encode_each
+from layerfeed.batch.prompts import PromptEncoder, check_model
 from layerfeed.batch.rows import MicroBatch, Row
 from layerfeed.batch.runner import run_in_order
 from layerfeed.common.errors import NonFiniteError, OptionError
@@ -32,7 +32,8 @@ class Score:
 def score(model: StreamedModel, texts: Iterable[Any]) -> list[Score]:
     """The log-probability of each token of each text, with shared passes over the weights.
 
-    `texts` are strings or lists of token ids. The results are in the same order.
+    `texts` are strings, lists of chat messages or lists of token ids. The results are in the same
+    order.
     """
     return score_within(model, texts, memory=None)
 
@@ -44,8 +45,10 @@ def score_within(
     check_model(model)
     if model.config.is_encoder_decoder:
         raise OptionError("score is for decoder-only models. Call this one with labels= instead.")
-    encoded = encode_each(model, texts, "texts")
-    rows = [Row(index, ids) for index, ids in enumerate(encoded)]
+    encoder = PromptEncoder(model, for_scoring=True)
+    encoded = encoder.encode_each(texts, "texts")
+    rows = [Row(index, prompt.ids) for index, prompt in enumerate(encoded)]
+    encoder.warn_past_context(rows)
     return run_in_order(model, Scoring(model), rows, memory)
 
 

@@ -1,10 +1,12 @@
 """The small files beside the weights, copied to where transformers can open them."""
 
+import contextlib
+import functools
 import json
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,12 @@ from layerfeed.checkpoint.json_files import MAX_JSON_BYTES, read_json
 from layerfeed.common import text
 from layerfeed.common.errors import ChangedError, CheckpointError
 from layerfeed.storage.extents import read_bytes
-from layerfeed.storage.files import check_relative, for_each, list_if_possible, stat_if_present
+from layerfeed.storage.files import (
+    check_relative,
+    for_each,
+    list_folder_if_possible,
+    stat_if_present,
+)
 from layerfeed.storage.loop import StoreLoop
 from layerfeed.storage.protocol import FileInfo, Store
 
@@ -32,6 +39,10 @@ _LISTED_FILES = re.compile(
     r"|[^/]*(tokenizer|vocab|merges|processor|emoji)[^/]*\.(json|txt)"
     r"|[^/]*\.(model(\.v\w+)?|tiktoken|spm|bpe|codes|tokenizer)"
 )
+_MORE_TEMPLATES = "additional_chat_templates"
+_TEMPLATE = "chat_template.jinja"
+# Where else a chat template is kept. A tokenizer reads only the first.
+_HOLDERS_OF_TEMPLATES = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
 _VOCABULARY = re.compile(r"tokenizer\.json|vocab|\.(model|spm)|tekken")
 _RELATIVE_IMPORT = re.compile(r"^\s*(?:from|import)\s+\.(\w+(?:\.\w+)*)", re.MULTILINE)
 
@@ -51,7 +62,9 @@ class SideFiles:
         self._files = files
         self._packed_with = packed_with
         self._pinned_file: FileInfo | None = None
-        self._has_tokenizer = False
+        self.has_adapter_files = False
+        self._has_adapter_vocabulary = False
+        self._adapter_template: Any = None
         self._temporary = Path(tempfile.mkdtemp(prefix="layerfeed-"))
         self.folder = self._temporary / "checkpoint"
         self.folder.mkdir()
@@ -91,24 +104,49 @@ class SideFiles:
 
     def fetch_for_tokenizer(self) -> None:
         """Copy every file that a tokenizer or a processor might need."""
-        if self._has_tokenizer:
-            return
         store = self._loop.store
         pinned = self._pinned_file
         if pinned and self._loop.run(store.stat(pinned.name)) != pinned:
             raise ChangedError.of(f"{self.label}/{pinned.name}")
-        listing = self._loop.run(list_if_possible(store))
-        names = list(_USUAL_FILES) if listing is None else listing
-        names = names + (self._packed_with or [])
-        self.fetch(name for name in names if name in _USUAL_FILES or _LISTED_FILES.fullmatch(name))
+        names = [name for name in self._candidates if _is_for_tokenizer(name)]
+        if self._has_adapter_vocabulary:  # The files of two tokenizers must not mix.
+            names = [name for name in names if "processor" in name]
+        self.fetch(names)
 
     def prefer_tokenizer_of(self, other: "SideFiles") -> None:
         """Take an adapter's tokenizer in place of ours, or its chat template if that is all."""
         other.fetch_for_tokenizer()
-        self._has_tokenizer = any(_VOCABULARY.search(name) for name in other.names())
-        for name in other.names():
-            if self._has_tokenizer or "template" in name:
+        other.check_rejections()
+        names = [name for name in other.names() if _is_for_tokenizer(name)]
+        self.has_adapter_files = bool(names)
+        self._has_adapter_vocabulary = any(_VOCABULARY.search(name) for name in names)
+        if not self._has_adapter_vocabulary and _TEMPLATE not in names:
+            self._adapter_template = other._stored_template()
+        for name in names:
+            if self._has_adapter_vocabulary or "template" in name:
                 self._write(name, (other.folder / name).read_bytes())
+
+    @contextlib.contextmanager
+    def without_adapter(self) -> Iterator["SideFiles"]:
+        """A second folder for the same checkpoint, to which no adapter has added files."""
+        base = SideFiles(self._loop, self._files, self._packed_with)
+        try:
+            base.write_json("config.json", self.read_json("config.json"))
+            yield base
+        finally:
+            base.remove()
+
+    def choose_chat_template(self, loaded: Any) -> Any:
+        """The template to use, given the one that transformers `loaded` from the folder, if any.
+
+        An adapter's comes first. transformers' tokenizers do not look where processors keep theirs.
+        """
+        template = self._adapter_template or loaded or self._stored_template()
+        if template or not self._has_adapter_vocabulary:
+            return template
+        with self.without_adapter() as base:
+            base.fetch([_TEMPLATE, *_HOLDERS_OF_TEMPLATES])
+            return base._stored_template()
 
     def check_rejections(self) -> None:
         """Raise if the files that were rejected leave the tokenizer without a vocabulary."""
@@ -136,6 +174,29 @@ class SideFiles:
         """Delete the folder. A forked child leaves it, since its parent still needs it."""
         if not self._loop.forked:
             shutil.rmtree(self._temporary, ignore_errors=True)
+
+    @functools.cached_property
+    def _candidates(self) -> list[str]:
+        """The names that may be a tokenizer's. Other folders are not listed: they can be vast."""
+        store = self._loop.store
+        names = self._loop.run(list_folder_if_possible(store))
+        if names is None:
+            names = list(_USUAL_FILES)
+        else:
+            names += self._loop.run(list_folder_if_possible(store, _MORE_TEMPLATES)) or []
+        return names + (self._packed_with or [])
+
+    def _stored_template(self) -> Any:
+        """The chat template in the folder's files: a string, a dict of named ones, or None."""
+        if (self.folder / _TEMPLATE).exists():
+            return (self.folder / _TEMPLATE).read_text("utf-8")
+        for name in _HOLDERS_OF_TEMPLATES:
+            template = self.read_json(name).get("chat_template")
+            if isinstance(template, list):
+                template = {each["name"]: each["template"] for each in template}
+            if template:
+                return template
+        return None
 
     def _modules_imported_by(self, name: str) -> list[str]:
         path = self.folder / name
@@ -167,6 +228,10 @@ class SideFiles:
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)
+
+
+def _is_for_tokenizer(name: str) -> bool:
+    return name in _USUAL_FILES or bool(_LISTED_FILES.fullmatch(name))
 
 
 def _modules_named_in(auto_map: dict[str, Any]) -> set[str]:

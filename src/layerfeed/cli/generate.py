@@ -5,15 +5,16 @@ import io
 import sys
 import time
 from argparse import ArgumentParser
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from layerfeed.cli import arguments
 from layerfeed.common import text
 from layerfeed.common.errors import OptionError
 
 if TYPE_CHECKING:
-    from transformers import BatchEncoding, PreTrainedTokenizerBase
-
+    from layerfeed.batch.rows import Row
+    from layerfeed.cli.token_printer import TokenPrinter
+    from layerfeed.models.running.streamed_model import StreamedModel
     from layerfeed.pipeline.stats import Stats
 
 SUMMARY = "continue a prompt, token by token"
@@ -61,10 +62,7 @@ def run(
     import torch
 
     from layerfeed.api.auto_model import AutoModel
-    from layerfeed.batch.memory.estimate import chunk_for_prompt, chunk_options
     from layerfeed.batch.prompts import check_model
-    from layerfeed.cli.token_printer import TokenPrinter
-    from layerfeed.models.running.feed import runtime_of
 
     sampling = _take_sampling(options, sample=sample)
     if prompt == "-":
@@ -78,28 +76,19 @@ def run(
             feed.save_trace(trace)  # A bad path should fail now, and not after the run.
             at_end.callback(feed.save_trace, trace)
         check_model(model)
-        chat = bool(model.tokenizer.chat_template) and not raw
-        inputs = _encode(model.tokenizer, prompt, system, chat=chat).to(model.device)
-        bar = runtime_of(model).pipeline.metrics.progress
-        printer = TokenPrinter(model.tokenizer, bar, continues_prompt=not chat)
+        row = _row(model, prompt, system, max_new_tokens, raw=raw)
         if seed is not None:
             torch.manual_seed(seed)
-        model.generation_config.max_length = None
 
         began = time.perf_counter()
-        chunk = chunk_for_prompt(model, inputs["input_ids"].shape[1], max_new_tokens)
-        model.generate(
-            input_ids=inputs["input_ids"],
-            attention_mask=inputs.get("attention_mask"),
-            max_new_tokens=max_new_tokens,
-            num_beams=1,
-            streamer=printer,
-            **sampling,
-            **chunk_options(chunk),
-        )
+        printer = _print_reply(model, row, sampling)
         seconds = time.perf_counter() - began
         stats = feed.stats()
-    _print_speed(printer.count, seconds, stats, has_draft=bool(options.get("draft")))
+
+    speed = _speed(len(printer.reply), seconds, stats, has_draft=bool(options.get("draft")))
+    if printer.completion and printer.completion.finish_reason == "length":
+        speed = f"The reply was cut at its limit. For more, raise -n. {speed}"
+    print(speed, file=sys.stderr)
 
 
 def _take_sampling(options: dict[str, Any], *, sample: bool) -> dict[str, Any]:
@@ -110,29 +99,64 @@ def _take_sampling(options: dict[str, Any], *, sample: bool) -> dict[str, Any]:
     return {"do_sample": sample or bool(given), **given}
 
 
-def _encode(
-    tokenizer: "PreTrainedTokenizerBase", prompt: str, system: str | None, *, chat: bool
-) -> "BatchEncoding":
-    """Tokenize the prompt, through the chat template if `chat` is set."""
-    if chat:
-        messages = [{"role": "system", "content": system}] if system is not None else []
-        messages.append({"role": "user", "content": prompt})
-        encoded = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
-        )
-        return cast("BatchEncoding", encoded)
-    if system is not None:
+def _row(
+    model: "StreamedModel", prompt: str, system: str | None, max_new_tokens: int, *, raw: bool
+) -> "Row":
+    """Encode the prompt, through the chat template if there is one and it is wanted."""
+    from layerfeed.batch.prompts import PromptEncoder
+    from layerfeed.batch.rows import Row
+    from layerfeed.batch.sampling import Sampling
+
+    given: object = prompt
+    if model.tokenizer.chat_template and not raw:
+        earlier = [{"role": "system", "content": system}] if system is not None else []
+        given = [*earlier, {"role": "user", "content": prompt}]
+    elif system is not None:
         raise OptionError("--system needs a chat template. Put the text in the prompt instead.")
-    inputs: BatchEncoding = tokenizer(prompt, return_tensors="pt")
-    if not inputs["input_ids"].numel():
+    elif not (prompt or model.tokenizer(prompt)["input_ids"]):
         raise OptionError("The prompt is empty. Give some text to continue.")
-    return inputs
+
+    encoder = PromptEncoder(model)
+    ids, is_chat = encoder.encode(given)
+    row = Row(None, ids, max_new_tokens, Sampling.parse({}), is_chat)
+    encoder.warn_past_context([row])
+    return row
 
 
-def _print_speed(tokens: int, seconds: float, stats: "Stats", *, has_draft: bool) -> None:
+def _print_reply(model: "StreamedModel", row: "Row", sampling: dict[str, Any]) -> "TokenPrinter":
+    """Generate the row's reply, and return the printer that has shown it."""
+    import torch
+    from transformers import StoppingCriteriaList
+
+    from layerfeed.batch.generation import one_reply_options
+    from layerfeed.batch.memory.estimate import chunk_for_prompt, chunk_options
+    from layerfeed.batch.replies import ReplyDecoder
+    from layerfeed.cli.token_printer import TokenPrinter
+    from layerfeed.models.running.feed import runtime_of
+
+    decoder = ReplyDecoder(model)
+    printer = TokenPrinter(decoder, row, runtime_of(model).pipeline.metrics.progress)
+    options = one_reply_options(decoder)
+    if decoder.stops:
+        options["stopping_criteria"] = StoppingCriteriaList([printer.has_ended])
+    model.generation_config.max_length = None
+    ids = torch.tensor([row.ids], device=model.device)
+    model.generate(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=row.max_new_tokens,
+        streamer=printer,
+        **options,
+        **sampling,
+        **chunk_options(chunk_for_prompt(model, len(row.ids), row.max_new_tokens)),
+    )
+    return printer
+
+
+def _speed(tokens: int, seconds: float, stats: "Stats", *, has_draft: bool) -> str:
     parts = [f"{tokens} tokens in {seconds:.1f} s: {tokens / seconds:.3g} tokens/s"]
     if has_draft:
         parts.append(f"{stats.tokens_per_pass:.1f} tokens a pass")
     parts.append(f"{stats.bytes_read / seconds / 1e9:.3g} GB/s")
     parts.append(f"limited by {stats.bottleneck}")
-    print(", ".join(parts), file=sys.stderr)
+    return ", ".join(parts)

@@ -5,21 +5,22 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from layerfeed.batch.generation import Completion
 from layerfeed.batch.jobs.input import Line
-from layerfeed.batch.prompts import encode
+from layerfeed.batch.prompts import PromptEncoder
+from layerfeed.batch.replies import Completion
 from layerfeed.batch.rows import Row
 from layerfeed.batch.sampling import Sampling, token_count
 from layerfeed.common.errors import OptionError
-from layerfeed.models.running.streamed_model import StreamedModel
-from layerfeed.models.traits import context_length
 
 _CHAT = "/v1/chat/completions"
 _TEXT = "/v1/completions"
 _DEFAULT_TOKENS = {_CHAT: 1024, _TEXT: 16}
 _LIMITS = ("max_completion_tokens", "max_tokens")
-_HONOURED = {*_LIMITS, "temperature", "top_p", "stop", "seed"}
-_WITHOUT_EFFECT = {"model", "user", "metadata", "store"}
+_HONOURED = {*_LIMITS, "temperature", "top_p", "stop", "seed", "skip_special_tokens"}
+_WITHOUT_EFFECT = {
+    *("model", "user", "metadata", "store", "safety_identifier", "service_tier"),
+    *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"),
+}
 # Clients send these as a matter of course, with the values that ask for nothing.
 _NEUTRAL: dict[str, object] = {
     "n": 1,
@@ -31,6 +32,8 @@ _NEUTRAL: dict[str, object] = {
     "logit_bias": {},
     "tools": [],
     "response_format": {"type": "text"},
+    "modalities": ["text"],
+    "top_logprobs": 0,
 }
 
 
@@ -43,28 +46,49 @@ class _Request:
     model: str
 
 
-def parse_request(model: StreamedModel, line: Line) -> Row:
-    """Turn a line of the input into a row to run, or raise `OptionError` if it is a bad one."""
+def parse_request(encoder: PromptEncoder, line: Line, model_name: str) -> Row:
+    """Turn a line of the input into a row to run, or raise `OptionError` if it is a bad one.
+
+    The answer names the model as `model_name`, unless the request has a name for it.
+    """
     if line.fault:
         raise OptionError(line.fault)
-    if line.fields.get("method", "POST") != "POST":
+    if str(line.fields.get("method") or "POST").upper() != "POST":
         raise OptionError('"method" must be "POST".')
-    url = line.fields.get("url")
-    if url not in (_CHAT, _TEXT):
-        raise OptionError(f'"url" must be {_CHAT} or {_TEXT}.')
     body = line.fields.get("body")
     if not isinstance(body, dict):
         raise OptionError('"body" must be an object.')
-
     body = {name: value for name, value in body.items() if value is not None}
+    url = _route(line.fields.get("url"), body)
+
     prompt = _take_messages(body) if url == _CHAT else _take_prompt(body)
-    ids = encode(model, prompt)
+    effort = _take_reasoning_effort(body) if url == _CHAT else None
+    ids, is_chat = encoder.encode(prompt, reasoning_effort=effort)
     for name in sorted(body.keys() - _HONOURED - _WITHOUT_EFFECT):
         if not _asks_for_nothing(name, body[name]):
             raise OptionError(f"The field {name[:50]!r} is not supported. Remove it.")
-    max_new_tokens = _token_limit(model, body, len(ids), _DEFAULT_TOKENS[url])
-    model_name = str(body.get("model", model.name_or_path))
-    return Row(_Request(line, url, model_name), ids, max_new_tokens, Sampling.parse(body))
+    max_new_tokens = _token_limit(encoder.context, body, len(ids), _DEFAULT_TOKENS[url])
+    request = _Request(line, url, str(body.get("model", model_name)))
+    return Row(request, ids, max_new_tokens, Sampling.parse(body), is_chat)
+
+
+def _route(url: object, body: dict[str, Any]) -> str:
+    """OpenAI's name for the route that a row asks for. Without a `url`, its body tells."""
+    if not url:
+        return _TEXT if "prompt" in body and "messages" not in body else _CHAT
+    path = str(url).partition("?")[0]
+    steps = path.strip("/").split("/")
+    if steps[-1] != "completions":
+        raise OptionError(f'"url" must be {_CHAT} or {_TEXT}.')
+    # Other providers leave out the version, or have a prefix of their own.
+    return _CHAT if steps[-2:-1] == ["chat"] else _TEXT
+
+
+def _take_reasoning_effort(body: dict[str, Any]) -> str | None:
+    effort = body.pop("reasoning_effort", None)
+    if effort is None or (isinstance(effort, str) and effort.isalpha() and len(effort) < 20):
+        return effort
+    raise OptionError('"reasoning_effort" must be a word, such as "low", "medium" or "high".')
 
 
 def _take_messages(body: dict[str, Any]) -> list[Any]:
@@ -88,17 +112,18 @@ def _take_prompt(body: dict[str, Any]) -> str | list[int]:
 def _asks_for_nothing(name: str, value: object) -> bool:
     if name == "logprobs":  # For completions, 0 asks for those of the chosen tokens.
         return value is False
+    if name == "tool_choice":  # There are no tools to choose from.
+        return value in ("none", "auto")
     return name in _NEUTRAL and value == _NEUTRAL[name]
 
 
 def _token_limit(
-    model: StreamedModel, body: dict[str, Any], prompt_tokens: int, default: int
+    context: int | None, body: dict[str, Any], prompt_tokens: int, default: int
 ) -> int:
     """The most tokens to generate. A given limit must fit the context, and the default is cut."""
     given = [name for name in _LIMITS if name in body]
     limit = token_count(body, given[0]) if given else default
-    context = context_length(model)
-    if not context or model.config.is_encoder_decoder:
+    if not context:
         return limit
     room = context - prompt_tokens
     needed = limit if given else 1
@@ -113,15 +138,16 @@ def _token_limit(
 def answer(row_id: str, row: Row, completion: Completion) -> bytes:
     """The line of output for a row that was completed."""
     request: _Request = row.key
+    reasoning = {"reasoning_content": completion.reasoning} if completion.reasoning else {}
     content: dict[str, object]
     if request.url == _CHAT:
         id_prefix = "chatcmpl-"
         kind = "chat.completion"
-        content = {"message": {"role": "assistant", "content": completion.text}}
+        content = {"message": {"role": "assistant", "content": completion.text, **reasoning}}
     else:
         id_prefix = "cmpl-"
         kind = "text_completion"
-        content = {"text": completion.text}
+        content = {"text": completion.text, **reasoning}
     choice = {"index": 0, **content, "logprobs": None, "finish_reason": completion.finish_reason}
     usage = {
         "prompt_tokens": len(row.ids),
@@ -143,14 +169,20 @@ def refusal(row_id: str, line: Line, error: Exception) -> bytes:
     """The line of output for a bad request, or for one on which the model failed."""
     if isinstance(error, OptionError):
         status = 400
+        kind = "invalid_request_error"
         code = "invalid_request"
         reason = str(error)
     else:
         status = 500
+        kind = "server_error"
         code = "model_error"
         reason = f"The model failed: {type(error).__name__}: {error}"
-    about = {"code": code, "message": f"Input line {line.number}: {reason}", "line": line.number}
-    return _output_line(row_id, line, status, {"error": about}, error=about)
+    about = {"code": code, "message": f"Input {line.place}: {reason}", "line": line.number}
+    if line.file:
+        about["file"] = line.file
+    body = {"error": about | {"type": kind, "param": None}}
+    # OpenAI leaves the row's own `error` null here. Programs that read our output rely on it.
+    return _output_line(row_id, line, status, body, error=about)
 
 
 def _output_line(row_id: str, line: Line, status: int, body: object, error: object) -> bytes:

@@ -1,0 +1,200 @@
+"""Giving messages to a chat template in the form that it expects.
+
+Templates differ. Some take a message's content as a string and some as a list of parts, and the
+same goes for a tool call's arguments as an object or as JSON. Given the other form, most raise no
+error: they leave the text out, or write it escaped. So each form is tried on a sample chat first.
+"""
+
+import functools
+import json
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from layerfeed.batch.messages import Message, text_parts
+from layerfeed.common.errors import OptionError
+
+log = logging.getLogger("layerfeed")
+_WORD = "quokka"
+# Each has a backslash, which is doubled if the template merely dumps the list that holds it.
+_FIRST = rf"{_WORD}\first"
+_SECOND = rf"{_WORD}\second"
+_ARGUMENTS = {"animal": _WORD}
+_CALL_ID = "call12345"  # Mistral's templates insist on nine letters and digits.
+
+
+@dataclass(frozen=True)
+class _ContentForms:
+    """The forms in which the text of one role reaches the prompt."""
+
+    string: bool
+    one_part: bool
+    several_parts: bool
+
+
+@dataclass(frozen=True)
+class _ArgumentForms:
+    """What the template does with the arguments of a tool call."""
+
+    writes_json_as_it_is: bool
+    takes_object: bool
+    refuses_object: bool
+
+
+class ChatTemplate:
+    """A tokenizer's chat template, with what has been learned of the forms that it takes."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        if not tokenizer.chat_template:
+            raise OptionError("The model has no chat template. Give plain text, and not messages.")
+        self._tokenizer = tokenizer
+        self._source = str(tokenizer.chat_template)
+        self._forms_of_role: dict[str, _ContentForms] = {}
+
+    def encode(
+        self, messages: list[Message], *, add_generation_prompt: bool, reasoning_effort: str | None
+    ) -> list[int]:
+        """The token ids of a chat."""
+        variables: dict[str, Any] = {}
+        if reasoning_effort is not None:
+            if "reasoning_effort" not in self._source:
+                raise OptionError("The model's chat template has no reasoning_effort. Remove it.")
+            variables["reasoning_effort"] = reasoning_effort
+        fitted = [self.fit(message) for message in messages]
+        try:
+            encoding: Any = self._tokenizer.apply_chat_template(
+                fitted,
+                add_generation_prompt=add_generation_prompt,
+                return_dict=True,
+                tokenizer_kwargs={"verbose": False},
+                **variables,
+            )
+        except MemoryError:
+            raise
+        except Exception as error:
+            reason = f"The model's chat template refuses these messages: {error}"
+            raise OptionError(reason) from None
+        return list(encoding["input_ids"])
+
+    def fit(self, message: Message) -> Message:
+        """The message in the forms that the template takes. A form that works is left as it is."""
+        role = self.name_of_role(message["role"])
+        fitted = message | {"role": role, "content": self._fit_content(role, message["content"])}
+        if "tool_calls" in message:
+            fitted["tool_calls"] = [self._fit_call(call) for call in message["tool_calls"]]
+        return fitted
+
+    def name_of_role(self, role: str) -> str:
+        """OpenAI now calls the system "developer", which most templates do not know."""
+        if role == "developer" and "developer" not in self._source:
+            return "system"
+        return role
+
+    def render(self, messages: list[Message]) -> str | None:
+        """The prompt for exactly these messages, or None if the template raises."""
+        try:
+            prompt = self._tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+        except Exception:
+            return None
+        return str(prompt)
+
+    def _fit_content(self, role: str, content: str | list[Message]) -> str | list[Message]:
+        forms = self._content_forms(role)
+        if isinstance(content, str):
+            return text_parts(content) if forms.one_part and not forms.string else content
+        if forms.several_parts:
+            return content
+        text = "\n".join(part["text"] for part in content)
+        return text_parts(text) if forms.one_part else text
+
+    def _fit_call(self, call: Message) -> Message:
+        if isinstance(call.get("function"), dict):
+            return call | {"function": self._fit_call(call["function"])}
+        if "arguments" not in call:
+            return call
+        return call | {"arguments": self._fit_arguments(call["arguments"])}
+
+    def _fit_arguments(self, arguments: object) -> object:
+        forms = self._argument_forms
+        if not isinstance(arguments, str):
+            if forms.refuses_object and forms.writes_json_as_it_is:
+                return json.dumps(arguments, ensure_ascii=False, default=str)
+            return arguments
+        if not forms.takes_object:
+            return arguments
+        try:
+            return json.loads(arguments.strip() or "{}")
+        except (ValueError, RecursionError):
+            if forms.writes_json_as_it_is:
+                return arguments
+        raise OptionError('The "arguments" of a tool call are not valid JSON. Correct them.')
+
+    def _content_forms(self, role: str) -> _ContentForms:
+        if role not in self._forms_of_role:
+            self._forms_of_role[role] = self._try_content(role)
+        return self._forms_of_role[role]
+
+    def _try_content(self, role: str) -> _ContentForms:
+        contents = (_FIRST, text_parts(_FIRST), text_parts(_FIRST, _SECOND))
+        prompts = [self.render(self._sample_chat(role, content)) for content in contents]
+        if _all_leave_it_out(prompts):
+            _warn_of_loss(f"the messages of the role {role[:50]!r}")
+        from_string, from_one, from_two = (prompt or "" for prompt in prompts)
+        return _ContentForms(
+            string=_WORD in from_string,
+            one_part=_FIRST in from_one,
+            several_parts=_FIRST in from_two and _SECOND in from_two,
+        )
+
+    @functools.cached_property
+    def _argument_forms(self) -> _ArgumentForms:
+        as_json = json.dumps(_ARGUMENTS, separators=(",", ":"))
+        question = self._sample_message("user")
+        prompts = [self.render([question, self._sample_call(a)]) for a in (_ARGUMENTS, as_json)]
+        if _all_leave_it_out(prompts):
+            _warn_of_loss("tool calls")
+        from_object, from_json = (prompt or "" for prompt in prompts)
+        return _ArgumentForms(
+            writes_json_as_it_is=as_json in from_json,
+            takes_object=_WORD in from_object and repr(_ARGUMENTS) not in from_object,
+            refuses_object=prompts[0] is None,
+        )
+
+    def _sample_chat(self, role: str, content: object) -> list[Message]:
+        """A chat that any template should accept, in which one message has this content."""
+        message = {"role": role, "content": content}
+        if role == "user":
+            return [message]
+        question = self._sample_message("user")
+        if role in ("system", "developer"):
+            return [message, question]
+        if role == "assistant":
+            return [question, message, question]
+        call = self._sample_call(self._fit_arguments('{"animal": "any"}'))
+        return [question, call, message | {"tool_call_id": _CALL_ID, "name": "find"}]
+
+    def _sample_message(self, role: str, text: str = "Hello") -> Message:
+        return {"role": role, "content": self._fit_content(role, text)}
+
+    def _sample_call(self, arguments: object) -> Message:
+        function = {"name": "find", "arguments": arguments}
+        call = {"id": _CALL_ID, "type": "function", "function": function}
+        return self._sample_message("assistant", "") | {"tool_calls": [call]}
+
+
+def _all_leave_it_out(prompts: list[str | None]) -> bool:
+    """Whether the template accepts a sample in some form, and writes its word in none."""
+    accepted = [prompt for prompt in prompts if prompt is not None]
+    return bool(accepted) and not any(_WORD in prompt for prompt in accepted)
+
+
+def _warn_of_loss(what: str) -> None:
+    log.warning(
+        "The model's chat template leaves out %s, so the model does not see them. "
+        "Put their text in a message that the template takes.",
+        what,
+    )

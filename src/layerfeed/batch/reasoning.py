@@ -1,0 +1,133 @@
+"""Telling a model's reasoning from its answer, where only special tokens part the two.
+
+Decoding drops special tokens, so the two would run together. Markers that are ordinary text, as
+`<think>` is for Qwen3 and DeepSeek, stay in the text and need nothing from here. The parsing is
+transformers' own, by a response template.
+"""
+
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple, Self
+
+from transformers import PreTrainedTokenizerBase
+
+from layerfeed.common.errors import CheckpointError
+
+ResponseTemplate = dict[str, Any]
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_HEADER = "header"
+_DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
+
+# In gpt-oss's format, a reply is a series of messages, and the header of each names its channel.
+_HARMONY_MARKERS = ("<|channel|>", "<|message|>")
+_HARMONY: ResponseTemplate = {
+    "start_anchor": "<|start|>assistant",
+    "fields": {
+        "reasoning": {
+            "open_pattern": r"(?:<\|start\|>[^<]*)?<\|channel\|>analysis[^<]*<\|message\|>",
+            "close": "<|end|>",
+        },
+        _HEADER: {"open": ["<|start|>", "<|channel|>"], "close": "<|message|>"},
+        "content": {},
+    },
+}
+# The tokens that open and close the reasoning in other families, and the label after the first.
+_PAIRS = (
+    ("<|channel>", "<channel|>", "thought"),  # Gemma 4
+    ("[THINK]", "[/THINK]", ""),  # Mistral
+    ("<|START_THINKING|>", "<|END_THINKING|>", ""),  # Command
+    ("<|inner_prefix|>", "<|inner_suffix|>", ""),  # Apertus
+    ("<think>", "</think>", ""),
+)
+
+
+class Parted(NamedTuple):
+    """A reply's answer, and its reasoning if it has any."""
+
+    text: str
+    reasoning: str | None
+
+
+class ReasoningParser:
+    """Parts the replies of one model."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, template: ResponseTemplate, special: set[str]
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._template = template
+        longest_first = sorted(special, key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, longest_first)))
+
+    @classmethod
+    def of(cls, tokenizer: PreTrainedTokenizerBase, special: set[str]) -> Self | None:
+        """The parser for a tokenizer with these special tokens. None if none marks reasoning."""
+        template = _own_template(tokenizer, special) or _known_template(special)
+        return cls(tokenizer, template, special) if template else None
+
+    def part(self, prompt: str, reply: str, *, is_whole: bool) -> Parted | None:
+        """Part a reply that still has its special tokens. None if there is nothing to part.
+
+        The prompt may have opened the reasoning. Unless the reply `is_whole`, text that may turn
+        out to be a marker is held back.
+        """
+        parser = self._tokenizer.get_response_parser(self._template, prefix=prompt)
+        events = parser.feed(reply)
+        if is_whole:
+            events += parser.finalize()[1]
+
+        texts: list[str] = []
+        thoughts: list[str] = []
+        for event in events:
+            if event["field"] == _HEADER:
+                continue
+            pieces = thoughts if event["field"] in _REASONING_FIELDS else texts
+            if event["type"] == "region_open" and "".join(pieces).strip():
+                pieces.append("\n")
+            elif event["type"] == "region_chunk":
+                pieces.append(event["text"])
+        if not (thoughts or self._special.search(reply)):
+            return None
+        text, reasoning = (self._special.sub("", "".join(each)) for each in (texts, thoughts))
+        return Parted(text.lstrip() if thoughts else text, reasoning.strip() or None)
+
+
+def _own_template(
+    tokenizer: PreTrainedTokenizerBase, special: Collection[str]
+) -> ResponseTemplate | None:
+    """The tokenizer's response template, if a special token opens or closes its reasoning.
+
+    Only the delimiters of each field are kept, so that a malformed tool call stays as text.
+    """
+    template = getattr(tokenizer, "response_template", None)
+    if not template:
+        return None
+    try:
+        tokenizer.get_response_parser(template, prefix="")
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"transformers refuses the response_template in tokenizer_config.json: {error}. "
+            "Correct it or remove it."
+        ) from None
+    fields = {
+        name: {key: field[key] for key in _DELIMITERS if key in field} | {"transform": "{content}"}
+        for name, field in template["fields"].items()
+    }
+    markers = str([fields.get(name) for name in _REASONING_FIELDS]).replace("\\", "")
+    if not any(token in markers for token in special):
+        return None
+    return {**template, "defaults": {}, "fields": fields}
+
+
+def _known_template(special: Collection[str]) -> ResponseTemplate | None:
+    if all(marker in special for marker in _HARMONY_MARKERS):
+        return _HARMONY
+    for first, last, label in _PAIRS:
+        if last in special:
+            opening = f"{re.escape(first)}(?:{label})?"
+            return {
+                # Of the prompt, only an opening at its very end counts.
+                "start_anchor_pattern": rf"\A.*?(?=(?:{opening}\s*)?\Z)",
+                "fields": {"reasoning": {"open_pattern": opening, "close": last}, "content": {}},
+            }
+    return None
