@@ -11,7 +11,7 @@ from layerfeed.weights.kernels.gpu.by_triton import multiply_fused, multiply_in_
 from tests.support.encodings import random_matrix
 from tests.weights.kernels.gpu.products import ENCODINGS, task_for
 
-triton = pytest.importorskip("triton")
+triton = pytest.importorskip("triton", minversion="3.4")
 T4, H100 = 75, 90
 # Between them, these take every branch of the decoding function.
 BRANCHES = [

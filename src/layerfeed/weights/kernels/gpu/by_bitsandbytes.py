@@ -51,7 +51,9 @@ def _multiply_fused(task: Task) -> Tensor:
     x = task.x.contiguous()
     if x.data_ptr() % _ALIGNMENT:
         x = x.clone()
-    product: Tensor = _library().matmul_4bit(x, *matrix.arguments)
+    codes, state = matrix.arguments
+    # Before 0.50, a column of codes means the transpose of the matrix.
+    product: Tensor = _library().matmul_4bit(x, codes.t(), state)
     return product.float() if task.keeps_sums else product
 
 
