@@ -11,6 +11,7 @@ import trustme
 from fsspec.implementations.memory import MemoryFileSystem
 
 from layerfeed import LayerfeedError
+from layerfeed.storage.backends.fsspec import FsspecStore
 from layerfeed.storage.location import Location
 from layerfeed.storage.registry import open_store
 from layerfeed.storage.testing import StoreConformance
@@ -70,12 +71,10 @@ def test_a_range_costs_one_request_which_pins_the_version(stream, tiny, cloud):
 def test_versions_are_those_that_fsspec_gives(cloud):
     """Disk caches and unfinished jobs of earlier releases hold them."""
     url = with_a_file(cloud)
-    with (
-        opened(url, **cloud.options) as direct,
-        opened(f"dir://::{url}", **{cloud.scheme: cloud.options}) as chained,
-    ):
-        assert type(direct.store.inner) is not type(chained.store.inner)
-        assert direct.run(direct.store.stat("a")) == chained.run(chained.store.stat("a"))
+    with opened(url, **cloud.options) as loop:
+        by_fsspec = FsspecStore(url, **cloud.options)
+        assert loop.run(loop.store.stat("a")) == loop.run(by_fsspec.stat("a"))
+        loop.run(by_fsspec.aclose())
 
 
 def test_a_folder_is_listed_without_those_below_it(cloud):
@@ -84,6 +83,7 @@ def test_a_folder_is_listed_without_those_below_it(cloud):
     with opened(url, **cloud.options) as loop:
         assert loop.run(loop.store.list_folder("")) == ["a"]
         assert loop.run(loop.store.list_folder("deep")) == ["deep/b"]
+        assert loop.run(loop.store.list_folder("absent")) == []
 
 
 def test_another_file_system_for_the_scheme_is_used_and_named(monkeypatch, caplog):

@@ -127,7 +127,11 @@ class FsspecStore:
 
     async def list_folder(self, folder: str) -> builtins.list[str]:
         def find(session: Session) -> builtins.list[str]:
-            paths = session.files.find(session.prefix + folder, maxdepth=1)
+            try:
+                entries = session.files.ls(session.prefix + folder, detail=True)
+            except FileNotFoundError:
+                return []
+            paths = (entry["name"] for entry in entries if entry["type"] != "directory")
             return sorted(path.removeprefix(session.prefix) for path in paths)
 
         return await self._run(folder, find)
