@@ -363,7 +363,7 @@ def test_https_through_a_tunnel(stream, tls_server, tiny, tmp_path, monkeypatch)
     assert tunnels[0] == [b"CONNECT", f"127.0.0.1:{tls_server.port}".encode()]
 
 
-@pytest.mark.parametrize(("saturating", "settled"), [(8, 16), (30, 36), (500, 128)])
+@pytest.mark.parametrize(("saturating", "settled"), [(8, 16), (30, 36), (500, 120)])
 def test_concurrency_settles_where_the_link_is_full(monkeypatch, saturating, settled):
     now, limits = [0.0], []
     monkeypatch.setattr(concurrency, "monotonic", lambda: now[0])

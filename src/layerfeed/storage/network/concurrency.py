@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 _FEWEST = 2
 _START = 16
-MOST_IN_FLIGHT = 128  # S3 gives a connection some 100 MB/s, so these fill 100 Gbit/s.
+MOST_IN_FLIGHT = 120  # At the 100 MB/s that S3 gives a connection, about 100 Gbit/s.
 _STEP = 1.5
 _REAL_GAIN = 1.1
 _COOLDOWN_ROUNDS = 8

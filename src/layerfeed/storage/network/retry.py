@@ -25,7 +25,7 @@ from layerfeed.storage.files import list_folder
 from layerfeed.storage.heartbeat import Heartbeat, current_heartbeat
 from layerfeed.storage.network.concurrency import Concurrency
 from layerfeed.storage.network.patience import PASSING_FAULTS, Patience, Tries
-from layerfeed.storage.protocol import FileInfo, LocalFile, MountedFile, Store
+from layerfeed.storage.protocol import FileInfo, LocalFile, Store
 from layerfeed.storage.urls import redact
 
 T = TypeVar("T")
@@ -109,9 +109,6 @@ class RetryingStore:
     async def read_into(self, file: FileInfo, offset: int, buffer: memoryview) -> None:
         if isinstance(file, LocalFile):
             return await self.inner.read_into(file, offset, buffer)
-        if isinstance(file, MountedFile):  # Its store keeps the time, and a hedge would only queue.
-            read = partial(self.inner.read_into, file, offset, buffer)
-            return await self._with_retries(file.name, read)
         filled = 0
 
         async def read_rest() -> None:
