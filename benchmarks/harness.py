@@ -21,16 +21,20 @@ WORK = Path(os.environ.get("LAYERFEED_BENCH_DIR", "~/.cache/layerfeed-benchmarks
 PEERS = (
     "airllm==4.0.0 accelerate runai-model-streamer runai-model-streamer-s3 s3fs psutil zipnn gguf"
 )
+SMOLLM_FILES = (
+    *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
+    *("special_tokens_map.json", "model.safetensors"),
+)
 PROMPT_IDS = [504, 3575, 282, 4649, 314]
 
 
 def smollm(size: str) -> Path:
     folder = WORK / f"SmolLM2-{size}-Instruct"
     if not (folder / "model.safetensors").exists():
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download
 
-        patterns = ["*.json", "*.txt", "model.safetensors"]
-        snapshot_download(f"HuggingFaceTB/{folder.name}", local_dir=folder, allow_patterns=patterns)
+        for name in SMOLLM_FILES:  # By name, since a mirror of the Hub may have no listing.
+            hf_hub_download(f"HuggingFaceTB/{folder.name}", name, local_dir=folder)
     return folder
 
 

@@ -1,6 +1,10 @@
-"""SmolLM2-360M from MinIO over a shaped link: how full the link stays while decoding."""
+"""MinIO over a shaped link: how full a fast one stays, and that a slow one causes no retries.
+
+Name "fast" or "slow" to run one part.
+"""
 
 import itertools
+import math
 from collections import Counter
 from typing import Any
 
@@ -8,6 +12,8 @@ from benchmarks import harness
 from benchmarks.harness import decode, report, run_apart, seconds_per_token
 
 RATE = 400e6
+SLOW_RATE = 500e3
+SLOW_RANGES, SLOW_RANGE_BYTES, SLOW_IN_FLIGHT = 48, 1 << 20, 16
 LOOKUP_BYTES = 960 * 2  # One row of the embedding.
 
 
@@ -26,8 +32,7 @@ def read_twice(requests: list[range], passes: int) -> int:
     return overlap + sum(len(chunk) * max(0, counts[chunk] - passes - 1) for chunk in chunks)
 
 
-def main() -> None:
-    harness.describe_machine()
+def fast() -> None:
     with harness.minio() as server, harness.shaped(server, RATE) as link:
         url = server.upload(harness.smollm("360M"))
         run = run_apart(ours, url)
@@ -43,5 +48,28 @@ def main() -> None:
     report("  bytes read twice in a pass", str(twice), "0", twice == 0)
 
 
+def read_ranges(url: str) -> int:
+    """Read as many ranges at once as the reader does at first, and return the retries."""
+    from layerfeed.storage.location import Location
+    from layerfeed.storage.loop import StoreLoop
+
+    loop = StoreLoop(Location(url))
+    file = loop.run(loop.store.stat("model.safetensors"))
+    reads = (
+        loop.store.read_into(file, offset, memoryview(bytearray(SLOW_RANGE_BYTES)))
+        for offset in range(0, SLOW_RANGES * SLOW_RANGE_BYTES, SLOW_RANGE_BYTES)
+    )
+    list(loop.in_order(reads, SLOW_IN_FLIGHT))
+    return loop.store.retries
+
+
+def slow() -> None:
+    with harness.minio() as server, harness.shaped(server, SLOW_RATE) as link:
+        retries = run_apart(read_ranges, server.upload(harness.smollm("135M")))
+    extra = link.bytes_between(0, math.inf) / (SLOW_RANGES * SLOW_RANGE_BYTES) - 1
+    report("500 kB/s", f"{retries} retries, {extra:.1%} more bytes", "0", retries == 0)
+
+
 if __name__ == "__main__":
-    main()
+    harness.describe_machine()
+    harness.run_parts({"fast": fast, "slow": slow})

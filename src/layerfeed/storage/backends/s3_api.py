@@ -25,6 +25,8 @@ _RECONNECT_SECONDS = 1.0
 _AWS_HOST = re.compile(r"\.amazonaws\.com(\.cn)?/?$")
 _MULTI_REGION_ACCESS_POINT = re.compile(r"arn:[^:]*:s3::")
 _BUCKET_AND_PREFIX = re.compile(r"(arn:.*?[:/](?:accesspoint|bucket)[:/][^/]+|[^/]*)/?(.*)", re.S)
+# All but the first say that an upload was damaged on its way.
+_PASSING_CODES = ("RequestTimeout", "BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch")
 _BAD_KEYS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
 
 
@@ -179,7 +181,7 @@ class S3Api:
         if status in (429, 503):
             wait = retry_after(about.get("HTTPHeaders", {}))
             return ThrottledError(f"{where}: HTTP {status} {code}", retry_after=wait)
-        if status >= 500 or code == "RequestTimeout":
+        if status >= 500 or code in _PASSING_CODES:
             return TransientError(f"{where}: HTTP {status} {code}")
         if status in (401, 403) or code in _BAD_KEYS:
             cure = (
