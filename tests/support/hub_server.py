@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from urllib.parse import parse_qs, quote
+from urllib.parse import parse_qsl, quote, urlencode
 
 from tests.support.file_server import FileServer, Response, file_response
 
@@ -106,13 +106,17 @@ class HubServer(FileServer):
     def _list_bucket(self, request, folder, prefix):
         paths = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
         names = sorted(name for name in paths if name.startswith(prefix))
-        start = int(parse_qs(request.query).get("cursor", [0])[0])
+        query = dict(parse_qsl(request.query))
+        if query.get("recursive") == "false":
+            names = [name for name in names if "/" not in name[len(prefix) + 1 :]]
+        start = int(query.get("cursor", 0))
         stop = start + FILES_PER_PAGE
         page = {name: paths[name].read_bytes() for name in names[start:stop]}
         items = [
             {"type": "file", "path": name, "size": len(data), "xetHash": xet_hash(data)}
             for name, data in page.items()
         ]
-        more = f'<{self.url}{quote(request.path)}?recursive=true&cursor={stop}>; rel="next"'
+        next_page = f"{self.url}{quote(request.path)}?{urlencode(query | {'cursor': stop})}"
+        more = f'<{next_page}>; rel="next"'
         headers = {"Link": more} if stop < len(names) else {}
         return Response(200, headers, json.dumps(items).encode())

@@ -232,6 +232,7 @@ def test_a_bucket_costs_one_lookup_a_file_and_one_request_a_range(stream, hub, s
     assert len(hub.requests) == len(lookups)
     ranges = len(hub.cdn.requests) - on_opening
     assert 0 < ranges <= after.requests - before.requests + after.retries
+    assert model.tokenizer.chat_template
     assert {request.headers["Authorization"] for request in hub.cdn.requests} == {None}
 
 

@@ -212,11 +212,27 @@ def test_reads_through_fuse_are_buffered_and_share_no_handle(share, monkeypatch)
 
     async def test(store, file):
         for _ in range(2):
-            await asyncio.gather(*(read_bytes(store, file, at, 9999) for at in (0, 9999, 50_000)))
+            await asyncio.gather(*(read_bytes(store, file, at, 9999) for at in (0, 20_000, 50_000)))
 
     monkeypatch.setattr(os, "preadv", preadv)
     with_store(share, test)
     assert [each & getattr(os, "O_DIRECT", 0) for each in flags.values()] == [0, 0, 0]
+
+
+def test_adjacent_reads_through_fuse_go_in_order_on_one_handle(share, monkeypatch):
+    real, calls = os.preadv, []
+
+    def preadv(fd, buffers, offset):
+        calls.append((fd, offset))
+        return real(fd, buffers, offset)
+
+    async def test(store, file):
+        return await asyncio.gather(*(read_bytes(store, file, at, 100_000) for at in offsets))
+
+    offsets = range(0, 2_000_000, 100_000)
+    monkeypatch.setattr(os, "preadv", preadv)
+    assert b"".join(with_store(share, test)) == DATA[:2_000_000]
+    assert calls == [(calls[0][0], offset) for offset in offsets]
 
 
 def test_one_relative_path_in_two_folders_does_not_share_a_cache(stream, tmp_path, monkeypatch):

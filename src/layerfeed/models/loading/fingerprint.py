@@ -46,9 +46,7 @@ class Fingerprint:
 
 
 def _digest_of(adapter: Adapter) -> bytes:
-    config = adapter.config
-    scaling = [float(config.lora_alpha), bool(config.use_rslora), config.alpha_pattern or {}]
-    digest = hashlib.sha256(json.dumps(scaling, sort_keys=True).encode())
+    digest = hashlib.sha256(json.dumps(adapter.scaling, sort_keys=True).encode())
     for name, tensor in sorted(adapter.tensors.items()):
         digest.update(name.encode())
         digest.update(tensor.flatten().view(torch.uint8)[:_BYTES].numpy().tobytes())

@@ -57,6 +57,10 @@ class LocalStore:
     async def list(self) -> builtins.list[str]:
         return await self._look(self._list)
 
+    async def list_folder(self, folder: str) -> builtins.list[str]:
+        """A walk of all the subfolders is slow on a mount."""
+        return await self._look(lambda: self._list_folder(folder))
+
     async def stat(self, name: str) -> FileInfo:
         return await self._look(lambda: self._stat(name))
 
@@ -118,6 +122,17 @@ class LocalStore:
             folders[:] = [path.name for path in visible if path not in links]
             paths += [*links, *(Path(parent, name) for name in files)]
         return sorted(path.relative_to(self.folder).as_posix() for path in paths)
+
+    def _list_folder(self, folder: str) -> builtins.list[str]:
+        path = self.folder / folder
+        try:
+            with os.scandir(path) as entries:
+                names = [entry.name for entry in entries if not entry.is_dir()]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise _explain(error, path, mount_of(path)) from None
+        return sorted(f"{folder}/{name}" if folder else name for name in names)
 
     def _stat(self, name: str) -> FileInfo:
         path = self.folder / name

@@ -1,5 +1,6 @@
 """Reading files on a network mount, where a call may fail for a while or never return."""
 
+import asyncio
 import contextlib
 import ctypes
 import mmap
@@ -19,6 +20,7 @@ from layerfeed.storage.workers import Workers
 
 _PIECE_BYTES = 1 << 20
 _MOST_IDLE = 64
+_TICK_SECONDS = 0.25
 # Some mounts download all of a file before they return its first byte.
 _SILENT_PATIENCES = 3
 # Earlier times are what mounts without times make up, in any time zone: 1970 or 1980.
@@ -78,13 +80,15 @@ class _Delivery:
 class MountReader:
     """Reads in threads that can be left behind, each with an open file of its own.
 
-    A mount reads ahead for each open file, and stops doing so if reads at several offsets share it.
+    A FUSE mount downloads ahead for each open file, and throws that away at every seek. So there a
+    read that begins where another ends waits for it, and goes on with the same open file.
     """
 
     def __init__(self, workers: Workers, patience: Patience) -> None:
         self._workers = workers
         self._patience = patience
         self._idle: list[_Handle] = []
+        self._ending_at: dict[tuple[MountedFile, int], asyncio.Future[None]] = {}
         self._closed = False
         self._lock = threading.Lock()
 
@@ -92,10 +96,21 @@ class MountReader:
         self, file: MountedFile, mount: Mount, offset: int, buffer: memoryview
     ) -> None:
         """Fill the buffer, or raise the system's error."""
-        delivery = _Delivery(buffer, self._patience)
-        await self._workers.run(
-            lambda: self._read(file, mount, offset, delivery), delivery.take_back
-        )
+        before = self._ending_at.get((file, offset)) if mount.is_fuse else None
+        end = (file, offset + len(buffer))
+        done = self._ending_at[end] = asyncio.get_running_loop().create_future()
+        try:
+            while before and not before.done():  # That read has a timeout of its own.
+                expect_a_slow_answer(current_heartbeat.get() or Heartbeat(), self._patience)
+                await asyncio.wait([before], timeout=_TICK_SECONDS)
+            delivery = _Delivery(buffer, self._patience)
+            await self._workers.run(
+                lambda: self._read(file, mount, offset, delivery), delivery.take_back
+            )
+        finally:
+            done.set_result(None)
+            if self._ending_at.get(end) is done:
+                del self._ending_at[end]
 
     def close(self) -> None:
         """Close the idle files. It blocks for as long as the mount does."""
@@ -104,7 +119,7 @@ class MountReader:
         self._close_idle(lambda _: True)
 
     def _read(self, file: MountedFile, mount: Mount, offset: int, delivery: _Delivery) -> None:
-        # Through FUSE, a direct read has no read-ahead, and so waits for each 128 KiB in turn.
+        # Through FUSE, direct reads lose the kernel's read-ahead, and Mountpoint does not take them.
         opened = self._take(file, offset) or DirectFile(Path(file.path), direct=not mount.is_fuse)
         try:
             _copy(opened, file, offset, delivery)

@@ -42,8 +42,16 @@ class BucketStore:
         self._links: dict[FileInfo, Link] = {}
 
     async def list(self) -> builtins.list[str]:
-        folder = self._prefix and f"/{quote(self._prefix.removesuffix('/'), safe='')}"
-        url = f"{self._hub.endpoint}/api/buckets/{self._bucket}/tree{folder}?recursive=true"
+        return await self._list("", recursive=True)
+
+    async def list_folder(self, folder: str) -> builtins.list[str]:
+        names = await self._list(folder, recursive=False)
+        return [name for name in names if name.rpartition("/")[0] == folder]
+
+    async def _list(self, folder: str, *, recursive: bool) -> builtins.list[str]:
+        prefix = quote((self._prefix + folder).removesuffix("/"), safe="")
+        tree = f"{self._hub.endpoint}/api/buckets/{self._bucket}/tree/{prefix}".removesuffix("/")
+        url = f"{tree}?recursive={str(recursive).lower()}"
         paths = []
         while url:
             reply = await self._hub.get(url)
