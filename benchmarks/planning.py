@@ -1,48 +1,172 @@
-"""`plan` against the real run: local, S3, packed and cached."""
+"""`plan` against the real run.
 
+Name some of `CASES` on the command line to run them alone. The first run also downloads or writes
+the models.
+"""
+
+import contextlib
+import os
 import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from benchmarks import harness
+from benchmarks import experts, harness, quantized
 from benchmarks.harness import decode, report, run_apart, seconds_per_token
+from benchmarks.light_server import serving
+from benchmarks.shaped_link import ShapedLink
+
+# The shapes of the small SmolLM2 models. A dense model's time does not depend on its values.
+SHAPES = {
+    "135M": {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30},
+    "360M": {"hidden_size": 960, "intermediate_size": 2560, "num_hidden_layers": 32},
+}
 
 
-def plan_and_run(source: str, options: dict[str, Any]) -> tuple[float, float]:
-    from layerfeed import AutoModel, plan
+def write(size: str, folder: str) -> None:
+    import torch
+    from transformers import AutoModelForCausalLM, LlamaConfig
 
-    planned = plan(source, device="cpu", **options)
-    run = decode(AutoModel.from_pretrained(source, device="cpu", **options), 16)
-    return planned.seconds_per_token, seconds_per_token(run)
+    heads = SHAPES[size]["hidden_size"] // 64
+    config = LlamaConfig(
+        vocab_size=49152,
+        tie_word_embeddings=True,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 3,
+        **SHAPES[size],
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
 
 
-def check(name: str, source: object, **options: Any) -> None:
-    planned, real = run_apart(plan_and_run, source, options)
-    figure = f"{planned:.2f}, {real:.2f} s/token: {planned / real - 1:+.0%}"
-    report(f"planned, real: {name}", figure, "25%", abs(planned / real - 1) <= 0.25)
+def random_model(size: str) -> Path:
+    folder = harness.WORK / f"random-{size}"
+    if not (folder / "model.safetensors").exists():
+        run_apart(write, size, folder)
+        os.sync()
+    return folder
 
 
-def main() -> None:
+def packed(folder: Path) -> Path:
     from layerfeed import pack
 
-    harness.describe_machine()
-    small, large = harness.smollm("360M"), harness.smollm("1.7B")
-    check("local, 1.7B in 700 MB", large, host_memory="700MB")
-    check("local, 1.7B in the least memory", large, host_memory="min")
-    check("local, 1.7B all kept", large, host_memory="5GB")
-    with (
-        tempfile.TemporaryDirectory(dir=harness.WORK) as work,
-        harness.minio() as server,
-        harness.shaped(server, 400e6),
-    ):
-        pack(small, f"{work}/packed")
-        check("local packed, 360M in 300 MB", f"{work}/packed", host_memory="300MB")
-        plain, packed = server.upload(small), server.upload(f"{work}/packed")
-        check("S3, 360M in 300 MB", plain, host_memory="300MB")
-        check("S3 packed, 360M in 300 MB", packed, host_memory="300MB")
-        cached = {"host_memory": "100MB", "cache_dir": work}
-        check("S3 half cached, 360M in 100 MB", plain, disk_cache="360MB", **cached)
-        check("S3 all cached, 360M in 100 MB", plain, disk_cache="1GB", **cached)
+    copy = folder.with_name(f"{folder.name}-packed")
+    if not (copy / "layerfeed-pack.json").exists():
+        pack(folder, copy)
+        os.sync()
+    return copy
 
+
+def plan_and_run(source: str, count: int, options: dict[str, Any]) -> dict[str, Any]:
+    from layerfeed import AutoModel, plan
+
+    began = time.perf_counter()
+    planned = plan(source, device="cpu", **options)
+    planning = time.perf_counter() - began
+    model = AutoModel.from_pretrained(source, device="cpu", **options)
+    prompt = harness.PROMPT_IDS
+    if hasattr(model.config, "num_local_experts"):  # Its routing depends on the text.
+        chat = model.tokenizer.apply_chat_template(experts.CHAT, add_generation_prompt=True)
+        prompt = chat["input_ids"]
+    read: list[int] = []
+    run = decode(model, count, lambda: read.append(model.feed.stats().bytes_read), prompt)
+    return {
+        "planning": planning,
+        "plan": asdict(planned),
+        "seconds": seconds_per_token(run),
+        "bytes": (read[-1] - read[1]) / (count - 2),
+    }
+
+
+def check(name: str, source: object, count: int, **options: Any) -> None:
+    found = run_apart(plan_and_run, source, count, options)
+    plan = found["plan"]
+    error = plan["seconds_per_token"] / found["seconds"] - 1
+    figure = f"{plan['seconds_per_token']:.2f}, {found['seconds']:.2f} s/token: {error:+.0%}"
+    report(f"{name}: planned, real", figure, "25%", abs(error) <= 0.25)
+    sizes = f"{plan['bytes_per_token'] / 1e6:.0f}, {found['bytes'] / 1e6:.0f} MB/token"
+    link = f"{plan['link_bytes_per_second'] / 1e6:.0f} MB/s"
+    report(f"  {plan['bottleneck']}, {link}, planned in {found['planning']:.0f} s", sizes)
+
+
+@contextlib.contextmanager
+def over_a_link(
+    folder: Path, rate: float, connection_rate: float = 50e6, latency: float = 0.03
+) -> Iterator[str]:
+    with serving(folder) as server, ShapedLink(server.port, rate, connection_rate, latency) as link:
+        yield link.url
+
+
+def from_s3(name: str, folder: Path, **options: Any) -> None:
+    with (
+        tempfile.TemporaryDirectory(dir=harness.WORK) as cache_dir,
+        harness.minio() as server,
+    ):
+        url = server.upload(folder)
+        os.sync()
+        with harness.shaped(server, 400e6):
+            check(name, url, 8, cache_dir=cache_dir, **options)
+
+
+def local(budget: str, count: int) -> None:
+    check(f"Local, 1.7B in {budget}", harness.smollm("1.7B"), count, host_memory=budget)
+
+
+def local_packed() -> None:
+    check("Local packed, 360M in 300MB", packed(random_model("360M")), 10, host_memory="300MB")
+
+
+def s3() -> None:
+    from_s3("S3, 360M in 300MB", random_model("360M"), host_memory="300MB")
+
+
+def s3_packed() -> None:
+    from_s3("S3 packed, 360M in 300MB", packed(random_model("360M")), host_memory="300MB")
+
+
+def s3_cached(size: str) -> None:
+    name = f"S3, 360M in 100MB, {size} cached"
+    from_s3(name, random_model("360M"), host_memory="100MB", disk_cache=size)
+
+
+def local_nf4() -> None:
+    check("Local, 1.7B NF4 in 300MB", quantized.checkpoint("NF4"), 16, host_memory="300MB")
+
+
+def remote_nf4() -> None:
+    with over_a_link(quantized.checkpoint("NF4"), 400e6) as url:
+        check("400 MB/s, 1.7B NF4 in 300MB", url, 5, host_memory="300MB")
+
+
+def granite() -> None:
+    with over_a_link(experts.granite(), 200e6) as url:
+        check("200 MB/s, granite in 667MB", url, 9, host_memory="667MB")
+
+
+def slow_link() -> None:
+    """Each connection gets a tenth of the link, so a probe of a few requests would not fill it."""
+    with over_a_link(random_model("135M"), 20e6, 2e6, 0.1) as url:
+        check("20 MB/s, 135M in 250MB", url, 5, host_memory="250MB")
+
+
+CASES = {
+    "local": partial(local, "700MB", 10),
+    "local-min": partial(local, "min", 6),
+    "resident": partial(local, "5GB", 16),
+    "local-packed": local_packed,
+    "s3": s3,
+    "s3-packed": s3_packed,
+    "half-cached": partial(s3_cached, "360MB"),
+    "all-cached": partial(s3_cached, "1GB"),
+    "local-nf4": local_nf4,
+    "remote-nf4": remote_nf4,
+    "granite": granite,
+    "slow-link": slow_link,
+}
 
 if __name__ == "__main__":
-    main()
+    harness.describe_machine()
+    harness.run_parts(CASES)

@@ -8,9 +8,8 @@ from typing import Any
 from layerfeed.api.options import parse_options
 from layerfeed.common.sizes import format_size
 from layerfeed.pipeline.budget import Allocation
-from layerfeed.planning.estimate import Estimate, estimate
-
-_PACKED_SHARE = 0.68  # What `layerfeed pack` leaves of bfloat16 weights.
+from layerfeed.planning.advice import advise
+from layerfeed.planning.estimate import estimate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +92,6 @@ def plan(source: str | os.PathLike[str], **options: Any) -> Plan:
     tokens = found.tokens_per_pass
     on_host, on_device = _resident_bytes(allocation)
     first_reading_seconds = first.total / found.link_bytes_per_second
-    bottleneck = max(found.stages, key=found.stages.__getitem__)
     return Plan(
         source=str(location),
         model_class=found.model_class,
@@ -115,8 +113,8 @@ def plan(source: str | os.PathLike[str], **options: Any) -> Plan:
         link_bytes_per_second=found.link_bytes_per_second,
         seconds_per_token=found.seconds_per_token,
         first_token_seconds=max(found.seconds_per_token * tokens, first_reading_seconds),
-        bottleneck=bottleneck,
-        advice=_advise(found, bottleneck),
+        bottleneck=found.bottleneck,
+        advice=advise(found),
     )
 
 
@@ -131,29 +129,6 @@ def _resident_bytes(allocation: Allocation) -> tuple[int, int]:
     else:
         on_host += converted
     return on_host, on_device
-
-
-def _advise(found: Estimate, bottleneck: str) -> str:
-    """The one change that would speed the run up most."""
-    per_token = found.per_token
-    batch = "A batch of prompts costs no more reading than one, and a draft shares it among tokens."
-    ring = found.allocation.host.ring
-    if per_token.total and ring < 4 * found.least.host and ring < per_token.total // 8:
-        return "More host_memory: there is too little room to read ahead of the computing."
-    if bottleneck == "network":
-        more = format_size(per_token.network_bytes)
-        advice = f"{more} more of disk_cache or host_memory would end the network reads."
-        if not found.packed and found.dtype.itemsize == 2:
-            advice += f" `layerfeed pack` cuts bfloat16 weights to about {_PACKED_SHARE:.0%}."
-        return advice
-    if bottleneck == "disk" and found.packed and per_token.local_bytes:
-        return "An unpacked copy, if the disk is fast: decoding can cost more than it saves."
-    if bottleneck == "disk":
-        more = format_size(per_token.local_bytes + per_token.cached_bytes)
-        return f"A faster disk, or more host_memory: {more} comes from the disk each token. {batch}"
-    if bottleneck == "transfer":
-        return f"More device_memory: copying weights to the device is the limit. {batch}"
-    return "A faster device: reading already keeps up."
 
 
 def _duration(seconds: float) -> str:

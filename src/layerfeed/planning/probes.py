@@ -1,9 +1,10 @@
 """Timing the pipeline on a sample of the weights, from their source and from a disk cache."""
 
+import itertools
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,30 +15,45 @@ from layerfeed.common.errors import OptionError
 from layerfeed.pipeline.budget import Allocation, Tier
 from layerfeed.pipeline.disk_placement import choose_cached
 from layerfeed.pipeline.queues.host import HostQueue
-from layerfeed.pipeline.reader import Reader, chunk_size_for
+from layerfeed.pipeline.reader import Reader, chunk_size_for, chunks_of
+from layerfeed.pipeline.traffic import traffic
 from layerfeed.pipeline.units import Unit
 from layerfeed.planning.workload import ENOUGH_SECONDS
+from layerfeed.storage.extents import Extent
+from layerfeed.storage.network.concurrency import MOST_IN_FLIGHT
+from layerfeed.storage.protocol import PAGE
 
 _SMALLEST_RING = 64 << 10
-_LARGEST_RING = 256 << 20
-_FIRST_SAMPLE = 2 << 20
+_LARGEST_RING = 512 << 20
+_FIRST_SAMPLE = 256 << 10
 _LARGEST_SAMPLE = 1 << 30
 _CACHED_SAMPLE = 128 << 20
 _CACHED_REPEATS = 9
+_LATENCIES_IN_A_SAMPLE = 5
+_REAL_GAIN = 1.1  # A run opens more connections for as long as they make it this much faster.
 
 
-class Timing(NamedTuple):
+class _Timing(NamedTuple):
     """Seconds for each byte of the units, in all and with a read in flight."""
 
     elapsed: float
     reading: float
 
 
+class Speed(NamedTuple):
+    """A `_Timing` of one place in a long run, and the seconds of a request for one byte."""
+
+    elapsed: float
+    reading: float
+    latency: float
+
+
 class PipelineProbe:
     """Passes the first units through a ring like the real one, while the workload runs.
 
     Reading, unpacking and computing share cores and memory, so they cannot be timed apart.
-    `compute` is given the size of each unit that arrives. `sample` is what was read last.
+    `compute` is given the size of each unit that arrives. `overlaps` says whether the ring has room
+    to read while it computes.
     """
 
     def __init__(
@@ -45,81 +61,141 @@ class PipelineProbe:
         source: Source,
         units: Sequence[Unit],
         ring_size: int,
+        allocation: Allocation,
         compute: Callable[[int], None],
         *,
         read_ahead: bool,
     ) -> None:
-        self.sample: list[Unit] = []
+        largest_unit = max(unit.host_layout.size for unit in units)
+        self.overlaps = read_ahead and ring_size >= 3 * largest_unit
+        self._sample: list[Unit] = []
         self._source = source
         self._units = units
+        self._allocation = allocation
         self._compute = compute
         self._read_ahead = read_ahead
-        largest_unit = max(unit.host_layout.size for unit in units)
-        self._overlaps = read_ahead and ring_size >= 3 * largest_unit
-        self._ring_size = min(max(ring_size, _SMALLEST_RING), _LARGEST_RING)
-        self._reader = Reader(source, chunk_size_for(ring_size))
+        self._is_remote = not source.is_on_disk(units[0].reads[0].extent)
+        useful_size = min(_LARGEST_RING, 2 * stored_size(units))
+        self._ring_size = max(min(ring_size, useful_size), _SMALLEST_RING)
+        self._most_in_flight = self._ring_size if read_ahead else min(largest_unit, self._ring_size)
+        self._chunk_size = chunk_size_for(allocation.host.ring)
+        self._reader = Reader(source, self._chunk_size)
         self._queue = HostQueue(self._reader, Tier(self._ring_size))
         self._queue.ring_memory.tensor.zero_()  # Page faults are not the link's doing.
 
-    def time_source(self) -> Timing:
+    def time_source(self) -> Speed:
         """Time ever larger samples, until one takes long enough or is a quarter of the units."""
-        self.sample = self._first_bytes(1)
-        latency = statistics.median(self._time_sample().reading for _ in range(3))
+        latency = self._time_one_request()
+        enough_seconds = max(ENOUGH_SECONDS, _LATENCIES_IN_A_SAMPLE * latency)
         quarter = max(1, stored_size(self._units) // 4)
         largest = min(quarter, _LARGEST_SAMPLE)
         size = min(_FIRST_SAMPLE, largest // 4 + 1)
         while True:
-            self.sample = self._first_bytes(size)
-            timing = self._time_sample()
-            if timing.elapsed * size > ENOUGH_SECONDS or size == largest:
-                return _without_latency(timing, latency / size)
-            ample_size = int(2.5 * ENOUGH_SECONDS / timing.elapsed)
+            speed = self._time_bytes(size, latency)
+            size = max(size, self._sample_size())  # A packed model is read in whole frames.
+            if speed.elapsed * size > enough_seconds or size >= largest:
+                return self._with_more_connections(speed, size)
+            ample_size = int(2.5 * enough_seconds / speed.elapsed)
             size = min(size * 16, ample_size)
             if 2 * size > largest:
                 size = largest
 
-    def time_cache(self, folder: Path, ring_size: int) -> Timing:
-        """Time half of the last sample through a temporary disk cache in `folder`.
+    def packed_share(self) -> float:
+        """The bytes that the last sample took from the store for each that it gave."""
+        return traffic(self._source, self._sample, self._allocation).total / self._sample_size()
 
-        The source must have no cache of its own attached. `ring_size` is that of the real run.
-        """
-        size = min(_CACHED_SAMPLE, stored_size(self.sample) // 2 + 1)
-        self.sample = self._first_bytes(size)
-        none_resident = Allocation(Tier(ring_size), None)
+    def time_cache(self, folder: Path) -> Speed:
+        """Time half of the last sample through a temporary disk cache in `folder`."""
+        size = min(_CACHED_SAMPLE, self._sample_size() // 2 + 1)
+        self._sample = self._first_bytes(size)
+        none_resident = Allocation(Tier(self._allocation.host.ring), None)
         budget = 2 * _CACHED_SAMPLE
         source = self._source
         try:
             with tempfile.TemporaryDirectory(dir=folder, prefix="layerfeed-probe-") as temporary:
-                choose_cached(source, self.sample, none_resident, budget, temporary, warn=False)
+                choose_cached(source, self._sample, none_resident, budget, temporary, warn=False)
                 assert source.cache
                 source.cache.claim()
                 self._time_sample()  # This fills the cache.
                 self._time_sample()  # The first direct read of a new file flushes it.
                 timings = sorted(self._time_sample() for _ in range(_CACHED_REPEATS))
+                source.detach_cache()
         except OSError as error:
             raise OptionError(
                 f"Cannot write in {folder}: {error.strerror}. Pass another cache_dir."
             ) from None
-        return timings[_CACHED_REPEATS // 2]
+        return Speed(*timings[_CACHED_REPEATS // 2], latency=0)
 
-    def _time_sample(self) -> Timing:
+    def _time_one_request(self) -> float:
+        self._sample = self._first_bytes(1)
+        return statistics.median(self._time_sample().reading for _ in range(3))
+
+    def _with_more_connections(self, speed: Speed, size: int) -> Speed:
+        """Find the speed that a run reaches once it has tuned its number of connections."""
+        concurrency = self._source.loop.store.concurrency
+        most = len(self._first_requests())
+        while self._is_remote and concurrency.limit < most:
+            concurrency.limit = min(2 * concurrency.limit, most)
+            before = speed
+            speed = min(before, self._time_bytes(size, speed.latency))
+            if before.elapsed < speed.elapsed * _REAL_GAIN:
+                break
+        return speed
+
+    def _time_bytes(self, size: int, latency: float) -> Speed:
+        """Time a sample, less the wait for its first request, which a long run hides."""
+        self._sample = self._over_all_connections(size) or self._first_bytes(size)
+        timing = self._time_sample()
+        wait = latency / self._sample_size()
+        elapsed = max(timing.elapsed - wait, timing.elapsed / 2)
+        reading = max(timing.reading - wait, timing.reading / 2)
+        return Speed(elapsed, reading, latency)
+
+    def _time_sample(self) -> _Timing:
         """Read the sample once, and compute on each of its units."""
         began = time.perf_counter()
         cpu_before = time.process_time()
         reading_before = self._reader.read_seconds
-        for number, unit in enumerate(self.sample):
-            upcoming = self.sample[number + 1 :] if self._read_ahead else []
-            previous = self.sample[number - 1 : number]
+        for number, unit in enumerate(self._sample):
+            upcoming = self._sample[number + 1 :] if self._read_ahead else []
+            previous = self._sample[number - 1 : number]
             self._queue.get(unit, upcoming, previous)
             self._compute(unit.stored_size)
         elapsed = time.perf_counter() - began
         reading = self._reader.read_seconds - reading_before
         busy = (time.process_time() - cpu_before) / torch.get_num_threads()
         self._queue.reset()
-        if self._overlaps:  # In a long run, reading goes on while the last units are computed.
+        if self.overlaps:  # In a long run, reading goes on while the last units are computed.
             elapsed = min(elapsed, max(reading, busy))
-        size = stored_size(self.sample)
-        return Timing(elapsed / size, reading / size)
+        size = self._sample_size()
+        return _Timing(elapsed / size, reading / size)
+
+    def _sample_size(self) -> int:
+        return stored_size(self._sample)
+
+    def _over_all_connections(self, size: int) -> list[Unit] | None:
+        """The beginning of each request that a run has in flight, if `size` is less than them all.
+
+        Each connection is slow, so a few whole requests would not show what the link can do.
+        """
+        requests = self._first_requests()[: self._source.loop.store.concurrency.limit]
+        if not self._is_remote or size >= sum(request.size for request in requests):
+            return None
+        share = max(size // len(requests), 2 * PAGE)
+        beginnings = [next(chunks_of(self._source, request, share)) for request in requests]
+        sample = Unit("sample", beginnings)
+        return [sample] if sample.host_layout.size <= self._ring_size else None
+
+    def _first_requests(self) -> list[Extent]:
+        """The first requests of a run, as many as could be in flight together."""
+        requests = list(itertools.islice(self._requests(), MOST_IN_FLIGHT))
+        totals = itertools.accumulate(request.size for request in requests)
+        return requests[: sum(total <= self._most_in_flight for total in totals)]
+
+    def _requests(self) -> Iterator[Extent]:
+        for unit in self._units:
+            for read in unit.reads:
+                yield from chunks_of(self._source, read.extent, self._chunk_size)
 
     def _first_bytes(self, size: int) -> list[Unit]:
         """The first `size` bytes, in units that fit the ring."""
@@ -144,10 +220,3 @@ class PipelineProbe:
 def stored_size(units: Sequence[Unit]) -> int:
     """The bytes that these units take in the checkpoint, before any packing."""
     return sum(unit.stored_size for unit in units)
-
-
-def _without_latency(timing: Timing, latency: float) -> Timing:
-    """Take off the wait for the first request, which a long run hides, but never more than half."""
-    elapsed = max(timing.elapsed - latency, timing.elapsed / 2)
-    reading = max(timing.reading - latency, timing.reading / 2)
-    return Timing(elapsed, reading)

@@ -17,7 +17,14 @@ from layerfeed.weights.kernels.multiplier import Multiplier, Placed
 from layerfeed.weights.kernels.upcast import is_faster_here
 from layerfeed.weights.partition import Partition
 from layerfeed.weights.recipes.evaluation import evaluator_for, scratch_needed, skip_checks
-from layerfeed.weights.recipes.graph import Quantized, Recipe, allocations_of, extents_of
+from layerfeed.weights.recipes.graph import (
+    Quantized,
+    Recipe,
+    Stored,
+    allocations_of,
+    extents_of,
+    walk,
+)
 from layerfeed.weights.recipes.rows import rows_of
 
 ENOUGH_SECONDS = 0.6  # A measurement of this length is steady.
@@ -144,6 +151,15 @@ def packed_in(partition: Partition, units: list[Unit]) -> list[Quantized]:
     """The quantized matrices in these units that are multiplied by as they are stored."""
     pieces = [piece for unit in units for piece in partition.pieces_of_unit[unit]]
     return [block.recipe for piece in pieces for block in piece.blocks or ()]
+
+
+def bfloat16_share(partition: Partition, units: list[Unit]) -> float:
+    """The share of these units' bytes that the checkpoint stores in bfloat16."""
+    pieces = [piece for unit in units for piece in partition.pieces_of_unit[unit]]
+    nodes = [node for piece in pieces for node in walk(piece.recipe)]
+    stored = [node.meta for node in nodes if isinstance(node, Stored)]
+    in_bfloat16 = sum(meta.nbytes for meta in stored if meta.dtype == torch.bfloat16)
+    return in_bfloat16 / max(1, sum(meta.nbytes for meta in stored))
 
 
 def conversion_seconds(
