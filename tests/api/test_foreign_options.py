@@ -15,6 +15,7 @@ def test_arguments_that_change_nothing_for_this_checkpoint(stream, tiny):
     options |= {"adapter_kwargs": {}, "adapter_name": "default", "is_trainable": False}
     options |= {"tp_size": 1, "code_revision": None, "from_tf": False, "revision": "main"}
     options |= {"device_map": {"model.embed_tokens": "cpu", "model.layers": "disk"}}
+    options |= {"dtype": {"": torch.float32}}
     with pytest.warns(UserWarning, match="force_download"):
         assert_right(stream(tiny, force_download=True, **options), tiny)
 

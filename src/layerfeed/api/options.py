@@ -172,6 +172,8 @@ def _dtype(options: dict[str, Any]) -> torch.dtype | str:
         dtype = by_old_name
     if dtype in ("auto", None):
         return "auto"
+    if isinstance(dtype, Mapping) and len(set(dtype.values())) == 1:  # One for each sub-model.
+        (dtype,) = set(dtype.values())
     name = str(dtype).lower().removeprefix("torch.")
     if name in _DTYPES:
         return _DTYPES[name]

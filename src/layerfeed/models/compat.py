@@ -620,6 +620,11 @@ def module_of_saved(tensor_name: str) -> str:
     return path if inside else path.rpartition(".")[0]
 
 
+def saved_under(module_name: str, tensor_name: str) -> str:
+    """The name of an adapter's tensor, were it saved from the model around this module."""
+    return f"{_SAVED_PREFIX}{module_name}.{tensor_name.removeprefix(_SAVED_PREFIX)}"
+
+
 def whole_tensors(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Those of an adapter's tensors that replace one of the base model's, by their names there."""
     whole = {}

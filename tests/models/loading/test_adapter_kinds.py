@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import layerfeed
 from layerfeed import LayerfeedError
+from tests.models.loading.test_model_kinds import llava
 from tests.support.checkpoints import IDS, edit_json, edit_tensors, write_llama, write_model
 from tests.support.hub_server import HubServer
 
@@ -157,13 +158,39 @@ def test_the_cure_for_an_adapter_that_cannot_be_merged(stream, base, ram_path, c
         {"task_type": "FEATURE_EXTRACTION", "auto_mapping": {"base_model_class": "LlamaModel"}},
         {"task_type": "text-generation", "peft_type": "lora", "auto_mapping": "?"},
         {"init_lora_weights": None, "modules_to_save": [], "a_later_field": 1},
-        {"init_lora_weights": "Gaussian", "inference_mode": False},
+        {"init_lora_weights": "Gaussian", "inference_mode": False, "lora_dropout": None},
     ],
     ids=str,
 )
 def test_metadata_that_change_nothing(stream, trained, lora, fields):
     edit_json(lora / CONFIG, **fields)
     assert_gives(stream(lora), trained[1])
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"r": "2"}, "\"r\" in .* is '2'"),
+        ({"lora_alpha": None}, '"lora_alpha" in .* is None'),
+        ({"peft_type": "QLORA"}, 'set it to "LORA"'),
+    ],
+)
+def test_a_field_that_cannot_be_guessed_is_named(stream, lora, fields, message):
+    edit_json(lora / CONFIG, **fields)
+    with pytest.raises(LayerfeedError, match=message):
+        stream(lora)
+
+
+def test_the_older_names_of_a_vision_model_do_not_call_for_its_backbone(stream, ram_path):
+    loaded = llava(ram_path / "base")[0]
+    train(loaded, ram_path, target_modules=["linear_1"])
+    old, new = "model.model.multi_modal", "model.multi_modal"
+    edit_tensors(ram_path / WEIGHTS, lambda ts: {k.replace(old, new): v for k, v in ts.items()})
+    model = stream(ram_path)
+    assert isinstance(model, type(loaded))
+    features = torch.randn(3, 64)
+    found, expected = (each.model.multi_modal_projector(features) for each in (model, loaded))
+    torch.testing.assert_close(found, expected)
 
 
 def test_targets_that_were_never_trained(stream, trained, lora, caplog):

@@ -88,6 +88,21 @@ def test_the_tensors_call_for_another_class(stream, ram_path, caplog, saved, con
     assert f"so it opens as {saved}" in caplog.text
     with pytest.raises(LayerfeedError):
         layerfeed.AutoModelForCausalLM.from_pretrained(ram_path, device="cpu")
+    caplog.clear()
+    (ram_path / "modules.json").write_text("[]")
+    assert isinstance(stream(ram_path), type(loaded))
+    assert "opens as" not in caplog.text
+
+
+def test_fields_that_were_typed_by_hand(stream, copy):
+    edit_json(copy / "config.json", architectures="LlamaModel")
+    assert isinstance(stream(copy), transformers.LlamaModel)
+    edit_json(copy / "config.json", hidden_act="SiLU")
+    with pytest.raises(LayerfeedError, match="'SiLU' of \"hidden_act\""):
+        stream(copy)
+    edit_json(copy / "config.json", model_type="LLaMA")
+    with pytest.raises(LayerfeedError, match='Write it as "llama"'):
+        stream(copy)
 
 
 def test_a_head_that_the_index_names_is_not_given_up(stream, copy):

@@ -208,7 +208,14 @@ def test_fp8_blocks_that_the_edge_cuts(stream, tmp_path):
     folder, name = write_fp8(tmp_path), "model.layers.0.mlp.up_proj.weight"
     scale = torch.rand(2, 2)
     edit_scheme(folder, weight_block_size=[256, 96])
-    edit_tensors(folder / "model.safetensors", lambda t: t | {f"{name}_scale_inv": scale})
+
+    def rescale(tensors):
+        for key in [key for key in tensors if key.endswith("_scale_inv")]:
+            rows, columns = tensors[key.removesuffix("_scale_inv")].shape
+            tensors[key] = torch.rand(-(-rows // 256), -(-columns // 96))
+        return tensors | {f"{name}_scale_inv": scale}
+
+    edit_tensors(folder / "model.safetensors", rescale)
     values = load_file(folder / "model.safetensors")[name].float()
     expected = values * scale[torch.arange(384) // 256][:, torch.arange(128) // 96]
     assert torch.equal(stream(folder, dtype="float32").get_parameter(name).clone(), expected)

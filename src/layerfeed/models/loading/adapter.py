@@ -93,10 +93,10 @@ def open_with_adapter(
     """
     with contextlib.ExitStack() as first:
         source, side_files = open_source(location, first)
-        adapter = _read(source) if _has(source, CONFIG) else None
+        adapter = _read(source) if source_has(source, CONFIG) else None
         if adapter and given:
             raise OptionError(f"{location} holds an adapter, so adapter= cannot add one. Drop it.")
-        if adapter and not any(_has(source, name) for name in _BASE_WEIGHTS):
+        if adapter and not any(source_has(source, name) for name in _BASE_WEIGHTS):
             source, base_files = _open_base(adapter, location, cleanup)
             base_files.prefer_tokenizer_of(side_files)
             return source, base_files, adapter
@@ -104,14 +104,14 @@ def open_with_adapter(
     if given:
         with contextlib.ExitStack() as second:
             other, other_files = open_source(given, second)
-            if not _has(other, CONFIG):
+            if not source_has(other, CONFIG):
                 raise _explain_no_adapter(other)
             adapter = _read(other)
             side_files.prefer_tokenizer_of(other_files)
     return source, side_files, adapter
 
 
-def _has(source: Source, name: str) -> bool:
+def source_has(source: Source, name: str) -> bool:
     return source.loop.run(stat_if_present(source.files, name)) is not None
 
 
@@ -199,10 +199,12 @@ def _method_of(fields: dict[str, Any], label: str) -> str:
             f"{label} is an adapter of Apple's MLX. Merge it into its base model with "
             "`mlx_lm.fuse`, unquantized, and open the result."
         )
-    method = str(fields.get("peft_type") or "").upper()
-    if not method:
+    method = str(fields.get("peft_type") or "").strip().upper()
+    peft = import_extra("peft", "peft", "An adapter")
+    if method not in list(peft.PeftType):
         raise CheckpointError(
-            f'{label}/{CONFIG} has no "peft_type". For a LoRA adapter, add "peft_type": "LORA".'
+            f'{label}/{CONFIG} has no "peft_type" that PEFT {peft.__version__} knows. '
+            'For a LoRA adapter, set it to "LORA". For a new method, upgrade PEFT.'
         )
     feature = next((name for name in _NEED_PEFT_MODEL if fields.get(name)), None)
     if method not in MARK_OF_METHOD:
@@ -231,10 +233,14 @@ def _make_config(method: str, fields: dict[str, Any], label: str) -> Any:
     task = str(fields.get("task_type")).upper()
     fields["task_type"] = task if task in list(peft.TaskType) else None
     if MARK_OF_METHOD[method] == "lora_":
-        # megatron_core names a module for PEFT to import. The rest only say how training starts.
-        fields.update(
-            megatron_config=None, init_lora_weights=True, eva_config=None, loftq_config={}
-        )
+        fields["megatron_config"] = None  # With it, the config names a module for PEFT to import.
+        # These matter only to training.
+        fields.update(init_lora_weights=True, eva_config=None, loftq_config={}, lora_dropout=0.0)
+    for name, kinds in {"r": (int,), "lora_alpha": (int, float)}.items():
+        if type(fields.get(name, 1)) not in kinds:
+            raise CheckpointError(
+                f'"{name}" in {label}/{CONFIG} is {fields[name]!r}. Write a plain number, as in 16.'
+            )
     if isinstance(fields.get("modules_to_save"), str):
         fields["modules_to_save"] = [fields["modules_to_save"]]
     try:

@@ -21,21 +21,27 @@ _KIND_OF_HEAD_TASK = {
 }
 _OTHER_KINDS = (
     *("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText"),
-    *("AutoModel", *_KIND_OF_HEAD_TASK.values()),
+    *_KIND_OF_HEAD_TASK.values(),
 )
 # The last layer of a head, which has a row for each label.
 _OUTPUT_LAYERS = ("score", "score.out_proj", "classifier", "classifier.out_proj", "qa_outputs")
 
 
 def class_for_adapter(adapter: Adapter, classes: Classes) -> ModelClass:
-    """The first class that has each module of the adapter, or else the checkpoint's own."""
+    """The first class that has each module of the adapter.
+
+    PEFT renames the modules of some older adapters as it loads them, so no class may have them all.
+    The first that has the adapter's head will then do, or else the checkpoint's own.
+    """
     wanted = set(map(compat.module_of_saved, adapter.tensors))
-    tried = set()
+    modules_of: dict[ModelClass, set[str]] = {}
     for candidate in filter(None, _candidates(adapter, classes)):
-        if candidate not in tried and _has_modules(candidate, classes, wanted):
+        if candidate not in modules_of:
+            modules_of[candidate] = _modules_in(candidate, classes)
+        if wanted <= modules_of[candidate]:
             return candidate
-        tried.add(candidate)
-    return classes.default()
+    with_head = (kind for kind, modules in modules_of.items() if modules.issuperset(adapter.heads))
+    return next(with_head, classes.default()) if adapter.heads else classes.default()
 
 
 def follow_labels(adapter: Adapter, config: PreTrainedConfig) -> None:
@@ -55,14 +61,17 @@ def _candidates(adapter: Adapter, classes: Classes) -> Iterator[ModelClass | Non
         yield classes.of_kind(kind) if kind else recorded
     yield classes.default()
     yield recorded
+    # A vision model's backbone now has the names that older adapters give to the whole model.
+    if adapter.config.task_type == "FEATURE_EXTRACTION" or not classes.config.sub_configs:
+        yield classes.of_kind("AutoModel")
     yield from map(classes.of_kind, _OTHER_KINDS)
 
 
-def _has_modules(model_class: ModelClass, classes: Classes, wanted: set[str]) -> bool:
+def _modules_in(model_class: ModelClass, classes: Classes) -> set[str]:
     config = copy.deepcopy(classes.config_for(model_class))
     try:
         with torch.device("meta"):
             model = model_class(config)
     except Exception:  # Loading will tell why, if this turns out to be the class.
-        return model_class is classes.default()
-    return wanted <= {name for name, _ in model.named_modules(remove_duplicate=False)}
+        return set()
+    return {name for name, _ in model.named_modules(remove_duplicate=False)}

@@ -1,5 +1,6 @@
 """Putting an adapter into a streamed model. It stays in memory, and PEFT applies it."""
 
+import dataclasses
 import logging
 import re
 import warnings
@@ -21,6 +22,7 @@ log = logging.getLogger("layerfeed")
 def apply_adapter(adapter: Adapter, model: PreTrainedModel) -> None:
     """Have PEFT add its layers to the model. It works in place, so the model keeps its class."""
     peft = import_extra("peft", "peft", "An adapter")
+    adapter = _follow_backbone(adapter, model)
     _follow_vocabulary(adapter, model)
     try:
         # PEFT fills its new layers with random numbers first, which must not disturb a user's seed.
@@ -67,6 +69,18 @@ def _check_report(adapter: Adapter, report: Any) -> None:
         untrained[0],
         len(untrained),
     )
+
+
+def _follow_backbone(adapter: Adapter, model: PreTrainedModel) -> Adapter:
+    """Rename the tensors whose module lies inside the backbone here, as transformers does."""
+    prefix = model.base_model_prefix
+    modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
+    tensors = {}
+    for name, tensor in adapter.tensors.items():
+        module = compat.module_of_saved(name)
+        has_moved = module not in modules and f"{prefix}.{module}" in modules
+        tensors[compat.saved_under(prefix, name) if has_moved else name] = tensor
+    return dataclasses.replace(adapter, tensors=tensors)
 
 
 def _follow_vocabulary(adapter: Adapter, model: PreTrainedModel) -> None:

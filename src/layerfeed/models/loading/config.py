@@ -64,12 +64,14 @@ def find_architecture(
     overrides = dict(settings.overrides)
     overrides.pop("config", None)
     given_generation = overrides.pop("generation_config", None)
+    stored = copy.deepcopy(stored)
+    if isinstance(stored.get("architectures"), str):
+        stored["architectures"] = [stored["architectures"]]
     auto_map = _check_fields(stored)
     if settings.trust_remote_code:
         side_files.fetch_code(auto_map)
     elif given is None:
         _check_known(stored, settings.auto_class)
-    stored = copy.deepcopy(stored)
     quantization = take_scheme(stored)
 
     side_files.write_json("config.json", stored)
@@ -157,9 +159,13 @@ def _check_known(stored: dict[str, Any], auto_class: str | None) -> None:
         raise CheckpointError(
             'config.json has no "model_type". Give a checkpoint that transformers saved.'
         )
+    cure = "Upgrade it: pip install -U transformers."
+    usual = str(model_type).strip().lower()
+    if usual in transformers.CONFIG_MAPPING:
+        cure = f'Write it as "{usual}" in config.json.'
     raise UnsupportedError(
         f"transformers {transformers.__version__} does not know the model_type {model_type!r}. "
-        "Upgrade it: pip install -U transformers."
+        + cure
     )
 
 
@@ -175,7 +181,7 @@ def _load_config(
         )
     except Exception as error:
         raise CheckpointError(
-            f"transformers refuses config.json: {error} Correct the file, or override the field."
+            f"transformers refuses config.json: {error} Correct that field, or its override."
         ) from error
     return config, {name: unused[name] for name in unused.keys() & overrides.keys()}
 

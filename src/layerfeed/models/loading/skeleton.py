@@ -17,12 +17,11 @@ from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import CheckpointError, LayerfeedError
 from layerfeed.models import compat
 from layerfeed.models.loading import quantized
-from layerfeed.models.loading.adapter import HEADS, Adapter
+from layerfeed.models.loading.adapter import HEADS, Adapter, source_has
 from layerfeed.models.loading.config import Architecture, find_architecture, read_given_config
 from layerfeed.models.loading.mismatch import Mismatch, explain_mismatch
 from layerfeed.models.settings import Settings
 from layerfeed.pipeline.reader import Reader
-from layerfeed.storage.files import stat_if_present
 from layerfeed.weights.recipes import reading
 from layerfeed.weights.recipes.graph import Recipe
 from layerfeed.weights.recipes.recording import NoRandomWeights, Placeholder, ReadNow
@@ -78,7 +77,11 @@ def open_skeleton(
     load = partial(_load, checkpoint, recipes, read_now, options, adapter)
     attempt = load(architecture)
     if attempt.missing and not (settings.auto_class or checkpoint.absent or checkpoint.lost):
-        attempt = _fit_class_to_tensors(architecture, attempt, load) or attempt
+        first = attempt
+        attempt = _fit_class_to_tensors(architecture, first, load) or first
+        # Of a sentence-transformers model, the backbone alone is to be expected.
+        if type(attempt.model) is not type(first.model) and not source_has(source, "modules.json"):
+            _warn_of_other_class(first, attempt)
     if not architecture.quantization:
         used = (weight.recipe for weight in weights_of(attempt.model).values())
         quantized.refuse_unused_scales(recipes, used, side_files, is_whole=attempt.is_whole)
@@ -96,7 +99,7 @@ def weights_of(model: PreTrainedModel) -> dict[int, WeightSpec]:
 
 def _stored_config(source: Source, given: PreTrainedConfig | None) -> dict[str, Any]:
     """The fields of config.json. As in transformers, a `given` config may stand in for the file."""
-    if given is not None and not source.loop.run(stat_if_present(source.files, "config.json")):
+    if given is not None and not source_has(source, "config.json"):
         return given.to_diff_dict()
     return source.loop.run(read_config(source.files, source.loop.label))
 
@@ -127,7 +130,7 @@ def _load(
         except LayerfeedError:
             raise
         except Exception as error:
-            raise _explain_failure(error, messages, checkpoint) from error
+            raise _explain_failure(error, messages, checkpoint, architecture.config) from error
     model, report = loaded
     missing = _lost_tied_weights(model, checkpoint).union(report["missing_keys"])
     mismatched = sorted(report["mismatched_keys"])
@@ -177,17 +180,17 @@ def _fit_class_to_tensors(
             attempt = load(architecture.without_pooler())
         except CheckpointError:  # This class cannot do without.
             return None
-    if attempt.missing or attempt is first:
-        return None
-    if attempt.is_whole and first.lacks_only_head:
-        log.warning(
-            "The config names %s, but the checkpoint has no %s, so it opens as %s. If it should "
-            "have that head, download it again, or pass tie_word_embeddings=True if it is tied.",
-            type(first.model).__name__,
-            _some_of(first.missing),
-            type(attempt.model).__name__,
-        )
-    return attempt
+    return None if attempt.missing else attempt
+
+
+def _warn_of_other_class(first: _Attempt, taken: _Attempt) -> None:
+    log.warning(
+        "The checkpoint lacks %s's %s, so it opens as %s. If it should have that head, download "
+        "it again, or pass tie_word_embeddings=True if the head is tied.",
+        type(first.model).__name__,
+        _some_of(first.missing),
+        type(taken.model).__name__,
+    )
 
 
 def _check_weights(attempt: _Attempt, checkpoint: Checkpoint, settings: Settings) -> None:
@@ -243,8 +246,16 @@ def _check_some_weights(checkpoint: Checkpoint) -> None:
 
 
 def _explain_failure(
-    error: Exception, messages: list[str], checkpoint: Checkpoint
+    error: Exception, messages: list[str], checkpoint: Checkpoint, config: PreTrainedConfig
 ) -> CheckpointError:
+    if isinstance(error, KeyError):  # As for an unknown activation. It tells only the value.
+        public = {name: value for name, value in vars(config).items() if name[0] != "_"}
+        fields = [name for name, value in public.items() if (value,) == error.args]
+        if fields:
+            return CheckpointError(
+                f'transformers does not know the value {error} of "{fields[0]}" in config.json. '
+                "Correct it, or upgrade transformers."
+            )
     cure = _absent_shards(checkpoint) or "Check config.json and the arguments."
     failed = compat.failed_conversions(messages)
     if failed:
