@@ -63,7 +63,11 @@ class _Handler(BaseHTTPRequestHandler):
             headers["X-Xet-Token-Expiration"] = 2**33
             self.reply(200, {"casUrl": hub.storage, "accessToken": "xet", "exp": 2**33}, headers)
         elif call == "tree":
-            self.reply(200, hub.describe(name for name in [*hub.files] if name.startswith(path)))
+            found = hub.describe(name for name in [*hub.files] if name.startswith(path))
+            if found or not path:
+                self.reply(200, found)
+            else:
+                self.reply(404, {}, {"X-Error-Code": "EntryNotFound"})
         elif call == "paths-info":
             self.reply(200, hub.describe(json.loads(body)["paths"]))
         elif call == "batch":

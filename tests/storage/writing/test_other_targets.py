@@ -155,6 +155,15 @@ def test_packing_to_the_hub_with_a_token(tiny, tmp_path, hub):
         pack(tiny, "hf://org/model", token=TOKEN, **options)
 
 
+def test_a_token_that_may_only_read_is_refused_at_the_start(hub):
+    refusal = b"HTTP/1.1 403 Forbidden\r\nContent-Length: 2\r\n\r\n{}"
+    with FaultProxy(hub.port) as proxy:
+        proxy.script = lambda request: "write-token" in request.target and refusal
+        options = {"endpoint": proxy.url, "token": TOKEN}
+        with pytest.raises(LayerfeedError, match="a token that may write"):
+            open_output("hf://buckets/org/bucket/out.jsonl", options, JOB, total=1)
+
+
 def test_options_go_only_to_the_service_that_they_are_for():
     keys = {"key": "k", "token": "session"}
     from_s3 = Location("s3://bucket/model", token="hf_token", storage_options=keys)

@@ -57,23 +57,26 @@ def link(s3, authority, tmp_path, monkeypatch):
             dest.close()
 
 
-def spoil_each_request(proxy, fault, times=1):
-    """Spoil the first tries at every request. Returns the number of tries at each."""
+def spoil_each_request(proxy, faults):
+    """Spoil the first tries at every request, one by each fault. Returns the tries at each."""
     tries = {}
 
     def script(request):
         key = (request.method, request.target)
         tries[key] = tries.get(key, 0) + 1
-        return fault if tries[key] <= times else None
+        fault = faults[tries[key] - 1] if tries[key] <= len(faults) else None
+        return None if isinstance(fault, bytes) and not request.body else fault
 
     proxy.script = script
     return tries
 
 
-@pytest.mark.parametrize("fault", ["lose", "cut", "reset", "500", "503"])
-def test_every_operation_outlasts_a_fault(link, fault):
+@pytest.mark.parametrize(
+    "faults", [["lose"], ["cut", "reset", "500", "503", error_reply(400, "BadDigest")]]
+)
+def test_every_operation_outlasts_faults(link, faults):
     dest = link.open()
-    tries = spoil_each_request(link.proxy, fault)
+    tries = spoil_each_request(link.proxy, faults)
     dest.write("large", uneven_pieces())
     dest.write("small", [b"one\n", b"two"])
     dest.write("gone", [])
@@ -83,7 +86,8 @@ def test_every_operation_outlasts_a_fault(link, fault):
     assert list(dest.lines(dest.find("small"))) == [b"one\n", b"two"]
     assert link.stored() == {"copy/large": DATA, "copy/small": b"one\ntwo"}
     # A fault costs one block, and not the file.
-    assert sum(count for (_, where), count in tries.items() if "partNumber" in where) == 2 * 3
+    blocks = [count for (_, where), count in tries.items() if "partNumber" in where]
+    assert blocks == [len(faults) + 1] * 3
 
 
 def test_an_outage_is_outlasted_for_as_long_as_the_user_says(link, monkeypatch):
@@ -91,7 +95,7 @@ def test_an_outage_is_outlasted_for_as_long_as_the_user_says(link, monkeypatch):
     monkeypatch.setenv("LAYERFEED_RETRY_SECONDS", "600")
     dest = link.open()
     dest.look()
-    tries = spoil_each_request(link.proxy, "reset", times=30)
+    tries = spoil_each_request(link.proxy, ["reset"] * 30)
     dest.write("file", [b"rows"])
     assert link.stored() == {"copy/file": b"rows"}
     assert list(tries.values()) == [31]
@@ -106,7 +110,7 @@ def test_a_frozen_request_is_given_up_and_sent_again(link, monkeypatch):
     # botocore's own timeout must not be what ends it.
     dest = link.open(config_kwargs={"read_timeout": 3600})
     dest.look()
-    spoil_each_request(link.proxy, "freeze")
+    spoil_each_request(link.proxy, ["freeze"])
     dest.write("file", [b"rows"])
     assert link.stored() == {"copy/file": b"rows"}
 

@@ -10,7 +10,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from layerfeed.common.errors import OptionError
 from layerfeed.storage.protocol import FileInfo
-from layerfeed.storage.writing.target import Pieces, Target
+from layerfeed.storage.writing.target import Pieces, Target, sizes_under
 
 UNFINISHED_SUFFIX = ".unfinished"
 
@@ -24,7 +24,7 @@ class FolderTarget(Target):
     def list(self, folder: str) -> dict[str, int]:
         prefix = (self._root / folder).as_posix().rstrip("/") + "/"
         found = LocalFileSystem().find(prefix, detail=True)
-        return {path.removeprefix(prefix): about["size"] for path, about in found.items()}
+        return sizes_under(prefix, found)
 
     def stat(self, name: str) -> FileInfo:
         path = self._root / name

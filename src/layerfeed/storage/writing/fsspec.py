@@ -8,7 +8,7 @@ import fsspec
 
 from layerfeed.storage.backends.fsspec import close_file_system
 from layerfeed.storage.protocol import FileInfo
-from layerfeed.storage.writing.target import BLOCK_BYTES, Block, RemoteTarget
+from layerfeed.storage.writing.target import BLOCK_BYTES, Block, RemoteTarget, sizes_under
 
 _VERSION_KEYS = ("generation", "etag", "ETag", "mtime", "created")
 
@@ -28,9 +28,7 @@ class FsspecTarget(RemoteTarget):
 
     def list(self, folder: str) -> dict[str, int]:
         prefix = self._path(folder) + "/"
-        found = self._call("the listing", "find", prefix, detail=True)
-        inside = {path: about for path, about in found.items() if path.startswith(prefix)}
-        return {path.removeprefix(prefix): about["size"] for path, about in inside.items()}
+        return sizes_under(prefix, self._call("the listing", "find", prefix, detail=True))
 
     def stat(self, name: str) -> FileInfo:
         about = self._call(name or "the listing", "info", self._path(name))

@@ -8,8 +8,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import huggingface_hub
 from huggingface_hub import HfApi, get_session
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    are_progress_bars_disabled,
+    build_hf_headers,
+    disable_progress_bars,
+    enable_progress_bars,
+    hf_raise_for_status,
+)
 
 from layerfeed.common.errors import OptionError, TransientError
 from layerfeed.storage.protocol import FileInfo
@@ -40,10 +48,14 @@ class HubTarget(RemoteTarget):
         def find() -> dict[str, int]:
             # The server matches the prefix as text, so it lists this folder's namesakes too.
             found = self._api.list_bucket_tree(self._bucket, path, recursive=True)
-            inside = (item for item in found if item.path.startswith(prefix))
-            return {i.path.removeprefix(prefix): i.size for i in inside if i.type == "file"}
+            files = (item for item in found if isinstance(item, huggingface_hub.BucketFile))
+            inside = (file for file in files if file.path.startswith(prefix))
+            return {file.path.removeprefix(prefix): file.size for file in inside}
 
-        return self._calls.call("the listing", find)
+        try:
+            return self._calls.call("the listing", find)
+        except EntryNotFoundError:
+            return {}
 
     def stat(self, name: str) -> FileInfo:
         path = self._path(name)
@@ -93,7 +105,14 @@ class HubTarget(RemoteTarget):
         def add() -> None:
             self._api.batch_bucket_files(self._bucket, add=[(content, self._path(name))])
 
-        self._calls.call(name, add, size)
+        shows_bars = not are_progress_bars_disabled()
+        if shows_bars:  # Each upload would draw its own, through the job's.
+            disable_progress_bars()
+        try:
+            self._calls.call(name, add, size)
+        finally:
+            if shows_bars:
+                enable_progress_bars()
 
     def _path(self, name: str) -> str:
         return "/".join(filter(None, [*self._root, name]))

@@ -3,8 +3,8 @@
 import io
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from layerfeed.storage.heartbeat import current_heartbeat
 from layerfeed.storage.protocol import FileInfo
@@ -99,6 +99,12 @@ class Body(io.RawIOBase):
         if self._heartbeat:
             self._heartbeat.report(self._file.tell())
         return piece
+
+
+def sizes_under(prefix: str, found: Mapping[str, Mapping[str, Any]]) -> dict[str, int]:
+    """The sizes in what fsspec found, which may also hold a file of the folder's own name."""
+    inside = (path for path in found if path.startswith(prefix))
+    return {path.removeprefix(prefix): found[path]["size"] for path in inside}
 
 
 def _in_blocks(pieces: Pieces, block_bytes: int) -> Iterator[Block]:
