@@ -62,7 +62,9 @@ class ReasoningParser:
     @classmethod
     def of(cls, tokenizer: PreTrainedTokenizerBase, special: set[str]) -> Self | None:
         """The parser for a tokenizer with these special tokens. None if none marks reasoning."""
-        template = _own_template(tokenizer, special) or _known_template(special)
+        if special.issuperset(_HARMONY_MARKERS):  # Ours also keeps the text of other channels.
+            return cls(tokenizer, _HARMONY, special)
+        template = _own_template(tokenizer, special) or _template_of_a_pair(special)
         return cls(tokenizer, template, special) if template else None
 
     def part(self, prompt: str, reply: str, *, is_whole: bool) -> Parted | None:
@@ -119,9 +121,7 @@ def _own_template(
     return {**template, "defaults": {}, "fields": fields}
 
 
-def _known_template(special: Collection[str]) -> ResponseTemplate | None:
-    if all(marker in special for marker in _HARMONY_MARKERS):
-        return _HARMONY
+def _template_of_a_pair(special: Collection[str]) -> ResponseTemplate | None:
     for first, last, label in _PAIRS:
         if last in special:
             opening = f"{re.escape(first)}(?:{label})?"

@@ -183,7 +183,8 @@ class SideFiles:
         if names is None:
             names = list(_USUAL_FILES)
         else:
-            names += self._loop.run(list_folder_if_possible(store, _MORE_TEMPLATES)) or []
+            templates = self._loop.run(list_folder_if_possible(store, _MORE_TEMPLATES))
+            names = names + (templates or [])
         return names + (self._packed_with or [])
 
     def _stored_template(self) -> Any:

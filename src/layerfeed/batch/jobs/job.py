@@ -120,7 +120,7 @@ class Job:
         for line in self._requests.lines(self.output.saved):
             row = None
             try:
-                row = openai.parse_request(self._encoder, line, self._model.name_or_path)
+                row = openai.parse_request(self._encoder, line, str(self._model.name_or_path))
             except MemoryError:
                 reason = "There is too little memory to tokenize it. Use a machine with more."
                 self._too_large[line.index] = line.place, reason

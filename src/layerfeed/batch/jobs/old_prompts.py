@@ -25,7 +25,7 @@ class OldPrompts:
 
     def __init__(self, model: StreamedModel, encoder: PromptEncoder) -> None:
         self._encoder = encoder
-        self.tokenizer = _old_tokenizer(model)
+        self.tokenizer: PreTrainedTokenizerBase = _old_tokenizer(model)
         self._has_same_tokenizer = _identity(self.tokenizer) == _identity(model.tokenizer)
 
     def first_wrong(self, lines: Iterable[Line]) -> Line | None:
@@ -71,17 +71,14 @@ class OldPrompts:
         return list(self.tokenizer(str(text), add_special_tokens=False, verbose=False)["input_ids"])
 
 
-def _old_tokenizer(model: StreamedModel) -> PreTrainedTokenizerBase:
+def _old_tokenizer(model: StreamedModel) -> Any:
     runtime = runtime_of(model)
     files = runtime.side_files
     trusts = runtime.settings.trust_remote_code
-    tokenizer: PreTrainedTokenizerBase
     if runtime.settings.adapter and files.has_adapter_files:
         with files.without_adapter() as base:
-            tokenizer = load_from_folder("tokenizer", base, trusts)
-    else:
-        tokenizer = load_from_folder("tokenizer", files, trusts)
-    return tokenizer
+            return load_from_folder("tokenizer", base, trusts)
+    return load_from_folder("tokenizer", files, trusts)
 
 
 def _identity(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
