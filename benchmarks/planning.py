@@ -1,14 +1,14 @@
 """`plan` against the real run.
 
-Name some of `CASES` on the command line to run them alone. The first run also downloads or writes
-the models.
+Name some of `CASES` on the command line to run them alone. The first run also downloads, packs
+and quantizes the models.
 """
 
 import contextlib
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -18,36 +18,6 @@ from benchmarks import experts, harness, quantized
 from benchmarks.harness import decode, report, run_apart, seconds_per_token
 from benchmarks.light_server import serving
 from benchmarks.shaped_link import ShapedLink
-
-# The shapes of the small SmolLM2 models. A dense model's time does not depend on its values.
-SHAPES = {
-    "135M": {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30},
-    "360M": {"hidden_size": 960, "intermediate_size": 2560, "num_hidden_layers": 32},
-}
-
-
-def write(size: str, folder: str) -> None:
-    import torch
-    from transformers import AutoModelForCausalLM, LlamaConfig
-
-    heads = SHAPES[size]["hidden_size"] // 64
-    config = LlamaConfig(
-        vocab_size=49152,
-        tie_word_embeddings=True,
-        num_attention_heads=heads,
-        num_key_value_heads=heads // 3,
-        **SHAPES[size],
-    )
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-
-
-def random_model(size: str) -> Path:
-    folder = harness.WORK / f"random-{size}"
-    if not (folder / "model.safetensors").exists():
-        run_apart(write, size, folder)
-        os.sync()
-    return folder
 
 
 def packed(folder: Path) -> Path:
@@ -69,7 +39,7 @@ def plan_and_run(source: str, count: int, options: dict[str, Any]) -> dict[str, 
     model = AutoModel.from_pretrained(source, device="cpu", **options)
     prompt = harness.PROMPT_IDS
     if hasattr(model.config, "num_local_experts"):  # Its routing depends on the text.
-        chat = model.tokenizer.apply_chat_template(experts.CHAT, add_generation_prompt=True)
+        chat: Any = model.tokenizer.apply_chat_template(experts.CHAT, add_generation_prompt=True)
         prompt = chat["input_ids"]
     read: list[int] = []
     run = decode(model, count, lambda: read.append(model.feed.stats().bytes_read), prompt)
@@ -116,20 +86,20 @@ def local(budget: str, count: int) -> None:
 
 
 def local_packed() -> None:
-    check("Local packed, 360M in 300MB", packed(random_model("360M")), 10, host_memory="300MB")
+    check("Local packed, 360M in 300MB", packed(harness.smollm("360M")), 10, host_memory="300MB")
 
 
 def s3() -> None:
-    from_s3("S3, 360M in 300MB", random_model("360M"), host_memory="300MB")
+    from_s3("S3, 360M in 300MB", harness.smollm("360M"), host_memory="300MB")
 
 
 def s3_packed() -> None:
-    from_s3("S3 packed, 360M in 300MB", packed(random_model("360M")), host_memory="300MB")
+    from_s3("S3 packed, 360M in 300MB", packed(harness.smollm("360M")), host_memory="300MB")
 
 
 def s3_cached(size: str) -> None:
     name = f"S3, 360M in 100MB, {size} cached"
-    from_s3(name, random_model("360M"), host_memory="100MB", disk_cache=size)
+    from_s3(name, harness.smollm("360M"), host_memory="100MB", disk_cache=size)
 
 
 def local_nf4() -> None:
@@ -148,11 +118,11 @@ def granite() -> None:
 
 def slow_link() -> None:
     """Each connection gets a tenth of the link, so a probe of a few requests would not fill it."""
-    with over_a_link(random_model("135M"), 20e6, 2e6, 0.1) as url:
+    with over_a_link(harness.smollm("135M"), 20e6, 2e6, 0.1) as url:
         check("20 MB/s, 135M in 250MB", url, 5, host_memory="250MB")
 
 
-CASES = {
+CASES: dict[str, Callable[..., None]] = {
     "local": partial(local, "700MB", 10),
     "local-min": partial(local, "min", 6),
     "resident": partial(local, "5GB", 16),

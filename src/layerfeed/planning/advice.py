@@ -28,8 +28,8 @@ def advise(found: Estimate) -> str:
     if found.converting_seconds > found.stages["compute"] / 2:
         memory = "host_memory" if found.allocation.device is None else "device_memory"
         return (
-            "Most of the computing converts weights again for each token. Use a checkpoint that is "
-            f"stored in the dtype that you run, or enough {memory} to hold them once converted."
+            f"A faster device, or enough {memory} for the whole model: most of the computing "
+            "converts weights again for each token. A dtype other than the stored one adds to that."
         )
     return "A faster device: reading already keeps up."
 
