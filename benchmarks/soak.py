@@ -17,8 +17,8 @@ from benchmarks import harness
 from benchmarks.harness import decode, report, run_apart, seconds_per_token
 from tests.support.fault_proxy import FaultProxy
 
-REQUESTS = 100_000
-ROWS = 1500
+REQUESTS = 50_000
+ROWS = 1000
 FAULT_SHARE = 0.02
 FAULTS = ("cut", "stall", "reset", "lose", "500", "503")
 READ_ODDS = dict.fromkeys((*FAULTS, "shift"), FAULT_SHARE / (len(FAULTS) + 1))

@@ -109,11 +109,11 @@ def classify(error: Exception) -> Exception:
             return TransientError(f"HTTP {status}")
         if status == 416:
             return ChangedError("A file became shorter while it was read. Run the same command.")
-        if _NETWORK_ERRORS & {kind.__name__ for kind in type(cause).__mro__}:
-            return TransientError(reason)
         is_forbidden = reason.startswith("Forbidden")  # gcsfs keeps no status in it.
         if status in (401, 403) or isinstance(cause, PermissionError) or is_forbidden:
             return DeniedError(reason)
+        if _NETWORK_ERRORS & {kind.__name__ for kind in type(cause).__mro__}:
+            return TransientError(reason)
     return error
 
 

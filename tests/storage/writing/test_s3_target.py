@@ -76,6 +76,7 @@ def spoil_each_request(proxy, faults):
 )
 def test_every_operation_outlasts_faults(link, faults):
     dest = link.open()
+    dest.look()  # A server that has never answered gets less patience.
     tries = spoil_each_request(link.proxy, faults)
     dest.write("large", uneven_pieces())
     dest.write("small", [b"one\n", b"two"])
@@ -106,10 +107,10 @@ def test_an_outage_is_outlasted_for_as_long_as_the_user_says(link, monkeypatch):
 
 
 def test_a_frozen_request_is_given_up_and_sent_again(link, monkeypatch):
-    monkeypatch.setattr(patience, "_SILENCE_SECONDS", 0.3)
     # botocore's own timeout must not be what ends it.
     dest = link.open(config_kwargs={"read_timeout": 3600})
     dest.look()
+    monkeypatch.setattr(dest._target._calls._patience, "silence_allowed", 0.3)
     spoil_each_request(link.proxy, ["freeze"])
     dest.write("file", [b"rows"])
     assert link.stored() == {"copy/file": b"rows"}
