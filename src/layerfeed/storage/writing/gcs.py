@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from gcsfs.core import initiate_upload  # type: ignore[import-untyped]
+from gcsfs.core import initiate_upload
 
 from layerfeed.common.errors import TransientError
 from layerfeed.storage.writing.fsspec import FsspecTarget
