@@ -99,6 +99,7 @@ def _record(
     """Read now what a later call might, and have the cache keep it with the rest of the record."""
     with contextlib.suppress(CheckpointError):  # It is raised again if the tokenizer is wanted.
         side_files.fetch_for_tokenizer()
+        side_files.fetch_tokenizer_code()  # It is only copied.
     for sample in samples:
         stored = source.stored(sample)
         if any(cache.bytes_chosen(extent) < extent.size for extent in stored):

@@ -268,3 +268,9 @@ def test_the_hubs_own_library_gives_a_buckets_files_the_same_versions(hub):
 def test_a_bucket_that_cannot_be_read(stream, hub, options, message):
     with pytest.raises(LayerfeedError, match=message):
         stream("hf://buckets/org/typo", **hub.options, **options)
+
+
+def test_the_token_reaches_fsspec_for_a_dataset(stream, hub):
+    with pytest.raises(LayerfeedError):
+        stream("hf://datasets/org/absent", token="hf_secret", **hub.options)
+    assert {request.headers["Authorization"] for request in hub.requests} == {"Bearer hf_secret"}

@@ -1,6 +1,7 @@
 """Hub models that are on the disk already, in the Hub cache or in the disk cache."""
 
 import hashlib
+import json
 import shutil
 
 import huggingface_hub
@@ -151,6 +152,20 @@ def test_a_hub_cache_on_a_mount_is_remote(cached, hub, hub_cache, monkeypatch):
     assert_right(model := cached(local_files_only=True), hub.folder)
     assert model.feed.stats().bytes_read == 0 < model.feed.stats().bytes_from_cache
     assert not fetched(hub)
+
+
+def test_a_pack_that_the_first_release_began_resumes(stream, hub, tmp_path):
+    """That release took the commit for the version of every file."""
+    pack("org/model", packed := tmp_path / "packed", **hub.options)
+    manifest = json.loads((packed / "layerfeed-pack.json").read_text())
+    names = sorted([*manifest["packed"], *manifest["plain"]])
+    files = [(name, (hub.folder / name).stat().st_size, COMMIT) for name in names]
+    job = hashlib.sha256(json.dumps(files).encode()).hexdigest()
+    journal = {"format": "layerfeed-unfinished", "version": 1, "job": f"pack {job}"}
+    (packed / "layerfeed-unfinished.json").write_text(json.dumps(journal))
+    (packed / "layerfeed-pack.json").unlink()
+    pack("org/model", packed, **hub.options)
+    assert_right(stream(packed), hub.folder)
 
 
 def test_the_disk_cache_outlasts_a_commit(cached, hub, tmp_path):

@@ -119,7 +119,7 @@ class MountReader:
         self._close_idle(lambda _: True)
 
     def _read(self, file: MountedFile, mount: Mount, offset: int, delivery: _Delivery) -> None:
-        # Through FUSE, direct reads lose the kernel's read-ahead, and Mountpoint does not take them.
+        # Through FUSE, direct reads lose the kernel's read-ahead. Mountpoint does not take them.
         opened = self._take(file, offset) or DirectFile(Path(file.path), direct=not mount.is_fuse)
         try:
             _copy(opened, file, offset, delivery)

@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 from collections.abc import Callable
-from dataclasses import astuple, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote
@@ -59,7 +59,7 @@ class HubStore:
         self._hub = HubClient(endpoint, token, self._explain)
         self._hub_cache = HubCache(repo, cache_dir)
         self._snapshots: builtins.list[Path] = []
-        self._disk = LocalStore("")  # It is asked for whole paths.
+        self._disk = LocalStore(os.sep)  # It is asked for whole paths.
         self._workers = Workers("layerfeed-hub")
         self._files: dict[str, FileInfo] = {}
         self._on_disk: dict[FileInfo, FileInfo] = {}
@@ -146,8 +146,9 @@ class HubStore:
             if self.commit is None:
                 raise StoreError(
                     f"{self.repo} is not in the Hub cache, and HF_HUB_OFFLINE or local_files_only "
-                    "forbids the network. Unset it, or give a folder. To run from the disk cache, "
-                    "first run once online with a disk_cache that holds the whole model."
+                    "forbids the network. Unset it, give a folder, or first run "
+                    f"`hf download {self.repo}`. The main model can also run offline after one "
+                    "run online with a disk_cache that holds the whole model."
                 )
             return self.commit
 
@@ -174,8 +175,8 @@ class HubStore:
         """Learn what a file holds, and look for the same bytes under an earlier commit."""
         known = self._recall(name) if self.offline else await self._resolve(name, commit)
         content = Content(known.size, known.digest, known.xet_hash)
-        paths = [*self._hub_cache.blobs(content), *filter(None, [known.copy])]
-        for path in paths:
+        copies = [Path(known.copy)] if known.copy else []
+        for path in [*self._hub_cache.blobs(content), *copies]:
             if stored := await self._stat_of_size(path, content.size):
                 return self._use(name, stored, former_version=commit)
         # By its content, so that the disk cache too outlasts a commit that changes other files.
@@ -188,7 +189,9 @@ class HubStore:
             self.record.files[name] = None
             raise
         self._links[name] = link
-        known = RecordedFile(*astuple(link.content), await self._find_copy(name, link.content))
+        content = link.content
+        copy = await self._find_copy(name, content)
+        known = RecordedFile(content.size, content.digest, content.xet_hash, copy)
         self.record.files[name] = known
         return known
 
@@ -215,7 +218,7 @@ class HubStore:
             f"{self._where(name)} is not in the Hub cache, and the Hub is offline."
         )
 
-    async def _stat_of_size(self, path: Path | str, size: int) -> FileInfo | None:
+    async def _stat_of_size(self, path: Path, size: int) -> FileInfo | None:
         with contextlib.suppress(MissingFileError, DeniedError):
             stored = await self._disk.stat(str(path))
             return stored if stored.size == size else None
