@@ -19,10 +19,13 @@ FIRST_TO_IMPORT = {"torch": "pipeline", "transformers": "models"}
 # The documented methods of named tuples, despite their underscore.
 NAMED_TUPLE = {"_replace", "_asdict", "_fields", "_make"}
 MAY_USE_PRIVATE_NAMES = {
+    "cli/stop_signals.py": "os, whose `_exit` is public",
     "storage/writing/gcs.py": "gcsfs",
     "weights/compat.py": "torch",
     "models/compat.py": "transformers",
-    "storage/backends/s3.py": "s3fs and botocore",
+    "storage/backends/s3_api.py": "s3fs and botocore",
+    "storage/backends/gcs.py": "gcsfs",
+    "storage/network/connections.py": "http.client",
 }
 
 
