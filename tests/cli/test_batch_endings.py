@@ -170,6 +170,8 @@ STUCK = {
     # No Python handler can run on a main thread that native code holds.
     "in native code": "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]); "
     "print(flush=True); threading.Event().wait()",
+    "in the teardown": "import time; time.stuck = type('', (), {'__del__': lambda _, "
+    "sleep=time.sleep: sleep(600)})(); print(flush=True); threading.Event().wait()",
     "at exit": "threading.Thread(target=threading.Event().wait).start(); "
     "print(flush=True); threading.Event().wait()",
 }

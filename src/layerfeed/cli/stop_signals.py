@@ -1,5 +1,6 @@
 """Ending a job on SIGTERM or Ctrl-C: in good order if it can, and in any case soon."""
 
+import atexit
 import os
 import signal
 import socket
@@ -32,6 +33,7 @@ class StopSignals:
     def __enter__(self) -> Self:
         if threading.current_thread() is not threading.main_thread():
             return self
+        atexit.register(self._skip_teardown)  # It runs after those that the job registers.
         # A Python handler waits for the main thread, which may be stuck in native code.
         listener, self._wakeup = socket.socketpair()
         self._wakeup.setblocking(False)
@@ -44,8 +46,10 @@ class StopSignals:
             signal.signal(number, self._note)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._has_left.set()
+        if not (kind is SystemExit and self._is_fatal(self.status - 128)):
+            atexit.unregister(self._skip_teardown)
         if self._handlers_before:
             for number, handler in self._handlers_before.items():
                 signal.signal(number, handler)
@@ -55,6 +59,14 @@ class StopSignals:
     def defer(self, last_words: Callable[[], None]) -> None:
         """Leave stopping to the caller. The watchdog calls `last_words` if that takes too long."""
         self._last_words = last_words
+
+    def _is_fatal(self, number: int) -> bool:
+        """Whether the signal would have killed the process, had it not been handled here."""
+        return self._handlers_before.get(number) == signal.SIG_DFL
+
+    def _skip_teardown(self) -> None:
+        """Unloading torch takes seconds on a busy machine, and by then no watchdog can run."""
+        os._exit(self.status)
 
     def _note(self, number: int, _: object) -> None:
         self.status = self.status or 128 + number
@@ -69,8 +81,7 @@ class StopSignals:
             if not received:
                 return
             # After a fatal signal the interpreter's exit is watched too, since it joins threads.
-            is_fatal = self._handlers_before.get(received[0]) == signal.SIG_DFL
-            reprieve = threading.Event() if is_fatal else self._has_left
+            reprieve = threading.Event() if self._is_fatal(received[0]) else self._has_left
             if reprieve.wait(GRACE_SECONDS):
                 return
         try:

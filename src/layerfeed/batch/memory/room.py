@@ -61,7 +61,7 @@ def measure_room(model: StreamedModel, footprint: Footprint) -> Room:
     pipeline = runtime_of(model).pipeline
     on_host = device.type == "cpu" or shares_host_memory(device)
     with pipeline.lifecycle.turn():
-        free = free_bytes(device)
+        free = free_bytes(device, unfilled=pipeline.unfilled_host_bytes())
         unclaimed = pipeline.unclaimed()
     for_weights = unclaimed.device or 0
     if on_host:
