@@ -23,8 +23,8 @@ MAY_USE_PRIVATE_NAMES = {
     "storage/writing/gcs.py": "gcsfs",
     "weights/compat.py": "torch",
     "models/compat.py": "transformers",
-    "storage/backends/s3_api.py": "s3fs and botocore",
-    "storage/backends/gcs.py": "gcsfs",
+    "storage/backends/clouds/s3_api.py": "s3fs and botocore",
+    "storage/backends/clouds/gcs.py": "gcsfs",
     "storage/network/connections.py": "http.client",
 }
 

@@ -26,7 +26,7 @@ def with_s3_client(look, **options):
         try:
             return look(files, client)
         except (AttributeError, TypeError) as error:
-            pytest.fail(f"storage/backends/s3.py uses what is gone: {error}")
+            pytest.fail(f"storage/backends/clouds/s3_api.py uses what is gone: {error}")
         finally:
             await client.close()
 
@@ -41,17 +41,23 @@ def test_s3fs_gives_the_extra_arguments_that_suit_each_call():
     options = {"requester_pays": True, "s3_additional_kwargs": {"SSECustomerAlgorithm": "AES256"}}
     payer = {"RequestPayer": "requester"}
     expected = [payer | {"SSECustomerAlgorithm": "AES256"}, payer]
-    assert with_s3_client(extras, **options) == expected, "storage/backends/s3.py relies on this"
+    assert with_s3_client(extras, **options) == expected, (
+        "storage/backends/clouds/s3_api.py relies on this"
+    )
 
 
 def test_botocore_shows_whether_it_found_credentials(monkeypatch):
     def has_credentials(_, client):
         return client._request_signer._credentials is not None
 
-    assert with_s3_client(has_credentials), "storage/backends/s3.py would always be anonymous"
+    assert with_s3_client(has_credentials), (
+        "storage/backends/clouds/s3_api.py would always be anonymous"
+    )
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    assert not with_s3_client(has_credentials), "storage/backends/s3.py would never be anonymous"
+    assert not with_s3_client(has_credentials), (
+        "storage/backends/clouds/s3_api.py would never be anonymous"
+    )
 
 
 def test_the_finalizer_of_s3fs_can_be_found_and_closes_its_connections(s3):
@@ -83,7 +89,7 @@ def test_an_upload_that_fails_is_not_published_when_its_file_is_collected(s3, mo
         published = dest.has_file("part")
     finally:
         dest.close()
-    relies = "storage/destination.py relies on `discard` and on setting `closed`"
+    relies = "storage/destination.py must not finish an upload that failed"
     assert not published, relies
     assert not unraisable, relies
 

@@ -6,7 +6,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from layerfeed.common.errors import LayerfeedError, StoreError
@@ -18,6 +18,13 @@ from layerfeed.storage.workers import StoreThread, Workers
 
 T = TypeVar("T")
 _CLOSE_SECONDS = 10.0
+_POLL_SECONDS = 0.2
+
+
+def _result_of(future: "Future[T]") -> T:
+    while not future.done():  # On Windows, Ctrl-C does not end a wait.
+        wait([future], _POLL_SECONDS)
+    return future.result()
 
 
 class StoreLoop:
@@ -83,15 +90,15 @@ class StoreLoop:
         for coroutine in coroutines:
             running.append(self.submit(coroutine))
             if len(running) >= ahead:
-                yield running.popleft().result()
+                yield _result_of(running.popleft())
         while running:
-            yield running.popleft().result()
+            yield _result_of(running.popleft())
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine on the loop and wait for its result. Ctrl-C cancels it."""
         future = self.submit(coroutine)
         try:
-            return future.result()
+            return _result_of(future)
         except BaseException:
             future.cancel()
             self.check_usable()

@@ -149,7 +149,7 @@ def _match_bucket(url: str) -> tuple[str, str] | None:
 def _built_in(scheme: str | None) -> Callable[..., Store]:
     """Our store for a scheme. Each is imported on first use, because its libraries are large."""
     if scheme in ("s3", "s3a"):
-        from layerfeed.storage.backends.s3 import S3Store
+        from layerfeed.storage.backends.clouds.s3 import S3Store
 
         return S3Store
     if scheme in ("http", "https"):
@@ -157,11 +157,11 @@ def _built_in(scheme: str | None) -> Callable[..., Store]:
 
         return HttpStore
     if scheme in ("gs", "gcs"):
-        from layerfeed.storage.backends.gcs import GcsStore
+        from layerfeed.storage.backends.clouds.gcs import GcsStore
 
         return GcsStore
     if scheme in ("az", "abfs", "abfss"):
-        from layerfeed.storage.backends.azure import AzureStore
+        from layerfeed.storage.backends.clouds.azure import AzureStore
 
         return AzureStore
     from layerfeed.storage.backends.fsspec import FsspecStore

@@ -118,7 +118,7 @@ def test_a_server_that_lists_but_denies_what_it_lacks(stream, tiny, s3, proxy):
 def test_the_slow_path_is_named_once_resumes_and_renews_credentials(
     folder, s3, proxy, monkeypatch, caplog
 ):
-    monkeypatch.setattr("layerfeed.storage.backends.s3_api._RECONNECT_SECONDS", 0)
+    monkeypatch.setattr("layerfeed.storage.backends.clouds.s3_api._RECONNECT_SECONDS", 0)
     faults, ranges = [], []
 
     def refuse_presigned(request):

@@ -234,7 +234,7 @@ def test_short_waits_do_not_cut_the_patience(stream, server):
 def test_s3_credentials_that_are_replaced_mid_run(stream, tiny, s3, monkeypatch):
     if not s3.is_minio:
         pytest.skip("moto checks no signatures")
-    monkeypatch.setattr("layerfeed.storage.backends.s3_api._RECONNECT_SECONDS", 0)
+    monkeypatch.setattr("layerfeed.storage.backends.clouds.s3_api._RECONNECT_SECONDS", 0)
     model = stream(s3.upload(tiny))
     store = runtime_of(model).pipeline.source.loop.store.inner
     store._api._s3._request_signer._credentials.secret_key = "lapsed"
@@ -266,7 +266,7 @@ def test_s3_errors_are_distinct(stream, tiny, s3, monkeypatch, impatient):
 
 
 def test_a_signed_s3_url_that_expires_is_signed_again(stream, tiny, s3, monkeypatch, caplog):
-    monkeypatch.setattr("layerfeed.storage.backends.s3._URL_SECONDS", 2)
+    monkeypatch.setattr("layerfeed.storage.backends.clouds.s3._URL_SECONDS", 2)
     caplog.set_level(logging.DEBUG, "layerfeed")
     model = stream(s3.upload(tiny))
     store = runtime_of(model).pipeline.source.loop.store.inner

@@ -213,7 +213,7 @@ def test_a_source_that_fails_keeps_its_error_and_leaves_no_upload(link, s3):
 
 
 def test_new_credentials_are_found_when_the_old_ones_expire(link, monkeypatch):
-    monkeypatch.setattr("layerfeed.storage.backends.s3_api._RECONNECT_SECONDS", 0)
+    monkeypatch.setattr("layerfeed.storage.backends.clouds.s3_api._RECONNECT_SECONDS", 0)
     refused = []
 
     def script(request):

@@ -14,7 +14,7 @@ import fsspec.asyn
 from botocore.config import Config
 
 from layerfeed.common.errors import DeniedError, MissingFileError, StoreError, TransientError
-from layerfeed.storage.backends.s3_api import S3Api, split_url
+from layerfeed.storage.backends.clouds.s3_api import S3Api, split_url
 from layerfeed.storage.protocol import FileInfo
 from layerfeed.storage.writing.target import Block, Body, RemoteTarget
 

@@ -15,7 +15,7 @@ from layerfeed.common.errors import (
     MissingFileError,
     TransientError,
 )
-from layerfeed.storage.backends.s3_api import S3Api, split_url
+from layerfeed.storage.backends.clouds.s3_api import S3Api, split_url
 from layerfeed.storage.heartbeat import report_progress
 from layerfeed.storage.network.client import HttpClient
 from layerfeed.storage.network.replies import Range, Reply, version_of

@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from layerfeed.common.errors import ChangedError, StoreError
-from layerfeed.storage.backends.signed import NeedsPackageError, Signed, SignedStore
+from layerfeed.storage.backends.clouds.signed import NeedsPackageError, Signed, SignedStore
 from layerfeed.storage.network.replies import Range, Reply
 from layerfeed.storage.protocol import FileInfo
 

@@ -8,7 +8,7 @@ from typing import Any
 import fsspec.asyn
 
 from layerfeed.common.errors import ChangedError, StoreError
-from layerfeed.storage.backends.signed import Signed, SignedStore
+from layerfeed.storage.backends.clouds.signed import Signed, SignedStore
 from layerfeed.storage.network.replies import Range, Reply, version_of
 from layerfeed.storage.protocol import FileInfo
 
