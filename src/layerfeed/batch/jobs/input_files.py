@@ -162,7 +162,7 @@ class InputFiles:
 
     def _files_under(self, folder: str) -> set[str]:
         # By default a folder that may not be read is passed over in silence.
-        options = {} if self._fs.async_impl else {"on_error": "raise"}
+        options: dict[str, Any] = {} if self._fs.async_impl else {"on_error": "raise"}
         found = self._call(self._fs.find, folder, detail=True, **options)
         return self._files_among({path: found[path] for path in found if path != folder})
 
