@@ -125,3 +125,11 @@ def test_the_portable_code_compiles_for_arm(name):
     code = assembly(PORTABLE, "aarch64-unknown-linux-gnu", name)
     assert "fmla\tv" in code
     assert "\tbl" not in code  # It calls no library, which the loader would have to find.
+
+
+@pytest.mark.parametrize("name", ["nf4", "gptq", "fp8"])
+def test_the_code_for_macos_and_windows_calls_no_library(name):
+    for_macos = assembly(PORTABLE, "arm64-apple-darwin", name)
+    assert "fmla.4s" in for_macos
+    assert "\tbl" not in for_macos
+    assert "\tcall" not in assembly(AVX2, "x86_64-pc-windows-msvc", name)
