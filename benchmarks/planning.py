@@ -78,7 +78,7 @@ def from_s3(name: str, folder: Path, **options: Any) -> None:
         url = server.upload(folder)
         os.sync()
         with harness.shaped(server, 400e6):
-            check(name, url, 8, cache_dir=cache_dir, **options)
+            check(name, url, 6, cache_dir=cache_dir, **options)
 
 
 def local(budget: str, count: int) -> None:
@@ -113,13 +113,13 @@ def remote_nf4() -> None:
 
 def granite() -> None:
     with over_a_link(experts.granite(), 200e6) as url:
-        check("200 MB/s, granite in 667MB", url, 9, host_memory="667MB")
+        check("200 MB/s, granite in 667MB", url, 8, host_memory="667MB")
 
 
 def slow_link() -> None:
     """Each connection gets a tenth of the link, so a probe of a few requests would not fill it."""
     with over_a_link(harness.smollm("135M"), 20e6, 2e6, 0.1) as url:
-        check("20 MB/s, 135M in 250MB", url, 5, host_memory="250MB")
+        check("20 MB/s, 135M in 250MB", url, 4, host_memory="250MB")
 
 
 CASES: dict[str, Callable[..., None]] = {

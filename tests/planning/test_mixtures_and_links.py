@@ -14,8 +14,9 @@ from layerfeed.planning.advice import advise
 from layerfeed.planning.estimate import estimate
 from layerfeed.planning.probes import Speed
 from layerfeed.planning.streams import Routing, Stream, seconds_with_routing
-from tests.support.checkpoints import write_llama
+from tests.support.checkpoints import IDS, write_llama
 from tests.support.file_server import FileServer
+from tests.support.hub_server import HubServer
 
 MB = 10**6
 EXPERT = 3 * 64 * 512 * 4
@@ -40,7 +41,7 @@ def found(mixture):
         return estimate(*parse_options(server.url, {"device": "cpu", "host_memory": "14MB"}))
 
 
-def stream(size, *, rate=400 * MB, latency=0.03, ring_size=256 * MB, overlaps=True, remote=1):
+def stream_of(size, *, rate=400 * MB, latency=0.03, ring_size=256 * MB, overlaps=True, remote=1):
     speed = Speed(elapsed=1 / rate, reading=1 / rate, latency=latency)
     return Stream(
         size=size,
@@ -90,7 +91,7 @@ def test_the_waits_for_routers_agree_with_runs_of_granite(rate, size, guesses, m
         shared_seconds=0.1,
         expert_seconds=0.15,
     )
-    seconds = seconds_with_routing(None, stream(size, rate=rate), routing)
+    seconds = seconds_with_routing(None, stream_of(size, rate=rate), routing)
     assert seconds == pytest.approx(measured, rel=0.25)
 
 
@@ -98,9 +99,9 @@ def test_dense_units_are_read_while_a_layer_waits_if_their_ring_has_room():
     routing = Routing(
         layers=10, picks=2, missed_share=1, guesses=False, shared_seconds=0, expert_seconds=0
     )
-    experts = stream(400 * MB, latency=0.1)  # A second of reading, and one of waiting.
-    assert seconds_with_routing(stream(400 * MB), experts, routing) == pytest.approx(2)
-    cramped = stream(400 * MB, overlaps=False)
+    experts = stream_of(400 * MB, latency=0.1)  # A second of reading, and one of waiting.
+    assert seconds_with_routing(stream_of(400 * MB), experts, routing) == pytest.approx(2)
+    cramped = stream_of(400 * MB, overlaps=False)
     assert seconds_with_routing(cramped, experts, routing) == pytest.approx(3)
 
 
@@ -111,7 +112,7 @@ def limited_by(found, stage, streams, seconds=100, **changes):
 
 def test_advice_fits_the_limit(found):
     """The sizes are those of DeepSeek-V3 in 4 GB: the rings are small beside the model."""
-    tight = [stream(34_000 * MB, ring_size=500 * MB, overlaps=False, remote=0)]
+    tight = [stream_of(34_000 * MB, ring_size=500 * MB, overlaps=False, remote=0)]
     assert limited_by(found, "compute", tight).startswith("A faster device")
     assert limited_by(found, "disk", tight).startswith("A faster disk")
     assert "converts" in limited_by(found, "compute", tight, converting_seconds=80)
@@ -121,8 +122,8 @@ def test_advice_fits_the_limit(found):
 
 
 def test_a_small_ring_is_blamed_only_on_a_link_that_it_leaves_idle(found):
-    fast = stream(500 * MB, ring_size=8 * MB, rate=100 * MB)
-    slow = stream(500 * MB, ring_size=8 * MB, rate=1 * MB)
+    fast = stream_of(500 * MB, ring_size=8 * MB, rate=100 * MB)
+    slow = stream_of(500 * MB, ring_size=8 * MB, rate=1 * MB)
     assert "room to read ahead" in limited_by(found, "network", [fast])
     assert "disk_cache" in limited_by(found, "network", [slow])
 
@@ -144,3 +145,11 @@ def test_packing_is_advised_by_the_dtype_that_is_stored(tmp_path, stored, run):
     options = {"device": "cpu", "host_memory": "min", "dtype": run}
     advice = limited_by(estimate(*parse_options(folder, options)), "network", [])
     assert ("layerfeed pack" in advice) == (stored == "bfloat16")
+
+
+def test_a_model_in_the_disk_cache_is_planned_offline(stream, tiny, tmp_path, hub_cache):
+    with HubServer(tiny) as hub:
+        options = {"disk_cache": "1GB", "cache_dir": tmp_path / "cache", **hub.options}
+        stream("org/model", **options)(IDS)
+    planned = plan("org/model", device="cpu", host_memory="min", local_files_only=True, **options)
+    assert planned.kept_on_disk > 0 == planned.network_bytes_per_token

@@ -11,9 +11,8 @@ from layerfeed.pipeline.units import Unit
 from layerfeed.planning.probes import PipelineProbe, stored_size
 from layerfeed.planning.streams import Stream
 from layerfeed.planning.typical_pass import DeviceTimes, TypicalPass
-from layerfeed.planning.workload import (
-    Workload,
-)
+from layerfeed.planning.workload import Workload
+from layerfeed.storage.cache.offline import KeepsRecord
 
 _AMPLE_RING = 256 << 20  # For probing a model that stays in memory, and so has no ring.
 
@@ -46,7 +45,8 @@ class StreamTimer:
         allocation = self._allocation
         dense_traffic = traffic(self._source, one_pass.streamed, allocation)
         expert_traffic = traffic(self._source, one_pass.experts, allocation)
-        cache = self._source.detach_cache()  # Planning leaves the real one alone.
+        # Planning leaves the real cache alone, unless nothing else can be read.
+        cache = None if self._runs_from_the_cache() else self._source.detach_cache()
         folder = cache.folder.nearest_existing() if cache else None
 
         dense = experts = None
@@ -62,6 +62,12 @@ class StreamTimer:
             streams = [self._time(one_pass.recurring, 1, dense_traffic, _AMPLE_RING, None)]
         seconds = sum(stream.size / stream.link_bytes_per_second for stream in streams)
         return dense, experts, sum(stream.size for stream in streams) / seconds
+
+    def _runs_from_the_cache(self) -> bool:
+        store = self._source.loop.store.inner
+        is_offline = isinstance(store, KeepsRecord) and store.offline
+        reads = (read for unit in self._pass.recurring + self._pass.experts for read in unit.reads)
+        return is_offline and all(self._source.is_on_disk(read.extent) for read in reads)
 
     def _time(
         self,
