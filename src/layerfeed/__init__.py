@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from layerfeed.api.packing import pack
     from layerfeed.api.planning import Plan, plan
     from layerfeed.batch.generation import generate_batch
-    from layerfeed.batch.replies import Completion
     from layerfeed.batch.scoring import Score, score
+    from layerfeed.batch.tokens.replies import Completion
     from layerfeed.models.running.feed import Feed
     from layerfeed.pipeline.stats import Stats
 
@@ -56,7 +56,7 @@ __version__ = "0.1.0"
 # torch takes seconds to import, and neither `--help` nor a store needs it.
 _MODULE_OF = {
     **{name: "api.auto_model" for name in __all__ if name.startswith("AutoModel")},
-    "Completion": "batch.replies",
+    "Completion": "batch.tokens.replies",
     "Feed": "models.running.feed",
     "Plan": "api.planning",
     "Score": "batch.scoring",

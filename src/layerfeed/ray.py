@@ -14,11 +14,11 @@ import torch
 from layerfeed.api.auto_model import AutoModel
 from layerfeed.batch.admission import TooLargeError
 from layerfeed.batch.generation import Generating
-from layerfeed.batch.prompts import PromptEncoder, check_model
-from layerfeed.batch.replies import Completion
 from layerfeed.batch.rows import Row
 from layerfeed.batch.runner import Runner
 from layerfeed.batch.sampling import NAMES, Sampling, token_count
+from layerfeed.batch.tokens.prompts import PromptEncoder, check_model
+from layerfeed.batch.tokens.replies import Completion
 from layerfeed.common.errors import LayerfeedError, OptionError
 
 __all__ = ["Predictor"]

@@ -9,11 +9,11 @@ import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from layerfeed.batch.memory.estimate import MemoryEstimate, chunk_options
-from layerfeed.batch.prompts import PromptEncoder, check_model
-from layerfeed.batch.replies import Completion, ReplyDecoder, end_ids_of
 from layerfeed.batch.rows import MicroBatch, Row
 from layerfeed.batch.runner import run_in_order
 from layerfeed.batch.sampling import NAMES, RowSampler, Sampling, token_count
+from layerfeed.batch.tokens.prompts import PromptEncoder, check_model
+from layerfeed.batch.tokens.replies import Completion, ReplyDecoder, end_ids_of
 from layerfeed.common.errors import OptionError
 from layerfeed.models import compat
 from layerfeed.models.running.streamed_model import StreamedModel

@@ -8,9 +8,9 @@ import torch
 from transformers import DynamicCache
 
 from layerfeed.batch.memory.estimate import MemoryEstimate
-from layerfeed.batch.prompts import PromptEncoder, check_model
 from layerfeed.batch.rows import MicroBatch, Row
 from layerfeed.batch.runner import run_in_order
+from layerfeed.batch.tokens.prompts import PromptEncoder, check_model
 from layerfeed.common.errors import NonFiniteError, OptionError
 from layerfeed.models import compat
 from layerfeed.models.running.feed import runtime_of

@@ -62,7 +62,7 @@ def run(
     import torch
 
     from layerfeed.api.auto_model import AutoModel
-    from layerfeed.batch.prompts import check_model
+    from layerfeed.batch.tokens.prompts import check_model
 
     sampling = _take_sampling(options, sample=sample)
     if prompt == "-":
@@ -103,9 +103,9 @@ def _row(
     model: "StreamedModel", prompt: str, system: str | None, max_new_tokens: int, *, raw: bool
 ) -> "Row":
     """Encode the prompt, through the chat template if there is one and it is wanted."""
-    from layerfeed.batch.prompts import PromptEncoder
     from layerfeed.batch.rows import Row
     from layerfeed.batch.sampling import Sampling
+    from layerfeed.batch.tokens.prompts import PromptEncoder
 
     given: object = prompt
     if model.tokenizer.chat_template and not raw:
@@ -130,7 +130,7 @@ def _print_reply(model: "StreamedModel", row: "Row", sampling: dict[str, Any]) -
 
     from layerfeed.batch.generation import one_reply_options
     from layerfeed.batch.memory.estimate import chunk_for_prompt, chunk_options
-    from layerfeed.batch.replies import ReplyDecoder
+    from layerfeed.batch.tokens.replies import ReplyDecoder
     from layerfeed.cli.token_printer import TokenPrinter
     from layerfeed.models.running.feed import runtime_of
 

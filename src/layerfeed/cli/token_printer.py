@@ -5,8 +5,8 @@ from typing import Any, TextIO, cast
 
 import torch
 
-from layerfeed.batch.replies import Completion, ReplyDecoder
 from layerfeed.batch.rows import Row
+from layerfeed.batch.tokens.replies import Completion, ReplyDecoder
 from layerfeed.common.progress import ProgressBar
 
 

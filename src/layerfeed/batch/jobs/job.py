@@ -11,10 +11,10 @@ from layerfeed.batch.jobs import openai
 from layerfeed.batch.jobs.input import Input, Line
 from layerfeed.batch.jobs.old_prompts import OldPrompts
 from layerfeed.batch.jobs.output import OtherJobError, Output, open_output
-from layerfeed.batch.prompts import PromptEncoder, check_model
-from layerfeed.batch.replies import Completion
 from layerfeed.batch.rows import Finished, Row
 from layerfeed.batch.runner import Runner
+from layerfeed.batch.tokens.prompts import PromptEncoder, check_model
+from layerfeed.batch.tokens.replies import Completion
 from layerfeed.common.errors import CheckpointError, LayerfeedError, OptionError
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.streamed_model import StreamedModel

@@ -11,8 +11,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from layerfeed.batch.jobs.input import Line
-from layerfeed.batch.messages import Message, parse_message
-from layerfeed.batch.prompts import PromptEncoder
+from layerfeed.batch.tokens.messages import Message, parse_message
+from layerfeed.batch.tokens.prompts import PromptEncoder
 from layerfeed.models.loading.tokenizer import load_from_folder
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.streamed_model import StreamedModel

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from layerfeed.batch.jobs.input import Line
-from layerfeed.batch.prompts import PromptEncoder
-from layerfeed.batch.replies import Completion
 from layerfeed.batch.rows import Row
 from layerfeed.batch.sampling import Sampling, token_count
+from layerfeed.batch.tokens.prompts import PromptEncoder
+from layerfeed.batch.tokens.replies import Completion
 from layerfeed.common.errors import OptionError
 
 _CHAT = "/v1/chat/completions"

@@ -9,8 +9,8 @@ from typing import Literal
 import torch
 from transformers import GenerationConfig
 
-from layerfeed.batch.reasoning import Parted, ReasoningParser
 from layerfeed.batch.rows import Row
+from layerfeed.batch.tokens.reasoning import Parted, ReasoningParser
 from layerfeed.models.running.streamed_model import StreamedModel
 
 _CONTEXT_TOKENS = 4  # The end of a prompt decides whether what follows keeps a leading space.

@@ -13,7 +13,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from layerfeed.batch.messages import Message, text_parts
+from layerfeed.batch.tokens.messages import Message, text_parts
 from layerfeed.common.errors import OptionError
 
 log = logging.getLogger("layerfeed")

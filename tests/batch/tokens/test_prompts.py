@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from layerfeed import AutoModel, LayerfeedError, generate_batch, score
-from layerfeed.batch.prompts import PromptEncoder
+from layerfeed.batch.tokens.prompts import PromptEncoder
 from layerfeed.cli.main import main
 from tests.support.chats import EACH_PART, EITHER, parts, template, user, with_tool_call
 from tests.support.checkpoints import edit_json

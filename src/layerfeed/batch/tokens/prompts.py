@@ -9,9 +9,9 @@ from typing import NamedTuple, cast
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from layerfeed.batch.chat_template import ChatTemplate
-from layerfeed.batch.messages import parse_message, strings_in
 from layerfeed.batch.rows import Row
+from layerfeed.batch.tokens.chat_template import ChatTemplate
+from layerfeed.batch.tokens.messages import parse_message, strings_in
 from layerfeed.common.errors import OptionError
 from layerfeed.common.sizes import format_size
 from layerfeed.models.running.streamed_model import StreamedModel
