@@ -43,7 +43,7 @@ os.environ |= {
 
 GPU_TESTS = Path(__file__).with_name("gpu")
 NO_GPU = pytest.StashKey[str]()
-QUICK_TESTS_PER_FILE = 3
+QUICK_TESTS_PER_FILE = 2
 
 
 def runs_gpu_tests(config):

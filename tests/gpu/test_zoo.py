@@ -31,7 +31,7 @@ class ChunksOfSeven(MemoryEstimate):
 def check_chunks(model, loaded):
     """A prompt in two passes, as when it does not fit in one."""
     memory = ChunksOfSeven.of(model)
-    model.tokenizer = SimpleNamespace(decode=lambda ids, **_: "")
+    model.tokenizer = SimpleNamespace(decode=lambda ids, **_: "", eos_token_id=None)
     logprobs = loaded(input_ids=IDS[:1].cuda()).logits[0].log_softmax(-1).cpu()
     passes, expected = model.feed.stats().passes, logprobs[:-1].gather(1, IDS[0, 1:, None])[:, 0]
     (result,) = score_within(model, IDS[:1], memory)

@@ -57,7 +57,7 @@ def check_shared_passes(exact, default, loaded):
     assert exact.feed.stats().passes == passes + count
 
     lists = [ids[0].tolist() for ids in PROMPTS]
-    default.tokenizer = SimpleNamespace(decode=lambda ids, **_: "")
+    default.tokenizer = SimpleNamespace(decode=lambda ids, **_: "", eos_token_id=None)
     completions = generate_batch(default, lists, max_new_tokens=count, min_new_tokens=count)
     assert [c.token_ids for c in completions] == [a.sequences[0, -count:].tolist() for a in alone]
     for result, ids in zip(score(default, lists), PROMPTS, strict=True):

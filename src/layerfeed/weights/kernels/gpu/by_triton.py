@@ -3,8 +3,9 @@
 import functools
 import importlib
 import math
+from collections.abc import Callable
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,6 +48,11 @@ def _programs() -> ModuleType:
     return importlib.import_module("layerfeed.weights.kernels.gpu.programs")
 
 
+def _launcher(kernel: Any, *grid: int) -> Callable[..., object]:
+    # Triton 3.9 warns unless this is given, since later releases no longer fuse by default.
+    return functools.partial(kernel[grid], enable_fp_fusion=True)
+
+
 def _can_expand(case: Case) -> bool:
     return case.is_quantized and case.encoding is not None and case.encoding.packing != "flat"
 
@@ -68,7 +74,7 @@ def multiply_fused(task: Task) -> Tensor:
     shares = math.ceil(input_blocks / steps)
     sums = x.new_empty((shares, len(x), rows if transposed else columns), dtype=torch.float32)
     # The programs for one block's tokens are neighbours, so they find its codes in the cache.
-    launch = _programs().multiply[len(x) * output_blocks, shares]
+    launch = _launcher(_programs().multiply, len(x) * output_blocks, shares)
     with torch.cuda.device_of(x):
         launch(_as_bits(x), sums, len(x), steps, *_arguments(matrix), blocking, transposed)
     # Atomic additions would save this launch, but their order varies from run to run.
@@ -84,7 +90,7 @@ def multiply_in_tiles(task: Task) -> Tensor:
         height, width = tile.shape
         down = _blocks_touched(row, height, blocking.rows)
         across = _blocks_touched(column, width, blocking.columns)
-        launch = _programs().expand[down * across,]
+        launch = _launcher(_programs().expand, down * across)
         with torch.cuda.device_of(tile):
             launch(
                 _as_bits(tile), row, column, height, width, across, *_arguments(matrix), blocking
