@@ -12,6 +12,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from layerfeed import LayerfeedError
 from layerfeed.storage.backends.fsspec import FsspecStore
+from layerfeed.storage.files import for_each
 from layerfeed.storage.location import Location
 from layerfeed.storage.registry import open_store
 from layerfeed.storage.testing import StoreConformance
@@ -171,14 +172,28 @@ def test_an_azure_account_that_forbids_our_signatures_is_read_by_adlfs(azure, ca
     assert caplog.text.count("slower, because the server refuses our own requests (HTTP 403)") == 1
 
 
+def test_an_azure_account_that_forbids_public_access_asks_for_credentials(azure):
+    code = "PublicAccessNotPermitted"
+    with FaultProxy(azure.port) as proxy:
+        proxy.script = lambda _: error_reply(409, code, headers=f"x-ms-error-code: {code}\r\n")
+        with (
+            opened("az://container/model", **azure.options_through(proxy.url)) as loop,
+            pytest.raises(LayerfeedError, match=r"denied.*az login"),
+        ):
+            read(loop, "a")
+
+
 def test_azure_with_an_identity_over_tls(tmp_path, monkeypatch, caplog):
+    """`az login` starts a program for each token, so one must serve until it is about to lapse."""
     from azure.core.credentials import AccessToken
+
+    lifetimes = [200, 3600, 3600]
 
     class Identity:
         async def get_token(self, scope):
             now = int(time.time())
             claims = {"aud": scope.removesuffix("/.default"), "iss": "https://sts.windows.net/t/"}
-            claims |= {"iat": now - 9, "nbf": now - 9, "exp": now + 3600}
+            claims |= {"iat": now - 9, "nbf": now - 9, "exp": now + lifetimes.pop(0)}
             parts = [json.dumps(part).encode() for part in ({"alg": "RS256"}, claims, "signed")]
             token = ".".join(base64.urlsafe_b64encode(part).decode().rstrip("=") for part in parts)
             return AccessToken(token, claims["exp"])
@@ -187,6 +202,11 @@ def test_azure_with_an_identity_over_tls(tmp_path, monkeypatch, caplog):
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
         host = f"127.0.0.1:{azure.port}/{ACCOUNT}"
         options = {"account_name": ACCOUNT, "account_host": host, "credential": Identity()}
-        with opened(with_a_file(azure), **options) as loop:
+        url, names = with_a_file(azure), ["b", "c", "d"]
+        for name in names:
+            azure.put(url.split("/")[2], f"model/{name}", DATA)
+        with opened(url, **options) as loop:
             assert read(loop, "a") == DATA
+            assert len(loop.run(for_each(names, loop.store.stat))) == 3
+    assert lifetimes == [3600]
     assert "slower" not in caplog.text

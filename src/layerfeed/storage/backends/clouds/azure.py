@@ -2,6 +2,8 @@
 
 import datetime
 import inspect
+import threading
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +18,7 @@ _API_VERSION = "2021-08-06"  # Without one, the service speaks a version that ha
 _SCOPE = "https://storage.azure.com/.default"
 _SIGNATURE_LIFETIME = datetime.timedelta(hours=1)
 _CLOCK_SKEW = datetime.timedelta(minutes=15)
+_TOKEN_MARGIN_SECONDS = 300
 
 
 class AzureStore(SignedStore):
@@ -27,6 +30,11 @@ class AzureStore(SignedStore):
         "Run `az login` or pass a key in storage_options, and check its role Storage Blob Data "
         'Reader. For a public container, pass {"anon": True}.'
     )
+
+    def __init__(self, url: str, **options: Any) -> None:
+        super().__init__(url, **options)
+        self._token: Any = None
+        self._getting_token = threading.Lock()
 
     def _sign(self, files: Any, path: str) -> Signed:
         from azure.storage.blob import generate_blob_sas
@@ -49,12 +57,18 @@ class AzureStore(SignedStore):
         elif hasattr(credential, "signature"):
             url += "?" + credential.signature.removeprefix("?")
         elif hasattr(credential, "get_token") and url.startswith("https://"):
-            if inspect.iscoroutinefunction(credential.get_token):
-                token = fsspec.asyn.sync(files.loop, credential.get_token, _SCOPE)
-            else:
-                token = credential.get_token(_SCOPE)
-            headers["Authorization"] = f"Bearer {token.token}"
+            headers["Authorization"] = f"Bearer {self._token_from(credential, files.loop)}"
         return Signed(url, headers)
+
+    def _token_from(self, credential: Any, loop: Any) -> str:
+        """One token serves all files, since the credential of `az login` runs `az` for each."""
+        with self._getting_token:
+            if not self._token or self._token.expires_on - time.time() < _TOKEN_MARGIN_SECONDS:
+                if inspect.iscoroutinefunction(credential.get_token):
+                    self._token = fsspec.asyn.sync(loop, credential.get_token, _SCOPE)
+                else:
+                    self._token = credential.get_token(_SCOPE)
+            return str(self._token.token)
 
     async def _stat_directly(self, name: str) -> FileInfo:
         reply = await self._request(name, lambda s: self._client.request("HEAD", s.url, s.headers))
@@ -62,6 +76,8 @@ class AzureStore(SignedStore):
             raise StoreError(
                 f"The container of {self._label} does not exist. Check its name and the account."
             )
+        if reply.headers["x-ms-error-code"] == "PublicAccessNotPermitted":  # Its status is 409.
+            raise self._denial(name)
         if not reply.ok:
             raise self._error(reply, name)
         size = int(reply.headers["Content-Length"])
