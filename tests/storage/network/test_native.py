@@ -145,6 +145,21 @@ def test_secret_headers_are_not_left_to_obstore(server, caplog):
     assert caplog.text.count("would send the headers ['X-Key']") == 1
 
 
+@pytest.mark.parametrize("reason", ["redirects each request", "sends no ETag"])
+def test_a_server_that_obstore_cannot_check_is_named_once(server, caplog, reason):
+    def fault(request, response):
+        if reason == "sends no ETag":
+            response.headers["Last-Modified"] = response.headers.pop("ETag")
+        elif not request.query:
+            return Response(302, {"Location": "/a?moved"})
+        return None
+
+    server.fault = fault
+    with opened(server.url) as loop:
+        assert check_reads(loop, 3) == 0
+    assert caplog.text.count(f"slower, because the server {reason}") == 1
+
+
 PROGRAM = """
 import os, sys
 from layerfeed.storage.network import native

@@ -63,6 +63,8 @@ class NativeReader:
         )
         self._failures = 0
         self._is_off = False
+        self._has_warned = False
+        self._hindrances: dict[object, str | None] = {}  # What each origin's last reply showed.
 
     def suits(self, url: str, wanted: Range) -> bool:
         is_large = len(wanted.buffer) >= _SMALLEST_RANGE and wanted.file_size >= _SMALLEST_FILE
@@ -81,6 +83,8 @@ class NativeReader:
         if rates and statistics.median(rates) >= _SLOWEST_BYTES_PER_SECOND:
             if obstacle := _obstacle(headers):
                 self._turn_off(url, obstacle)
+            elif hindrance := self._hindrances.get(origin(url)):
+                self._warn(url, hindrance)
             else:
                 try:
                     await self._read_natively(url, headers, wanted, rates)
@@ -92,10 +96,9 @@ class NativeReader:
                     return Reply(url, 206, Message(), b"")
         began = time.perf_counter()
         reply = await otherwise()
-        # obstore must reach the file without a redirect, and can check no version but an ETag.
-        if reply.status == 206 and reply.url == url:
-            if wanted.version is None or "etag" in reply.headers:
-                rates.append(len(wanted.buffer) / (time.perf_counter() - began))
+        if reply.status == 206:
+            rates.append(len(wanted.buffer) / (time.perf_counter() - began))
+            self._hindrances[origin(url)] = _hindrance(url, wanted, reply)
             self._failures += failure is not None
             if self._failures >= _MOST_FAILURES:
                 self._turn_off(url, f"obstore fails where Python's own client does not ({failure})")
@@ -170,8 +173,12 @@ class NativeReader:
         return options | {"root_certificate": b"\n".join(path.read_bytes() for path in files)}
 
     def _turn_off(self, url: str, reason: str) -> None:
-        if not self._is_off:
-            self._is_off = True
+        self._is_off = True
+        self._warn(url, reason)
+
+    def _warn(self, url: str, reason: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
             log.warning(
                 "Reads from %s now decrypt with the GIL held, which is slower, because %s.",
                 origin(url)[1],
@@ -185,4 +192,13 @@ def _obstacle(headers: Mapping[str, str]) -> str | None:
         return 'obstore does not survive a fork. Use the "spawn" start method'
     if unsafe := sorted(name for name in headers if name.lower() not in _SAFE_HEADERS):
         return f"obstore would send the headers {unsafe} wherever a redirect leads"
+    return None
+
+
+def _hindrance(url: str, wanted: Range, reply: Reply) -> str | None:
+    """Why obstore could not have been trusted with a read that our client has made."""
+    if reply.url != url:
+        return "the server redirects each request"
+    if wanted.version and "etag" not in reply.headers:
+        return "the server sends no ETag, and obstore can check no other version"
     return None
