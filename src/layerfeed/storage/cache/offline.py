@@ -56,15 +56,16 @@ class OfflineRecord:
         self._ranges = {}
 
     def read_into(self, name: str, offset: int, buffer: memoryview) -> bool:
-        """Fill the buffer from a range that was kept. Return False if none holds all of it."""
+        """Fill the buffer from the ranges that were kept. Return False if they lack any of it."""
         if not buffer:
             return True
         wanted = (name, offset, len(buffer))
         for held in [wanted] if wanted in self._ranges else self._ranges:
             held_name, start, size = held
-            if held_name == name and start <= offset <= start + size - len(buffer):
-                buffer[:] = memoryview(self._ranges[held])[offset - start :][: len(buffer)]
-                return True
+            if held_name == name and start <= offset < start + size:
+                piece = memoryview(self._ranges[held])[offset - start :][: len(buffer)]
+                buffer[: len(piece)] = piece
+                return self.read_into(name, offset + len(piece), buffer[len(piece) :])
         return False
 
     def to_bytes(self) -> bytes:

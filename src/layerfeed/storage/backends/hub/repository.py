@@ -20,6 +20,7 @@ from layerfeed.storage.backends.hub.client import LOG_IN, Content, HubClient, Li
 from layerfeed.storage.backends.local import LocalStore
 from layerfeed.storage.cache.folder import CacheFolder
 from layerfeed.storage.cache.offline import OfflineRecord, RecordedFile
+from layerfeed.storage.heartbeat import current_heartbeat
 from layerfeed.storage.network.replies import Reply
 from layerfeed.storage.protocol import FileInfo, FileWithAlias, check_range
 from layerfeed.storage.urls import redact
@@ -92,7 +93,12 @@ class HubStore:
         if file in self._on_disk:
             await self._disk.read_into(self._on_disk[file], offset, buffer)
         elif not self.offline:
-            await self._hub.read_into(self._links[file.name], offset, buffer, may_change=False)
+            try:
+                await self._hub.read_into(self._links[file.name], offset, buffer, may_change=False)
+            except BaseException:
+                if heartbeat := current_heartbeat.get():  # The retry asks only for the rest.
+                    self.record.add_range(file.name, offset, buffer[: heartbeat.filled])
+                raise
             self.record.add_range(file.name, offset, buffer)
         elif not self.record.read_into(file.name, offset, buffer):
             raise self._not_kept(f"Part of {self._where(file.name)}")
