@@ -59,8 +59,11 @@ class Location:
 
         The storage options stay behind if they were meant for another service.
         """
-        services = {_service(os.fspath(each)) for each in (self.source, source)} - {None}
-        options = self.storage_options if len(services) < 2 else {}
+        own, other = (_service(os.fspath(each)) for each in (self.source, source))
+        # The Hub would take the `token` of gcsfs or s3fs for its own. A web address may be the
+        # page of a model on the Hub.
+        is_shared = own in (None, other) or (other is None and str(own).startswith("http"))
+        options = self.storage_options if is_shared else {}
         return replace(self, source=source, revision=None, subfolder="", storage_options=options)
 
     def __str__(self) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from contextlib import closing
 
 import huggingface_hub
 import pytest
@@ -11,6 +12,8 @@ import torch
 from layerfeed import LayerfeedError, pack
 from layerfeed.cli.main import main
 from layerfeed.models.running.feed import runtime_of
+from layerfeed.storage.location import Location
+from layerfeed.storage.loop import StoreLoop
 from tests.support.checkpoints import (
     IDS,
     assert_right,
@@ -102,6 +105,30 @@ def test_a_model_in_the_disk_cache_runs_offline_on_new_input(cached, hub, monkey
         assert fingerprint(model) == fingerprint(cached(local_files_only=True))
     assert hub.requests == hub.cdn.requests == []
     assert "every token" not in caplog.text
+
+
+def test_a_read_that_was_resumed_is_whole_offline(cached, hub):
+    cut = []
+
+    def cut_once(request, response):
+        if request.method == "GET" and request.path.endswith("/config.json") and not cut:
+            response.cut_at = 10
+            cut.append(request)
+
+    hub.fault = cut_once
+    cached()(IDS)
+    assert cut
+    assert_right(cached(local_files_only=True), hub.folder)
+
+
+@pytest.mark.parametrize("service", ["gs", "s3"])
+def test_a_cloud_s_token_does_not_go_to_the_hub(hub, monkeypatch, service):
+    """gcsfs and s3fs have an option of that name too."""
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
+    model = Location(f"{service}://bucket/model", storage_options={"token": "hush"})
+    with closing(StoreLoop(model.beside("org/model"))) as draft:
+        draft.run(draft.store.stat("config.json"))
+    assert not any("hush" in str(request.headers) for request in hub.requests)
 
 
 @pytest.mark.parametrize("revision", ["main", COMMIT])
