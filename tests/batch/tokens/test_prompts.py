@@ -1,5 +1,6 @@
 """The tokens that a model is given, against those that transformers builds."""
 
+import functools
 import json
 
 import numpy as np
@@ -67,6 +68,29 @@ def test_each_role_has_its_own_form(model):
     given = [{"role": "developer", "content": parts("Be brief")}, user("Why?")]
     ids = encode(model, template(SYSTEM_AS_STRING), given)
     assert model.tokenizer.decode(ids) == "[system]Be brief[user]Why?;[assistant]"
+
+
+@pytest.mark.parametrize(
+    ("mention", "role"),
+    [
+        ("{# Follow the developer preamble. #}", "system"),  # Command R7B's has it in its prose.
+        ("{% set known = 'developer' %}", "developer"),
+        ('{% set known = "developer" %}', "developer"),
+    ],
+)
+def test_the_role_developer_stays_only_if_the_template_names_it(model, mention, role):
+    source = mention + template()
+    for stored in (source, {"default": source + """{# "' #}"""}):
+        ids = encode(model, stored, [{"role": "developer", "content": "Be brief"}])
+        assert model.tokenizer.decode(ids) == f"[{role}]Be brief[assistant]"
+
+
+def test_a_tokenizer_that_renders_a_chat_as_text_by_default(model, monkeypatch):
+    """Kimi K2.5's own class does."""
+    as_text = functools.partial(model.tokenizer.apply_chat_template, tokenize=False)
+    monkeypatch.setattr(model.tokenizer, "apply_chat_template", as_text)
+    ids = encode(model, template(), [user("Why?")])
+    assert model.tokenizer.decode(ids) == "[user]Why?[assistant]"
 
 
 @pytest.mark.parametrize(

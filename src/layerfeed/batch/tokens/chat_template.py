@@ -8,6 +8,7 @@ error: they leave the text out, or write it escaped. So each form is tried on a 
 import functools
 import json
 import logging
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,8 @@ _FIRST = rf"{_WORD}\first"
 _SECOND = rf"{_WORD}\second"
 _ARGUMENTS = {"animal": _WORD}
 _CALL_ID = "call12345"  # Mistral's templates insist on nine letters and digits.
+# The word alone may be prose. In the text of a dict of templates, quotes may be escaped.
+_QUOTED_DEVELOPER = re.compile(r"""["']developer\\?["']""")
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class ChatTemplate:
             encoding: Any = self._tokenizer.apply_chat_template(
                 fitted,
                 add_generation_prompt=add_generation_prompt,
+                tokenize=True,  # Some tokenizers' own classes have another default.
                 return_dict=True,
                 tokenizer_kwargs={"verbose": False},
                 **variables,
@@ -88,7 +92,7 @@ class ChatTemplate:
 
     def name_of_role(self, role: str) -> str:
         """OpenAI now calls the system "developer", which most templates do not know."""
-        if role == "developer" and "developer" not in self._source:
+        if role == "developer" and not _QUOTED_DEVELOPER.search(self._source):
             return "system"
         return role
 
