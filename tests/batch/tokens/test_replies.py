@@ -140,6 +140,16 @@ def test_the_tokenizers_own_response_template(stream, ram_path):
     assert (completion.text, completion.reasoning) == ("Yes\n{cut", "Hm")
 
 
+def test_a_response_template_that_transformers_refuses(stream, ram_path, caplog):
+    """It may be written for a later transformers, in a repository that the user cannot edit."""
+    newer = OWN_TEMPLATE | {"version": 99}
+    reply = "[THINK]Hm[/THINK]Yes</s>"
+    write_scripted(ram_path, reply, ["[THINK]", "[/THINK]"], response_template=newer)
+    (completion,) = generate_batch(stream(ram_path), [CHAT], max_new_tokens=9)
+    assert (completion.text, completion.reasoning) == ("Yes", "Hm")
+    assert "refuses the tokenizer's response_template" in caplog.text
+
+
 def test_only_the_continuation_of_a_text_starts_with_a_space(everywhere, stream, ram_path):
     write_scripted(ram_path, "")
     words = ["<pad>", "<s>", "</s>", "<unk>", "▁Hi", "▁there"]

@@ -5,14 +5,14 @@ Decoding drops special tokens, so the two would run together. Markers that are o
 transformers' own, by a response template.
 """
 
+import logging
 import re
 from collections.abc import Collection
 from typing import Any, NamedTuple, Self
 
 from transformers import PreTrainedTokenizerBase
 
-from layerfeed.common.errors import CheckpointError
-
+log = logging.getLogger("layerfeed")
 ResponseTemplate = dict[str, Any]
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _HEADER = "header"
@@ -107,10 +107,12 @@ def _own_template(
     try:
         tokenizer.get_response_parser(template, prefix="")
     except (TypeError, ValueError) as error:
-        raise CheckpointError(
-            f"transformers refuses the response_template in tokenizer_config.json: {error}. "
-            "Correct it or remove it."
-        ) from None
+        log.warning(
+            "transformers refuses the tokenizer's response_template (%s), so a reply's reasoning "
+            "may stay in its text. Upgrade transformers, or correct tokenizer_config.json.",
+            error,
+        )
+        return None
     fields = {
         name: {key: field[key] for key in _DELIMITERS if key in field} | {"transform": "{content}"}
         for name, field in template["fields"].items()
