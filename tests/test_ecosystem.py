@@ -111,7 +111,7 @@ def test_the_predictor_takes_each_kind_of_batch(stream, tiny, kind):
         predictor._model.feed.close()
 
 
-@pytest.mark.parametrize("kind", ["numpy", "pandas"])
+@pytest.mark.parametrize("kind", ["numpy", "pandas", "pandas on arrow"])
 def test_nested_lists_may_be_arrays_and_missing_cells_nan(stream, tiny, kind):
     import pandas as pd
     import pyarrow
@@ -121,6 +121,10 @@ def test_nested_lists_may_be_arrays_and_missing_cells_nan(stream, tiny, kind):
         chats[0] = [message | {"content": parts(message["content"])} for message in chats[0]]
         table = pyarrow.table({"messages": chats, "prompt": [None, "Two"]})
         batch = {name: table[name].to_numpy() for name in table.column_names}
+    elif kind == "pandas on arrow":  # As Ray makes its frames. An empty cell is `pd.NA`.
+        columns = {"messages": [chats[0], None], "prompt": [None, "Two"]}
+        table = pyarrow.table(columns | {"sampling_params": [{"max_tokens": 3}, None]})
+        batch = table.to_pandas(types_mapper=pd.ArrowDtype)
     else:
         batch = pd.DataFrame([{"messages": chats[0], "sampling_params": {}}, {"prompt": "Two"}])
     predictor = Predictor(tiny, max_new_tokens=3, device="cpu")

@@ -148,8 +148,9 @@ def _warn_of_few_resources(device: torch.device, *, chose_device: bool) -> None:
 
 
 def _is_missing(cell: object) -> bool:
-    """Whether a cell is empty. pandas writes that as NaN."""
-    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+    """Whether a cell is empty. pandas writes that as NaN, or as NA in the frames of Ray."""
+    not_available = getattr(sys.modules.get("pandas"), "NA", None)
+    return cell is None or cell is not_available or (isinstance(cell, float) and math.isnan(cell))
 
 
 def _prompts(columns: Mapping[str, Any]) -> list[object]:
