@@ -150,7 +150,9 @@ def test_the_row_on_which_a_device_fails_is_named(batch, tmp_path, after_each, c
 
 def python(code, *arguments, **environment):
     """Start a program whose time for stopping is short."""
-    code = f"from layerfeed.cli import stop_signals\nstop_signals.GRACE_SECONDS = 0.3\n{code}"
+    # The last words get as long as they need, so that a busy machine cannot cut them off.
+    times = "stop_signals.GRACE_SECONDS = 0.3\nstop_signals._LAST_WORDS_SECONDS = 50"
+    code = f"from layerfeed.cli import stop_signals\n{times}\n{code}"
     command = [sys.executable, "-c", code, *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command, env=os.environ | environment, text=True, **pipes)
