@@ -609,7 +609,8 @@ def delta_factors(wrapper: Any) -> tuple[torch.Tensor, torch.Tensor, float] | No
 
 def usual_tensor_name(name: str) -> str:
     """An adapter's tensor as PEFT saves it. Training scripts often save a raw state dict."""
-    name = _ADAPTER_NAME.sub(r"\1", name.replace("_orig_mod.", ""))
+    name = name.replace("_orig_mod.", "").replace(".modules_to_save.default.", ".")
+    name = _ADAPTER_NAME.sub(r"\1", name)
     return _SAVED_PREFIX + name.removeprefix(_SAVED_PREFIX)
 
 

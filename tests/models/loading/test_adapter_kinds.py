@@ -211,11 +211,37 @@ def test_tensors_saved_from_a_raw_state_dict(stream, trained, lora, old, new):
     assert_gives(stream(lora), trained[1])
 
 
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        (AutoModelForCausalLM, {"modules_to_save": ["lm_head"]}),
+        (AutoModelForSequenceClassification, {"task_type": "SEQ_CLS"}),
+    ],
+)
+def test_whole_modules_in_a_raw_state_dict(stream, base, ram_path, kind, fields):
+    loaded = kind.from_pretrained(base)
+    expected = train(loaded, ram_path, **fields)
+    raw = {name: value for name, value in loaded.state_dict().items() if ".default." in name}
+    edit_tensors(ram_path / WEIGHTS, lambda _: raw)
+    assert_gives(stream(ram_path), expected)
+    edit_json(ram_path / CONFIG, modules_to_save=None)
+    assert_gives(stream(ram_path), expected)
+
+
+def test_a_head_that_peft_has_no_task_for_keeps_its_class(stream, ram_path):
+    kind = transformers.BertForMultipleChoice
+    base = write_model(kind(kind.config_class(**ENCODER)), ram_path / "base")
+    tuned = peft.get_peft_model(kind.from_pretrained(base), peft.LoraConfig(task_type="SEQ_CLS"))
+    tuned.eval().save_pretrained(ram_path / "lora")
+    found = stream(ram_path / "lora")(input_ids=IDS[None]).logits
+    torch.testing.assert_close(found, tuned(input_ids=IDS[None]).logits)
+
+
 def test_a_revision_that_is_the_trainers_name(stream, base, trained, lora, hub_cache, caplog):
     with HubServer(base) as hub:
         edit_json(lora / CONFIG, base_model_name_or_path="org/model", revision="unsloth")
         assert_gives(stream(lora, **hub.options), trained[1])
-        assert "no revision 'unsloth'" in caplog.text
+        assert "the adapter's 'unsloth' does not open" in caplog.text
         edit_json(lora / CONFIG, revision="2" * 40)
         with pytest.raises(LayerfeedError, match="does not open"):
             stream(lora, **hub.options)

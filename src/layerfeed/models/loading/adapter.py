@@ -157,9 +157,13 @@ def _open_revision(
     except LayerfeedError as error:
         if not revision or _COMMIT.fullmatch(revision) or isinstance(error, UnreachableError):
             raise
+        reason = str(error)
     opened = _open_model(base, cleanup)
     log.warning(
-        "%s has no revision %r, which the adapter names. Using the default.", base, revision
+        "Using the default revision of %s, since the adapter's %r does not open: %s",
+        base,
+        revision,
+        reason,
     )
     return opened
 

@@ -58,6 +58,9 @@ def _candidates(adapter: Adapter, classes: Classes) -> Iterator[ModelClass | Non
     recorded = classes.named(str(name))
     if adapter.heads:  # Classifiers of tokens and of sequences give their heads the same name.
         kind = _KIND_OF_HEAD_TASK.get(adapter.config.task_type)
+        own = classes.default()
+        if kind and own not in map(classes.of_kind, _KIND_OF_HEAD_TASK.values()):
+            yield own  # PEFT has no task for some heads, such as that of multiple choice.
         yield classes.of_kind(kind) if kind else recorded
     yield classes.default()
     yield recorded
