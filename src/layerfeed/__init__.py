@@ -69,7 +69,8 @@ _MODULE_OF = {
 # AirLLM has a class for each architecture. Here the checkpoint decides, so they are all one.
 _AIRLLM_NAMES = (
     *("AirLLMBaseModel", "AirLLMBaichuan", "AirLLMChatGLM", "AirLLMInternLM", "AirLLMLlama2"),
-    *("AirLLMMistral", "AirLLMMixtral", "AirLLMQWen", "AirLLMQWen2", "AirLLMQWen3_5"),
+    *("AirLLMKimiK3", "AirLLMMistral", "AirLLMMixtral", "AirLLMQWen", "AirLLMQWen2"),
+    *("AirLLMQwen3_5", "AirLLMQwen4Exp"),
 )
 
 
