@@ -1,5 +1,7 @@
 """What programs written for transformers, PEFT and AirLLM pass."""
 
+import shutil
+
 import pytest
 import torch
 import transformers
@@ -7,7 +9,7 @@ import transformers
 import layerfeed
 from layerfeed import LayerfeedError
 from layerfeed.api.options import parse_options
-from tests.support.checkpoints import IDS, assert_right, reference_logits
+from tests.support.checkpoints import IDS, assert_right, edit_json, reference_logits
 
 
 def test_arguments_that_change_nothing_for_this_checkpoint(stream, tiny):
@@ -30,6 +32,7 @@ def test_arguments_that_change_nothing_for_this_checkpoint(stream, tiny):
         ({"max_memory": {"gpu": "1GB"}}, "the key 'gpu'"),
         ({"max_memory": {"cpu": "lots"}}, "max_memory.*not a size"),
         ({"adapter_kwargs": {"r": 8}}, "revision, subfolder, token"),
+        ({"subfolder": "a", "adapter_kwargs": {"subfolder": "b"}}, "differ on the source's"),
         ({"quantization_config": transformers.FineGrainedFP8Config()}, "pre-quantized"),
         ({"config": 3}, "config object"),
         ({"generation_config": {"top_k": 1}}, "GenerationConfig"),
@@ -68,6 +71,17 @@ def test_a_generation_config_stands_in_for_a_damaged_file(stream, copy):
     assert stream(copy, generation_config=given).generation_config.max_new_tokens == 3
 
 
+def test_a_config_by_name_is_read_at_the_revision(stream, tiny, ram_path):
+    repository = ram_path / "models--org--model"
+    (repository / "refs").mkdir(parents=True)
+    for branch, commit, eps in (("main", "1" * 40, 0.5), ("v1", "2" * 40, 0.1)):
+        (repository / "refs" / branch).write_text(commit)
+        snapshot = shutil.copytree(tiny, repository / "snapshots" / commit)
+        edit_json(snapshot / "config.json", rms_norm_eps=eps)
+    options = {"revision": "v1", "cache_dir": ram_path, "local_files_only": True}
+    assert_right(stream("org/model", config="org/model", **options), tiny, rms_norm_eps=0.1)
+
+
 def test_airllms_classes(tiny):
     from layerfeed import AirLLMLlama2, AirLLMQWen2
 
@@ -83,5 +97,5 @@ def test_airllms_classes(tiny):
 def test_dir_lists_the_public_names_alone():
     names = {name for name in dir(layerfeed) if not name.startswith(("__", "AirLLM"))}
     assert names == set(layerfeed.__all__)
-    assert {"AirLLMLlama2", "__version__"} <= set(dir(layerfeed))
+    assert {"AirLLMLlama2", "AirLLMQwen3_5", "__version__"} <= set(dir(layerfeed))
     assert all(hasattr(layerfeed, name) for name in dir(layerfeed))

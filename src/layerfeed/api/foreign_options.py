@@ -65,10 +65,18 @@ def take_quantization(options: dict[str, Any]) -> dict[str, str]:
             methods[f"{name}={value!r}"] = "bitsandbytes"
     config = options.pop("quantization_config", None)
     if config:
-        fields = config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
-        method = fields.get("quant_method") or "bitsandbytes"  # Its oldest configs name none.
+        method = _fields_of(config).get("quant_method") or "bitsandbytes"  # Its oldest name none.
         methods["quantization_config="] = str(getattr(method, "value", method)).lower()
     for name in [name for name in options if name.startswith(("bnb_4bit_", "llm_int8_"))]:
         if methods:
             del options[name]
     return methods
+
+
+def asks_to_dequantize(quantization_config: object) -> bool:
+    """Whether transformers would make a plain model of the quantized checkpoint."""
+    return bool(_fields_of(quantization_config).get("dequantize"))
+
+
+def _fields_of(config: object) -> Mapping[str, Any]:
+    return config if isinstance(config, Mapping) else getattr(config, "__dict__", {})

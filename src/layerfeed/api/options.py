@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from layerfeed.api.foreign_options import drop_needless, take_quantization
+from layerfeed.api.foreign_options import asks_to_dequantize, drop_needless, take_quantization
 from layerfeed.common.errors import OptionError
 from layerfeed.common.progress import wants_progress
 from layerfeed.common.sizes import parse_size
@@ -70,7 +70,9 @@ def parse_options(
         variant=options.pop("variant", None),
         use_safetensors=_flag(options, "use_safetensors"),
         auto_class=auto_class,
+        dequantize=asks_to_dequantize(options.get("quantization_config")),
         quantization=take_quantization(options),
+        hub_options=_hub_options(location),
         load_options={name: options.pop(name) for name in _FOR_TRANSFORMERS if name in options},
         overrides=options,
         option_names=[*OPTION_NAMES, "attn_implementation"],
@@ -90,7 +92,20 @@ def _place_adapter(main: Location, options: dict[str, Any]) -> tuple[Location, L
     changes = {name: value for name, value in keywords.items() if value is not None}
     if adapter:
         return main, dataclasses.replace(adapter, **changes)
+    for name in changes.keys() & {"revision", "subfolder"}:
+        if getattr(main, name) not in (None, "", changes[name]):
+            raise OptionError(
+                f"{name}= and adapter_kwargs= differ on the source's {name}. To give each its own, "
+                "pass the base model as the source, and the adapter as adapter=."
+            )
     return dataclasses.replace(main, **changes), None
+
+
+def _hub_options(location: Location) -> dict[str, Any]:
+    names = ("revision", "subfolder", "token", "cache_dir")
+    return {name: getattr(location, name) for name in names} | {
+        "local_files_only": location.offline
+    }
 
 
 def _draft(options: dict[str, Any], main: Location) -> Location | Literal["lookup"] | None:

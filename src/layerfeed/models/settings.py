@@ -1,7 +1,7 @@
 """How a model is to be opened."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -17,6 +17,7 @@ class Settings:
     `load_options` go to transformers' `from_pretrained`, and `overrides` to its configs.
     `auto_class` names the auto class of transformers whose choice of class is wanted.
     `quantization` has the arguments that ask for one, as they were written, and their methods.
+    `dequantize` is that field of `quantization_config=`. `hub_options` find a `config=` by name.
     """
 
     device: torch.device
@@ -34,6 +35,8 @@ class Settings:
     use_safetensors: bool | None
     auto_class: str | None
     quantization: dict[str, str]
+    dequantize: bool
+    hub_options: dict[str, Any] = field(repr=False)
     load_options: dict[str, Any]
     overrides: dict[str, Any]
     option_names: list[str]
@@ -41,3 +44,8 @@ class Settings:
     @property
     def exact(self) -> bool:
         return self.limits.exact
+
+    @property
+    def names_labels(self) -> bool:
+        """Whether the caller has said how many labels a classifier has."""
+        return bool(self.overrides.keys() & {"num_labels", "id2label"})

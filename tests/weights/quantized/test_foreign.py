@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from layerfeed import LayerfeedError
 from tests.support.checkpoints import IDS, edit_json, edit_tensors, reference_logits, write_llama
-from tests.support.quantized import edit_scheme
+from tests.support.quantized import edit_scheme, write_compressed
 from tests.weights.quantized.test_formats import FIXTURES
 
 UP = "model.layers.0.mlp.up_proj"
@@ -153,3 +153,16 @@ def test_asking_for_the_quantization_that_is_there(stream):
         assert torch.equal(stream(folder, quantization_config=config)(IDS).logits, expected)
     with pytest.raises(LayerfeedError, match=r"asks for bitsandbytes.*with awq already"):
         stream(folder, load_in_4bit=True)
+
+
+def test_dequantize_leaves_the_activations_alone(stream, ram_path):
+    """So does transformers 5.27, but not 5.17. The reference is therefore a config without them."""
+    folder = write_compressed(ram_path, "W8A8")
+    config = transformers.CompressedTensorsConfig(dequantize=True)
+    found = stream(folder, exact=True, quantization_config=config)(IDS).logits
+    assert not torch.allclose(found, reference_logits(folder), atol=1e-4)
+    groups = json.loads((folder / "config.json").read_text())["quantization_config"][
+        "config_groups"
+    ]
+    edit_scheme(folder, config_groups={"group_0": groups["group_0"] | {"input_activations": None}})
+    torch.testing.assert_close(found, reference_logits(folder))

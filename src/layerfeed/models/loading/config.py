@@ -3,6 +3,7 @@
 import copy
 import difflib
 import inspect
+import logging
 import os
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +18,8 @@ from layerfeed.models.loading.adapter_class import class_for_adapter, follow_lab
 from layerfeed.models.loading.classes import Classes, ModelClass, needs_code
 from layerfeed.models.settings import Settings
 from layerfeed.weights.quantized.schemes import take_scheme
+
+log = logging.getLogger("layerfeed")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +49,7 @@ def read_given_config(settings: Settings) -> PreTrainedConfig | None:
         raise OptionError("config= takes a config object, or a path or a Hub name that has one.")
     try:
         config: PreTrainedConfig = AutoConfig.from_pretrained(
-            given, trust_remote_code=settings.trust_remote_code, cache_dir=settings.cache_dir
+            given, trust_remote_code=settings.trust_remote_code, **settings.hub_options
         )
     except Exception as error:
         raise OptionError(f"transformers cannot read config=: {error} Pass an object.") from error
@@ -65,8 +68,9 @@ def find_architecture(
     overrides.pop("config", None)
     given_generation = overrides.pop("generation_config", None)
     stored = copy.deepcopy(stored)
-    if isinstance(stored.get("architectures"), str):
-        stored["architectures"] = [stored["architectures"]]
+    for fields in (stored, overrides):
+        if isinstance(fields.get("architectures"), str):
+            fields["architectures"] = [fields["architectures"]]
     auto_map = _check_fields(stored)
     if settings.trust_remote_code:
         side_files.fetch_code(auto_map)
@@ -82,7 +86,7 @@ def find_architecture(
         config, unused = _override(given, overrides)
 
     classes = Classes(config, auto_map if settings.trust_remote_code else {}, side_files.folder)
-    if adapter and not overrides.keys() & {"num_labels", "id2label"}:
+    if adapter and not settings.names_labels:
         follow_labels(adapter, config)
     if settings.auto_class:
         model_class = classes.require(settings.auto_class)
@@ -90,6 +94,9 @@ def find_architecture(
         model_class = class_for_adapter(adapter, classes)
     else:
         model_class = classes.default()
+    asked = overrides.get("architectures")
+    if asked and model_class.__name__ not in asked:
+        log.warning("The model opens as %s, despite architectures=%r.", model_class.__name__, asked)
 
     class_names = unused.keys() & inspect.signature(model_class.__init__).parameters.keys()
     class_options = {name: unused.pop(name) for name in class_names}

@@ -36,6 +36,7 @@ def open_draft(
         dtype=model.dtype,
         auto_class=None,
         quantization={},
+        dequantize=False,
         load_options={},
         overrides={},
         variant=None,

@@ -12,7 +12,7 @@ from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.common.errors import CheckpointError, OptionError
 from layerfeed.models.loading.config import Architecture
 from layerfeed.models.settings import Settings
-from layerfeed.weights.quantized import foreign, leftovers, schemes
+from layerfeed.weights.quantized import compressed, foreign, leftovers, schemes
 from layerfeed.weights.quantized.builder import QuantizedBuilder
 from layerfeed.weights.recipes.graph import Recipe, Step, Stored, aten, view_of
 from layerfeed.weights.recipes.recording import ReadNow
@@ -62,6 +62,8 @@ def plain_recipes(
     if not isinstance(dtype, torch.dtype):
         dtype = _own_dtype(architecture, recipes)
     builder = QuantizedBuilder(recipes, scheme, dtype, settings.exact, checkpoint.absent, read_now)
+    if settings.dequantize and scheme["quant_method"] == "compressed-tensors":
+        compressed.leave_activations_alone(builder)
     schemes.build_recipes(builder)
     if scheme["quant_method"] in ("awq", "bitsandbytes", "gptq"):
         _transpose_conv1d(builder, architecture)

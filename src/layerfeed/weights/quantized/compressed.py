@@ -144,6 +144,14 @@ def read(builder: QuantizedBuilder) -> None:
         builder.put(f"{stem}.weight", _matrix(builder, stem, kernels_of[id(scheme)], shape))
 
 
+def leave_activations_alone(builder: QuantizedBuilder) -> None:
+    """Have `read` take the weights alone, as transformers 5.27 does with `dequantize=True`."""
+    for group in (builder.scheme.get("config_groups") or {}).values():
+        if isinstance(group, dict):
+            group["input_activations"] = None
+    builder.drop(".input_scale", ".input_zero_point")
+
+
 def _parse(builder: QuantizedBuilder) -> Any:
     fields = copy.deepcopy(builder.scheme)
     if (fields.pop("sparsity_config", None) or {}).get("format", "dense") != "dense":
