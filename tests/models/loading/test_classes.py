@@ -94,6 +94,16 @@ def test_the_tensors_call_for_another_class(stream, ram_path, caplog, saved, con
     assert "opens as" not in caplog.text
 
 
+def test_a_reward_model_that_kept_the_config_of_its_language_model(stream, ram_path):
+    config = transformers.LlamaConfig(**LLAMA.to_diff_dict(), num_labels=1)
+    loaded = write(transformers.LlamaForSequenceClassification, config, ram_path)
+    LLAMA.save_pretrained(ram_path)
+    edit_json(ram_path / "config.json", architectures=["LlamaForCausalLM"])
+    assert_same(stream(ram_path), loaded)
+    with pytest.raises(LayerfeedError, match=r"score\.weight differs"):
+        stream(ram_path, num_labels=3)
+
+
 def test_fields_that_were_typed_by_hand(stream, copy):
     edit_json(copy / "config.json", architectures="LlamaModel")
     assert isinstance(stream(copy), transformers.LlamaModel)
@@ -119,9 +129,12 @@ def test_an_encoder_without_its_pooler(stream, ram_path):
     assert_same(stream(ram_path, add_pooling_layer=False), loaded)
 
 
-def test_asking_for_the_backbone(stream, tiny):
-    model = stream(tiny, architectures=["LlamaModel"])
-    assert_same(model, transformers.AutoModel.from_pretrained(tiny))
+def test_asking_for_the_backbone(stream, tiny, caplog):
+    for names in (["LlamaModel"], "LlamaModel"):
+        assert_same(stream(tiny, architectures=names), transformers.AutoModel.from_pretrained(tiny))
+    assert "despite" not in caplog.text
+    stream(tiny, architectures=["LLamaModel"])
+    assert "opens as LlamaForCausalLM, despite architectures=['LLamaModel']" in caplog.text
 
 
 def test_the_repositorys_code_for_an_auto_class(tiny, ram_path, monkeypatch):

@@ -78,6 +78,9 @@ def open_skeleton(
     attempt = load(architecture)
     if attempt.missing and not (settings.auto_class or checkpoint.absent or checkpoint.lost):
         first = attempt
+        score = recipes.get("score.weight")
+        if score and not settings.names_labels:  # A language model's config has no labels.
+            architecture.config.num_labels = len(score.meta)
         attempt = _fit_class_to_tensors(architecture, first, load) or first
         # Of a sentence-transformers model, the backbone alone is to be expected.
         if type(attempt.model) is not type(first.model) and not source_has(source, "modules.json"):
