@@ -144,7 +144,8 @@ class PipelineProbe:
 
     def _time_bytes(self, size: int, latency: float) -> Speed:
         """Time a sample, less the wait for its first request, which a long run hides."""
-        self._sample = self._over_all_connections(size) or self._first_bytes(size)
+        choose = self._for_all_connections if self._is_remote else self._first_bytes
+        self._sample = choose(size)
         timing = self._time_sample()
         wait = latency / self._sample_size()
         elapsed = max(timing.elapsed - wait, timing.elapsed / 2)
@@ -173,18 +174,23 @@ class PipelineProbe:
     def _sample_size(self) -> int:
         return stored_size(self._sample)
 
-    def _over_all_connections(self, size: int) -> list[Unit] | None:
-        """The beginning of each request that a run has in flight, if `size` is less than them all.
+    def _for_all_connections(self, size: int) -> list[Unit]:
+        """A sample of about `size` bytes that keeps every connection busy until it ends.
 
-        Each connection is slow, so a few whole requests would not show what the link can do.
+        Each connection is slow, so a few requests alone would not show what the link can do.
         """
-        requests = self._first_requests()[: self._source.loop.store.concurrency.limit]
-        if not self._is_remote or size >= sum(request.size for request in requests):
-            return None
-        share = max(size // len(requests), 2 * PAGE)
-        beginnings = [next(chunks_of(self._source, request, share)) for request in requests]
+        in_flight = self._first_requests()[: self._source.loop.store.concurrency.limit]
+        if not in_flight:
+            return self._first_bytes(size)
+        totals = itertools.accumulate(request.size for request in self._requests())
+        fitting = list(itertools.takewhile(lambda total: total <= size, totals))
+        rounds = len(fitting) // len(in_flight)
+        if rounds:
+            return self._first_bytes(fitting[rounds * len(in_flight) - 1])
+        share = max(size // len(in_flight), 2 * PAGE)
+        beginnings = [next(chunks_of(self._source, request, share)) for request in in_flight]
         sample = Unit("sample", beginnings)
-        return [sample] if sample.host_layout.size <= self._ring_size else None
+        return [sample] if sample.host_layout.size <= self._ring_size else self._first_bytes(size)
 
     def _first_requests(self) -> list[Extent]:
         """The first requests of a run, as many as could be in flight together."""
