@@ -89,6 +89,21 @@ def test_a_glob_takes_a_share_and_a_name_is_taken_as_it_is(folder_of):
     assert ids_in(f"{folder}/x[1].jsonl") == "x"
 
 
+def test_the_working_folder_and_the_home_are_no_part_of_a_glob(tmp_path, monkeypatch):
+    for folder, custom_id in (("b [1]", "a"), ("b 1", "z")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "in.jsonl").write_bytes(rows(custom_id))
+    monkeypatch.chdir(tmp_path / "b [1]")
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "b [1]"))
+    for pattern in ("*.jsonl", "**/*.jsonl", "~/*.jsonl"):
+        (line,) = read(pattern)[1]
+        assert (line.custom_id, line.place) == ("a", "line 1 of in.jsonl")
+    assert ids_in("../b ?/*.jsonl") == "z"
+    with pytest.raises(LayerfeedError, match="does not exist"):
+        read("missing.jsonl")
+
+
 def test_an_output_beside_the_requests_is_never_input(folder_of):
     folder = folder_of({"out.jsonl": RESULT, "requests.jsonl": rows("a")})
     assert ids_in(folder, f"{folder}/out.jsonl") == "a"

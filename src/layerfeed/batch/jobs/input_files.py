@@ -6,8 +6,9 @@ import gzip
 import io
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,11 @@ class _RangeReader(AbstractBufferedFile):  # type: ignore[misc]
 
     def _fetch_range(self, start: int, end: int) -> bytes:
         return self._read_range(start, end)
+
+
+def _from_first_wildcard(parts: Iterable[str]) -> list[str]:
+    """The parts of a path that make it a glob. A plain path has none."""
+    return list(dropwhile(lambda part: not glob.has_magic(part), parts))
 
 
 class InputFiles:
@@ -107,8 +113,11 @@ class InputFiles:
         if "://" not in self._url:
             self._fs = LocalFileSystem()
             self._path = Path(self._url).expanduser().absolute().as_posix()
+            # The name of the working folder or the home may only look like a glob.
+            self._pattern = _from_first_wildcard(Path(self._url).parts)
             return
         self._fs, self._path = fsspec.core.url_to_fs(self._url, skip_instance_cache=True, **options)
+        self._pattern = _from_first_wildcard(self._path.rstrip("/").split("/"))
         self._cleanup.callback(close_file_system, self._fs)
         self._calls = RetryingCalls(self.label)
         self._cleanup.callback(self._calls.close)
@@ -130,13 +139,9 @@ class InputFiles:
             return
 
         parts = self._path.rstrip("/").split("/")
-        if about:
-            depth = len(parts)
-            paths = self._files_under(self._path)
-        else:
-            depth = next(index for index, part in enumerate(parts) if glob.has_magic(part))
-            paths = self._files_among(self._call(self._fs.glob, self._path, detail=True))
+        depth = len(parts) if about else len(parts) - len(self._pattern)
         folder = "/".join([*parts[:depth], ""])
+        paths = self._files_under(self._path) if about else self._files_matched_in(folder)
         asked_for = {part[:1] for part in parts[depth:]}  # As in the glob `_*.jsonl`.
         marks = tuple(mark for mark in _HIDING_MARKS if mark not in asked_for)
 
@@ -155,10 +160,17 @@ class InputFiles:
         try:
             about: dict[str, Any] = self._call(self._fs.info, self._path)
         except (OSError, DeniedError):  # Some stores deny a missing name, and Windows refuses `*`.
-            if glob.has_magic(self._path):
+            if self._pattern:
                 return None
             raise
         return about
+
+    def _files_matched_in(self, folder: str) -> set[str]:
+        if not isinstance(self._fs, LocalFileSystem):
+            return self._files_among(self._call(self._fs.glob, self._path, detail=True))
+        # fsspec would look for wildcards in the folder's name too.
+        matches = Path(folder).glob("/".join(self._pattern))
+        return self._files_among({path.as_posix(): self._fs.info(path) for path in matches})
 
     def _files_under(self, folder: str) -> set[str]:
         # By default a folder that may not be read is passed over in silence.
