@@ -133,6 +133,21 @@ def test_reasoning_that_the_prompt_has_opened(stream, ram_path):
     assert (completion.text, completion.reasoning) == ("Yes", "Hm")
 
 
+@pytest.mark.parametrize(
+    ("prompt", "reply", "expected"),
+    [
+        ("1 <", " 2<|end|>", (" 2", None)),
+        ("1 <", "<|channel|>final<|message|><b>", ("<b>", None)),
+        ("<|channel|>analysis<|message|>1 <", " 2<|end|>Yes", ("Yes", "2")),
+        ("<|start|>assistant<|channel|>", "analysis<|message|>Hm<|end|>Yes", ("Yes", "Hm")),
+    ],
+)
+def test_a_prompt_that_ends_like_the_start_of_a_marker(stream, ram_path, prompt, reply, expected):
+    write_scripted(ram_path, reply + "</s>", HARMONY, after=prompt)
+    (completion,) = generate_batch(stream(ram_path), [prompt], max_new_tokens=40)
+    assert (completion.text, completion.reasoning) == expected
+
+
 def test_the_tokenizers_own_response_template(stream, ram_path):
     reply = "<muse>Hm</muse>Yes<call>{cut</call></s>"
     write_scripted(ram_path, reply, ["<muse>", "</muse>"], response_template=OWN_TEMPLATE)

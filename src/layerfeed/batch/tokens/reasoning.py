@@ -78,6 +78,7 @@ class ReasoningParser:
         if is_whole:
             events += parser.finalize()[1]
 
+        of_prompt = self._held_back_from(prompt)
         texts: list[str] = []
         thoughts: list[str] = []
         for event in events:
@@ -87,11 +88,16 @@ class ReasoningParser:
             if event["type"] == "region_open" and "".join(pieces).strip():
                 pieces.append("\n")
             elif event["type"] == "region_chunk":
-                pieces.append(event["text"])
+                pieces.append(event["text"].removeprefix(of_prompt.pop(event["field"], "")))
         if not (thoughts or self._special.search(reply)):
             return None
         text, reasoning = (self._special.sub("", "".join(each)) for each in (texts, thoughts))
         return Parted(text.lstrip() if thoughts else text, reasoning.strip() or None)
+
+    def _held_back_from(self, prompt: str) -> dict[str, str]:
+        """By field, the end of a prompt that may start a marker. It comes out with the reply."""
+        _, events = self._tokenizer.get_response_parser(self._template, prefix=prompt).finalize()
+        return {each["field"]: each["text"] for each in events if each["type"] == "region_chunk"}
 
 
 def _own_template(
