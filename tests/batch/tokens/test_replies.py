@@ -148,6 +148,14 @@ def test_a_prompt_that_ends_like_the_start_of_a_marker(stream, ram_path, prompt,
     assert (completion.text, completion.reasoning) == expected
 
 
+@pytest.mark.parametrize(
+    ("reply", "text"), [("Hm</think>Yes", "Hm</think>Yes"), ("</think>Yes", "Yes")]
+)
+def test_the_end_of_reasoning_that_nothing_opened(everywhere, ram_path, reply, text):
+    write_scripted(ram_path, reply + "</s>", ["<think>", "</think>"])
+    assert everywhere(ram_path) == (text, None, "stop")
+
+
 def test_the_tokenizers_own_response_template(stream, ram_path):
     reply = "<muse>Hm</muse>Yes<call>{cut</call></s>"
     write_scripted(ram_path, reply, ["<muse>", "</muse>"], response_template=OWN_TEMPLATE)

@@ -91,13 +91,23 @@ class ReasoningParser:
                 pieces.append(event["text"].removeprefix(of_prompt.pop(event["field"], "")))
         if not (thoughts or self._special.search(reply)):
             return None
-        text, reasoning = (self._special.sub("", "".join(each)) for each in (texts, thoughts))
+        text = self._special.sub(_kept_in_answer, "".join(texts))
+        reasoning = self._special.sub("", "".join(thoughts))
         return Parted(text.lstrip() if thoughts else text, reasoning.strip() or None)
 
     def _held_back_from(self, prompt: str) -> dict[str, str]:
         """By field, the end of a prompt that may start a marker. It comes out with the reply."""
         _, events = self._tokenizer.get_response_parser(self._template, prefix=prompt).finalize()
         return {each["field"]: each["text"] for each in events if each["type"] == "region_chunk"}
+
+
+def _kept_in_answer(token: re.Match[str]) -> str:
+    """What stays of a special token: nothing, unless it ends reasoning that was never opened.
+
+    That reasoning cannot move out of the answer, as it may have been printed there already.
+    """
+    ends_reasoning = any(token[0] == last for _, last, _ in _PAIRS)
+    return token[0] if ends_reasoning and token.string[: token.start()].strip() else ""
 
 
 def _own_template(
