@@ -24,6 +24,19 @@ OWN_TEMPLATE = {
         "content": {},
     },
 }
+GEMMA = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"]
+GEMMA_TEMPLATE = {
+    "start_anchor": "[assistant]",
+    "fields": {
+        "thinking": {"open": "<|channel>thought\n", "close": "<channel|>"},
+        "tool_calls": {
+            "open_pattern": r"<\|tool_call>call:(?P<name>\w+)",
+            "close": "<tool_call|>",
+            "transform": {"name": "{name}", "arguments": "{content}"},
+        },
+        "content": {},
+    },
+}
 CHAT = [user("Hi")]
 
 
@@ -154,6 +167,27 @@ def test_a_prompt_that_ends_like_the_start_of_a_marker(stream, ram_path, prompt,
 def test_the_end_of_reasoning_that_nothing_opened(everywhere, ram_path, reply, text):
     write_scripted(ram_path, reply + "</s>", ["<think>", "</think>"])
     assert everywhere(ram_path) == (text, None, "stop")
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>commentary to=functions.rain<|constrain|>json",
+        " to=functions.rain<|channel|>commentary json",
+        " to=functions.rain<|channel|>analysis code",
+    ],
+)
+def test_a_tool_call_of_gpt_oss_keeps_its_name(stream, ram_path, header):
+    reply = THOUGHT + "<|start|>assistant" + header + "<|message|>{}"
+    write_scripted(ram_path, reply + "</s>", [*HARMONY, "<|constrain|>"])
+    (completion,) = generate_batch(stream(ram_path), [CHAT], max_new_tokens=80)
+    assert (completion.text, completion.reasoning) == ("to=functions.rain\n{}", "Hm. Né.")
+
+
+def test_a_tool_call_of_gemma_keeps_its_name(everywhere, ram_path):
+    reply = "<|channel>thought\nHm<channel|>Yes<|tool_call>call:rain{day:1}<tool_call|></s>"
+    write_scripted(ram_path, reply, GEMMA, response_template=GEMMA_TEMPLATE)
+    assert everywhere(ram_path) == ("Yes\ncall:rain{day:1}", "Hm", "stop")
 
 
 def test_the_tokenizers_own_response_template(stream, ram_path):

@@ -19,12 +19,14 @@ _HEADER = "header"
 _DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
 
 # In gpt-oss's format, a reply is a series of messages, and the header of each names its channel.
+# A message with a recipient is a tool call, on any channel.
+_RECIPIENT = re.compile(r"\bto=[^\s<]+")
 _HARMONY_MARKERS = ("<|channel|>", "<|message|>")
 _HARMONY: ResponseTemplate = {
     "start_anchor": "<|start|>assistant",
     "fields": {
         "reasoning": {
-            "open_pattern": r"(?:<\|start\|>[^<]*)?<\|channel\|>analysis[^<]*<\|message\|>",
+            "open_pattern": r"(?:<\|start\|>[^<=]*)?<\|channel\|>analysis[^<=]*<\|message\|>",
             "close": "<|end|>",
         },
         _HEADER: {"open": ["<|start|>", "<|channel|>"], "close": "<|message|>"},
@@ -83,6 +85,8 @@ class ReasoningParser:
         thoughts: list[str] = []
         for event in events:
             if event["field"] == _HEADER:
+                for recipient in _RECIPIENT.findall(event.get("value", "")):
+                    texts.append(f"\n{recipient}" if "".join(texts).strip() else recipient)
                 continue
             pieces = thoughts if event["field"] in _REASONING_FIELDS else texts
             if event["type"] == "region_open" and "".join(pieces).strip():
@@ -136,6 +140,11 @@ def _own_template(
     markers = str([fields.get(name) for name in _REASONING_FIELDS]).replace("\\", "")
     if not any(token in markers for token in special):
         return None
+    calls = fields.get("tool_calls", {})
+    if "(?P<" in calls.get("open_pattern", "") and "close" in calls:
+        # The opening holds the function's name, so it must stay in the text. With a
+        # `close_pattern`, which may match nothing too, the parser might never advance.
+        calls["open_pattern"] = f"(?={calls['open_pattern']})"
     return {**template, "defaults": {}, "fields": fields}
 
 
