@@ -126,6 +126,25 @@ def test_what_a_template_leaves_out_is_said_once(model, caplog):
     assert "leaves out the messages of the role 'system'" in notice
 
 
+@pytest.mark.parametrize(
+    ("content", "text", "warnings"),
+    [
+        ("{{ m.content if not m.tool_calls }}", "I will look.", 1),  # As Llama 3.1's does.
+        ("{{ m.content if not m.tool_calls }}", parts("I will look."), 1),
+        ("{{ m.content if not m.tool_calls }}", "\n", 0),
+        ("{{ m.content }}", "I will look.", 0),
+        (EACH_PART, "I will look.", 0),
+    ],
+)
+def test_the_loss_of_text_beside_a_tool_call_is_said_once(model, caplog, content, text, warnings):
+    model.tokenizer.chat_template = template(content)
+    chat = with_tool_call(AS_OBJECT)
+    chat[1]["content"] = text
+    score(model, [chat] * 2)
+    assert len(caplog.messages) == warnings
+    assert caplog.text.count("leaves out the words beside a tool call") == warnings
+
+
 def test_messages_as_a_table_gives_them(model):
     """Lists are arrays, and each object has the fields of all the others."""
     part = {"type": "text", "text": "Why?", "image_url": None}

@@ -55,6 +55,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._source = str(tokenizer.chat_template)
         self._forms_of_role: dict[str, _ContentForms] = {}
+        self._has_tried_text_beside_call = False
 
     def encode(
         self, messages: list[Message], *, add_generation_prompt: bool, reasoning_effort: str | None
@@ -88,6 +89,8 @@ class ChatTemplate:
         fitted = message | {"role": role, "content": self._fit_content(role, message["content"])}
         if "tool_calls" in message:
             fitted["tool_calls"] = [self._fit_call(call) for call in message["tool_calls"]]
+            if _has_text(message["content"]):
+                self._try_text_beside_call()
         return fitted
 
     def name_of_role(self, role: str) -> str:
@@ -168,6 +171,15 @@ class ChatTemplate:
             refuses_object=prompts[0] is None,
         )
 
+    def _try_text_beside_call(self) -> None:
+        if self._has_tried_text_beside_call:
+            return
+        self._has_tried_text_beside_call = True
+        question, call, result = self._sample_chat("tool", "Done")
+        call |= self._sample_message("assistant", _WORD)
+        if _all_leave_it_out([self.render([question, call, *rest]) for rest in ([], [result])]):
+            _warn_of_loss("the words beside a tool call")
+
     def _sample_chat(self, role: str, content: object) -> list[Message]:
         """A chat that any template should accept, in which one message has this content."""
         message = {"role": role, "content": content}
@@ -188,6 +200,11 @@ class ChatTemplate:
         function = {"name": "find", "arguments": arguments}
         call = {"id": _CALL_ID, "type": "function", "function": function}
         return self._sample_message("assistant", "") | {"tool_calls": [call]}
+
+
+def _has_text(content: str | list[Message]) -> bool:
+    parts = text_parts(content) if isinstance(content, str) else content
+    return any(part["text"].strip() for part in parts)
 
 
 def _all_leave_it_out(prompts: list[str | None]) -> bool:
