@@ -18,6 +18,7 @@ from benchmarks.harness import decode, report, run_apart, seconds_per_token
 from tests.support.fault_proxy import FaultProxy
 
 REQUESTS = 50_000
+LARGE_REQUESTS = 10_000
 ROWS = 1000
 FAULT_SHARE = 0.02
 FAULTS = ("cut", "stall", "reset", "lose", "500", "503")
@@ -25,22 +26,25 @@ READ_ODDS = dict.fromkeys((*FAULTS, "shift"), FAULT_SHARE / (len(FAULTS) + 1))
 WRITE_ODDS = dict.fromkeys(FAULTS, FAULT_SHARE / len(FAULTS))
 
 
-def forward_passes(url: str, folder: str, requests: int) -> dict[str, Any]:
+def forward_passes(url: str, folder: str, requests: int, budget: str) -> dict[str, Any]:
     import psutil
     import torch
 
     from layerfeed import AutoModel
+    from layerfeed.models.running.feed import runtime_of
     from tests.support.checkpoints import IDS, reference_logits
 
     torch.set_num_threads(1)
     ids = IDS[:1, :2]
     expected, process = reference_logits(folder, ids), psutil.Process()
-    model = AutoModel.from_pretrained(url, device="cpu", host_memory="300kB", exact=True)
+    model = AutoModel.from_pretrained(url, device="cpu", host_memory=budget, exact=True)
     samples, wrong = [], 0
     while model.feed.stats().requests < requests:
         wrong += not torch.equal(model(input_ids=ids).logits, expected)
         samples.append((process.memory_info().rss / 1e6, process.num_threads(), process.num_fds()))
-    return {"samples": samples, "wrong": wrong, "retries": model.feed.stats().retries}
+    stats, store = model.feed.stats(), runtime_of(model).pipeline.source.loop.store.inner
+    native = store._client.native.bytes_read / stats.bytes_read
+    return {"samples": samples, "wrong": wrong, "retries": stats.retries, "native": native}
 
 
 def batch_jobs(folder: str, bucket: str, rows: int) -> None:
@@ -86,19 +90,25 @@ def run_soak(server: Any, requests: int = REQUESTS, rows: int = ROWS) -> None:
         authority.cert_pem.write_to_path(f"{folder}/ca.pem")
         os.environ.update(AWS_ENDPOINT_URL=proxy.url, AWS_CA_BUNDLE=f"{folder}/ca.pem")
         jobs = pool.submit(run_apart, batch_jobs, folder, bucket, rows)
-        run = run_apart(forward_passes, url, deep, requests)
+        small = run_apart(forward_passes, url, deep, requests, "300kB")
+        # obstore reads only large ranges of large files.
+        shape = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 12}
+        wide = write_llama(Path(folder, "wide"), shard_size="30MB", **shape)
+        large = run_apart(forward_passes, server.upload(wide), wide, LARGE_REQUESTS, "24MB")
         jobs.result()
         clean = Path(folder, "clean.jsonl").read_bytes()
     del os.environ["AWS_CA_BUNDLE"]
 
     report("range requests through TLS, faults", f"{proxy.requests}, {proxy.faults}")
-    report_passes(run)
+    report_passes("small ranges", small)
+    report_passes("large ranges", large)
     report("writes through TLS, faults", f"{proxy.writes}, {proxy.write_faults}")
     report_rows(server, bucket, clean, rows)
 
 
-def report_passes(run: dict[str, Any]) -> None:
+def report_passes(kind: str, run: dict[str, Any]) -> None:
     samples = run["samples"]
+    report(f"{kind}: bytes read by obstore", f"{run['native']:.0%}")
     report("  retries of the passes' reads", str(run["retries"]))
     report("  passes with other logits", f"{run['wrong']} of {len(samples)}", "0", not run["wrong"])
     tenth = len(samples) // 10
