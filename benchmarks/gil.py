@@ -1,58 +1,58 @@
-"""The share of the time for which some thread of this process holds the GIL. Linux only.
+"""How often and how long the threads of this process hold the GIL, those of Rust or C too.
 
-Another process samples the lock's own flag, so that the threads of native libraries count too.
-A thread that holds the lock while it waits for a core counts as well.
+It needs Linux and a C compiler. Start the process with `library()` in LD_PRELOAD.
 """
 
-import contextlib
 import ctypes
 import os
 import subprocess
-import sys
-from collections.abc import Iterator
+import time
+from pathlib import Path
+from typing import NamedTuple
 
-SEARCHED = 1 << 17  # CPython's runtime state is larger, and has the flag within this much.
-SAMPLER = """
-import os, select, sys, time
-memory, address = int(sys.argv[1]), int(sys.argv[2])
-print(flush=True)
-held, began = 0, time.perf_counter()
-last = began
-while not select.select([sys.stdin], [], [], 0.001)[0]:
-    now = time.perf_counter()
-    held += os.pread(memory, 1, address)[0] * (now - last)  # A late sample stands for more.
-    last = now
-print(held / (last - began))
-"""
+from benchmarks import harness
 
 
-def flag_address(memory: int) -> int:
-    """Where the flag lies: the one word that reads as 1 with the GIL held, and else as 0."""
-    start = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, "_PyRuntime"))
-    candidates = set(range(0, SEARCHED, 4))
-    for _ in range(5):
-        held = ctypes.string_at(start, SEARCHED)
-        released = os.pread(memory, SEARCHED, start)
-        candidates = {
-            at for at in candidates if held[at : at + 4] == b"\1\0\0\0" and not released[at]
-        }
-    (offset,) = candidates
-    return start + offset
+class Held(NamedTuple):
+    """`wall_seconds` also counts the time for which a holder has had to wait for a core."""
+
+    takes: float
+    cpu_seconds: float
+    wall_seconds: float
+
+
+def library() -> str:
+    path = str(harness.WORK / "gil.so")
+    source = Path(__file__).with_suffix(".c")
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", path, "-ldl"], check=True)
+    return path
 
 
 class Gil:
-    """Make one while no other thread runs. `share` is the result of the last `watch`."""
+    """Counts from the moment that it is made."""
 
     def __init__(self) -> None:
-        self._memory = os.open("/proc/self/mem", os.O_RDONLY)
-        self._address = flag_address(self._memory)
-        self.share = 0.0
+        path = os.environ["LD_PRELOAD"]
+        self._library = ctypes.CDLL(path)
+        # A call by way of CDLL has just dropped the GIL. One by way of PyDLL has last taken it.
+        for name, loaded in {"drop": self._library, "take": ctypes.PyDLL(path)}.items():
+            loaded.last_signalled.restype = ctypes.c_void_p
+            condition = loaded.last_signalled()
+            ctypes.c_void_p.in_dll(self._library, f"signalled_on_{name}").value = condition
 
-    @contextlib.contextmanager
-    def watch(self) -> Iterator[None]:
-        command = [sys.executable, "-c", SAMPLER, str(self._memory), str(self._address)]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen(command, pass_fds=[self._memory], text=True, **pipes) as sampler:
-            sampler.stdout.readline()
-            yield
-            self.share = float(sampler.communicate("\n")[0])
+    def held(self) -> Held:
+        """The totals so far."""
+        time.sleep(0)  # This thread's time counts once it drops the GIL.
+        return Held(*(ctypes.c_double.in_dll(self._library, name).value for name in Held._fields))
+
+
+def check() -> None:
+    """Stop unless a busy wait counts in full, and a sleep does not."""
+    gil = Gil()
+    before, until = gil.held(), time.thread_time() + 0.1
+    while time.thread_time() < until:
+        pass
+    time.sleep(0.1)
+    counted = gil.held().cpu_seconds - before.cpu_seconds
+    if not 0.09 < counted < 0.11:
+        raise SystemExit(f"0.1 s with the GIL held was counted as {counted:.3f} s.")

@@ -1,37 +1,45 @@
 """Reading SmolLM2-1.7B from MinIO on loopback with no computing: throughput, CPU and the GIL.
 
-Name "tls" or "plain" to run one part.
+Each client reads the model twice, since a streamer does so for every token, and the first read
+also opens connections and touches new memory. Name "tls" or "plain" to run one part.
 """
 
 import asyncio
 import os
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import harness
-from benchmarks.gil import Gil
+from benchmarks import gil, harness
 from benchmarks.harness import report, run_apart
 
 CHUNK, IN_FLIGHT = 8 << 20, 16
-ROUNDS = 5
+ROUNDS = 3
 
 
 class Figures(NamedTuple):
-    speed: float  # GB/s.
-    cpu: float  # Seconds per GB.
-    gil: float  # Seconds per GB.
+    speed: float  # In GB/s. The rest are for each GB.
+    cpu: float
+    gil_takes: float
+    gil_cpu: float
+    gil_wall: float
 
 
-def timed(gil: Gil, read: Callable[[], int]) -> Figures:
-    with gil.watch():
-        began, cpu = time.perf_counter(), time.process_time()
-        size = read() / 1e9
-        wall, cpu = time.perf_counter() - began, time.process_time() - cpu
-    return Figures(size / wall, cpu / size, gil.share * wall / size)
+def twice(read: Callable[[], int]) -> list[Figures]:
+    counter = gil.Gil()
+    return [timed(read, counter), timed(read, counter)]
+
+
+def timed(read: Callable[[], int], counter: gil.Gil) -> Figures:
+    before, began, cpu = counter.held(), time.perf_counter(), time.process_time()
+    size = read() / 1e9
+    wall, cpu = time.perf_counter() - began, time.process_time() - cpu
+    held = [(now - then) / size for now, then in zip(counter.held(), before, strict=True)]
+    return Figures(size / wall, cpu / size, *held)
 
 
 async def read_in_chunks(size: int, get: Callable[[int, int], Awaitable[Any]]) -> int:
@@ -47,8 +55,7 @@ async def read_in_chunks(size: int, get: Callable[[int, int], Awaitable[Any]]) -
     return size
 
 
-def layerfeed(url: str) -> Figures:
-    gil = Gil()
+def layerfeed(url: str) -> list[Figures]:
     from layerfeed import AutoModel
     from layerfeed.models.running.feed import runtime_of
 
@@ -62,11 +69,10 @@ def layerfeed(url: str) -> Figures:
                 pipeline.lender.lend(unit)
         return sum(unit.stored_size for unit in recurring)
 
-    return timed(gil, read)
+    return twice(read)
 
 
-def runai(url: str) -> Figures:
-    gil = Gil()
+def runai(url: str) -> list[Figures]:
     os.environ["RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING"] = "0"
     from runai_model_streamer import SafetensorsStreamer
 
@@ -75,22 +81,20 @@ def runai(url: str) -> Figures:
             streamer.stream_file(f"{url}/model.safetensors")
             return sum(tensor.nbytes for _, tensor in streamer.get_tensors())
 
-    return timed(gil, read)
+    return twice(read)
 
 
-def s3fs(url: str) -> Figures:
-    gil = Gil()
+def s3fs(url: str) -> list[Figures]:
     from s3fs import S3FileSystem
 
     files = S3FileSystem(config_kwargs={"max_pool_connections": IN_FLIGHT})
     size = files.size(path := f"{url}/model.safetensors")
 
-    read = read_in_chunks(size, lambda start, end: files._cat_file(path, start=start, end=end))
-    return timed(gil, lambda: asyncio.run_coroutine_threadsafe(read, files.loop).result())
+    read = partial(read_in_chunks, size, lambda start, end: files._cat_file(path, None, start, end))
+    return twice(lambda: asyncio.run_coroutine_threadsafe(read(), files.loop).result())
 
 
-def obstore(url: str) -> Figures:
-    gil = Gil()
+def obstore(url: str) -> list[Figures]:
     from obstore.store import S3Store
 
     options: Any = {"allow_http": True}
@@ -98,30 +102,41 @@ def obstore(url: str) -> Figures:
         options["root_certificate"] = Path(bundle).read_bytes()
     store, name = S3Store.from_url(url, client_options=options), "model.safetensors"
     size = store.head(name)["size"]
-    read = read_in_chunks(
-        size, lambda start, end: store.get_range_async(name, start=start, end=end)
+    read = partial(
+        read_in_chunks, size, lambda start, end: store.get_range_async(name, start=start, end=end)
     )
-    return timed(gil, lambda: asyncio.run(read))
+    return twice(lambda: asyncio.run(read()))
 
 
 def compare(*, tls: bool) -> None:
-    runs: dict[Callable[..., Figures], list[Figures]] = {
-        contender: [] for contender in (layerfeed, obstore, s3fs, runai)
-    }
+    first: dict[str, list[Figures]] = defaultdict(list)
+    second: dict[str, list[Figures]] = defaultdict(list)
     with harness.minio(tls=tls) as server:
         url = server.upload(harness.smollm("1.7B"))
         os.sync()  # Or the first contenders would share the cores with the disk.
-        for _ in range(ROUNDS):
-            for contender, results in runs.items():
-                results.append(run_apart(contender, url, peer=contender is runai))
-    print("Over TLS" if tls else "Over plain HTTP")
+        os.environ["LD_PRELOAD"] = gil.library()
+        run_apart(gil.check)
+        for contender in (layerfeed, obstore, s3fs, runai) * ROUNDS:
+            figures = run_apart(contender, url, peer=contender is runai)
+            first[contender.__name__].append(figures[0])
+            second[contender.__name__].append(figures[1])
+        del os.environ["LD_PRELOAD"]
+    for name, runs in {"first": first, "second": second}.items():
+        print(f"Over {'TLS' if tls else 'plain HTTP'}, the {name} read")
+        report_medians(runs)
+
+
+def report_medians(runs: dict[str, list[Figures]]) -> None:
     medians = {c: Figures(*map(statistics.median, zip(*r, strict=True))) for c, r in runs.items()}
-    for contender, (speed, cpu, gil) in medians.items():
-        report(contender.__name__, f"{speed:.2f} GB/s, {cpu:.2f} CPU s/GB, {gil:.3f} GIL s/GB")
-    ours = medians.pop(layerfeed)
+    for contender, (speed, cpu, takes, gil_cpu, gil_wall) in medians.items():
+        report(contender, f"{speed:.2f} GB/s, {cpu:.2f} CPU s/GB")
+        held = f"{takes:.0f}, {gil_cpu:.3f} s, {gil_wall:.3f} s"
+        report("  the GIL for each GB: takes, CPU time, wall time", held)
+    ours = medians.pop("layerfeed")
     ratio = ours.speed / max(theirs.speed for theirs in medians.values())
     report("ours against the fastest of them", f"{ratio:.2f}x", "0.95x", ratio >= 0.95)
-    report("ours with the GIL held", f"{ours.gil:.3f} s/GB", "0.1 s/GB", ours.gil <= 0.1)
+    for clock, seconds in {"CPU": ours.gil_cpu, "wall": ours.gil_wall}.items():
+        report(f"our {clock} time with the GIL held", f"{seconds:.3f} s/GB", "0.1", seconds <= 0.1)
 
 
 if __name__ == "__main__":

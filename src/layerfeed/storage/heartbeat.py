@@ -15,6 +15,7 @@ class Heartbeat:
         self.filled = 0
         self.longest_silence = 0.0
         self.heard_at = time.monotonic()
+        self.expects_silence = False
 
     def report(self, filled: int) -> None:
         """Say that the server is answering, and that the first `filled` bytes are final."""
@@ -26,6 +27,7 @@ class Heartbeat:
     def expect_silence(self, seconds: float) -> None:
         """Say that no report will come for this long, even if all is well."""
         self.heard_at = time.monotonic() + seconds
+        self.expects_silence = True
 
 
 current_heartbeat: ContextVar[Heartbeat | None] = ContextVar("heartbeat", default=None)

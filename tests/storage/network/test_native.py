@@ -6,6 +6,7 @@ import random
 import ssl
 import subprocess
 import sys
+import time
 
 import pytest
 import trustme
@@ -80,6 +81,18 @@ def test_a_slow_link_stays_with_the_client_that_reports_progress(server, monkeyp
     monkeypatch.setattr(native, "_SLOWEST_BYTES_PER_SECOND", math.inf)
     with opened(server.url) as loop:
         assert check_reads(loop, 3) == 0
+
+
+def test_native_reads_do_not_make_a_small_one_look_late(server):
+    def latency(request, _):
+        if request.range and len(request.range) == 10:
+            time.sleep(0.8)
+
+    server.fault = latency
+    with opened(server.url) as loop:
+        assert check_reads(loop, 63) >= 60 * SIZE
+        assert read(loop, "a", 0, 10) == DATA[:10]
+    assert sum(request.range == range(10) for request in server.requests) == 1
 
 
 def other_range(shift, length):

@@ -152,15 +152,22 @@ class RetryingStore:
                 if await self._hedge(first, file, offset, buffer):
                     return
             else:
-                asleep_at = time.monotonic()
-                await asyncio.wait([first.task], timeout=_WHEN_OVERTAKEN / 2)
-                if time.monotonic() - asleep_at > 1.5 * _WHEN_OVERTAKEN:
+                # Each look takes the GIL, so there is none before the read could be late.
+                seconds = max(_WHEN_OVERTAKEN / 2, _WHEN_OVERTAKEN - first.silence)
+                due = time.monotonic() + seconds
+                await asyncio.wait([first.task], timeout=seconds)
+                if time.monotonic() - due > _WHEN_OVERTAKEN:
                     self._awake_since = time.monotonic()  # This process stood still, not the read.
         first.task.result()
         self._last_success = time.monotonic()
         if not hedged:
-            first.heartbeat.report(len(buffer))
-            self._silences.append(first.heartbeat.longest_silence)
+            self._note_success(first, len(buffer))
+
+    def _note_success(self, attempt: _Attempt[None], size: int) -> None:
+        heartbeat = attempt.heartbeat
+        heartbeat.report(size)
+        if not heartbeat.expects_silence:  # Or it would pass for a read that never had to wait.
+            self._silences.append(heartbeat.longest_silence)
 
     async def _hedge(
         self, first: _Attempt[None], file: FileInfo, offset: int, buffer: memoryview
@@ -189,8 +196,7 @@ class RetryingStore:
             buffer[done:] = spare
             return True
         if first.succeeded:  # The link has slowed as a whole, so expect longer silences.
-            first.heartbeat.report(len(buffer))
-            self._silences.append(first.heartbeat.longest_silence)
+            self._note_success(first, len(buffer))
         elif not second.task.cancelled():
             fault = second.task.exception()
             self._narrow_if_throttled(fault)
