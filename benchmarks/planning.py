@@ -19,6 +19,8 @@ from benchmarks.harness import decode, report, run_apart, seconds_per_token
 from benchmarks.light_server import serving
 from benchmarks.shaped_link import ShapedLink
 
+ROUNDS = 3
+
 
 def packed(folder: Path) -> Path:
     from layerfeed import pack
@@ -51,12 +53,19 @@ def plan_and_run(source: str, count: int, options: dict[str, Any]) -> dict[str, 
     }
 
 
+def error_of(found: dict[str, Any]) -> float:
+    return found["plan"]["seconds_per_token"] / found["seconds"] - 1
+
+
 def check(name: str, source: object, count: int, **options: Any) -> None:
-    found = run_apart(plan_and_run, source, count, options)
-    plan = found["plan"]
-    error = plan["seconds_per_token"] / found["seconds"] - 1
+    """Report the round whose error is the median."""
+    rounds = [run_apart(plan_and_run, source, count, options) for _ in range(ROUNDS)]
+    rounds.sort(key=error_of)
+    found = rounds[ROUNDS // 2]
+    plan, error = found["plan"], error_of(found)
     figure = f"{plan['seconds_per_token']:.2f}, {found['seconds']:.2f} s/token: {error:+.0%}"
     report(f"{name}: planned, real", figure, "25%", abs(error) <= 0.25)
+    report("  the errors of all rounds", ", ".join(f"{error_of(each):+.0%}" for each in rounds))
     sizes = f"{plan['bytes_per_token'] / 1e6:.0f}, {found['bytes'] / 1e6:.0f} MB/token"
     link = f"{plan['link_bytes_per_second'] / 1e6:.0f} MB/s"
     report(f"  {plan['bottleneck']}, {link}, planned in {found['planning']:.0f} s", sizes)

@@ -29,6 +29,7 @@ _FIRST_SAMPLE = 256 << 10
 _LARGEST_SAMPLE = 1 << 30
 _CACHED_SAMPLE = 128 << 20
 _CACHED_REPEATS = 9
+_DISK_SAMPLES = 3
 _LATENCIES_IN_A_SAMPLE = 5
 _REAL_GAIN = 1.1  # A run opens more connections for as long as they make it this much faster.
 
@@ -94,7 +95,8 @@ class PipelineProbe:
             speed = self._time_bytes(size, latency)
             size = max(size, self._sample_size())  # A packed model is read in whole frames.
             if speed.elapsed * size > enough_seconds or size >= largest:
-                return self._with_more_connections(speed, size)
+                settle = self._with_more_connections if self._is_remote else self._with_more_samples
+                return settle(speed, size)
             ample_size = int(2.5 * enough_seconds / speed.elapsed)
             size = min(size * 16, ample_size)
             if 2 * size > largest:
@@ -134,13 +136,25 @@ class PipelineProbe:
         """Find the speed that a run reaches once it has tuned its number of connections."""
         concurrency = self._source.loop.store.concurrency
         most = len(self._first_requests())
-        while self._is_remote and concurrency.limit < most:
+        while concurrency.limit < most:
             concurrency.limit = min(2 * concurrency.limit, most)
             before = speed
             speed = min(before, self._time_bytes(size, speed.latency))
             if before.elapsed < speed.elapsed * _REAL_GAIN:
                 break
         return speed
+
+    def _with_more_samples(self, speed: Speed, size: int) -> Speed:
+        """Steady the speed of a disk, whose largest sample may be over in a moment.
+
+        Each sample begins at another unit, since a cache may hold the last one.
+        """
+        speeds = [speed]
+        while len(speeds) < _DISK_SAMPLES and speed.elapsed * size < ENOUGH_SECONDS:
+            step = len(self._units) // _DISK_SAMPLES
+            self._units = [*self._units[step:], *self._units[:step]]
+            speeds.append(self._time_bytes(size, speed.latency))
+        return statistics.median_low(speeds)
 
     def _time_bytes(self, size: int, latency: float) -> Speed:
         """Time a sample, less the wait for its first request, which a long run hides."""
