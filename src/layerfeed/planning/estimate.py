@@ -90,7 +90,7 @@ def estimate(location: Location, settings: Settings) -> Estimate:
         draft_seconds = None
         if isinstance(settings.draft, Location):
             draft = open_draft(settings.draft, model, settings, cleanup)[0]
-            draft_step = draft.get_memory_footprint() / workload.bytes_per_second()
+            draft_step = draft.get_memory_footprint() / workload.bytes_per_second
             further_token = workload.seconds_per_further_token(workload.size)
             draft_seconds = (draft_step, further_token)
 

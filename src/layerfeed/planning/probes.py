@@ -20,7 +20,7 @@ from layerfeed.pipeline.traffic import traffic
 from layerfeed.pipeline.units import Unit
 from layerfeed.planning.workload import ENOUGH_SECONDS
 from layerfeed.storage.extents import Extent
-from layerfeed.storage.network.concurrency import MOST_IN_FLIGHT
+from layerfeed.storage.network.concurrency import MOST_IN_FLIGHT, REAL_GAIN
 from layerfeed.storage.protocol import PAGE
 
 _SMALLEST_RING = 64 << 10
@@ -31,7 +31,6 @@ _CACHED_SAMPLE = 128 << 20
 _CACHED_REPEATS = 9
 _DISK_SAMPLES = 3
 _LATENCIES_IN_A_SAMPLE = 5
-_REAL_GAIN = 1.1  # A run opens more connections for as long as they make it this much faster.
 
 
 class _Timing(NamedTuple):
@@ -140,7 +139,7 @@ class PipelineProbe:
             concurrency.limit = min(2 * concurrency.limit, most)
             before = speed
             speed = min(before, self._time_bytes(size, speed.latency))
-            if before.elapsed < speed.elapsed * _REAL_GAIN:
+            if before.elapsed < speed.elapsed * REAL_GAIN:
                 break
         return speed
 

@@ -35,7 +35,7 @@ class StreamTimer:
         self._workload = workload
         self._read_ahead = settings.read_ahead
         # The stand-in is neither quantized nor converted. It gets the bytes that take it as long.
-        work_size = device.compute * workload.bytes_per_second()
+        work_size = device.compute * workload.bytes_per_second
         read_size = stored_size(one_pass.streamed) + one_pass.missed_size
         self._work_per_byte = work_size / read_size if read_size else 0
 

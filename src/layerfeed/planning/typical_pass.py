@@ -70,7 +70,7 @@ def time_device(
     used = one_pass.recurring + one_pass.picked
     packed = packed_in(partition, used)
     plain_size = workload.size - sum(recipe.meta.nbytes for recipe in packed)
-    multiplying = plain_size / workload.bytes_per_second() + workload.seconds_for_packed(packed)
+    multiplying = plain_size / workload.bytes_per_second + workload.seconds_for_packed(packed)
     converting = conversion_seconds(partition, used, allocation, device)
     expert_share = stored_size(one_pass.picked) / max(1, stored_size(used))
     dense, experts = split_experts(partition.units)

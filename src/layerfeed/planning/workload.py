@@ -4,6 +4,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch.nn import functional
@@ -73,8 +74,9 @@ class Workload:
                 _normalize(self._token)
             self._owed -= matrix.nbytes
 
+    @cached_property
     def bytes_per_second(self) -> float:
-        """Measure how fast one token goes through weights that are in memory."""
+        """How fast one token goes through weights that are in memory. It is measured once."""
         size = self._all.nbytes
         return size / self._median_seconds(lambda: self.run(size))
 

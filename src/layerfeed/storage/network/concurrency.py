@@ -7,7 +7,7 @@ _FEWEST = 2
 _START = 16
 MOST_IN_FLIGHT = 120  # At the 100 MB/s that S3 gives a connection, about 100 Gbit/s.
 _STEP = 1.5
-_REAL_GAIN = 1.1
+REAL_GAIN = 1.1  # More connections are kept only if they make reading this much faster.
 _COOLDOWN_ROUNDS = 8
 _ROUND_SECONDS = 0.5
 
@@ -62,7 +62,7 @@ class Concurrency:
         """End a round: undo a trial that gained nothing, wait out a cooldown, or try more."""
         before = self._before_trial
         self._before_trial = None
-        if before and rate < before.bytes_per_second * _REAL_GAIN and self.limit > _START:
+        if before and rate < before.bytes_per_second * REAL_GAIN and self.limit > _START:
             self.limit = before.limit
             self._cooldown = _COOLDOWN_ROUNDS
         elif self._cooldown:
