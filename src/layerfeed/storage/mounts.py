@@ -37,6 +37,7 @@ class Mount(NamedTuple):
     point: str
     kind: str
     is_remote: bool
+    device: str = ""
 
     @property
     def is_fuse(self) -> bool:
@@ -71,7 +72,8 @@ def find_mount(real_path: str, table: Iterable[Partition], platform: str) -> Mou
         return Mount(path.anchor, "", is_remote=False)
     # Of two mounts at one point, the later hides the earlier.
     line = max(reversed(above), key=lambda line: len(line.mountpoint))
-    return Mount(line.mountpoint, line.fstype.lower(), _is_remote(line, path, platform))
+    is_remote = _is_remote(line, path, platform)
+    return Mount(line.mountpoint, line.fstype.lower(), is_remote, line.device)
 
 
 def _is_remote(line: Partition, path: PurePath, platform: str) -> bool:

@@ -10,7 +10,8 @@ from layerfeed.batch.generation import Generating
 from layerfeed.batch.jobs import openai
 from layerfeed.batch.jobs.input import Input, Line
 from layerfeed.batch.jobs.old_prompts import OldPrompts
-from layerfeed.batch.jobs.output import OtherJobError, Output, open_output
+from layerfeed.batch.jobs.output import Output, open_output
+from layerfeed.batch.jobs.tally import OtherJobError
 from layerfeed.batch.rows import Finished, Row
 from layerfeed.batch.runner import Runner
 from layerfeed.batch.tokens.prompts import PromptEncoder, check_model

@@ -12,12 +12,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import psutil
 from filelock import FileLock, Timeout, lock_descriptor
 from fsspec.utils import infer_compression
 
 from layerfeed.batch.jobs.reasons import Reasons
-from layerfeed.batch.jobs.tally import VERSION, OtherJobError, Tally
+from layerfeed.batch.jobs.tally import VERSION, Tally
 from layerfeed.common import text
 from layerfeed.common.errors import (
     ChangedError,
@@ -30,8 +29,6 @@ from layerfeed.storage.destination import Destination, local_path
 from layerfeed.storage.mounts import mount_of
 from layerfeed.storage.protocol import FileInfo
 from layerfeed.storage.urls import redact
-
-__all__ = ["OtherJobError", "Output", "open_output"]
 
 log = logging.getLogger("layerfeed")
 _PART_NAME = re.compile(r"v(?P<version>\d+)_(?P<job>[0-9a-f]+)_[0-9a-f]+\.jsonl")
@@ -312,8 +309,7 @@ class _Parts(Output):
 def _is_on_mountpoint(path: Path) -> bool:
     """It would fail only when rows are saved, which may be hours after the start."""
     mount = mount_of(path)
-    lines = psutil.disk_partitions(all=True) if mount.is_fuse else []
-    return any(line.mountpoint == mount.point and line.device == "mountpoint-s3" for line in lines)
+    return mount.is_fuse and mount.device == "mountpoint-s3"
 
 
 def _has_rows(part: FileInfo) -> bool:
