@@ -16,6 +16,7 @@ from layerfeed.common.errors import CheckpointError, OptionError, UnsupportedErr
 from layerfeed.models.loading.adapter import Adapter
 from layerfeed.models.loading.adapter_class import class_for_adapter, follow_labels
 from layerfeed.models.loading.classes import Classes, ModelClass, needs_code
+from layerfeed.models.loading.scheme import find_scheme
 from layerfeed.models.settings import Settings
 from layerfeed.weights.quantized.schemes import take_scheme
 
@@ -76,7 +77,7 @@ def find_architecture(
         side_files.fetch_code(auto_map)
     elif given is None:
         _check_known(stored, settings.auto_class)
-    quantization = take_scheme(stored)
+    quantization = find_scheme(stored, side_files)
 
     side_files.write_json("config.json", stored)
     if given is None:
