@@ -13,14 +13,16 @@ import torch
 Codes = Literal["table", "e2m1", "int4", "uint8", "int8", "e4m3", "e5m2", "bfloat16", "float16"]
 # "rows": each row begins at a byte, or at a word for "int4" and "uint8". Low bits come first.
 # "flat": rows follow each other with no gap, also within a byte or a block. High bits come first.
-# "gptq": a word has eight rows of one column.
+# "gptq": a word has eight rows of one column, or four with 8 bits. Low bits come first.
 # "awq": a word has eight columns of one row, in the order of `AWQ_SHIFTS`.
 Packing = Literal["rows", "flat", "gptq", "awq"]
 # "e8m0" is 2 ** (byte - 127). "nested" is nested_table[byte] * nested_scale + nested_offset.
-Scales = Literal["none", "float32", "bfloat16", "float16", "e8m0", "nested"]
+# "e4m3" is the byte as FP8 times `global_scale`, and "e4m3_divided" is that byte divided by it.
+Scales = Literal["none", "float32", "bfloat16", "float16", "e8m0", "e4m3", "e4m3_divided", "nested"]
 # "int8" has one for each scale. The others are stored as the codes are, plus 8 or plus 128:
-# "down" with a word for several rows, and "across" with a word for eight columns, which are in
-# the order of `AWQ_SHIFTS` for AWQ. "across_less_one" needs 0x11111111 added to each word first.
+# "down" with a word for several rows, and "across" with a word for several columns, which are in
+# the order of `AWQ_SHIFTS` for AWQ. "across_less_one" needs 0x11111111 added to each word first,
+# or 0x01010101 with 8 bits.
 Zeros = Literal["none", "int8", "down", "across", "across_less_one"]
 
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # Of the three low bits. The fourth is sign.
@@ -38,6 +40,8 @@ _SCALE_DTYPES = {
     "bfloat16": torch.bfloat16,
     "float16": torch.float16,
     "e8m0": torch.uint8,
+    "e4m3": torch.uint8,
+    "e4m3_divided": torch.uint8,
     "nested": torch.uint8,
 }
 
@@ -63,11 +67,19 @@ class Encoding(NamedTuple):
         return _BITS.get(self.codes, 8)
 
     @property
+    def codes_in_a_word(self) -> int:
+        return 32 // self.bits
+
+    @property
+    def has_global_scale(self) -> bool:
+        return self.scales in ("e4m3", "e4m3_divided")
+
+    @property
     def rows_are_inputs(self) -> bool:
         return self.packing in ("gptq", "awq")
 
     def row_bytes(self, columns: int) -> int:
-        """The distance from one row of codes to the next. For "gptq", eight rows go together."""
+        """The distance from one row of codes to the next. For "gptq", that is of words."""
         if self.packing == "gptq":
             return 4 * columns
         if self.codes in ("int4", "uint8"):
@@ -85,6 +97,7 @@ class Operands(NamedTuple):
     table: torch.Tensor | None = None
     nested_scales: torch.Tensor | None = None
     nested_table: torch.Tensor | None = None
+    global_scale: torch.Tensor | None = None
 
 
 def scales_in(dtype: torch.dtype) -> Scales | None:
@@ -119,7 +132,8 @@ def describes(encoding: Encoding, shape: tuple[int, int], operands: Operands) ->
     Kernels check no bounds, so nothing may be given to them that fails this.
     """
     rows, columns = shape
-    has_part_of_a_word = (encoding.packing == "gptq" and rows % 8) or columns % 8
+    in_a_word = encoding.codes_in_a_word
+    has_part_of_a_word = (encoding.packing == "gptq" and rows % in_a_word) or columns % in_a_word
     if encoding.rows_are_inputs and has_part_of_a_word:
         return False
     needed = _needed(encoding, shape, operands)
@@ -145,7 +159,7 @@ def _needed(
     if encoding.packing == "flat":
         code_bytes = _blocks(rows * columns, 2)
     elif encoding.packing == "gptq":
-        code_bytes = _blocks(rows, 8) * encoding.row_bytes(columns)
+        code_bytes = _blocks(rows, encoding.codes_in_a_word) * encoding.row_bytes(columns)
 
     needed: dict[str, tuple[torch.dtype | None, int]] = {"codes": (None, code_bytes)}
     if encoding.scales != "none":
@@ -153,6 +167,8 @@ def _needed(
     if encoding.scales == "nested":
         needed["nested_scales"] = torch.float32, _blocks(across, encoding.nested_width)
         needed["nested_table"] = torch.float32, 256
+    if encoding.has_global_scale:
+        needed["global_scale"] = torch.float32, 1
     if encoding.codes == "table":
         needed["table"] = torch.float32, 16
     if encoding.is_shuffled:
@@ -162,7 +178,7 @@ def _needed(
     elif encoding.zeros == "down":
         needed["zeros"] = torch.int32, _blocks(down * encoding.bits, 32) * across
     elif encoding.zeros != "none":
-        needed["zeros"] = torch.int32, down * _blocks(across, 8)
+        needed["zeros"] = torch.int32, down * _blocks(across, encoding.codes_in_a_word)
     return needed
 
 

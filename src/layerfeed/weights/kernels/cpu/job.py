@@ -15,6 +15,7 @@ class MatrixFields(NamedTuple, Generic[Field]):
     table: Field
     nested_scales: Field
     nested_table: Field
+    global_scale: Field
     nested_offset: Field  # The bits of a float32.
     rows: Field
     columns: Field
@@ -46,4 +47,4 @@ class CallFields(NamedTuple, Generic[Field]):
 
 # Two counters come first: of the rows or columns that are taken, and of the threads at work.
 COUNTERS = (0, 0)
-POINTERS = frozenset((*MatrixFields._fields[:7], "out", "input", "x", "result", "factors"))
+POINTERS = frozenset((*MatrixFields._fields[:8], "out", "input", "x", "result", "factors"))
