@@ -19,6 +19,8 @@ USUAL = {
     "int4": Encoding("int4", "rows", "bfloat16", 1, 128),
     "int4 asymmetric": Encoding("int4", "rows", "bfloat16", 1, 128, "down"),
     "mxfp4": Encoding("e2m1", "rows", "e8m0", 1, 32),
+    "nvfp4": Encoding("e2m1", "rows", "e4m3", 1, 16),
+    "gptq 8-bit": Encoding("uint8", "gptq", "float16", 128, 1, "across_less_one"),
     "int8": Encoding("int8", "rows", "bfloat16", 1, ALL),
     "int8 packed": Encoding("uint8", "rows", "bfloat16", 1, 128),
     "fp8": Encoding("e4m3", "rows", "float32", 128, 128),
@@ -26,11 +28,14 @@ USUAL = {
 RARE = {
     "gptq v2 by channel": Encoding("int4", "gptq", "bfloat16", ALL, 1, "across"),
     "gptq odd groups": Encoding("int4", "gptq", "float32", 12, 1, "across"),
+    "gptq 8-bit act-order": Encoding("uint8", "gptq", "float16", 32, 1, "across", True),
     "awq small groups": Encoding("int4", "awq", "float32", 20, 1, "across"),
     "int4 act-order": Encoding("int4", "rows", "float16", 1, 32, "down", True),
     "int4 odd groups": Encoding("int4", "rows", "float32", 1, 20, "down"),
     "int8 packed asymmetric": Encoding("uint8", "rows", "float16", 1, 48, "down"),
     "int8 asymmetric": Encoding("int8", "rows", "float32", ALL, ALL, "int8"),
+    "nvfp4 divided": Encoding("e2m1", "rows", "e4m3_divided", 1, 16),
+    "mxfp8": Encoding("e4m3", "rows", "e8m0", 1, 32),
     "fp8 e5m2": Encoding("e5m2", "rows", "e8m0", 3, 32),
 }
 PLAIN = {"bfloat16": Encoding("bfloat16"), "float16": Encoding("float16")}
@@ -44,10 +49,11 @@ _FLOATS |= {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 def possible_shape(encoding, rows, columns):
     """The next shape that the encoding can store."""
+    in_a_word = 32 // encoding.bits
     if encoding.packing == "gptq":
-        rows = math.ceil(rows / 8) * 8
+        rows = math.ceil(rows / in_a_word) * in_a_word
     if encoding.rows_are_inputs:
-        columns = math.ceil(columns / 8) * 8
+        columns = math.ceil(columns / in_a_word) * in_a_word
     return rows, columns
 
 
@@ -114,7 +120,8 @@ def _codes(encoding, shape, parts, generator):
         parts["table"] = torch.randn(16, generator=generator)
         pairs = torch.nn.functional.pad(fields.flatten(), (0, fields.numel() % 2)).view(-1, 2)
         return _pack(pairs.flip(1), 4, 8).flatten(), parts["table"].double()[fields]
-    codes = _pack(fields.T, 4, 32).T if encoding.packing == "gptq" else _across(encoding, fields)
+    is_gptq = encoding.packing == "gptq"
+    codes = _pack(fields.T, encoding.bits, 32).T if is_gptq else _across(encoding, fields)
     return codes, fields.double() - (1 << encoding.bits - 1)
 
 
@@ -138,6 +145,16 @@ def _scales(encoding, grid, exponent, parts, generator):
     if encoding.scales == "e8m0":
         parts["scales"] = (torch.randint(124, 130, grid, generator=generator) + exponent).byte()
         return (parts["scales"].double() - 127).exp2(), 0.0
+    if encoding.scales in ("e4m3", "e4m3_divided"):
+        # Real scales are positive, and most lie within a few powers of two of the largest.
+        parts["scales"] = torch.randint(88, 127, grid, generator=generator).byte()
+        stored = parts["scales"].view(torch.float8_e4m3fn).float()
+        factor = (1 + torch.rand(1, generator=generator)) * 2.0 ** (exponent - 8)
+        if encoding.scales == "e4m3":
+            parts["global_scale"] = factor
+            return (stored * factor).double(), 0.0
+        parts["global_scale"] = 1 / factor
+        return (stored / parts["global_scale"]).double(), 0.0
     if encoding.scales == "nested":
         parts["scales"] = torch.randint(256, grid, generator=generator).byte()
         parts["nested_table"] = torch.rand(256, generator=generator) - 0.5
@@ -163,6 +180,7 @@ def _zeros(encoding, grid, parts, generator):
     if encoding.zeros == "down":
         parts["zeros"] = _pack(fields.T, encoding.bits, 32).T
     else:
-        less = 0x11111111 if encoding.zeros == "across_less_one" else 0
+        ones = 0x11111111 if encoding.bits == 4 else 0x01010101
+        less = ones if encoding.zeros == "across_less_one" else 0
         parts["zeros"] = (_across(encoding, fields).long() - less).to(torch.int32)
     return fields.double() - (1 << encoding.bits - 1)

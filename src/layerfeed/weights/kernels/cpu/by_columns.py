@@ -17,7 +17,7 @@ _CACHE_LINE = 64
 
 
 def rows_in_a_word(encoding: Encoding) -> int:
-    return 8 if encoding.packing == "gptq" else 1
+    return encoding.codes_in_a_word if encoding.packing == "gptq" else 1
 
 
 def depth_of(encoding: Encoding) -> int | None:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
+
 from layerfeed.weights.kernels.cpu.emitter import F16, F32, I8, I16, I32, I64, Value, vector
 from layerfeed.weights.kernels.cpu.function import Function
 from layerfeed.weights.kernels.cpu.target import AVX2, AVX512
@@ -15,6 +17,7 @@ _TABLES = {
     "int4": tuple(map(float, range(16))),  # The 8 that they are too large by goes into the shift.
 }
 _POWERS_OF_TWO = (*(2.0 ** (byte - 127) for byte in range(255)), float("inf"))
+_E4M3_VALUES = torch.arange(256, device="cpu").byte().view(torch.float8_e4m3fn).tolist()
 _E4M3_IN_HALF = 256.0  # Its exponent's bias is 8 less than that of a float16.
 
 
@@ -56,7 +59,9 @@ class Decoder:
         if encoding.codes in _TABLES:
             self._table = emit.table(_TABLES[encoding.codes])
         if encoding.scales == "e8m0":
-            self._powers_of_two = emit.table(_POWERS_OF_TWO)
+            self._scale_of_byte = emit.table(_POWERS_OF_TWO)
+        elif encoding.has_global_scale:
+            self._scale_of_byte = self._with_global_scale()
 
     def order(self, lanes: int) -> list[int]:
         """The column in each lane of the vectors that it gives."""
@@ -75,7 +80,8 @@ class Decoder:
         if packing == "flat":
             return matrix.codes.offset((row * matrix.columns + column) >> 1)
         if packing == "gptq":
-            return matrix.codes.offset((row >> 3) * matrix.row_bytes).offset(column, I32)
+            line = row // self._encoding.codes_in_a_word
+            return matrix.codes.offset(line * matrix.row_bytes).offset(column, I32)
         start = matrix.codes.offset(row * matrix.row_bytes)
         if packing == "awq":
             return start.offset(column >> 3, I32)
@@ -113,11 +119,13 @@ class Decoder:
     def down_columns(self, row: Value, column: Value, lanes: int, count: int) -> list[list[Value]]:
         """The unscaled values of `count` vectors side by side, in the rows that share their words.
 
-        For GPTQ those are eight rows from a multiple of eight, and else one row.
+        For GPTQ `row` must be the first in its word. Other packings give that one row.
         """
         start = self.address(row, column)
         if self._encoding.packing == "gptq":
             words = [start.load(I32, number * lanes, lanes) for number in range(count)]
+            if self._encoding.bits == 8:
+                return [[_byte_of(each, place) for each in words] for place in range(4)]
             return [[each >> shift for each in words] for shift in _LOW_FIRST]
         size = lanes * self._encoding.bits // 8
         return [[self._codes(start.offset(n * size), row, column, lanes) for n in range(count)]]
@@ -140,12 +148,18 @@ class Decoder:
             return Factors()
         index = group * self._matrix.columns + column
         scale = self.in_lane_order(self._scales(index, lanes))
-        words = self._matrix.zeros.load(I32, index >> 3, max(1, lanes // 8))
+        in_a_word = encoding.codes_in_a_word
+        words = self._matrix.zeros.load(I32, index // in_a_word, max(1, lanes // in_a_word))
         if encoding.zeros == "across_less_one":
-            words = words + 0x11111111
-        fields = self._nibbles(words, column, lanes)
-        if encoding.packing == "gptq":
-            fields = fields.pick(_inverse(lane_order(lanes)))
+            words = words + (0x11111111 if encoding.bits == 4 else 0x01010101)
+        if encoding.bits == 4:
+            fields = self._nibbles(words, column, lanes)
+            if encoding.packing == "gptq":
+                fields = fields.pick(_inverse(lane_order(lanes)))
+        elif lanes == 1:
+            fields = (words >> (column % 4 * 8).to(I32)) & 255
+        else:
+            fields = words.view(I8).to(I32)
         return Factors(scale, self._values(fields) * scale * -1.0)
 
     def _codes(self, address: Value, row: Value, column: Value, lanes: int) -> Value:
@@ -179,6 +193,8 @@ class Decoder:
                 return self._table.load(F32, indices)
             lanes = [self._table.load(F32, indices.lane(lane)) for lane in range(codes.lanes)]
             return self._emit.from_lanes(lanes)
+        if self._encoding.packing == "gptq":
+            return codes.to(F32)  # Its zero points are too large by the same 128.
         if kind in ("int8", "uint8"):
             return (codes ^ -128 if kind == "uint8" else codes).to(I32, signed=True).to(F32)
         if kind == "e5m2":
@@ -244,15 +260,35 @@ class Decoder:
         if kind in ("bfloat16", "float16"):
             return widen(matrix.scales.load(I16, index, lanes), kind)
         byte = matrix.scales.load(I8, index).to(I64)
-        if kind == "e8m0":
-            return self._powers_of_two.load(F32, byte)
+        if kind != "nested":
+            return self._scale_of_byte.load(F32, byte)
         outer = matrix.nested_scales.load(F32, index // self._encoding.nested_width)
         offset = matrix.nested_offset.to(I32).view(F32)
         return matrix.nested_table.load(F32, byte).times_plus(outer, offset)
 
+    def _with_global_scale(self) -> Value:
+        """Work out the scale for each of the 256 bytes once, so that no block has to divide."""
+        emit, lanes = self._emit, self._emit.target.lanes
+        values, scales = emit.table(_E4M3_VALUES), emit.room(256)
+        global_scale = self._matrix.global_scale.load(F32)
+        divides = self._encoding.scales == "e4m3_divided"
+        with emit.loop(0, emit.integer(256), lanes) as at:
+            some = values.load(F32, at, lanes)
+            scales.store(at, some / global_scale if divides else some * global_scale)
+        return scales
+
 
 def widen(bits: Value, dtype: str) -> Value:
     return (bits.to(I32) << 16).view(F32) if dtype == "bfloat16" else bits.view(F16).to(F32)
+
+
+def _byte_of(words: Value, place: int) -> Value:
+    """One byte of each word. x86 moves it down and clears the others in one shuffle."""
+    if words.lanes == 1:
+        return (words >> 8 * place) & 255
+    stored = words.view(I8)
+    lanes = [at + place if at % 4 == 0 else stored.lanes for at in range(stored.lanes)]
+    return stored.mixed_with(stored.like(0), lanes).view(I32)
 
 
 def _block_of(index: Value, side: int) -> Value:

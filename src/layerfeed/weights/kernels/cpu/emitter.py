@@ -39,6 +39,9 @@ class Value:
     def __mul__(self, other: "Operand") -> "Value":
         return self._with("fmul" if self.element == F32 else "mul", other)
 
+    def __truediv__(self, other: "Operand") -> "Value":
+        return self._with("fdiv", other)
+
     def __floordiv__(self, other: "Operand") -> "Value":
         return self._with("udiv", other)
 
@@ -216,6 +219,13 @@ class Emitter:
         table.global_constant, table.linkage = True, "private"
         table.type = POINTER
         return Value(self, table)
+
+    def room(self, count: int) -> Value:
+        """A pointer to so many floats on this thread's stack. They must take less than a page."""
+        with self.builder.goto_entry_block():
+            place = self.builder.alloca(F32, count)
+        place.type = POINTER
+        return Value(self, place)
 
     def call(self, intrinsic: str, result: Any, *arguments: Value) -> Value:
         module = self.builder.module

@@ -33,6 +33,7 @@ class _Arguments(NamedTuple):
 
     codes: Tensor
     scales: Tensor
+    global_scale: Tensor | None
     zeros: Tensor | None
     groups: Tensor | None
     rows: int
@@ -124,6 +125,7 @@ def _arguments(matrix: StoredMatrix) -> _Arguments:
     arguments = matrix.arguments = _Arguments(
         operands.codes.view(unit),
         _as_bits(operands.scales),
+        operands.global_scale,
         operands.zeros,
         operands.groups,
         rows,

@@ -17,6 +17,7 @@ def decode(
     first_column: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    global_scale: tl.tensor,
     zeros: tl.tensor,
     groups: tl.tensor,
     rows: tl.tensor,
@@ -35,24 +36,24 @@ def decode(
     across = _group_of(column, columns, groups, scale_columns, B.width, B.shuffles_columns)[None, :]
     is_inside = (row < rows)[:, None] & (column < columns)[None, :]
     place = down.to(tl.int64) * scale_columns + across
-    scale = _scale(tl.load(scales + place, is_inside, other=0), B)
+    scale = _scale(tl.load(scales + place, is_inside, other=0), global_scale, B)
+    PER_WORD: tl.constexpr = 32 // B.bits
 
     if B.zeros == "int8":
         zero = tl.load(zeros + place, is_inside, other=0).to(tl.float32)
         values = values - _bias(B) - _spread(zero, B)
     elif B.zeros == "down":
-        PER_WORD: tl.constexpr = 32 // B.bits
         words = tl.load(zeros + down // PER_WORD * scale_columns + across, is_inside, other=0)
         fields = (words >> (down % PER_WORD * B.bits)) & ((1 << B.bits) - 1)
         values -= _spread(_plus_2_to_the_23(fields), B)
     elif B.zeros != "none":
-        word = (first_column // 8 + tl.arange(0, B.columns // 8))[None, :]
-        stride = (scale_columns + 7) // 8
+        word = (first_column // PER_WORD + tl.arange(0, B.columns // PER_WORD))[None, :]
+        stride = (scale_columns + PER_WORD - 1) // PER_WORD
         has_word = (row < rows)[:, None] & (word < stride)
         words = tl.load(zeros + down * stride + word, has_word, other=0)
         if B.zeros == "across_less_one":
-            words += 0x11111111
-        values -= _spread(_plus_2_to_the_23(_nibbles(words, B.packing == "awq")), B)
+            words += 0x11111111 if B.bits == 4 else 0x01010101
+        values -= _spread(_plus_2_to_the_23(_split(words, B)), B)
     elif B.codes == "int4" or B.codes == "uint8" or B.codes == "int8":
         values -= _bias(B)
     return values * _spread(scale, B)
@@ -79,21 +80,20 @@ def _load_codes(
 ) -> tl.tensor:
     """The bits of each code, as int32. Each word is loaded once, and is split in registers."""
     if B.packing == "gptq":
-        line = (first_row // 8 + tl.arange(0, B.rows // 8))[None, :]
+        PER_WORD: tl.constexpr = 32 // B.bits
+        line = (first_row // PER_WORD + tl.arange(0, B.rows // PER_WORD))[None, :]
         column = (first_column + tl.arange(0, B.columns))[:, None]
-        is_inside = (line * 8 < rows) & (column < stride)
+        is_inside = (line * PER_WORD < rows) & (column < stride)
         words = tl.load(codes + line.to(tl.int64) * stride + column, is_inside, other=0)
-        fields = tl.trans(_nibbles(words, False))
+        fields = tl.trans(_split(words, B))
     else:
         PER_UNIT: tl.constexpr = codes.dtype.element_ty.primitive_bitwidth // B.bits
         row = (first_row + tl.arange(0, B.rows))[:, None]
         unit = (first_column // PER_UNIT + tl.arange(0, B.columns // PER_UNIT))[None, :]
         is_inside = (row < rows) & (unit < stride)
         units = tl.load(codes + row.to(tl.int64) * stride + unit, is_inside, other=0).to(tl.int32)
-        if PER_UNIT == 8:
-            fields = _nibbles(units, B.packing == "awq")
-        elif PER_UNIT == 4:
-            fields = _four_fields(units, 16, 8) & 255
+        if PER_UNIT >= 4:
+            fields = _split(units, B)
         elif PER_UNIT == 2:
             fields = tl.interleave(units & 15, units >> 4)
         else:
@@ -102,13 +102,15 @@ def _load_codes(
 
 
 @triton.jit
-def _nibbles(words: tl.tensor, IN_AWQ_ORDER: tl.constexpr) -> tl.tensor:
-    """Each word becomes eight values along the last dimension."""
-    if IN_AWQ_ORDER:
+def _split(words: tl.tensor, B: tl.constexpr) -> tl.tensor:
+    """Each word becomes its four or eight values along the last dimension."""
+    if B.bits == 8:
+        fields = _four_fields(words, 16, 8)
+    elif B.packing == "awq":
         fields = tl.interleave(_four_fields(words, 8, 4), _four_fields(words >> 16, 8, 4))
     else:
         fields = tl.interleave(_four_fields(words, 16, 8), _four_fields(words >> 4, 16, 8))
-    return fields & 15
+    return fields & ((1 << B.bits) - 1)
 
 
 @triton.jit
@@ -125,9 +127,7 @@ def _values(fields: tl.tensor, B: tl.constexpr) -> tl.tensor:
         bits = ((fields & 8) << 28) | ((fields & 7) << 22)
         values = bits.to(tl.float32, bitcast=True) * 2.0**126
     elif B.codes == "e4m3":
-        bits = ((fields & 128) << 24) | ((fields & 127) << 20)
-        bits = tl.where((fields & 127) == 127, 0x7FC00000, bits)
-        values = bits.to(tl.float32, bitcast=True) * 2.0**120
+        values = _e4m3(fields)
     elif B.codes == "e5m2":
         values = (fields << 8).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     elif B.codes == "int8":
@@ -135,6 +135,13 @@ def _values(fields: tl.tensor, B: tl.constexpr) -> tl.tensor:
     else:
         values = _plus_2_to_the_23(fields)
     return values
+
+
+@triton.jit
+def _e4m3(fields: tl.tensor) -> tl.tensor:
+    bits = ((fields & 128) << 24) | ((fields & 127) << 20)
+    bits = tl.where((fields & 127) == 127, 0x7FC00000, bits)
+    return bits.to(tl.float32, bitcast=True) * 2.0**120
 
 
 @triton.jit
@@ -173,10 +180,15 @@ def _group_of(
 
 
 @triton.jit
-def _scale(stored: tl.tensor, B: tl.constexpr) -> tl.tensor:
+def _scale(stored: tl.tensor, global_scale: tl.tensor, B: tl.constexpr) -> tl.tensor:
     if B.scales == "e8m0":
         # The least, 2 ** -127, is subnormal.
         scale = tl.maximum(stored.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    elif B.scales == "e4m3":
+        scale = _e4m3(stored.to(tl.int32)) * tl.load(global_scale)
+    elif B.scales == "e4m3_divided":
+        # Triton's `/` may be two last bits off.
+        scale = tl.math.div_rn(_e4m3(stored.to(tl.int32)), tl.load(global_scale))
     else:
         scale = widen(stored)
     return scale

@@ -19,6 +19,7 @@ def multiply(
     steps: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    global_scale: tl.tensor,
     zeros: tl.tensor,
     groups: tl.tensor,
     rows: tl.tensor,
@@ -52,7 +53,8 @@ def multiply(
         weights = decode(
             first_output if TRANSPOSED else first_input,
             first_input if TRANSPOSED else first_output,
-            codes, scales, zeros, groups, rows, columns, code_stride, scale_rows, scale_columns, B,
+            codes, scales, global_scale, zeros, groups,
+            rows, columns, code_stride, scale_rows, scale_columns, B,
         )  # fmt: skip
         total += weights * (values[None, :] if TRANSPOSED else values[:, None])
         step += 1
@@ -72,6 +74,7 @@ def expand(
     blocks_across: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    global_scale: tl.tensor,
     zeros: tl.tensor,
     groups: tl.tensor,
     rows: tl.tensor,
@@ -86,7 +89,8 @@ def expand(
     first_column = (left // B.columns + tl.program_id(0) % blocks_across) * B.columns
     weights = decode(
         first_row, first_column,
-        codes, scales, zeros, groups, rows, columns, code_stride, scale_rows, scale_columns, B,
+        codes, scales, global_scale, zeros, groups,
+        rows, columns, code_stride, scale_rows, scale_columns, B,
     )  # fmt: skip
     row = (first_row - top + tl.arange(0, B.rows))[:, None]
     column = (first_column - left + tl.arange(0, B.columns))[None, :]

@@ -118,6 +118,7 @@ class OfColumns:
         emit, decoder = self._emit, self._decoder
         factors_of = self._factors.prepare(top, at, lanes)
         together = by_columns.rows_in_a_word(self._encoding)
+        size = lanes * len(at) * together * self._encoding.bits // 8
         with emit.loop(top, bottom, max(2, together)) as first:
             rows = [first + below for below in range(max(2, together))]
             if together == 1:  # If the last row has no partner, it is done again for an input of 0.
@@ -125,7 +126,7 @@ class OfColumns:
             codes = []
             for row in rows[::together]:
                 ahead = decoder.address(row + part.inputs_ahead, at[0] + part.outputs_ahead)
-                for offset in range(0, lanes * len(at) * together // 2, LINE_BYTES):
+                for offset in range(0, size, LINE_BYTES):
                     ahead.offset(offset).prefetch()
                 codes += decoder.down_columns(row, at[0], lanes, len(at))
             for pair in range(0, len(rows), 2):
