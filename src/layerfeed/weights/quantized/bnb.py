@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
@@ -11,9 +12,16 @@ from typing import Any
 import torch
 
 from layerfeed.common.extras import import_extra
-from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, ceil_div
+from layerfeed.weights.quantized.builder import (
+    ONE,
+    QuantizedBuilder,
+    as_bytes,
+    ceil_div,
+    reshaped,
+    role_of,
+)
 from layerfeed.weights.recipes.encoding import Encoding
-from layerfeed.weights.recipes.graph import Codec, Parts, Step, aten, view_of
+from layerfeed.weights.recipes.graph import Codec, Parts
 
 _BLOCK_SIZES = [32 << shift for shift in range(8)]
 
@@ -75,15 +83,15 @@ class _FourBit:
 def _read_4bit(builder: QuantizedBuilder, bnb: Any) -> None:
     keys = [name for name in builder.recipes if ".quant_state.bitsandbytes__" in name]
     compute_dtype = getattr(torch, builder.scheme.get("bnb_4bit_compute_dtype") or "float32")
-    for key, text in zip(keys, builder.read_now([builder.take(key) for key in keys]), strict=True):
+    for key, text in builder.take_values({key: _kind_of(builder, key) for key in keys}).items():
         name = key.partition(".quant_state.")[0]
         state = json.loads(text.numpy().tobytes())
         shape, block = state["shape"], state["blocksize"]
         if state["quant_type"] not in ("nf4", "fp4") or block not in _BLOCK_SIZES:
             raise builder.refuse(f"the type {state['quant_type']} in blocks of {block}")
         count, row = math.prod(shape), math.prod(shape[1:])
-        packed = view_of(builder.take(name), Step(aten.view.default, ([-1],), {}))
-        packed = view_of(packed, Step(aten.view.dtype, (torch.uint8,), {}))
+        packed = builder.take(name)
+        packed = as_bytes(reshaped(packed, packed.meta.numel()))
         if len(packed.meta) != ceil_div(count, 2):
             raise ValueError(f"{name} has {len(packed.meta)} bytes for the shape {shape}")
         parts = {
@@ -114,9 +122,22 @@ def _read_4bit(builder: QuantizedBuilder, bnb: Any) -> None:
         builder.put(name, builder.matrix(codec, shape, parts, shares))
 
 
+def _kind_of(builder: QuantizedBuilder, key: str) -> Hashable:
+    """Matrices of one kind have the same `quant_state`.
+
+    With double quantization it holds the mean of the matrix's own scales, so each must be read.
+    """
+    name = key.partition(".quant_state.")[0]
+    parts = [builder.recipes.get(each) for each in (key, name, f"{name}.absmax")]
+    if builder.has(f"{name}.nested_absmax"):
+        return key
+    return role_of(key), *(part and part.meta.shape for part in parts)
+
+
 def _read_8bit(builder: QuantizedBuilder, bnb: Any) -> None:
     formats = [f"{stem}.weight_format" for stem in builder.stems(".weight_format")]
-    if any(layout.any() for layout in builder.read_now([builder.take(name) for name in formats])):
+    layouts = builder.take_values({name: role_of(name) for name in formats})
+    if any(layout.any() for layout in layouts.values()):
         raise builder.refuse("int8 weights in the tiled layout of an old GPU")
     threshold = float(builder.scheme.get("llm_int8_threshold", 6.0))
     codec = Codec(partial(_dequantize_8bit, bnb), partial(_linear_8bit, bnb, threshold))

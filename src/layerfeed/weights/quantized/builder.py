@@ -1,19 +1,32 @@
 """What the readers of the formats share: the checkpoint's tensors, and checks on them."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 import torch
 
 from layerfeed.common.errors import CheckpointError, UnsupportedError
-from layerfeed.weights.recipes.encoding import describes
-from layerfeed.weights.recipes.graph import Codec, Quantized, Recipe, Step, aten, view_of
+from layerfeed.weights import compat
+from layerfeed.weights.recipes.encoding import Encoding, Operands, describes
+from layerfeed.weights.recipes.graph import (
+    Codec,
+    Op,
+    Quantized,
+    Recipe,
+    Step,
+    Stored,
+    aten,
+    view_of,
+)
 from layerfeed.weights.recipes.rows import op_on
 
 ONE = Fraction(1)
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_NUMBER = re.compile(r"\d+")
 
 
 @dataclass
@@ -31,6 +44,7 @@ class QuantizedBuilder:
     absent: dict[str, str]
     read_now: Callable[[Sequence[Recipe]], list[torch.Tensor]]
     expanded: set[str] = field(default_factory=set)
+    _described: dict[Hashable, bool] = field(default_factory=dict)
 
     def stems(self, ending: str) -> list[str]:
         """The names that have this ending, without it."""
@@ -64,14 +78,36 @@ class QuantizedBuilder:
         parts: Mapping[str, Recipe],
         shares: Mapping[str, Fraction],
     ) -> Quantized:
-        meta = torch.empty(shape, dtype=self.dtype, device="meta")
-        if codec.encoding:
-            operands = codec.operands({name: part.meta for name, part in parts.items()})
-            if len(shape) != 2 or not describes(codec.encoding, (shape[0], shape[1]), operands):
-                codec = replace(codec, encoding=None)
+        meta = _meta(tuple(shape), self.dtype)
+        if codec.encoding and not self.describes(codec.encoding, shape, codec.roles, parts):
+            codec = replace(codec, encoding=None)
         has_own_product = codec.linear is not None and codec.round_inputs is None
         stays_packed = not (self.exact or has_own_product) and self.dtype in _KERNEL_DTYPES
         return Quantized(codec, dict(parts), shares, meta, stays_packed)
+
+    def describes(
+        self,
+        encoding: Encoding,
+        shape: Sequence[int],
+        roles: Mapping[str, str],
+        parts: Mapping[str, Recipe],
+    ) -> bool:
+        """Whether kernels can read these parts. It is worked out once for all that are alike."""
+        metas = {role: parts[name].meta for role, name in roles.items()}
+        layouts = [(role, meta.shape, meta.stride(), meta.dtype) for role, meta in metas.items()]
+        key = encoding, *shape, *layouts
+        if key not in self._described:
+            self._described[key] = len(shape) == 2 and describes(
+                encoding, (shape[0], shape[1]), Operands(**metas)
+            )
+        return self._described[key]
+
+    def take_values(self, kinds: Mapping[str, Hashable]) -> dict[str, torch.Tensor]:
+        """Remove these small tensors and give their values. One of each kind is read for all."""
+        parts = {name: self.take(name) for name in kinds}
+        samples = {kind: parts[name] for name, kind in kinds.items()}
+        values = dict(zip(samples, self.read_now(list(samples.values())), strict=True))
+        return {name: values[kind] for name, kind in kinds.items()}
 
     def put(self, name: str, recipe: Recipe) -> None:
         self.recipes[name] = recipe
@@ -92,6 +128,44 @@ def each_matrix(convert: Callable[..., Recipe], weight: Recipe, scale: Recipe) -
     steps = [Step(aten.select.int, (0, number), {}) for number in range(count)]
     matrices = [convert(view_of(weight, step), view_of(scale, step)) for step in steps]
     return op_on(matrices, Step(aten.stack.default, (), {}))
+
+
+def role_of(name: str) -> str:
+    """What a tensor's name has in common with its like in other layers and experts."""
+    return _NUMBER.sub("", name)
+
+
+def cast(part: Recipe, dtype: torch.dtype) -> Recipe:
+    if part.meta.dtype == dtype:
+        return part
+    step = Step(compat.CAST, (), {"dtype": dtype})
+    if part.meta.is_contiguous():
+        return Op(part, step, _meta(part.meta.shape, dtype))
+    return op_on(part, step)
+
+
+def reshaped(part: Recipe, *shape: int) -> Recipe:
+    if part.meta.shape == shape:
+        return part
+    if isinstance(part, Stored) and part.meta.is_contiguous():
+        meta = _meta(shape, part.meta.dtype)
+        if meta.numel() == part.meta.numel():
+            return Stored(part.extent, meta)
+    return view_of(part, Step(aten.view.default, (list(shape),), {}))
+
+
+def as_bytes(part: Recipe) -> Recipe:
+    if part.meta.dtype == torch.uint8:
+        return part
+    if isinstance(part, Stored) and part.meta.itemsize == 1 and part.meta.is_contiguous():
+        return Stored(part.extent, _meta(part.meta.shape, torch.uint8))
+    return view_of(part, Step(aten.view.dtype, (torch.uint8,), {}))
+
+
+@lru_cache(maxsize=1024)
+def _meta(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Matrices that are alike share it, since a large mixture has 100,000 of them."""
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def ceil_div(count: int, step: int) -> int:

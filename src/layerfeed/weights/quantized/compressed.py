@@ -14,22 +14,19 @@ from torch.nn import functional
 from layerfeed.common.errors import CheckpointError
 from layerfeed.common.extras import import_extra
 from layerfeed.common.hooks import Hook
-from layerfeed.weights import compat
 from layerfeed.weights.quantized import unpacking
-from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, ceil_div
+from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, cast, ceil_div, role_of
+from layerfeed.weights.quantized.targets import Targets
 from layerfeed.weights.recipes.encoding import (
     ALL,
     BYTE_CODES,
     Codes,
     Encoding,
-    Operands,
     Zeros,
-    describes,
     scales_in,
     side_of_block,
 )
-from layerfeed.weights.recipes.graph import Codec, Dequantize, Parts, Recipe, Step
-from layerfeed.weights.recipes.rows import op_on
+from layerfeed.weights.recipes.graph import Codec, Dequantize, Parts, Recipe
 
 _PACKED = "pack-quantized"
 _FORMATS = (_PACKED, "int-quantized", "float-quantized", "naive-quantized")
@@ -125,23 +122,44 @@ def _zeros_down(words: torch.Tensor, bits: int) -> torch.Tensor:
 
 def read(builder: QuantizedBuilder) -> None:
     config = _parse(builder)
-    schemes = {target: group for group in config.config_groups.values() for target in group.targets}
-    keys = [f"{stem}.weight_shape" for stem in builder.stems(".weight_shape")]
-    shapes = dict(zip(keys, builder.read_now([builder.take(key) for key in keys]), strict=True))
-    with torch.device("meta"):
-        kinds = [torch.nn.Linear(1, 1), torch.nn.Embedding(1, 1)]
-    match = _module("utils").match_targets
+    targets = Targets(list(config.config_groups.values()))
+    schemes = {stem: targets.scheme_of(stem) for stem in builder.stems(".weight_scale")}
     kernels_of = {}
-    for stem in builder.stems(".weight_scale"):
-        likely = kinds[::-1] if "embed" in stem.rpartition(".")[2] else kinds
-        targets = [target for kind in likely for target in match(stem, kind, schemes)]
-        if not targets and len(config.config_groups) > 1:
+    for stem, scheme in schemes.items():
+        if scheme is None:
             raise builder.refuse(f"no config group that names {stem}")
-        scheme = schemes[(targets or list(schemes))[0]]
         if id(scheme) not in kernels_of:
             kernels_of[id(scheme)] = _find_kernels(builder, scheme, config)
-        shape = shapes.get(f"{stem}.weight_shape")
-        builder.put(f"{stem}.weight", _matrix(builder, stem, kernels_of[id(scheme)], shape))
+    shapes = _take_shapes(builder, schemes)
+    for stem, scheme in schemes.items():
+        matrix = _matrix(builder, stem, kernels_of[id(scheme)], shapes.get(stem))
+        builder.put(f"{stem}.weight", matrix)
+
+
+def _take_shapes(builder: QuantizedBuilder, schemes: dict[str, Any]) -> dict[str, list[int]]:
+    """The shape of each packed matrix, without a request for each `weight_shape`.
+
+    The library writes only whole groups, so their number gives the width. Without groups the last
+    word may be part empty, and one `weight_shape` is read for all the matrices that are alike. The
+    model's config then checks every shape.
+    """
+    shapes, kinds = {}, {}
+    for stem in builder.stems(".weight_shape"):
+        packed = builder.recipes.get(f"{stem}.weight_packed")
+        if stem not in schemes or packed is None:
+            continue
+        about = schemes[stem].weights
+        rows, words = packed.meta.shape
+        groups = builder.recipes[f"{stem}.weight_scale"].meta.numel() // rows
+        columns = groups * (about.group_size or 0)
+        if groups > 1 and ceil_div(columns * about.num_bits, 32) == words:
+            shapes[stem] = [rows, columns]
+            builder.take(f"{stem}.weight_shape")
+        else:
+            kinds[f"{stem}.weight_shape"] = role_of(stem), rows, words, about.num_bits
+    for name, shape in builder.take_values(kinds).items():
+        shapes[name.removesuffix(".weight_shape")] = shape.tolist()
+    return shapes
 
 
 def leave_activations_alone(builder: QuantizedBuilder) -> None:
@@ -188,7 +206,7 @@ def _find_kernels(builder: QuantizedBuilder, scheme: Any, config: Any) -> _Kerne
 
 
 def _matrix(
-    builder: QuantizedBuilder, stem: str, kernels: _Kernels, logical: torch.Tensor | None
+    builder: QuantizedBuilder, stem: str, kernels: _Kernels, logical: list[int] | None
 ) -> Recipe:
     about, inputs = kernels.scheme.weights, kernels.scheme.input_activations
     parts: dict[str, Recipe] = {}
@@ -196,19 +214,20 @@ def _matrix(
     def take(name: str, *shapes: Any) -> None:
         parts[name] = builder.take(f"{stem}.{name}", *shapes)
         # transformers casts the scales to the model's dtype.
-        if name.endswith("_scale") and parts[name].meta.dtype != builder.dtype:
-            parts[name] = op_on(parts[name], Step(compat.CAST, (), {"dtype": builder.dtype}))
+        if name.endswith("_scale"):
+            parts[name] = cast(parts[name], builder.dtype)
 
     per_word = Fraction(about.num_bits, 32) if logical is not None else ONE
     if logical is None and builder.has(f"{stem}.weight_packed"):
-        take("weight_shape")
+        take("weight_packed")
+        take("weight_shape")  # One of the two is missing.
     if logical is None:
         take("weight")
         rows, columns = parts["weight"].meta.shape
         if parts["weight"].meta.itemsize > 1:
             raise builder.refuse(f"scales for the uncompressed {stem}.weight")
     else:
-        rows, columns = logical.tolist()
+        rows, columns = logical
         take("weight_packed", (rows, ceil_div(columns * about.num_bits, 32)))
     shares = dict.fromkeys(parts, ONE)
 
@@ -241,10 +260,9 @@ def _matrix(
             take("input_zero_point")
     sides = (ALL, ALL) if block is None else tuple(map(side_of_block, block, (rows, columns)))
     roles = {role: name for name, role in _ROLES.items() if name in parts}
-    operands = Operands(**{role: parts[name].meta for role, name in roles.items()})
     encoding = _encoding(parts, about.num_bits, sides[0], sides[1])
     dequantize: Dequantize = kernels.dequantize
-    if encoding and describes(encoding, (rows, columns), operands):
+    if encoding and builder.describes(encoding, (rows, columns), roles, parts):
         dequantize = partial(_dequantize, encoding)
     codec = Codec(
         dequantize,

@@ -1,18 +1,27 @@
 """FP8 weights, with a scale for each block, each row or the whole matrix."""
 
+from collections.abc import Sequence
 from fractions import Fraction
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 
 from layerfeed.weights.quantized import unpacking
-from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, ceil_div, each_matrix
+from layerfeed.weights.quantized.builder import (
+    ONE,
+    QuantizedBuilder,
+    as_bytes,
+    ceil_div,
+    each_matrix,
+    reshaped,
+)
 from layerfeed.weights.quantized.mxfp4 import mxfp4_matrix
 from layerfeed.weights.recipes.encoding import BYTE_CODES, Encoding, scales_in, side_of_block
-from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step, aten, view_of
+from layerfeed.weights.recipes.graph import Codec, Parts, Recipe
 
 _USUAL_BLOCK = [128, 128]
 _MX_BLOCK = [1, 32]
+_E8M0 = getattr(torch, "float8_e8m0fnu", None)
 
 
 def read_fp8(builder: QuantizedBuilder) -> None:
@@ -35,6 +44,25 @@ def read_fp8(builder: QuantizedBuilder) -> None:
     builder.drop("activation_scale", ".input_scale", ".kv_scale", ".k_scale", ".v_scale")
 
 
+def read_fbgemm(builder: QuantizedBuilder) -> None:
+    """A scale for each output. Llama 4's fused experts have their outputs as columns."""
+    for name in builder.stems("_scale"):
+        if not name.endswith((".weight", "_proj")):
+            continue
+        weight = builder.take(name)
+        if weight.meta.itemsize > 1 or not weight.meta.is_floating_point():
+            raise builder.refuse(f"scales for the {weight.meta.dtype} tensor {name}")
+        if weight.meta.ndim == 2:
+            rows, columns = weight.meta.shape
+            scale = builder.take(f"{name}_scale", (rows, 1), (rows,))
+            builder.put(name, fp8_matrix(builder, weight, scale, (1, columns)))
+            continue
+        count, rows, columns = weight.meta.shape
+        scale = builder.take(f"{name}_scale", (count, 1, columns), (count, columns, 1))
+        builder.put(name, each_matrix(partial(fp8_matrix, builder, block=(rows, 1)), weight, scale))
+    builder.drop(".input_scale_ub")
+
+
 def _scaled_matrix(builder: QuantizedBuilder, name: str, weight: Recipe, scale: Recipe) -> Recipe:
     if weight.meta.dtype == torch.int8 or "float4" in str(weight.meta.dtype):
         if scale.meta.itemsize != 1:
@@ -42,27 +70,40 @@ def _scaled_matrix(builder: QuantizedBuilder, name: str, weight: Recipe, scale: 
         return mxfp4_matrix(builder, name, weight, scale)
     if not weight.meta.is_floating_point():
         raise builder.refuse(f"{weight.meta.dtype} values in {name}")
-    if scale.meta.shape == weight.meta.shape[:1]:
-        scale = view_of(scale, Step(aten.unsqueeze.default, (1,), {}))
-    shape, grid = weight.meta.shape, scale.meta.shape
+    shape = list(weight.meta.shape)
     if scale.meta.numel() == 1:
-        scale = view_of(scale, Step(aten.view.default, ([1, 1],), {}))
-        block = list(shape)
-        shares = {"weight": ONE}
-    else:
-        block = _block_of(builder, name, list(shape), list(grid))
-        shares = {"weight": ONE, "scale": Fraction(1, block[0])}
-    if scale.meta.dtype == getattr(torch, "float8_e8m0fnu", None):
-        scale = view_of(scale, Step(aten.view.dtype, (torch.uint8,), {}))
-    codes = BYTE_CODES.get(weight.meta.dtype)
-    scales = "e8m0" if scale.meta.dtype == torch.uint8 else scales_in(scale.meta.dtype)
+        return fp8_matrix(builder, weight, scale, shape)
+    grid = [shape[0], 1] if list(scale.meta.shape) == shape[:1] else list(scale.meta.shape)
+    return fp8_matrix(builder, weight, scale, _block_of(builder, name, shape, grid))
+
+
+def fp8_matrix(
+    builder: QuantizedBuilder, weight: Recipe, scale: Recipe, block: Sequence[int]
+) -> Recipe:
+    """FP8 with a scale for each `block` of rows and columns. Scales in bytes are exponents."""
+    shape = weight.meta.shape
+    scale = reshaped(scale, *map(ceil_div, shape, block))
+    shares = {"weight": ONE}
+    if block[0] < shape[0]:
+        shares["scale"] = Fraction(1, block[0])
+    if scale.meta.dtype == _E8M0:
+        scale = as_bytes(scale)
+    codec = _codec(weight.meta.dtype, scale.meta.dtype, shape, tuple(block))
+    return builder.matrix(codec, shape, {"weight": weight, "scale": scale}, shares)
+
+
+@lru_cache(maxsize=256)
+def _codec(
+    dtype: torch.dtype, scale_dtype: torch.dtype, shape: tuple[int, ...], block: tuple[int, ...]
+) -> Codec:
+    codes = BYTE_CODES.get(dtype)
+    scales = "e8m0" if scale_dtype == torch.uint8 else scales_in(scale_dtype)
     height, width = map(side_of_block, block, shape)
-    codec = Codec(
+    return Codec(
         partial(_dequantize_fp8, block[0], block[1]),
         encoding=Encoding(codes, "rows", scales, height, width) if codes and scales else None,
         roles={"codes": "weight", "scales": "scale"},
     )
-    return builder.matrix(codec, shape, {"weight": weight, "scale": scale}, shares)
 
 
 def _block_of(builder: QuantizedBuilder, name: str, shape: list[int], grid: list[int]) -> list[int]:

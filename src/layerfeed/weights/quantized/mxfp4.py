@@ -4,12 +4,11 @@ from functools import cache, partial
 
 import torch
 
-from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, each_matrix
+from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, as_bytes, each_matrix
 from layerfeed.weights.recipes.encoding import E2M1_VALUES, Encoding
 from layerfeed.weights.recipes.graph import Codec, Parts, Recipe, Step, aten, view_of
 from layerfeed.weights.recipes.rows import op_on
 
-_AS_BYTES = Step(aten.view.dtype, (torch.uint8,), {})
 _MX_BLOCK_BYTES = 16
 _ENCODING = Encoding("e2m1", "rows", "e8m0", 1, 2 * _MX_BLOCK_BYTES)
 _ROLES = {"codes": "blocks", "scales": "scales"}
@@ -33,7 +32,7 @@ def mxfp4_matrix(builder: QuantizedBuilder, name: str, blocks: Recipe, scales: R
     rows, groups = scales.meta.shape
     if (len(blocks.meta), blocks.meta.nbytes) != (rows, rows * groups * _MX_BLOCK_BYTES):
         raise ValueError(f"{name} does not have one scale for each 32 values")
-    parts = {"blocks": view_of(blocks, _AS_BYTES), "scales": view_of(scales, _AS_BYTES)}
+    parts = {"blocks": as_bytes(blocks), "scales": as_bytes(scales)}
     codec = Codec(_dequantize_mxfp4, encoding=_ENCODING, roles=_ROLES)
     shape = rows, groups * 2 * _MX_BLOCK_BYTES
     return builder.matrix(codec, shape, parts, dict.fromkeys(parts, ONE))

@@ -12,6 +12,7 @@ _READERS = {
     "awq": int4.read_awq,
     "bitsandbytes": bnb.read,
     "compressed-tensors": compressed.read,
+    "fbgemm_fp8": fp8.read_fbgemm,
     "fp8": fp8.read_fp8,
     "gptq": int4.read_gptq,
     "mxfp4": mxfp4.read_mxfp4,
