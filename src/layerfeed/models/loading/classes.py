@@ -9,6 +9,7 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from layerfeed.common.errors import CheckpointError, LayerfeedError, OptionError, UnsupportedError
 from layerfeed.models import compat
+from layerfeed.models.loading import kimi
 
 ModelClass = type[PreTrainedModel]
 
@@ -69,8 +70,12 @@ class Classes:
         found = self.of_kind(auto_class)
         if found:
             return found
-        if auto_class in (getattr(self.config, "auto_map", None) or {}):
-            raise needs_code(auto_class)
+        reference = (getattr(self.config, "auto_map", None) or {}).get(auto_class)
+        if reference:
+            found = self.named(str(reference).rpartition(".")[2])
+            if found is None:
+                raise needs_code(auto_class)
+            return found
         raise OptionError(
             f"{auto_class} has no class for the model type {self.config.model_type!r}. "
             "Use AutoModel, which takes the class that the checkpoint names."
@@ -87,8 +92,8 @@ class Classes:
 
     def named(self, name: str) -> ModelClass | None:
         """transformers' class of this name, if it takes the config."""
-        found = getattr(transformers, name, None)
-        if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
+        found = native_class(name)
+        if found is None:
             return None
         fitting = (type(self.config), self.config.sub_configs.get("text_config"))
         return found if found.config_class in filter(None, fitting) else None
@@ -130,6 +135,12 @@ class Classes:
             raise CheckpointError(
                 f"The repository's code ({reference}) failed to load: {error} {cure}"
             ) from error
+
+
+def native_class(name: str) -> ModelClass | None:
+    """transformers' model class for the name that a config gives, if it has one."""
+    found = getattr(transformers, kimi.CLASS_NAMES.get(name, name), None)
+    return found if isinstance(found, type) and issubclass(found, PreTrainedModel) else None
 
 
 def needs_code(name: object) -> UnsupportedError:

@@ -6,6 +6,7 @@ import inspect
 import logging
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import transformers
@@ -13,9 +14,10 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.common.errors import CheckpointError, OptionError, UnsupportedError
+from layerfeed.models.loading import kimi
 from layerfeed.models.loading.adapter import Adapter
 from layerfeed.models.loading.adapter_class import class_for_adapter, follow_labels
-from layerfeed.models.loading.classes import Classes, ModelClass, needs_code
+from layerfeed.models.loading.classes import Classes, ModelClass, native_class, needs_code
 from layerfeed.models.loading.scheme import find_scheme
 from layerfeed.models.settings import Settings
 from layerfeed.weights.quantized.schemes import take_scheme
@@ -65,28 +67,66 @@ def find_architecture(
     adapter: Adapter | None,
 ) -> Architecture:
     """Apply the overrides to the `given` config, or else to the `stored` one, and find a class."""
+    stored = copy.deepcopy(stored)
+    _list_architectures(stored)
+    auto_map = _check_fields(stored)
+    find = partial(_find, given, side_files, settings, adapter)
+    if not settings.trust_remote_code:
+        return find(stored, own_code={})
+
+    side_files.fetch_code(auto_map)
+    if not _has_native_twin(stored, given):
+        return find(stored, own_code=auto_map)
+    # Kimi's tokenizer needs the consent, so giving it does not ask for the model's code.
+    is_kimi = kimi.is_kimi(stored)
+    reason = "was written for transformers 4"
+    if not (is_kimi and kimi.has_published_code(side_files.folder)):
+        try:
+            return find(stored, own_code=auto_map)
+        except CheckpointError as error:
+            cause = error.__cause__
+            is_lacking = isinstance(cause, ImportError | OSError)
+            if not (_is_for_another_version(cause) or (is_kimi and is_lacking)):
+                raise
+            reason = f"cannot be imported ({cause})"
+    auto_map.pop("AutoConfig", None)  # Or loading the tokenizer would import it.
+    found = find(stored, own_code={})
+    log.warning(
+        "The repository's model code %s, so the model opens as transformers' own %s.",
+        reason,
+        found.model_class.__name__,
+    )
+    return found
+
+
+def _find(
+    given: PreTrainedConfig | None,
+    side_files: SideFiles,
+    settings: Settings,
+    adapter: Adapter | None,
+    stored: dict[str, Any],
+    own_code: dict[str, Any],
+) -> Architecture:
+    """`own_code` is the part of `auto_map` that may be run."""
     overrides = dict(settings.overrides)
     overrides.pop("config", None)
     given_generation = overrides.pop("generation_config", None)
+    _list_architectures(overrides)
     stored = copy.deepcopy(stored)
-    for fields in (stored, overrides):
-        if isinstance(fields.get("architectures"), str):
-            fields["architectures"] = [fields["architectures"]]
-    auto_map = _check_fields(stored)
-    if settings.trust_remote_code:
-        side_files.fetch_code(auto_map)
-    elif given is None:
+    if "AutoConfig" not in own_code:
+        kimi.translate(stored)
+    if given is None and not settings.trust_remote_code:
         _check_known(stored, settings.auto_class)
     quantization = find_scheme(stored, side_files)
 
     side_files.write_json("config.json", stored)
     if given is None:
-        config, unused = _load_config(side_files, overrides, settings.trust_remote_code)
+        config, unused = _load_config(side_files, overrides, bool(own_code))
     else:
         quantization = quantization or take_scheme(given.to_dict())
         config, unused = _override(given, overrides)
 
-    classes = Classes(config, auto_map if settings.trust_remote_code else {}, side_files.folder)
+    classes = Classes(config, own_code, side_files.folder)
     if adapter and not settings.names_labels:
         follow_labels(adapter, config)
     if settings.auto_class:
@@ -96,7 +136,7 @@ def find_architecture(
     else:
         model_class = classes.default()
     asked = overrides.get("architectures")
-    if asked and model_class.__name__ not in asked:
+    if asked and model_class.__name__ not in asked and model_class not in map(native_class, asked):
         log.warning("The model opens as %s, despite architectures=%r.", model_class.__name__, asked)
 
     class_names = unused.keys() & inspect.signature(model_class.__init__).parameters.keys()
@@ -117,11 +157,34 @@ def find_architecture(
     )
 
 
+def _has_native_twin(stored: dict[str, Any], given: PreTrainedConfig | None) -> bool:
+    """Whether the repository has model classes, and transformers has each of them as well."""
+    auto_map = stored.get("auto_map") or {}
+    models = [str(at) for kind, at in auto_map.items() if kind.startswith("AutoModel")]
+    if given is not None and not type(given).__module__.startswith("transformers."):
+        return False  # transformers' classes do not take the repository's config class.
+    model_type = kimi.native_type(stored.get("model_type"))
+    known = isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
+    return known and bool(models) and all(native_class(at.rpartition(".")[2]) for at in models)
+
+
+def _is_for_another_version(error: BaseException | None) -> bool:
+    """Whether code failed on an import from transformers, and not on a package that it lacks."""
+    return isinstance(error, ImportError) and str(error.name).partition(".")[0] == "transformers"
+
+
+def _list_architectures(fields: dict[str, Any]) -> None:
+    if isinstance(fields.get("architectures"), str):
+        fields["architectures"] = [fields["architectures"]]
+
+
 def _override(
     given: PreTrainedConfig, overrides: dict[str, Any]
 ) -> tuple[PreTrainedConfig, dict[str, Any]]:
     """A copy of the config with the overrides that it has fields for, and the other overrides."""
     config = copy.deepcopy(given)
+    if kimi.native_type(config.model_type) == type(config).model_type != config.model_type:
+        del config.model_type  # The file's hides the class's, by which weights are converted.
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
     unused = {name: value for name, value in overrides.items() if not hasattr(config, name)}
@@ -158,7 +221,7 @@ def _check_known(stored: dict[str, Any], auto_class: str | None) -> None:
     model_type, auto_map = stored.get("model_type"), str(stored.get("auto_map") or "")
     known = isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
     names = stored.get("architectures") or []
-    own = [name for name in names if f".{name}'" in auto_map and not hasattr(transformers, name)]
+    own = [name for name in names if f".{name}'" in auto_map and not native_class(name)]
     if known and (auto_class or not own):
         return
     if auto_map:

@@ -1,11 +1,13 @@
 """Tokenizers and processors."""
 
+import importlib
 from typing import Any
 
+import transformers
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, TokenizersBackend
 
 from layerfeed.checkpoint.side_files import SideFiles
-from layerfeed.common.errors import CheckpointError, LayerfeedError
+from layerfeed.common.errors import CheckpointError, LayerfeedError, UnsupportedError
 
 
 def load_preprocessor(kind: str, files: SideFiles, trust_remote_code: bool) -> Any:
@@ -33,6 +35,12 @@ def load_from_folder(kind: str, files: SideFiles, trust_remote_code: bool, **opt
         )
     if trust_remote_code:
         files.fetch_tokenizer_code()
+        _restore_moved_function()
+    elif _only_its_code_can_read(files, present):
+        raise UnsupportedError(
+            f"The tokenizer of {label} needs code from its repository. Read it, and if you "
+            "trust it pass trust_remote_code=True (--trust-remote-code). The model runs without it."
+        )
     loader = AutoTokenizer if kind == "tokenizer" else AutoProcessor
     try:
         return loader.from_pretrained(files.folder, trust_remote_code=trust_remote_code, **options)
@@ -44,6 +52,27 @@ def load_from_folder(kind: str, files: SideFiles, trust_remote_code: bool, **opt
             f"{' '.join(files.rejections)}"
             f"Load one from elsewhere, and assign it to model.{kind}."
         ) from error
+
+
+def _only_its_code_can_read(files: SideFiles, present: set[str]) -> bool:
+    """A tiktoken file lacks the pattern that splits text, which the tokenizer's code holds.
+
+    transformers would take GPT-4's pattern, and give other tokens than the model was trained on.
+    """
+    fields = files.read_json("tokenizer_config.json")
+    is_own = fields.get("auto_map") and not hasattr(
+        transformers, str(fields.get("tokenizer_class"))
+    )
+    has_ranks = any("tiktoken" in name for name in present)
+    return bool(is_own) and has_ranks and "tokenizer.json" not in present
+
+
+def _restore_moved_function() -> None:
+    """Kimi K2's tokenizer imports `bytes_to_unicode` from where transformers 4 had it."""
+    old = importlib.import_module("transformers.models.gpt2.tokenization_gpt2")
+    new = importlib.import_module("transformers.convert_slow_tokenizer")
+    if hasattr(new, "bytes_to_unicode"):
+        vars(old).setdefault("bytes_to_unicode", new.bytes_to_unicode)
 
 
 def _load_named_tokenizer(files: SideFiles, trust_remote_code: bool) -> Any:
