@@ -24,6 +24,7 @@ USUAL = {
     "int8": Encoding("int8", "rows", "bfloat16", 1, ALL),
     "int8 packed": Encoding("uint8", "rows", "bfloat16", 1, 128),
     "fp8": Encoding("e4m3", "rows", "float32", 128, 128),
+    "mxfp8": Encoding("e4m3", "rows", "e8m0", 1, 32),
 }
 RARE = {
     "gptq v2 by channel": Encoding("int4", "gptq", "bfloat16", ALL, 1, "across"),
@@ -35,8 +36,12 @@ RARE = {
     "int8 packed asymmetric": Encoding("uint8", "rows", "float16", 1, 48, "down"),
     "int8 asymmetric": Encoding("int8", "rows", "float32", ALL, ALL, "int8"),
     "nvfp4 divided": Encoding("e2m1", "rows", "e4m3_divided", 1, 16),
-    "mxfp8": Encoding("e4m3", "rows", "e8m0", 1, 32),
     "fp8 e5m2": Encoding("e5m2", "rows", "e8m0", 3, 32),
+}
+# They take the code of "int4", but for a loop that goes through several blocks in a turn.
+SMALL_GROUPS = {
+    "int4 by 32": Encoding("int4", "rows", "bfloat16", 1, 32),
+    "int4 by 32 asymmetric": Encoding("int4", "rows", "bfloat16", 1, 32, "down"),
 }
 PLAIN = {"bfloat16": Encoding("bfloat16"), "float16": Encoding("float16")}
 QUANTIZED = USUAL | RARE
@@ -86,6 +91,25 @@ def random_matrix(encoding, shape, *, exponent=0, seed=0, place=lambda tensor: t
     shares = {"row_numbers": Fraction(1)}
     recipe = Quantized(codec, recipes, shares, torch.empty(shape, device="meta"), True)
     return StoredMatrix.quantized(recipe, parts), value
+
+
+def with_every_scale(name):
+    """A matrix in NVFP4 or MXFP8 with a row for each byte of a scale, and its float32 value.
+
+    The codes of MXFP8 are below 2, so that its largest scale leaves them finite.
+    """
+    encoding = QUANTIZED[name]
+    stored = torch.arange(255 if name == "mxfp8" else 256).byte()[:, None]  # 255 is no e8m0 number.
+    matrix, _ = random_matrix(encoding, (len(stored), 64))
+    codes, global_scale = matrix.operands.codes, matrix.operands.global_scale
+    matrix.operands.scales.copy_(stored)
+    if name == "mxfp8":
+        codes.view(torch.uint8).copy_(torch.arange(64) + torch.arange(64) % 2 * 128)
+        return matrix, (codes.double() * (stored.double() - 127).exp2()).float()
+    codes.copy_(_pack(torch.arange(64) % 16, 4, 8))
+    scales = stored.view(torch.float8_e4m3fn).float()
+    scales = scales * global_scale if encoding.scales == "e4m3" else scales / global_scale
+    return matrix, torch.tensor(_E2M1 * 4) * scales
 
 
 def _pack(fields, bits, total):

@@ -127,7 +127,7 @@ def test_the_portable_code_compiles_for_arm(name):
     assert "\tbl" not in code  # It calls no library, which the loader would have to find.
 
 
-@pytest.mark.parametrize("name", ["nf4", "gptq", "fp8"])
+@pytest.mark.parametrize("name", ["nf4", "gptq", "fp8", "nvfp4"])
 def test_the_code_for_macos_and_windows_calls_no_library(name):
     for_macos = assembly(PORTABLE, "arm64-apple-darwin", name)
     assert "fmla.4s" in for_macos

@@ -22,7 +22,7 @@ from layerfeed.weights.kernels.cpu.target import (
 )
 from layerfeed.weights.kernels.matrix import TILE_ON_CPU, Case, Task
 from layerfeed.weights.kernels.table import KERNELS
-from tests.support.encodings import QUANTIZED, possible_shape, random_matrix
+from tests.support.encodings import QUANTIZED, possible_shape, random_matrix, with_every_scale
 from tests.support.quantized import write_fp8
 from tests.weights.kernels.cpu.guard_pages import guarded, guarded_zeros
 from tests.weights.kernels.products import kernels_used
@@ -103,6 +103,16 @@ def test_each_weight_is_rounded_to_nearest(target, name):
     matrix, value = random_matrix(QUANTIZED[name], (1064, 1064), exponent=-5)
     found = multiply(target, matrix, torch.eye(1064, dtype=torch.bfloat16))
     assert torch.equal(found, as_multiplied(matrix, value).bfloat16().float())
+
+
+@each_target
+@pytest.mark.parametrize("name", ["nvfp4 divided", "mxfp8"])
+def test_every_byte_of_a_scale(target, name):
+    """The CPU's bfloat16 instructions take subnormal numbers for zero."""
+    matrix, weights = with_every_scale(name)
+    found = multiply(target, matrix, torch.eye(weights.shape[1], dtype=torch.bfloat16))
+    expected, tiny = weights.T.bfloat16().float(), torch.finfo(torch.bfloat16).tiny
+    torch.testing.assert_close(found, expected, rtol=0, atol=tiny, equal_nan=True)
 
 
 @each_target
@@ -197,7 +207,7 @@ def test_which_products_it_takes(monkeypatch, target):
     assert not suits(case)
 
 
-@pytest.mark.parametrize("name", ["nf4", "gptq", "awq"])
+@pytest.mark.parametrize("name", ["nf4", "gptq", "awq", "nvfp4", "gptq 8-bit"])
 @pytest.mark.parametrize(
     ("target", "word"), [(AMX, "tdpbf16ps"), (BF16, "vdpbf16ps")], ids=["AMX", "BF16"]
 )
@@ -207,5 +217,7 @@ def test_it_compiles_to_its_instructions(target, word, name):
     source = compiler.source_of(target, product.multiply, QUANTIZED[name], 64, 2, "bfloat16")
     machine = compiler.machine_for(target, "x86_64-unknown-linux-gnu")
     code = machine.emit_assembly(compiler.optimized(source, machine))
-    assert code.count(word) == (4 if target is AMX else 32 if name == "nf4" else 16)
+    assert code.count(word) == (
+        4 if target is AMX else 16 if QUANTIZED[name].rows_are_inputs else 32
+    )
     assert "\tcall" not in code  # It calls no library, which the loader would have to find.

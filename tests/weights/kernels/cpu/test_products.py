@@ -10,10 +10,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from layerfeed.weights.kernels.cpu import calls, products, threads
+from layerfeed.weights.kernels.cpu import by_rows, calls, products, threads
 from layerfeed.weights.kernels.cpu.target import AVX2, AVX512, PORTABLE, target_here
 from layerfeed.weights.kernels.matrix import Case, Task
-from tests.support.encodings import PLAIN, QUANTIZED, possible_shape, random_matrix
+from tests.support.encodings import (
+    PLAIN,
+    QUANTIZED,
+    SMALL_GROUPS,
+    possible_shape,
+    random_matrix,
+    with_every_scale,
+)
 from tests.weights.kernels.cpu.guard_pages import guarded, guarded_zeros
 
 # x86 runs the portable code too, once it is told that it can convert float16.
@@ -74,6 +81,17 @@ def test_any_shape_alignment_and_scale(target, name, shape, tokens, gap, exponen
         found = run(products.multiply_expanded, target, matrix, x, tile=tile)
         assert_rounding_alone(found, x, right)
     assert torch.equal(x, before)
+
+
+@each_target
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp8", *SMALL_GROUPS])
+def test_several_blocks_in_one_turn(target, name):
+    encoding = (ENCODINGS | SMALL_GROUPS)[name]
+    assert by_rows.span_of(encoding, 192, target.lanes) > encoding.width
+    matrix, value = random_matrix(encoding, (21, 192), place=guarded)
+    x = torch.randn(1, 192)
+    for kernel in (products.multiply_fused, products.multiply_expanded):
+        assert_rounding_alone(run(kernel, target, matrix, x), x, value.T)
 
 
 def test_a_guard_page_ends_the_process():
@@ -147,7 +165,7 @@ def test_a_16_bit_result_is_the_rounded_sum(target, dtype):
 
 
 @each_target
-@pytest.mark.parametrize("name", ["fp8", "fp8 e5m2"])
+@pytest.mark.parametrize("name", ["fp8", "fp8 e5m2", "mxfp8"])
 def test_every_fp8_code_with_nan_and_infinity(target, name):
     matrix, _ = random_matrix(ENCODINGS[name], (256, 33))
     codes, scales = matrix.operands.codes, matrix.operands.scales
@@ -157,6 +175,17 @@ def test_every_fp8_code_with_nan_and_infinity(target, name):
         found = run(products.multiply_fused, target, matrix, torch.ones(1, 33))
         expected = codes[:, column].float()
         torch.testing.assert_close(found[0], expected, rtol=0, atol=0, equal_nan=True)
+
+
+@each_target
+@pytest.mark.parametrize("name", ["nvfp4", "nvfp4 divided", "mxfp8"])
+def test_every_byte_of_a_scale(target, name):
+    """With the subnormal, negative and NaN ones, and those of MXFP8 at both ends of float32."""
+    matrix, weights = with_every_scale(name)
+    x = torch.eye(weights.shape[1])
+    for kernel in (products.multiply_fused, products.multiply_expanded):
+        found = run(kernel, target, matrix, x)
+        torch.testing.assert_close(found, weights.T, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", ["gptq act-order", "int4 act-order"])

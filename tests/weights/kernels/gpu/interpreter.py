@@ -8,7 +8,7 @@ import torch
 from layerfeed import AutoModel
 from layerfeed.weights.kernels import multiplier
 from layerfeed.weights.kernels.gpu import by_triton
-from tests.support.encodings import random_matrix
+from tests.support.encodings import random_matrix, with_every_scale
 from tests.weights.kernels.gpu.products import ENCODINGS, task_for
 
 
@@ -44,6 +44,13 @@ def every_code(name, scale):
     matrix.operands.scales.fill_(scale)
     with numpy.errstate(all="ignore"):
         return expand(matrix, torch.bfloat16)[0].tolist()
+
+
+def check_every_scale(name):
+    matrix, weights = with_every_scale(name)
+    with numpy.errstate(all="ignore"):
+        found = expand(matrix, torch.float32)
+    torch.testing.assert_close(found, weights, rtol=0, atol=0, equal_nan=True)
 
 
 def with_wild_groups(name):

@@ -16,7 +16,7 @@ T4, H100 = 75, 90
 # Between them, these take every branch of the decoding function.
 BRANCHES = [
     *("gptq act-order", "awq", "int4 act-order", "mxfp4", "fp8", "fp8 e5m2"),
-    *("int8 asymmetric", "int8 packed"),
+    *("int8 asymmetric", "int8 packed", "nvfp4", "nvfp4 divided", "gptq 8-bit"),
 ]
 
 
@@ -81,3 +81,13 @@ def test_one_compilation_serves_every_size(compile_for, name):
         for tokens, outputs, inputs in [(1, 128, 2048), (3, 384, 2048), (8, 128, 4096)]:
             launch(kernel, name, torch.float32, tokens, outputs, inputs)
     assert len({each.hash for each in compiled}) == 2
+
+
+def test_one_compilation_serves_a_global_scale_at_any_address(compile_for):
+    compiled = compile_for(T4)
+    for offset in (0, 1):
+        matrix, _ = random_matrix(ENCODINGS["nvfp4"], (128, 2048))
+        matrix.operands = matrix.operands._replace(global_scale=torch.ones(2)[offset])
+        multiply_fused(task_for(torch.zeros(1, 2048), matrix, transposed=True))
+    first, second = compiled
+    assert first.hash == second.hash

@@ -84,6 +84,11 @@ def test_every_code(interpret, name, stored, scale):
     torch.testing.assert_close(found, values * scale, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("name", ["nvfp4", "nvfp4 divided", "mxfp8"])
+def test_every_byte_of_a_scale(interpret, name):
+    interpret(interpreter.check_every_scale, name)
+
+
 @pytest.mark.parametrize("name", ["gptq act-order", "int4 act-order"])
 def test_a_group_that_does_not_exist_is_never_read(interpret, name):
     wild, nearest = interpret(interpreter.with_wild_groups, name)

@@ -11,7 +11,7 @@ from layerfeed.weights.recipes.encoding import Encoding
 
 # The rows that are summed in registers before the next columns are begun. Together with the next as
 # many, which are being fetched, they must fit in the second cache.
-_DEPTHS = {"gptq": 128, "awq": 32, "rows": 16}
+_DEPTHS = {("gptq", 4): 128, ("gptq", 8): 32, ("awq", 4): 32, ("rows", 16): 16}
 _ROWS_AHEAD = 128
 _CACHE_LINE = 64
 
@@ -22,7 +22,7 @@ def rows_in_a_word(encoding: Encoding) -> int:
 
 def depth_of(encoding: Encoding) -> int | None:
     """How many rows in a run share their factors. None if each row must look its own up."""
-    depth = math.gcd(encoding.height, _DEPTHS[encoding.packing])
+    depth = math.gcd(encoding.height, _DEPTHS[encoding.packing, encoding.bits])
     return None if encoding.is_shuffled or depth < 8 else depth
 
 

@@ -9,16 +9,20 @@ from layerfeed.weights.kernels.cpu.function import Function
 from layerfeed.weights.recipes.encoding import Encoding
 
 _CACHE_LINE_BITS = 512
+# A turn for each narrow block would spend much of its time on the loop. With 128 it is no faster.
+_NARROW_BLOCKS_SPAN = 64
 _FEWEST_SUMS = 4  # With fewer, each addition would wait for the one before it.
 
 
 def span_of(encoding: Encoding, columns: int, lanes: int) -> int:
-    """How many columns one turn of the inner loop takes. They must lie in one block."""
+    """How many columns one turn of the inner loop takes. They lie in one block, or fill several."""
     if encoding.is_shuffled:
         return lanes
     span = math.gcd(encoding.width, _CACHE_LINE_BITS // encoding.bits)
     if encoding.packing == "flat":  # Its blocks run on from one row into the next.
         span = math.gcd(span, columns)
+    elif lanes <= span == encoding.width and columns % _NARROW_BLOCKS_SPAN == 0:
+        span = max(span, _NARROW_BLOCKS_SPAN)
     return span if span >= lanes else 1
 
 
@@ -40,7 +44,7 @@ def multiply(emit: Function, encoding: Encoding, span: int, tokens: int, height:
 
     Beyond the last row or token, that one is done again. So the edges need no code of their own.
     """
-    decoder, job = Decoder(emit, encoding), emit.job
+    decoder, job = Decoder(emit, encoding, finishes_sums=True), emit.job
     with (
         emit.shares(emit.matrix.rows) as (start, stop),
         emit.loop(0, job.tokens, tokens) as first_token,
@@ -79,4 +83,4 @@ def _multiply_block(
     for t, token in enumerate(tokens):
         for r, row in enumerate(rows):
             first, *others = (each[t][r].get().total() for each in sums.values())
-            job.out.store(token * matrix.rows + row, sum(others, first))
+            job.out.store(token * matrix.rows + row, decoder.finished(sum(others, first)))

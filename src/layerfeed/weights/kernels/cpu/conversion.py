@@ -5,7 +5,8 @@ the reader's threads to return it.
 """
 
 from layerfeed.weights.kernels.cpu import by_rows
-from layerfeed.weights.kernels.cpu.decoder import lane_order, widen
+from layerfeed.weights.kernels.cpu.blocks import widen
+from layerfeed.weights.kernels.cpu.decoder import lane_order
 from layerfeed.weights.kernels.cpu.emitter import F16, F32, I16, I32, Value
 from layerfeed.weights.kernels.cpu.function import Function
 

@@ -1,23 +1,18 @@
 """The code that turns stored bytes into float32 weights, for any encoding."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-import torch
-
-from layerfeed.weights.kernels.cpu.emitter import F16, F32, I8, I16, I32, I64, Value, vector
+from layerfeed.weights.kernels.cpu.blocks import Block, Blocks, widen
+from layerfeed.weights.kernels.cpu.emitter import F32, I8, I16, I32, I64, Value, vector
 from layerfeed.weights.kernels.cpu.function import Function
 from layerfeed.weights.kernels.cpu.target import AVX2, AVX512
-from layerfeed.weights.recipes.encoding import ALL, AWQ_SHIFTS, E2M1_VALUES, Encoding
+from layerfeed.weights.recipes.encoding import AWQ_SHIFTS, E2M1_VALUES, Encoding
 
 _LOW_FIRST = tuple(range(0, 32, 4))
 _HIGH_FIRST = tuple(shift ^ 4 for shift in _LOW_FIRST)
-_TABLES = {
-    "e2m1": (*E2M1_VALUES, *(-value for value in E2M1_VALUES)),
-    "int4": tuple(map(float, range(16))),  # The 8 that they are too large by goes into the shift.
-}
-_POWERS_OF_TWO = (*(2.0 ** (byte - 127) for byte in range(255)), float("inf"))
-_E4M3_VALUES = torch.arange(256, device="cpu").byte().view(torch.float8_e4m3fn).tolist()
+_E2M1_TABLE = (*E2M1_VALUES, *(-value for value in E2M1_VALUES))
+_INT4_TABLE = tuple(map(float, range(-16, 16)))  # Codes less their zero points.
 _E4M3_IN_HALF = 256.0  # Its exponent's bias is 8 less than that of a float16.
 
 
@@ -48,20 +43,21 @@ class Decoder:
     """Reads the matrix of one function. A method that takes `lanes` also serves for a single one.
 
     No method reads a byte that does not hold a part of what it returns, or of the same word.
+    A caller that `finishes_sums` passes each sum of weights times inputs through `finished`.
     """
 
-    def __init__(self, emit: Function, encoding: Encoding) -> None:
+    def __init__(self, emit: Function, encoding: Encoding, *, finishes_sums: bool = False) -> None:
         self._emit = emit
         self._matrix = emit.matrix
         self._encoding = encoding
+        self._blocks = Blocks(emit, encoding)
         self._shifts = {"flat": _HIGH_FIRST, "awq": AWQ_SHIFTS}.get(encoding.packing, _LOW_FIRST)
+        self._made_up_in = _where_to_make_up(encoding, finishes_sums)
         self._table = emit.matrix.table
-        if encoding.codes in _TABLES:
-            self._table = emit.table(_TABLES[encoding.codes])
-        if encoding.scales == "e8m0":
-            self._scale_of_byte = emit.table(_POWERS_OF_TWO)
-        elif encoding.has_global_scale:
-            self._scale_of_byte = self._with_global_scale()
+        if encoding.codes == "e2m1":
+            self._table = emit.table(_E2M1_TABLE)
+        elif encoding.codes == "int4":
+            self._table = emit.table(_INT4_TABLE).offset(_INT4_TABLE.index(0), F32)
 
     def order(self, lanes: int) -> list[int]:
         """The column in each lane of the vectors that it gives."""
@@ -90,31 +86,21 @@ class Decoder:
     def along_row(self, row: Value, column: Value, lanes: int, count: int) -> Iterator[Value]:
         """The weights of `count` vectors side by side, where a row's blocks are wide.
 
-        They must lie in one block, unless the matrix is shuffled.
+        They must lie in one block or be whole blocks, unless the matrix is shuffled.
         """
         encoding = self._encoding
         start = self.address(row, column)
-        factors = table = None
-        if not encoding.is_shuffled:
-            factors = self._factors_at(row, column)
-            if lanes > 1 and self._permutes():
-                table = [factors.apply(part) for part in self._table_in_registers()]
-        if factors and encoding.codes == "e4m3" and count % 2 == 0:
-            # It is decoded in 16 bits, so one instruction serves two vectors.
-            for at in range(0, count * lanes, 2 * lanes):
-                both = self._values(start.load(I8, at, 2 * lanes))
-                yield factors.apply(both.pick(range(lanes)))
-                yield factors.apply(both.pick(range(lanes, 2 * lanes)))
+        if encoding.is_shuffled:
+            for at in range(0, count * lanes, lanes):
+                codes = self._codes(start.offset(at * encoding.bits // 8), row, column, lanes)
+                yield self.scaled(codes, self._factors_by_lane(row, column + at, lanes))
             return
-        for number in range(count):
-            codes = self._codes(
-                start.offset(number * lanes * encoding.bits // 8), row, column, lanes
-            )
-            if table:
-                yield self._permute(table, codes)
-            else:
-                own = factors or self._factors_by_lane(row, column + number * lanes, lanes)
-                yield own.apply(self._values(codes))
+        width = min(count * lanes, encoding.width or count * lanes)
+        first = self._blocks.at(row, column)
+        for number in range(count * lanes // width):
+            block = first._replace(across=first.across + number)
+            address = start.offset(number * width * encoding.bits // 8)
+            yield from self._in_block(block, address, row, column, lanes, width // lanes)
 
     def down_columns(self, row: Value, column: Value, lanes: int, count: int) -> list[list[Value]]:
         """The unscaled values of `count` vectors side by side, in the rows that share their words.
@@ -133,13 +119,11 @@ class Decoder:
     def scaled(self, codes: Value, factors: Factors) -> Value:
         return factors.apply(self._values(codes))
 
+    def finished(self, total: Value) -> Value:
+        return total * _E4M3_IN_HALF if self._made_up_in == "sums" else total
+
     def group_of(self, index: Value) -> Value:
-        """The block that an input belongs to."""
-        encoding, matrix = self._encoding, self._matrix
-        if encoding.is_shuffled:
-            count = matrix.blocks_down if encoding.rows_are_inputs else matrix.blocks_across
-            return matrix.groups.load(I32, index).to(I64).at_most(count - 1)
-        return _block_of(index, encoding.height if encoding.rows_are_inputs else encoding.width)
+        return self._blocks.group_of(index)
 
     def factors_across(self, group: Value, column: Value, lanes: int) -> Factors:
         """Those of GPTQ and AWQ, where each column has its own in each group of rows."""
@@ -147,7 +131,7 @@ class Decoder:
         if encoding.scales == "none":
             return Factors()
         index = group * self._matrix.columns + column
-        scale = self.in_lane_order(self._scales(index, lanes))
+        scale = self.in_lane_order(self._blocks.scales(index, lanes))
         in_a_word = encoding.codes_in_a_word
         words = self._matrix.zeros.load(I32, index // in_a_word, max(1, lanes // in_a_word))
         if encoding.zeros == "across_less_one":
@@ -161,6 +145,27 @@ class Decoder:
         else:
             fields = words.view(I8).to(I32)
         return Factors(scale, self._values(fields) * scale * -1.0)
+
+    def _in_block(
+        self, block: Block, start: Value, row: Value, column: Value, lanes: int, count: int
+    ) -> Iterator[Value]:
+        """The weights of `count` vectors from the address `start`."""
+        encoding = self._encoding
+        size = lanes * encoding.bits // 8
+        codes = (self._codes(start.offset(n * size), row, column, lanes) for n in range(count))
+        if count > 1 and self._permutes():  # It is less work to scale the table than the weights.
+            table = self._table_of(block)
+            yield from (self._permute(table, each) for each in codes)
+            return
+        factors = self._factors_of(block)
+        if encoding.codes == "e4m3" and count % 2 == 0:
+            # It is decoded in 16 bits, so one instruction serves two vectors.
+            for at in range(0, count * lanes, 2 * lanes):
+                both = self._values(start.load(I8, at, 2 * lanes))
+                yield factors.apply(both.pick(range(lanes)))
+                yield factors.apply(both.pick(range(lanes, 2 * lanes)))
+        else:
+            yield from (self.scaled(each, factors) for each in codes)
 
     def _codes(self, address: Value, row: Value, column: Value, lanes: int) -> Value:
         """Codes along a row. Those of 4 bits are the low bits of an int32, below any others."""
@@ -203,7 +208,8 @@ class Decoder:
             # The sign fills the top bit of the exponent too. Only NaN carries into that bit.
             codes = codes.to(I16, signed=True) << 7
             codes = codes ^ ((codes + 0x80) & 0x4000)
-        return widen(codes, "bfloat16" if kind == "bfloat16" else "float16")
+        values = widen(codes, "bfloat16" if kind == "bfloat16" else "float16")
+        return values * _E4M3_IN_HALF if self._made_up_in == "values" else values
 
     def _permutes(self) -> bool:
         """Whether codes are looked up in registers. AVX2 converts integers faster."""
@@ -219,67 +225,55 @@ class Decoder:
         result = vector(F32, codes.lanes)
         if len(table) == 1:
             return self._emit.call("llvm.x86.avx512.permvar.sf.512", result, table[0], codes)
+        if self._encoding.codes == "e2m1":
+            # The shift that brings the sign into place brings the other three bits too. The table
+            # has them flipped already, so one lookup serves for both signs.
+            flipped = (table[0].view(I32) ^ [code << 28 for code in range(8)]).view(F32)
+            found = self._emit.call("llvm.x86.avx2.permps", result, flipped, codes)
+            return (found.view(I32) ^ codes << 28).view(F32)
         low, high = (self._emit.call("llvm.x86.avx2.permps", result, t, codes) for t in table)
         return low.where(codes << 28 < 1 << 31, high)
 
-    def _factors_at(self, row: Value, column: Value) -> Factors:
-        """Those of one weight, where a row's blocks are wide."""
-        encoding, matrix = self._encoding, self._matrix
+    def _factors_of(self, block: Block) -> Factors:
+        encoding = self._encoding
         if encoding.scales == "none":
             return Factors()
-        if encoding.packing == "flat":
-            return Factors(self._scales((row * matrix.columns + column) // encoding.width, 1))
-        down, across = _block_of(row, encoding.height), self.group_of(column)
-        index = down * matrix.blocks_across + across
-        scale = self._scales(index, 1)
-        if encoding.codes == "e4m3":
+        scale = self._blocks.scale_of(block)
+        if self._made_up_in == "scales":
             scale = scale * _E4M3_IN_HALF
         if encoding.zeros == "none" and encoding.codes != "int4":
             return Factors(scale)
-        negated = index.to(I32).like(-8 if encoding.codes == "int4" else 0)
-        if encoding.zeros == "int8":
-            negated = negated - matrix.zeros.load(I8, index).to(I32, signed=True)
-        elif encoding.zeros == "down":
-            bits, per_word = encoding.bits, 32 // encoding.bits
-            word = matrix.zeros.load(I32, down // per_word * matrix.blocks_across + across)
-            field = (word >> (down % per_word * bits).to(I32)) & (1 << bits) - 1
-            negated = negated + (1 << bits - 1) - field
-        return Factors(scale, negated.to(F32) * scale)
+        zero = self._blocks.zero_of(block)
+        return Factors(scale, (zero.like(0) - zero).to(F32) * scale)
+
+    def _table_of(self, block: Block) -> list[Value]:
+        """The 16 weights that the codes of a block stand for."""
+        encoding = self._encoding
+        if encoding.codes == "int4" and encoding.zeros != "int8":
+            # Loading the integers from further down subtracts the zero point at no cost.
+            fifteen_less_zero = self._blocks.zero_of(block).to(I64) ^ 15
+            integers = self._table.offset(-15, F32).load(F32, fifteen_less_zero, AVX512.lanes)
+            return [integers * self._blocks.scale_of(block)]
+        factors = self._factors_of(block)
+        return [factors.apply(part) for part in self._table_in_registers()]
 
     def _factors_by_lane(self, row: Value, column: Value, lanes: int) -> Factors:
-        each = [self._factors_at(row, column + at) for at in self.order(lanes)]
+        each = [self._factors_of(self._blocks.at(row, column + at)) for at in self.order(lanes)]
         if lanes == 1:
             return each[0]
         fields = zip(*each, strict=True)
         return Factors(*(self._emit.from_lanes(field) if field[0] else None for field in fields))
 
-    def _scales(self, index: Value, lanes: int) -> Value:
-        kind, matrix = self._encoding.scales, self._matrix
-        if kind == "float32":
-            return matrix.scales.load(F32, index, lanes)
-        if kind in ("bfloat16", "float16"):
-            return widen(matrix.scales.load(I16, index, lanes), kind)
-        byte = matrix.scales.load(I8, index).to(I64)
-        if kind != "nested":
-            return self._scale_of_byte.load(F32, byte)
-        outer = matrix.nested_scales.load(F32, index // self._encoding.nested_width)
-        offset = matrix.nested_offset.to(I32).view(F32)
-        return matrix.nested_table.load(F32, byte).times_plus(outer, offset)
 
-    def _with_global_scale(self) -> Value:
-        """Work out the scale for each of the 256 bytes once, so that no block has to divide."""
-        emit, lanes = self._emit, self._emit.target.lanes
-        values, scales = emit.table(_E4M3_VALUES), emit.room(256)
-        global_scale = self._matrix.global_scale.load(F32)
-        divides = self._encoding.scales == "e4m3_divided"
-        with emit.loop(0, emit.integer(256), lanes) as at:
-            some = values.load(F32, at, lanes)
-            scales.store(at, some / global_scale if divides else some * global_scale)
-        return scales
-
-
-def widen(bits: Value, dtype: str) -> Value:
-    return (bits.to(I32) << 16).view(F32) if dtype == "bfloat16" else bits.view(F16).to(F32)
+def _where_to_make_up(
+    encoding: Encoding, finishes_sums: bool
+) -> Literal["scales", "sums", "values"] | None:
+    """What is multiplied by `_E4M3_IN_HALF`. The largest e8m0 scales would overflow."""
+    if encoding.codes != "e4m3":
+        return None
+    if encoding.scales != "e8m0":
+        return "scales"
+    return "sums" if finishes_sums else "values"
 
 
 def _byte_of(words: Value, place: int) -> Value:
@@ -289,10 +283,6 @@ def _byte_of(words: Value, place: int) -> Value:
     stored = words.view(I8)
     lanes = [at + place if at % 4 == 0 else stored.lanes for at in range(stored.lanes)]
     return stored.mixed_with(stored.like(0), lanes).view(I32)
-
-
-def _block_of(index: Value, side: int) -> Value:
-    return index.like(0) if side == ALL else index // side
 
 
 def _inverse(order: list[int]) -> list[int]:

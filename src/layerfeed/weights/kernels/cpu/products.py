@@ -101,7 +101,7 @@ def _plan(
     dtype: torch.dtype,
     result_dtype: torch.dtype,
 ) -> _Plan:
-    at_once, size = _block((_HEIGHTS if transposed else _VECTORS)[target.registers], tokens)
+    at_once, size = _block(_sizes(target, encoding, transposed), tokens)
     order = target.lanes, False
     if transposed:
         span = by_rows.span_of(encoding, inputs, target.lanes)
@@ -118,6 +118,16 @@ def _plan(
         calls.function(target, conversion.write_result, calls.name_of(result_dtype)),
         size,
     )
+
+
+def _sizes(target: Target, encoding: Encoding, transposed: bool) -> dict[int, int]:
+    if not transposed:
+        return _VECTORS[target.registers]
+    heights = _HEIGHTS[target.registers]
+    # These need more registers to decode than the sums of eight tokens leave.
+    if encoding.codes == "int4" or (encoding.codes, encoding.scales) == ("e4m3", "e8m0"):
+        return {tokens: height for tokens, height in heights.items() if tokens < 8}
+    return heights
 
 
 def _block(sizes: dict[int, int], tokens: int) -> tuple[int, int]:

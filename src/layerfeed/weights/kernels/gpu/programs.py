@@ -11,7 +11,7 @@ from layerfeed.weights.kernels.gpu.decoding import decode, widen
 
 # Triton would compile again for a number that is 1 or a multiple of 16. That helps only with
 # those that decide whether vectors can be loaded.
-@triton.jit(do_not_specialize=["tokens", "steps", "scale_rows"])
+@triton.jit(do_not_specialize=["tokens", "steps", "global_scale", "scale_rows"])
 def multiply(
     x: tl.tensor,
     sums: tl.tensor,
@@ -64,7 +64,7 @@ def multiply(
     tl.store(line + output, tl.sum(total, 1 if TRANSPOSED else 0), output < outputs)
 
 
-@triton.jit(do_not_specialize=["top", "height", "blocks_across", "scale_rows"])
+@triton.jit(do_not_specialize=["top", "height", "blocks_across", "global_scale", "scale_rows"])
 def expand(
     tile: tl.tensor,
     top: tl.tensor,
