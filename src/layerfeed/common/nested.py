@@ -1,6 +1,6 @@
 """Finding and replacing values inside nested tuples, lists and dicts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 
@@ -18,5 +18,18 @@ def map_leaves(value: Any, kind: Any, convert: Callable[[Any], Any]) -> Any:
 def leaves(value: Any, kind: Any) -> list[Any]:
     """The instances of `kind` inside nested tuples, lists and dicts, in order."""
     found: list[Any] = []
-    map_leaves(value, kind, found.append)
+    _collect((value,), kind, found)
     return found
+
+
+def _collect(values: Iterable[Any], kind: Any, found: list[Any]) -> None:
+    for value in values:
+        holder = type(value)
+        if holder is tuple or holder is list:
+            if value:
+                _collect(value, kind, found)
+        elif holder is dict:
+            if value:
+                _collect(value.values(), kind, found)
+        elif isinstance(value, kind):
+            found.append(value)

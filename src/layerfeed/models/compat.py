@@ -226,6 +226,7 @@ EXPERTS_LAYOUT = tuple(
     _hook(name, "Computing experts as they arrive")
     for name in ("has_gate", "has_bias", "is_transposed", "_apply_gate")
 )
+_UNROUTED_EXPERTS = "transformers.models.llama4.modeling_llama4.Llama4TextExperts"
 
 # Model code hands weights through these to causal-conv1d, mamba-ssm and RWKV's kernel. One that
 # is not listed makes the model raise, with `extensions.explain_missing_address`.
@@ -243,8 +244,12 @@ EXTENSION_ENTRY_POINTS = (
 
 
 def expert_modules(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """The layers of experts that `use_experts_implementation` has decorated, by name."""
-    found = {name: each for name, each in model.named_modules() if _is_decorated(each)}
+    """The layers of experts that `use_experts_implementation` has decorated, or Llama 4's."""
+    found = {
+        name: each
+        for name, each in model.named_modules()
+        if _is_decorated(each) or takes_masked_states(each)
+    }
     parameters = model.named_parameters()
     if not found and any("expert" in name and each.ndim == 3 for name, each in parameters):
         # Either this mixture does without the decorator, or its marks have changed.
@@ -256,6 +261,22 @@ def expert_modules(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
 
 def _is_decorated(module: torch.nn.Module) -> bool:
     return hasattr(module, "is_concatenated") and hasattr(module.forward, "__wrapped__")
+
+
+def takes_masked_states(module: torch.nn.Module) -> bool:
+    """Whether it is Llama 4's layer of experts, which is not told the picks.
+
+    It gets a copy of all tokens for each expert, with zeros for those that did not pick it.
+    """
+    kind = type(module)
+    if f"{kind.__module__}.{kind.__name__}" != _UNROUTED_EXPERTS or _is_decorated(module):
+        return False
+    names = {name for name, _ in module.named_parameters()}
+    takes_one = len(inspect.signature(kind.forward).parameters) == 2
+    if takes_one and names == {"gate_up_proj", "down_proj"} and hasattr(module, "act_fn"):
+        return True
+    _hook(kind.__name__, EXPERTS_DECORATOR.feature).warn()
+    return False
 
 
 def _marks_experts(decorate: Method) -> bool:
@@ -300,6 +321,9 @@ class ExpertsLayout:
 
 def experts_layout(module: torch.nn.Module) -> ExpertsLayout | None:
     """The layer's layout. None if its experts do more than that, or if it is not known."""
+    if takes_masked_states(module):
+        plain = (("gate_up_proj", None), ("down_proj", None))
+        return ExpertsLayout(plain, functools.partial(_gate_halves, module), is_transposed=True)
     marks = [hook.find_or_warn(module) for hook in EXPERTS_LAYOUT]
     if None in marks or getattr(module, "has_post_expert_norm", False):
         return None
@@ -315,11 +339,40 @@ def experts_layout(module: torch.nn.Module) -> ExpertsLayout | None:
     return ExpertsLayout(products, between, is_transposed)
 
 
+def _gate_halves(module: Any, gate_up: torch.Tensor) -> Any:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return up * module.act_fn(gate)
+
+
+@dataclass(frozen=True)
+class FusedForm:
+    """How a layer keeps its experts. Unless it `is_concatenated`, gate and up take turns."""
+
+    has_gate: bool
+    has_bias: bool
+    is_transposed: bool
+    is_concatenated: bool
+
+
+def fused_form(module: torch.nn.Module) -> FusedForm | None:
+    """The form of one of the `expert_modules`. None if its marks have changed."""
+    if takes_masked_states(module):
+        return FusedForm(has_gate=True, has_bias=False, is_transposed=True, is_concatenated=True)
+    marks = {
+        field.name: getattr(module, field.name, None) for field in dataclasses.fields(FusedForm)
+    }
+    if None in marks.values():
+        return None
+    return FusedForm(**{name: bool(mark) for name, mark in marks.items()})
+
+
 def experts_without_copies(module: torch.nn.Module) -> Method | None:
     """A `forward` that copies no expert, for a layer whose kernel transformers picks by itself.
 
-    It is None if the user chose another kernel.
+    It is None if the user chose another kernel, or if there is no choice.
     """
+    if takes_masked_states(module):
+        return None
     if EXPERTS_KERNEL.find_or_warn(module) not in ("auto", "grouped_mm"):
         return None
     kernels = EXPERTS_FUNCTIONS.find(transformers) or {}

@@ -7,10 +7,9 @@ from layerfeed.pipeline.units import Unit, Use
 from layerfeed.weights.experts import ExpertLayer
 from layerfeed.weights.module_tree import ModuleTree, Node
 from layerfeed.weights.recipes.blocks import blocks_of
-from layerfeed.weights.recipes.evaluation import scratch_needed
-from layerfeed.weights.recipes.graph import Recipe, extents_of, is_quantized
+from layerfeed.weights.recipes.graph import Recipe
 from layerfeed.weights.recipes.rows import row_granule, rows_of
-from layerfeed.weights.specs import Piece, WeightSpec
+from layerfeed.weights.specs import Piece, WeightSpec, unit_of
 
 # Kernels work on tiles of rows, and whole tiles round as they do in the whole matrix.
 _ROW_TILES = (64, 16, 4, 1)
@@ -127,17 +126,10 @@ class Partition:
         return [range(start, min(count, start + step)) for start in range(0, count, step)]
 
     def _add_experts(self, layer: ExpertLayer) -> None:
-        for weight, recipes in layer.recipes.items():
-            self.pieces[weight] = [
-                Piece(recipe, rows=range(number, number + 1), blocks=blocks_of(recipe))
-                for number, recipe in enumerate(recipes)
-            ]
-        traits = {"picks": layer.picks, "choices": layer.count, "router_size": layer.router_size}
-        for number in range(layer.count):
-            pieces = [self.pieces[weight][number] for weight in layer.recipes]
-            name = f"{layer.name}[{number}]"
-            self._add_unit(name, pieces, Use.ROUTED, **traits)
-        self.experts[layer] = self.units[-layer.count :]
+        self.pieces |= layer.pieces
+        self.pieces_of_unit |= layer.units
+        self.experts[layer] = list(layer.units)
+        self.units += layer.units
 
     def _use_of(self, weight: WeightSpec) -> Use:
         runs_once = all(module in self._run_once for module, _ in weight.holders)
@@ -155,22 +147,7 @@ class Partition:
         self._add_unit(name, pieces, use or self._use_of(weights[0]), **traits)
 
     def _add_unit(self, name: str, pieces: list[Piece], use: Use, **traits: Any) -> None:
-        recipes = [piece.recipe for piece in pieces]
-        scratch = sum(scratch_needed(size) for piece in pieces for size in piece.allocations)
-        converted_size = 0
-        if scratch and not any(map(is_quantized, recipes)):
-            converted_size = sum(recipe.meta.nbytes for recipe in recipes)
-        unit = Unit(
-            name,
-            [extent for recipe in recipes for extent in extents_of(recipe)],
-            scratch=scratch,
-            converted_size=converted_size,
-            companion=self._companion,
-            use=use,
-            **traits,
-        )
-        for piece in pieces:
-            piece.unit = unit
+        unit = unit_of(name, pieces, use=use, companion=self._companion, **traits)
         self.units.append(unit)
         self.pieces_of_unit[unit] = pieces
 

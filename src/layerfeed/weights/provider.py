@@ -89,7 +89,7 @@ class WeightProvider:
         loaded = self._lender.lend(piece.unit)
         return self._converter.evaluator(loaded).parts_of(piece.recipe)
 
-    def borrow_blocks(self, piece: Piece, blocks: list[Block]) -> list[Placed]:
+    def borrow_blocks(self, piece: Piece, blocks: list[Block[Quantized]]) -> list[Placed]:
         """The stored matrices of a piece's `blocks`, which last as long as a borrowed tensor."""
         unit = piece.unit
         assert unit
@@ -106,6 +106,15 @@ class WeightProvider:
         if unit in self._residency and is_in_place and not piece.allocations:
             self._resident_blocks[piece] = placed
         return placed
+
+    def borrow_part(self, piece: Piece, part: Recipe) -> torch.Tensor:
+        """The value of a node in the piece's recipe, which lasts as long as a borrowed tensor."""
+        assert piece.unit
+        with untracked():
+            made = self._made_from(self._lender.lend(piece.unit))
+            if part not in made.tensors:
+                made.tensors[part] = made.evaluate(part)
+            return made.tensors[part]
 
     def is_resident(self, piece: Piece) -> bool:
         """Whether its tensor is in memory for good, so that borrowing it disturbs no other."""
@@ -165,6 +174,6 @@ class WeightProvider:
         return tensor
 
 
-def _place(block: Block, evaluate: Evaluator) -> Placed:
+def _place(block: Block[Quantized], evaluate: Evaluator) -> Placed:
     matrix = StoredMatrix.quantized(block.recipe, evaluate.parts_of(block.recipe))
     return Placed(matrix, block.is_transposed, block.row, block.column)

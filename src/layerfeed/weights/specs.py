@@ -3,20 +3,24 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 
 from layerfeed.pipeline.units import Unit
 from layerfeed.weights import compat
 from layerfeed.weights.recipes.blocks import Block, blocks_of
+from layerfeed.weights.recipes.evaluation import scratch_needed
 from layerfeed.weights.recipes.graph import (
     Op,
     Quantized,
     Recipe,
+    Stored,
     allocations_of,
     aten,
     extents_of,
     is_quantized,
+    walk,
 )
 from layerfeed.weights.recipes.recording import Placeholder
 from layerfeed.weights.recipes.rows import rows_of
@@ -87,13 +91,15 @@ class Piece:
     """A whole weight, or some of its `rows`. One that is made of constants has no `unit`.
 
     If it has `blocks`, products use those. No room is kept to expand one that `was_packed` so when
-    the model opened.
+    the model opened. An expert that is joined from plain matrices has those as its `halves`, and
+    products use them where they lie.
     """
 
     recipe: Recipe
     unit: Unit | None = None
     rows: range | None = None
-    blocks: list[Block] | None = None
+    blocks: list[Block[Quantized]] | None = None
+    halves: list[Block[Stored]] | None = None
     was_packed: bool = field(init=False)
 
     def __post_init__(self) -> None:
@@ -101,20 +107,42 @@ class Piece:
 
     def change(self, recipe: Recipe) -> None:
         """Make it from another recipe. Its stored matrices are then no longer its value."""
-        self.recipe, self.blocks = recipe, None
+        self.recipe, self.blocks, self.halves = recipe, None, None
 
     @property
     def allocations(self) -> list[int]:
         """The size of each new tensor that it takes to use it."""
+        if self.halves:
+            return [size for half in self.halves for size in allocations_of(half.recipe)]
         if self.blocks is None:
             return allocations_of(self.recipe)
         parts = [part for block in self.blocks for part in block.recipe.parts.values()]
         return [size for part in parts for size in allocations_of(part)]
 
     @property
+    def scratch(self) -> int:
+        """The room to keep for it. Any operation but a product still joins its halves."""
+        sizes = allocations_of(self.recipe) if self.halves else self.allocations
+        return sum(map(scratch_needed, sizes))
+
+    @property
     def row_slice(self) -> slice:
         rows = self.rows or range(len(self.recipe.meta))
         return slice(rows.start, rows.stop)
+
+
+def unit_of(name: str, pieces: list[Piece], **traits: Any) -> Unit:
+    """Make the unit that holds these pieces, and tell them so."""
+    nodes = [node for piece in pieces for node in walk(piece.recipe)]
+    scratch = sum(piece.scratch for piece in pieces)
+    converted_size = 0
+    if scratch and not any(isinstance(node, Quantized) for node in nodes):
+        converted_size = sum(piece.recipe.meta.nbytes for piece in pieces)
+    extents = [node.extent for node in nodes if isinstance(node, Stored)]
+    unit = Unit(name, extents, scratch=scratch, converted_size=converted_size, **traits)
+    for piece in pieces:
+        piece.unit = unit
+    return unit
 
 
 def tensor_slots(module: torch.nn.Module) -> Iterator[tuple[compat.TensorDict, str, torch.Tensor]]:

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from layerfeed import plan
 from layerfeed.models import compat
 from layerfeed.models.running.feed import runtime_of
+from layerfeed.weights.recipes.evaluation import Evaluator
 from tests.support.checkpoints import (
     IDS,
     bytes_per_pass,
@@ -145,3 +146,24 @@ def test_experts_that_compute_in_float32_keep_their_own_code():
     config = module.OpenAIPrivacyFilterConfig()
     with torch.device("meta"):
         assert compat.experts_layout(module.OpenAIPrivacyFilterExperts(config)) is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_a_gate_and_an_up_that_are_stored_apart_are_not_joined(
+    stream, tmp_path, monkeypatch, dtype
+):
+    fields = MOE | {"num_experts": 4, "num_hidden_layers": 1, "hidden_size": 256}
+    folder = write_llama(tmp_path, dtype=dtype, moe_intermediate_size=256, **fields)
+    model, loaded = stream(folder), reference(folder, experts_implementation="eager")
+    made, run_op = [], Evaluator._run_op
+    monkeypatch.setattr(Evaluator, "_run_op", lambda *args: made.append(args) or run_op(*args))
+    routing = torch.randn(3, 256), torch.tensor([[0, 1], [3, 1], [2, 0]]), torch.rand(3, 2)
+    routing = [each.to(dtype) if each.is_floating_point() else each for each in routing]
+    found, expected = (each.model.layers[0].mlp.experts(*routing) for each in (model, loaded))
+    tolerance = 1e-5 if dtype == torch.float32 else 2e-2
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+    assert not made
+    weights = (each.model.layers[0].mlp.experts.gate_up_proj[2] for each in (model, loaded))
+    assert torch.equal(*(weight.clone() for weight in weights))
+    assert made

@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedModel
 
 from layerfeed.checkpoint.source import Source
+from layerfeed.common.collector import collector_paused
 from layerfeed.models.loading.experts import find_expert_layers
 from layerfeed.models.settings import Settings
 from layerfeed.pipeline.budget import Allocation
@@ -16,6 +17,7 @@ from layerfeed.weights.placement import fit
 from layerfeed.weights.specs import WeightSpec
 
 
+@collector_paused()
 def module_tree(
     model: PreTrainedModel, weights: dict[int, WeightSpec], settings: Settings
 ) -> ModuleTree:
@@ -23,6 +25,7 @@ def module_tree(
     return ModuleTree(model, weights, expert_layers, _modules_run_once(model))
 
 
+@collector_paused()
 def place(tree: ModuleTree, source: Source, settings: Settings) -> tuple[Partition, Allocation]:
     """Decide what the device, the host and the disk will keep."""
     partition, allocation = fit(tree, settings.limits)

@@ -14,12 +14,15 @@ from layerfeed.checkpoint.file_names import weight_file_names
 from layerfeed.checkpoint.index import Checkpoint, read_checkpoint, read_config
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source
+from layerfeed.common.collector import collector_paused
 from layerfeed.common.errors import CheckpointError, LayerfeedError
 from layerfeed.models import compat
 from layerfeed.models.loading import quantized
 from layerfeed.models.loading.adapter import HEADS, Adapter, source_has
 from layerfeed.models.loading.config import Architecture, find_architecture, read_given_config
+from layerfeed.models.loading.fusing import fuse_experts
 from layerfeed.models.loading.mismatch import Mismatch, explain_mismatch
+from layerfeed.models.loading.series import ShortenedSeries, find_series
 from layerfeed.models.settings import Settings
 from layerfeed.pipeline.reader import Reader
 from layerfeed.weights.recipes import reading
@@ -45,6 +48,10 @@ class _Attempt:
     def is_whole(self) -> bool:
         return not (self.missing or self.mismatched)
 
+    def used(self) -> list[Recipe]:
+        """The recipes of its weights."""
+        return [weight.recipe for weight in weights_of(self.model).values()]
+
     @property
     def lacks_only_head(self) -> bool:
         backbone = f"{self.model.base_model_prefix}."
@@ -52,6 +59,7 @@ class _Attempt:
         return has_head and not any(name.startswith(backbone) for name in self.missing)
 
 
+@collector_paused()
 def open_skeleton(
     source: Source, side_files: SideFiles, settings: Settings, adapter: Adapter | None = None
 ) -> tuple[PreTrainedModel, dict[str, Any], Checkpoint]:
@@ -115,11 +123,50 @@ def _load(
     adapter: Adapter | None,
     architecture: Architecture,
 ) -> _Attempt:
+    """Load the recipes, with experts that are stored one by one shortened or fused as need be."""
+    load = partial(_load_once, checkpoint, read_now, options, adapter, architecture)
+    series = find_series(recipes)
+    # A repository's own code has a module for each expert, and a mapping may renumber them.
+    is_native = architecture.model_class.__module__.startswith("transformers.")
+    may_shorten = is_native and not options.get("key_mapping")
+    shortened = ShortenedSeries(recipes, series if may_shorten else {}, read_now)
+    in_full = ShortenedSeries(recipes, {}, read_now)
+    try:
+        attempt = load(shortened)
+    except CheckpointError:
+        if len(shortened.shown) == len(recipes):
+            raise
+        return load(in_full)
+
+    if series and attempt.missing:
+        cure = _absent_shards(checkpoint) or "Download it again."
+        fused = fuse_experts(recipes, series, attempt.model, attempt.missing, attempt.used(), cure)
+        if fused:
+            rest = find_series(fused.recipes) if may_shorten else {}
+            attempt = load(ShortenedSeries(fused.recipes, rest, read_now))
+            fused.check(attempt.used(), attempt.missing)
+            return attempt
+    if shortened.is_complete:
+        return attempt
+    # What is left may belong to a layer that the model does not have, such as one for drafting.
+    if attempt.is_whole and not shortened.leaves_out_some_of(attempt.used()):
+        return attempt
+    return load(in_full)
+
+
+def _load_once(
+    checkpoint: Checkpoint,
+    read_now: ReadNow,
+    options: dict[str, Any],
+    adapter: Adapter | None,
+    architecture: Architecture,
+    series: ShortenedSeries,
+) -> _Attempt:
     """Let transformers load placeholders, which record whatever it does to them."""
-    placeholders = {name: Placeholder.of(recipe, read_now) for name, recipe in recipes.items()}
+    placeholders = {name: Placeholder.of(each, read_now) for name, each in series.shown.items()}
     with _one_at_a_time, compat.quiet_loading() as messages:
         try:
-            with NoRandomWeights(read_now):
+            with NoRandomWeights(read_now), series:
                 loaded: Any = architecture.model_class.from_pretrained(
                     None,
                     config=architecture.config,
@@ -142,7 +189,7 @@ def _load(
         taken = _take_from_adapter(model, adapter, missing | other_heads)
         missing -= taken
         mismatched = [each for each in mismatched if each[0] not in taken]
-    unused = sorted(report["unexpected_keys"])
+    unused = sorted(series.with_hidden(report["unexpected_keys"]))
     return _Attempt(model=model, missing=sorted(missing), mismatched=mismatched, unused=unused)
 
 

@@ -63,7 +63,7 @@ def sum_experts(
         number = choose(to_compute)
         del to_compute[number]
         inputs = states if is_one_token else states.index_select(0, tokens[number])
-        output = _run_expert(module, layout, number, inputs)
+        output = run_expert(module, layout, number, inputs)
         outputs[number] = (output * weights_of[number]).to(total.dtype)
         while to_add and to_add[0] in outputs:
             due = to_add.popleft()
@@ -74,12 +74,22 @@ def sum_experts(
     return total
 
 
-def _run_expert(module: torch.nn.Module, layout: ExpertsLayout, number: int, x: Tensor) -> Tensor:
+def run_expert(
+    module: torch.nn.Module,
+    layout: ExpertsLayout,
+    number: int,
+    x: Tensor,
+    *,
+    as_layers: bool = False,
+) -> Tensor:
+    """One expert's output. `as_layers` is as for `multiply_expert`."""
+    transposed = not layout.is_transposed
+
     def product(x: Tensor, weight_name: str, bias_name: str | None) -> Tensor:
         stack = getattr(module, weight_name)
         result = None
         if isinstance(stack, Streamed):
-            result = multiply_expert(stack, number, x, transposed=not layout.is_transposed)
+            result = multiply_expert(stack, number, x, transposed=transposed, as_layers=as_layers)
         if result is None:
             weight = stack[number]
             result = x @ weight if layout.is_transposed else functional.linear(x, weight)

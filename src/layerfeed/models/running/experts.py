@@ -1,4 +1,4 @@
-"""Mixtures of experts behind transformers' `ExpertsInterface`, read by routing."""
+"""Mixtures of experts behind transformers' `ExpertsInterface`, and Llama 4's, read by routing."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -12,6 +12,7 @@ from layerfeed.models import compat
 from layerfeed.models.compat import ExpertsLayout, Method
 from layerfeed.models.running.expert_sum import Routing, sum_experts
 from layerfeed.models.running.lookahead import Guess, Lookahead
+from layerfeed.models.running.masked_experts import MaskedStates
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.queues.experts import ExpertQueue
 from layerfeed.pipeline.scheduler import Scheduler
@@ -40,10 +41,13 @@ def route_experts(
         module = layer.module
         if layer in units:
             position = routed.index(layer)
+            is_masked = compat.takes_masked_states(module)
             forward = _RoutedForward(
                 module,
                 eager=compat.eager_experts(module),
-                layout=None if exact else compat.experts_layout(module),
+                layout=None if exact and not is_masked else compat.experts_layout(module),
+                is_masked=is_masked,
+                exact=exact,
                 pipeline=pipeline,
                 lookahead=lookahead,
                 position=position,
@@ -88,12 +92,15 @@ class _Wishes(NamedTuple):
 class _RoutedForward:
     """Reads the experts that all requests in the pass have picked, and then runs the layer.
 
-    Without a `layout` the layer's own eager code runs, which touches one expert at a time too.
+    Without a `layout` the layer's own eager code runs, which touches one expert at a time too. If
+    it `is_masked`, it is not given the picks, and they are found from the zeros in its input.
     """
 
     module: torch.nn.Module
     eager: Method
     layout: ExpertsLayout | None
+    is_masked: bool
+    exact: bool
     pipeline: Pipeline
     lookahead: Lookahead
     position: int
@@ -105,7 +112,9 @@ class _RoutedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         scheduler = self.pipeline.scheduler
         with self.pipeline.lifecycle.turn():
-            if routing := Routing.of(args, kwargs):
+            if self.is_masked:
+                output = self._run_masked(*args, **kwargs)
+            elif routing := Routing.of(args, kwargs):
                 output = self._run(routing)
             else:
                 wishes = _Wishes(compat.picked_experts(args, kwargs))
@@ -122,16 +131,28 @@ class _RoutedForward:
         return queue
 
     def _run(self, routing: Routing) -> Any:
-        picks, guesses = self.lookahead.fetch_picks(self.position, routing.picks)
-        # A number past the last expert's stands for none.
-        counts = Counter(number for number in picks if number < len(self.units))
-        is_alone = self.pipeline.scheduler.rendezvous(self, _Wishes(counts, guesses), self._expect)
+        counts, is_alone = self._announce(routing.picks)
         if self.layout is None or min(counts, default=0) < 0:
             return self.eager(*routing)
         # Requests that share a layer must all take its experts in one order, or read them twice.
         any_order = is_alone and routing.picks.numel() <= _MOST_PICKS_OUT_OF_ORDER
         choose = self._soonest if any_order else min
         return sum_experts(self.module, self.layout, routing, counts, choose)
+
+    def _run_masked(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        assert self.layout
+        states = MaskedStates(hidden_states, len(self.units))
+        counts, is_alone = self._announce(states.picks(self.units[0].picks))
+        choose = self._soonest if is_alone else min
+        return states.run(self.module, self.layout, counts, choose, exact=self.exact)
+
+    def _announce(self, picks: torch.Tensor) -> tuple[Counter[int], bool]:
+        """Have the picks read. Gives each expert's count, and whether this request is alone."""
+        numbers, guesses = self.lookahead.fetch_picks(self.position, picks)
+        # A number past the last expert's stands for none.
+        counts = Counter(number for number in numbers if number < len(self.units))
+        is_alone = self.pipeline.scheduler.rendezvous(self, _Wishes(counts, guesses), self._expect)
+        return counts, is_alone
 
     def _soonest(self, numbers: Collection[int]) -> int:
         number_of = {self.units[number]: number for number in numbers}

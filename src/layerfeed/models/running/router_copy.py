@@ -49,6 +49,7 @@ class RouterCopy:
             shared |= {id(config): config for config in configs}
         self._holder = torch.nn.Module()
         self._holder.router = copy.deepcopy(router.module, shared).eval()
+        self._gives_scores = router.gives_scores
         self._is_checked = False
 
     def fill(self, values: Mapping[str, Tensor]) -> None:
@@ -74,6 +75,9 @@ class RouterCopy:
             with _RefusingChance():
                 output = forward(*args, **kwargs)
             self._is_checked = True
+        if self._gives_scores:
+            scores: Tensor = leaves(output, Tensor)[0]
+            return scores.topk(like.shape[1]).indices.view_as(like)
         alike = [each for each in leaves(output, Tensor) if each.numel() == like.numel()]
         (picks,) = [each.reshape(like.shape) for each in alike if not each.is_floating_point()]
         weights = [each.reshape(like.shape) for each in alike if each.is_floating_point()]

@@ -10,8 +10,9 @@ from torch.nn import functional
 from layerfeed.weights.autograd import untracked
 from layerfeed.weights.kernels import sliced
 from layerfeed.weights.kernels.multiplier import Placed
-from layerfeed.weights.recipes.blocks import transposes
-from layerfeed.weights.recipes.graph import Quantized, QuantizedLinear
+from layerfeed.weights.provider import WeightProvider
+from layerfeed.weights.recipes.blocks import Block, matrices_of, transposes
+from layerfeed.weights.recipes.graph import Quantized, QuantizedLinear, Stored
 from layerfeed.weights.recipes.symbolic import Symbolic
 from layerfeed.weights.specs import Piece
 from layerfeed.weights.view import WeightView
@@ -35,32 +36,115 @@ def multiply(weight: WeightView, op: Any, args: Any, kwargs: dict[str, Any]) -> 
 
 
 def multiply_expert(
-    weight: WeightView, number: int, x: Tensor, *, transposed: bool
+    weight: WeightView, number: int, x: Tensor, *, transposed: bool, as_layers: bool = False
 ) -> Tensor | None:
     """`x @ weight[number].T` if `transposed`, and else without the `.T`. It needs the turn.
 
     A token uses hundreds of small experts, so this spares each the way through torch's operations.
-    None if it must take that way.
+    None if it must take that way. With `as_layers`, each quantized matrix does to `x` all that a
+    linear layer of its format would, such as rounding it.
     """
     state, meta = weight.state, weight.meta
     provider = state.provider
     multiplier = provider.multiplier
-    if provider.exact or not state.is_routed or weight.views or torch.is_grad_enabled():
+    if not state.is_routed or weight.views or torch.is_grad_enabled():
         return None
     outputs, inputs = meta.shape[1:] if transposed else meta.shape[:0:-1]
-    if not multiplier.accepts(x, None, inputs, meta.dtype) or multiplier.autocast_dtype():
+    cast = multiplier.autocast_dtype()
+    if not multiplier.accepts(x, None, inputs, None if cast else meta.dtype):
         return None
     if len(state.pieces) != len(meta):  # It was changed in place, and is now held whole.
         return None
     piece = state.pieces[number]
     if piece.blocks:
+        if not _can_be_joined(piece.blocks, transposed=transposed):
+            return None
         blocks = provider.borrow_blocks(piece, piece.blocks)
-    elif multiplier.takes_half(x, piece.recipe.meta, transposed=transposed):
-        with untracked():
-            blocks = [Placed.half(provider.borrow(piece)[0])]
-    else:
+        product = multiplier.multiply(
+            x.to(cast) if cast else x,
+            blocks,
+            outputs,
+            None,
+            transposed=transposed,
+            rounds_inputs=as_layers,
+        )
+        return _in_order(product, piece.blocks)
+    if as_layers and (layers := matrices_of(piece.recipe, Quantized)):
+        return _by_layers(provider, piece, layers, x, transposed=transposed)
+    if provider.exact or cast:
         return None
+    if piece.halves:
+        return _by_halves(provider, piece, piece.halves, x, transposed=transposed)
+    if not multiplier.takes_half(x, piece.recipe.meta, transposed=transposed):
+        return None
+    with untracked():
+        blocks = [Placed.half(provider.borrow(piece)[0])]
     return multiplier.multiply(x, blocks, outputs, None, transposed=transposed)
+
+
+def _by_halves(
+    provider: WeightProvider,
+    piece: Piece,
+    halves: list[Block[Stored]],
+    x: Tensor,
+    *,
+    transposed: bool,
+) -> Tensor | None:
+    """Multiply by each stored matrix where it lies, and join the results instead."""
+    if not _share_their_inputs(halves, transposed=transposed):
+        return None
+    multiplier = provider.multiplier
+    products = []
+    for half in halves:
+        value = provider.borrow_part(piece, half.recipe).flatten(end_dim=-2)
+        matrix = value if half.is_transposed != transposed else value.T
+        if multiplier.takes_half(x, matrix, transposed=True):
+            blocks = [Placed.half(matrix)]
+            products.append(multiplier.multiply(x, blocks, len(matrix), None, transposed=True))
+        else:
+            products.append(functional.linear(x, matrix))
+    return _in_order(torch.cat(products, dim=-1), halves)
+
+
+def _by_layers(
+    provider: WeightProvider,
+    piece: Piece,
+    layers: list[Block[Quantized]],
+    x: Tensor,
+    *,
+    transposed: bool,
+) -> Tensor | None:
+    """Multiply by each quantized matrix with its format's own product, or else expanded."""
+    if not _share_their_inputs(layers, transposed=transposed):
+        return None
+    products = []
+    for number, layer in enumerate(layers):
+        linear = layer.recipe.codec.linear
+        has_rows_for_outputs = layer.is_transposed != transposed
+        if linear and has_rows_for_outputs:
+            parts = provider.borrow_blocks(piece, layers)[number].matrix.parts
+            where = next(iter(parts.values())).device  # The CPU, if the device lacks their dtype.
+            products.append(linear(x.to(where), parts, layer.recipe.meta.shape, None).to(x.device))
+        else:
+            value = provider.borrow_part(piece, layer.recipe)
+            products.append(functional.linear(x, value if has_rows_for_outputs else value.T))
+    return _in_order(torch.cat(products, dim=-1), layers)
+
+
+def _share_their_inputs(blocks: list[Block[Any]], *, transposed: bool) -> bool:
+    """Whether each block takes all of the inputs, and gives some of the outputs."""
+    return not any(block.column if transposed else block.row for block in blocks)
+
+
+def _can_be_joined(blocks: list[Block[Quantized]], *, transposed: bool) -> bool:
+    return not blocks[0].interleaved or _share_their_inputs(blocks, transposed=transposed)
+
+
+def _in_order(product: Tensor, blocks: list[Block[Any]]) -> Tensor:
+    """The outputs of blocks that lay one after the other, in the order of the weight."""
+    if not blocks[0].interleaved:
+        return product
+    return product.unflatten(-1, (len(blocks), -1)).mT.flatten(-2)
 
 
 def _on_packed(
@@ -77,7 +161,7 @@ def _on_packed(
         pieces, views = [location.piece], views[1:]
     # Noted now, since another request may change the weight while this one waits for a piece.
     packed = [(piece, piece.blocks) for piece in pieces if piece.blocks]
-    if len(packed) < len(pieces):
+    if len(packed) < len(pieces) or packed[0][1][0].interleaved:
         return None
     transposed = transposes(views, 2)
     if transposed is None:

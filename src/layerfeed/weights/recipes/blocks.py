@@ -1,48 +1,68 @@
-"""Seeing a recipe as quantized matrices side by side, so that a product need not expand it."""
+"""Seeing a recipe as stored matrices side by side, so that a product need not assemble it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
-from layerfeed.weights.recipes.graph import Op, Quantized, Recipe, Step, aten
+from layerfeed.weights.recipes.graph import Op, Quantized, Recipe, Step, Stored, aten
+
+Leaf = TypeVar("Leaf", Quantized, Stored)
+_JOINS = (aten.cat.default, aten.stack.default)
+_KEEP_THE_MATRIX = (aten.clone.default, aten.unsqueeze.default, aten.select.int)
 
 
-class Block(NamedTuple):
-    """A quantized matrix, or its transpose, that begins at this row and column of a weight."""
+class Block(NamedTuple, Generic[Leaf]):
+    """A stored matrix, or its transpose, that begins at this row and column of a weight.
 
-    recipe: Quantized
+    If the two blocks of a weight are `interleaved`, it has a row of each in turn, or a column.
+    They are then placed as if they lay one after the other.
+    """
+
+    recipe: Leaf
     is_transposed: bool = False
     row: int = 0
     column: int = 0
+    interleaved: bool = False
 
 
-def blocks_of(recipe: Recipe) -> list[Block] | None:
+def blocks_of(recipe: Recipe) -> list[Block[Quantized]] | None:
+    """The quantized matrices that make up a weight, if all of them stay packed."""
+    blocks = matrices_of(recipe, Quantized)
+    return blocks if blocks and all(block.recipe.stays_packed for block in blocks) else None
+
+
+def matrices_of(recipe: Recipe, kind: type[Leaf]) -> list[Block[Leaf]] | None:
     """The blocks of a matrix, or of a stack of one matrix. None if it is made in another way.
 
-    This follows what transformers does to experts as it loads them: it stacks, joins and
-    transposes them.
+    This follows what is done to experts as they load: they are stacked, joined and transposed.
     """
-    meta = recipe.meta
-    if meta.ndim < 2 or any(size != 1 for size in meta.shape[:-2]):
+    shape = recipe.meta.shape
+    if len(shape) != 2 and (len(shape) < 2 or set(shape[:-2]) != {1}):
         return None
-    if isinstance(recipe, Quantized):
-        return [Block(recipe)] if recipe.stays_packed and meta.ndim == 2 else None
+    if isinstance(recipe, kind):
+        return [Block(recipe)] if len(shape) == 2 or kind is Stored else None
     if not isinstance(recipe, Op):
         return None
-    if recipe.step.op in (aten.cat.default, aten.stack.default):
-        return _joined(recipe)
+    op = recipe.step.op
+    if op in _JOINS:
+        return _joined(recipe, kind)
     if not isinstance(recipe.first, Recipe):
         return None
-    blocks = blocks_of(recipe.first)
+    if op is aten.view.default:
+        return _interleaved(recipe, kind)
+    blocks = matrices_of(recipe.first, kind)
     if blocks is None:
         return None
-    if recipe.step.op in (aten.clone.default, aten.unsqueeze.default, aten.select.int):
-        return blocks if meta.shape[-2:] == recipe.first.meta.shape[-2:] else None
-    flips = transposes([recipe.step], meta.ndim)
+    if op in _KEEP_THE_MATRIX:
+        return blocks if shape[-2:] == recipe.first.meta.shape[-2:] else None
+    flips = transposes([recipe.step], len(shape))
     if flips is None:
         return None
     if not flips:
         return blocks
-    return [Block(each.recipe, not each.is_transposed, each.column, each.row) for each in blocks]
+    return [
+        Block(each.recipe, not each.is_transposed, each.column, each.row, each.interleaved)
+        for each in blocks
+    ]
 
 
 def transposes(steps: Sequence[Step], ndim: int) -> bool | None:
@@ -60,21 +80,43 @@ def transposes(steps: Sequence[Step], ndim: int) -> bool | None:
     return order != same if order[:-2] == same[:-2] else None
 
 
-def _joined(recipe: Op) -> list[Block] | None:
+def _interleaved(view: Op, kind: type[Leaf]) -> list[Block[Leaf]] | None:
+    """Two matrices whose rows take turns: a stack along the second dimension, seen as a matrix."""
+    stack = view.first
+    if not isinstance(stack, Op) or stack.step != Step(aten.stack.default, (1,), {}):
+        return None
+    if stack.meta.ndim != 3 or len(stack.first) != 2:
+        return None
+    rows, _, columns = stack.meta.shape
+    if view.meta.shape != (2 * rows, columns):
+        return None
+    blocks: list[Block[Leaf]] = []
+    for number, part in enumerate(stack.first):
+        found = matrices_of(part, kind)
+        if found is None or len(found) > 1 or part.meta.dtype != view.meta.dtype:
+            return None
+        blocks.append(found[0]._replace(row=number * rows, interleaved=True))
+    return blocks
+
+
+def _joined(recipe: Op, kind: type[Leaf]) -> list[Block[Leaf]] | None:
     op, args, kwargs, _ = recipe.step
     ndim = recipe.meta.ndim
     dim = int(args[0] if args else kwargs.get("dim", 0)) % ndim - ndim
     if op is aten.stack.default and dim >= -2:
         return None
-    joined = []
+    joined: list[Block[Leaf]] = []
     row = column = 0
     for part in recipe.first:
-        blocks = blocks_of(part)
+        blocks = matrices_of(part, kind)
         if blocks is None or part.meta.dtype != recipe.meta.dtype:
             return None
-        joined += [
-            each._replace(row=row + each.row, column=column + each.column) for each in blocks
-        ]
+        if len(recipe.first) == 1:
+            return blocks
+        for matrix, is_transposed, its_row, its_column, interleaved in blocks:
+            if interleaved:
+                return None
+            joined.append(Block(matrix, is_transposed, row + its_row, column + its_column))
         if dim == -2:
             row += part.meta.shape[-2]
         elif dim == -1:

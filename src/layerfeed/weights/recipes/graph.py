@@ -1,8 +1,10 @@
 """A recipe is a graph that says how a tensor is made from the checkpoint's bytes.
 
-Each node has a `meta` tensor with the shape, strides and dtype of its value.
+Each node has a `meta` tensor with the shape, strides and dtype of its value. Nodes of one layout
+may share theirs, so it must never be changed in place.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -20,10 +22,27 @@ from layerfeed.weights.recipes.encoding import Encoding, Operands
 
 aten = torch.ops.aten
 COPIES = (compat.CAST, aten.clone.default)
+Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+_LAYOUTS_KEPT = 1024
 
 
 def meta_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
+@functools.lru_cache(maxsize=_LAYOUTS_KEPT)
+def shared_meta(
+    shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: torch.dtype
+) -> torch.Tensor:
+    """One meta tensor for all of a layout. Without `strides` it is row-major."""
+    with torch.inference_mode(False):  # It outlives the mode in which it was first asked for.
+        if strides is None:
+            return torch.empty(shape, dtype=dtype, device="meta")
+        return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
 
 
 class Step(NamedTuple):
@@ -42,6 +61,26 @@ class Step(NamedTuple):
         result = self.op(first, *self.args, **self.kwargs)
         return result if self.output is None else result[self.output]  # type: ignore[no-any-return]
 
+    def meta_after(self, meta: torch.Tensor) -> torch.Tensor:
+        """The step on a meta tensor. Views and casts are remembered, as experts repeat them."""
+        is_common = self.op in COPIES or (self.op.is_view and self.op != aten.as_strided.default)
+        if meta.storage_offset() or not is_common:
+            return self(meta)
+        args = tuple([tuple(each) if isinstance(each, list) else each for each in self.args])
+        return _meta_after(layout_of(meta), self.op, args, tuple(self.kwargs.items()), self.output)
+
+
+@functools.lru_cache(maxsize=_LAYOUTS_KEPT)
+def _meta_after(
+    layout: Layout,
+    op: Any,
+    args: tuple[Any, ...],
+    kwargs: tuple[tuple[str, Any], ...],
+    output: int | None,
+) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return Step(op, args, dict(kwargs), output)(shared_meta(*layout))
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Stored:
@@ -58,17 +97,20 @@ class Stored:
                 f"{name} in {entry.extent.file.name} has the dtype {entry.dtype}, which torch "
                 f"{torch.__version__} lacks. Upgrade torch, or use another checkpoint."
             )
-        if entry.strides is None:
-            return cls(entry.extent, torch.empty(entry.shape, dtype=dtype, device="meta"))
-        meta = torch.empty_strided(entry.shape, entry.strides, dtype=dtype, device="meta")
-        return cls(entry.extent, meta)
+        return cls(entry.extent, shared_meta(entry.shape, entry.strides, dtype))
 
     def narrowed(self, view: torch.Tensor) -> "Stored":
         """The bytes under a view of `meta`."""
         file, offset, _ = self.extent
-        size = elements_spanned(tuple(view.shape), view.stride()) * view.itemsize
+        meta, size = _meta_and_span(layout_of(view))
         offset += int(view.storage_offset()) * view.itemsize if size else 0
-        return Stored(Extent(file, offset, size), meta_like(view))
+        return Stored(Extent(file, offset, size), meta)
+
+
+@functools.lru_cache(maxsize=_LAYOUTS_KEPT)
+def _meta_and_span(layout: Layout) -> tuple[torch.Tensor, int]:
+    shape, strides, dtype = layout
+    return shared_meta(*layout), elements_spanned(shape, strides) * dtype.itemsize
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -171,19 +213,26 @@ Recipe: TypeAlias = Stored | Constant | Unset | Op | Edit | Quantized
 
 
 def view_of(recipe: Recipe, step: Step) -> Recipe:
-    meta = step(recipe.meta)
+    meta = step.meta_after(recipe.meta)
     return recipe.narrowed(meta) if isinstance(recipe, Stored) else Op(recipe, step, meta)
 
 
 def walk(recipe: Recipe) -> Iterator[Recipe]:
     """The recipe, and all those that it is made from."""
-    yield recipe
-    if isinstance(recipe, Op | Edit):
-        for source in leaves((recipe.first, recipe.step.args, recipe.step.kwargs), Recipe):
-            yield from walk(source)
-    elif isinstance(recipe, Quantized):
-        for source in recipe.parts.values():
-            yield from walk(source)
+    waiting = [recipe]
+    while waiting:
+        node = waiting.pop()
+        yield node
+        if type(node) is not Stored:
+            waiting += reversed(_sources_of(node))
+
+
+def _sources_of(recipe: Recipe) -> list[Recipe]:
+    if isinstance(recipe, Quantized):
+        return list(recipe.parts.values())
+    if isinstance(recipe, (Op, Edit)):
+        return leaves((recipe.first, recipe.step.args, recipe.step.kwargs), Recipe)
+    return []
 
 
 def is_quantized(recipe: Recipe) -> bool:

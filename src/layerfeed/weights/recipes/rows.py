@@ -13,13 +13,15 @@ from layerfeed.weights.recipes.graph import (
     COPIES,
     Constant,
     Edit,
+    Layout,
     Op,
     Quantized,
     Recipe,
     Step,
     Stored,
     aten,
-    meta_like,
+    layout_of,
+    shared_meta,
     view_of,
     walk,
 )
@@ -29,9 +31,10 @@ _JOINS = (aten.cat.default, aten.stack.default)
 
 def rows_of(recipe: Recipe, start: int, stop: int) -> Recipe | None:
     """The recipe of some rows. None if they cannot be made without the others."""
-    if recipe.meta.ndim == 0:
+    shape = recipe.meta.shape
+    if not shape:
         return None
-    if (start, stop) == (0, len(recipe.meta)):
+    if (start, stop) == (0, shape[0]):
         return recipe
     if isinstance(recipe, Stored):
         strides = recipe.meta.stride()
@@ -47,11 +50,11 @@ def rows_of(recipe: Recipe, start: int, stop: int) -> Recipe | None:
         return _rows_of_quantized(recipe, start, stop)
     if not isinstance(recipe, Op):
         return None
+    if recipe.step.op in _JOINS:
+        return _rows_of_joined(recipe, start, stop)
     if _is_elementwise(recipe) or _permutes_within_rows(recipe):
         first = rows_of(recipe.first, start, stop)
         return first and op_on(first, recipe.step)
-    if recipe.step.op in _JOINS:
-        return _rows_of_joined(recipe, start, stop)
     if recipe.step.op.is_view:
         return _rows_of_view(recipe, start, stop)
     return None
@@ -80,18 +83,18 @@ def without_needless_copies(recipe: Recipe) -> Recipe:
 def op_on(first: Recipe | list[Recipe], step: Step) -> Op:
     """The recipe of a step on a recipe, or on a list of them."""
     if isinstance(first, list) and step.op in _JOINS:
-        layouts = tuple((part.meta.shape, part.meta.stride(), part.meta.dtype) for part in first)
+        layouts = tuple([layout_of(part.meta) for part in first])
         dim = step.args[0] if step.args else step.kwargs.get("dim", 0)
-        return Op(first, step, meta_like(_joined_meta(step.op, dim, layouts)))
-    return Op(first, step, step(map_leaves(first, Recipe, lambda recipe: recipe.meta)))
+        return Op(first, step, _joined_meta(step.op, dim, layouts))
+    if isinstance(first, list):
+        return Op(first, step, step([part.meta for part in first]))
+    return Op(first, step, step.meta_after(first.meta))
 
 
 @functools.lru_cache(maxsize=64)
-def _joined_meta(op: Any, dim: int, layouts: tuple[Any, ...]) -> torch.Tensor:
+def _joined_meta(op: Any, dim: int, layouts: tuple[Layout, ...]) -> torch.Tensor:
     """The layout of joined tensors. It is slow to work out, and the same for every expert."""
-    parts = [torch.empty_strided(*where, dtype=dtype, device="meta") for *where, dtype in layouts]
-    joined: torch.Tensor = op(parts, dim)
-    return joined
+    return shared_meta(*layout_of(op([shared_meta(*layout) for layout in layouts], dim)))
 
 
 def _is_elementwise(recipe: Op | Edit) -> bool:
