@@ -68,7 +68,7 @@ def _cut(config: Config, layers: int) -> None:
 def _deepseek_v3(config: Config) -> Checkpoint:
     layers = _layers(config, parts.deepseek_layer, parts.block_fp8)
     tensors = _whole(config, layers) | parts.prediction_layer(config, parts.block_fp8)
-    return Checkpoint(config, split_by_size(tensors, 4_300_000_000))
+    return Checkpoint(config, split_by_size(tensors, 4_295_000_000))
 
 
 def _deepseek_nvfp4(config: Config) -> Checkpoint:
@@ -109,7 +109,7 @@ def _kimi_k2_thinking(config: Config) -> Checkpoint:
 def _kimi_k25(config: Config) -> Checkpoint:
     text, vision = config["text_config"], config["vision_config"]
     shards = [*_layers(text, parts.deepseek_layer, _int4_experts), _joined(parts.ends(text))]
-    shards = [{f"language_model.{name}": t for name, t in shard.items()} for shard in shards]
+    shards = [_in_language_model(shard) for shard in shards]
     shards += [parts.kimi_projector(vision), parts.kimi_vision_tower(vision)]
     return Checkpoint(config, shards)
 
@@ -137,6 +137,18 @@ def _llama_fp8(config: Config) -> Checkpoint:
     }
     layers = _layers(config, parts.llama_layer, _all_but(kept, parts.fbgemm_fp8))
     return Checkpoint(config, split_by_size(_whole(config, layers), 5 * 10**9))
+
+
+def _maverick(config: Config) -> Checkpoint:
+    text = config["text_config"]
+    tensors = parts.llama4_vision(config["vision_config"], text["hidden_size"])
+    layers = _layers(text, parts.llama4_layer, parts.channel_fp8)
+    tensors |= _in_language_model(_whole(text, layers))
+    return Checkpoint(config, split_by_size(tensors, 5 * 10**9))
+
+
+def _in_language_model(tensors: Tensors) -> Tensors:
+    return {f"language_model.{name}": tensor for name, tensor in tensors.items()}
 
 
 def _int4_experts(module: str, rows: int, columns: int) -> Tensors:
@@ -173,11 +185,14 @@ MODELS = {
     "DeepSeek-V3": Model("fp8", configs.DEEPSEEK_V3, _deepseek_v3),
     "DeepSeek-V3.1-NVFP4": Model("ModelOpt NVFP4", configs.DEEPSEEK_V3, _deepseek_nvfp4),
     "Kimi-K2": Model("fp8", configs.KIMI_K2, _kimi_k2),
-    "Kimi-K2-Thinking": Model("int4", configs.KIMI_K2_THINKING, _kimi_k2_thinking),
-    "Kimi-K2.5": Model("int4", configs.KIMI_K25, _kimi_k25),
+    "Kimi-K2-Thinking": Model(
+        "compressed-tensors int4", configs.KIMI_K2_THINKING, _kimi_k2_thinking
+    ),
+    "Kimi-K2.5": Model("compressed-tensors int4", configs.KIMI_K25, _kimi_k25),
     "Qwen3-235B": Model("bf16", configs.QWEN3_235B, _qwen3),
     "gpt-oss-120b": Model("mxfp4", configs.GPT_OSS_120B, _gpt_oss),
     "Llama-3.1-405B-FP8": Model("fbgemm_fp8", configs.LLAMA_405B, _llama_fp8),
+    "Llama-4-Maverick-FP8": Model("compressed-tensors FP8", configs.LLAMA_4_MAVERICK, _maverick),
 }
 
 if __name__ == "__main__":

@@ -11,6 +11,9 @@ from benchmarks.published_configs import Config
 
 # From a matrix's module name, rows and columns to the tensors that store it.
 Format = Callable[[str, int, int], Tensors]
+# The first tokens' embeddings and the layers' norms are ones, so that the layers get some input.
+TOKENS_WITH_VALUES = 8
+_ONE = b"\x80\x3f"
 
 
 def bf16(module: str, *shape: int) -> Tensors:
@@ -28,6 +31,13 @@ def fbgemm_fp8(module: str, rows: int, columns: int) -> Tensors:
     return {
         f"{module}.weight": Hollow("F8_E4M3", (rows, columns)),
         f"{module}.weight_scale": Hollow("F32", (rows, 1)),
+    }
+
+
+def channel_fp8(module: str, rows: int, columns: int) -> Tensors:
+    return {
+        f"{module}.weight": Hollow("F8_E4M3", (rows, columns)),
+        f"{module}.weight_scale": Hollow("BF16", (rows, 1)),
     }
 
 
@@ -53,7 +63,8 @@ def ends(config: Config) -> tuple[Tensors, Tensors]:
     """What comes before the layers, and what comes after them."""
     words, hidden = config["vocab_size"], config["hidden_size"]
     head = bf16("model.norm", hidden) | bf16("lm_head", words, hidden)
-    return bf16("model.embed_tokens", words, hidden), head
+    table = Hollow("BF16", (words, hidden), _ONE * hidden * TOKENS_WITH_VALUES)
+    return {"model.embed_tokens.weight": table}, head
 
 
 def deepseek_layer(config: Config, number: int, store: Format) -> Tensors:
@@ -146,13 +157,49 @@ def llama_layer(config: Config, number: int, store: Format) -> Tensors:
     )
 
 
+def llama4_layer(config: Config, number: int, store: Format) -> Tensors:
+    """A quantized Llama 4 has a module for each expert. Only those take the format."""
+    layer, hidden = f"model.layers.{number}", config["hidden_size"]
+    block = f"{layer}.feed_forward"
+    tensors = _attention(f"{layer}.self_attn", config, bf16) | _norms(layer, hidden)
+    if (number + 1) % config["interleave_moe_layer_step"]:
+        return tensors | _mlp(block, hidden, config["intermediate_size_mlp"], bf16)
+    count, width = config["num_local_experts"], config["intermediate_size"]
+    tensors |= bf16(f"{block}.router", count, hidden)
+    tensors |= _mlp(f"{block}.shared_expert", hidden, width, bf16)
+    return tensors | _experts(f"{block}.experts", count, hidden, width, store)
+
+
+def llama4_vision(vision: Config, text_hidden: int) -> Tensors:
+    hidden, width, patch = vision["hidden_size"], vision["intermediate_size"], vision["patch_size"]
+    projected, positions = vision["vision_output_dim"], (vision["image_size"] // patch) ** 2 + 1
+    tensors = {
+        "vision_model.class_embedding": Hollow("BF16", (hidden,)),
+        "vision_model.positional_embedding_vlm": Hollow("BF16", (positions, hidden)),
+    }
+    tensors |= bf16("vision_model.patch_embedding.linear", hidden, 3 * patch * patch)
+    for norm in ("layernorm_pre", "layernorm_post"):
+        tensors |= _biased(f"vision_model.{norm}", hidden)
+    for number in range(vision["num_hidden_layers"]):
+        layer = f"vision_model.model.layers.{number}"
+        for name in "qkvo":
+            tensors |= _biased(f"{layer}.self_attn.{name}_proj", hidden, hidden)
+        for norm in ("input_layernorm", "post_attention_layernorm"):
+            tensors |= _biased(f"{layer}.{norm}", hidden)
+        tensors |= _biased(f"{layer}.mlp.fc1", width, hidden)
+        tensors |= _biased(f"{layer}.mlp.fc2", hidden, width)
+    tensors |= bf16("vision_model.vision_adapter.mlp.fc1", projected, width)
+    tensors |= bf16("vision_model.vision_adapter.mlp.fc2", projected, projected)
+    return tensors | bf16("multi_modal_projector.linear_1", text_hidden, projected)
+
+
 def _biased(module: str, *shape: int) -> Tensors:
     return bf16(module, *shape) | {f"{module}.bias": Hollow("BF16", shape[:1])}
 
 
 def _norms(layer: str, hidden: int) -> Tensors:
-    before = bf16(f"{layer}.input_layernorm", hidden)
-    return before | bf16(f"{layer}.post_attention_layernorm", hidden)
+    names = (f"{layer}.input_layernorm.weight", f"{layer}.post_attention_layernorm.weight")
+    return dict.fromkeys(names, Hollow("BF16", (hidden,), _ONE * hidden))
 
 
 def _mlp(module: str, hidden: int, width: int, store: Format) -> Tensors:
