@@ -18,6 +18,8 @@ from tests.support.quantized import (
     write_fp8,
     write_mxfp4,
 )
+from tests.weights.quantized.test_formats import GPTQ
+from tests.weights.quantized.test_published import PUBLISHED, assert_gives_its_logits
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "quantized"
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -87,7 +89,7 @@ def test_mxfp4(on_gpu, tmp_path):
     check(on_gpu, folder, loaded.float(), 1e-3, **WIDENED)
 
 
-@pytest.mark.parametrize("name", ["awq", "gptq", "gptq-act-order", "gptq-v2"])
+@pytest.mark.parametrize("name", ["awq", *GPTQ])
 @pytest.mark.parametrize("exact", [False, True])
 def test_awq_and_gptq(on_gpu, name, exact):
     expected = load_file(FIXTURES / name / "expected.safetensors")
@@ -96,6 +98,19 @@ def test_awq_and_gptq(on_gpu, name, exact):
     torch.testing.assert_close(model(input_ids=ids.cuda()).logits.cpu(), logits, rtol=0, atol=1e-2)
     for key, weight in expected.items():
         assert torch.equal(model.get_parameter(key).clone().cpu(), weight)
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLISHED if name.startswith("modelopt")])
+def test_modelopt(on_gpu, name):
+    for how in ({"exact": True}, {}):
+        assert_gives_its_logits(on_gpu(FIXTURES / name, **how, **WIDENED), name)
+
+
+def test_nvfp4_whose_global_scale_divides(on_gpu, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    with torch.compiler.set_stance("force_eager"):
+        folder = write_compressed(tmp_path, "NVFP4A16", torch.bfloat16)
+        check(on_gpu, folder, reference(folder))
 
 
 @pytest.mark.parametrize(("host", "device"), [("min", "min"), (0.4, 0.4), (2, 0.3), (0.3, 2)])

@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import edit_json, reference, write_llama
+from tests.support.checkpoints import edit_json, edit_tensors, reference, write_llama
 from tests.support.encodings import USUAL, random_matrix
 
 WIDE = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2}
@@ -38,36 +38,45 @@ def bnb_reference(folder, **options):
     return model
 
 
-def write_compressed(folder, preset, dtype=torch.float32, **weights):
-    plain = write_llama(folder / "plain", dtype=dtype, **WIDE)
+def write_compressed(folder, preset, dtype=torch.float32, fields=WIDE, **weights):
+    plain = write_llama(folder / "plain", dtype=dtype, **fields)
     return quantize_compressed(plain, folder / "quantized", preset, **weights)
 
 
 def quantize_compressed(plain, folder, preset, **weights):
+    """`preset` is the name of one for every linear layer, or gives a name for each target."""
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import (
         QuantizationConfig,
         apply_quantization_config,
         preset_name_to_scheme,
     )
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     model = reference(plain)
-    scheme = preset_name_to_scheme(preset, ["Linear"])
-    scheme.weights = type(scheme.weights)(**scheme.weights.model_dump() | weights)
-    config = QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
+    groups = {}
+    for target, name in (preset if isinstance(preset, dict) else {"Linear": preset}).items():
+        scheme = groups[f"group_{len(groups)}"] = preset_name_to_scheme(name, [target])
+        scheme.weights = type(scheme.weights)(**scheme.weights.model_dump() | weights)
+    config = QuantizationConfig(config_groups=groups, ignore=["lm_head"])
     apply_quantization_config(model, config)
     for module in model.modules():
         if hasattr(module, "weight_scale"):
             grid = module.weight_scale.shape if module.weight_scale.ndim == 2 else (1, 1)
             rows, columns = module.weight.shape
             blocks = module.weight.data.view(grid[0], rows // grid[0], grid[1], columns // grid[1])
-            found = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights)
+            global_scale = getattr(module, "weight_global_scale", None)
+            if global_scale is not None:
+                global_scale.data = generate_gparam(blocks.amin(), blocks.amax())
+            about = module.quantization_scheme.weights
+            found = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), about, global_scale)
             for name, value in zip(("weight_scale", "weight_zero_point"), found, strict=True):
                 if (target := getattr(module, name, None)) is not None:
                     target.data = value.view(target.shape).to(target.dtype)
         if hasattr(module, "input_scale"):
             module.input_scale.data.fill_(0.01)
+        if hasattr(module, "input_global_scale"):
+            module.input_global_scale.data.fill_(100)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)
@@ -106,6 +115,27 @@ def write_mxfp4(folder):
         tensors[f"{name}_scales"] = torch.randint(119, 123, shape, dtype=torch.uint8)
     save_file({k: v.clone() for k, v in tensors.items()}, folder / "model.safetensors")
     edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    return folder
+
+
+def write_fbgemm(folder, fields):
+    """FP8 by rows in `folder`, whose values in float32 are the model in `folder / "plain"`.
+
+    FBGEMM needs a GPU. The shapes of the scales are those of transformers' modules for it.
+    """
+    plain = write_llama(folder / "plain", **fields)
+    values = {name: value.clone() for name, value in load_file(plain / "model.safetensors").items()}
+    tensors = dict(values)
+    for name in [name for name in values if re.search(r"_proj(\.weight)?$", name)]:
+        scale = values[name].abs().amax(1, keepdim=True) / 448  # Of the inputs, fused or not.
+        tensors[name] = (values[name] / scale).to(torch.float8_e4m3fn)
+        values[name] = tensors[name].float() * scale
+        tensors[f"{name}_scale"] = scale.mT.contiguous() if name.endswith("down_proj") else scale
+    save_file(tensors, folder / "model.safetensors")
+    edit_tensors(plain / "model.safetensors", lambda _: values)
+    shutil.copy(plain / "config.json", folder)
+    scheme = transformers.FbgemmFp8Config().to_dict()
+    edit_json(folder / "config.json", quantization_config=scheme)
     return folder
 
 

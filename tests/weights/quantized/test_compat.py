@@ -6,7 +6,7 @@ from compressed_tensors import quantization
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from layerfeed import LayerfeedError
-from layerfeed.weights.quantized.mxfp4 import _dequantize_mxfp4
+from layerfeed.weights.quantized.fp4 import _dequantize_mxfp4
 from tests.support.checkpoints import IDS, reference
 from tests.support.quantized import write_bnb, write_compressed
 

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from layerfeed import LayerfeedError
 from tests.support.checkpoints import IDS, edit_json, edit_tensors, reference_logits, write_llama
+from tests.support.file_server import FileServer
 from tests.support.quantized import edit_scheme, write_compressed
 from tests.weights.quantized.test_formats import FIXTURES
 
@@ -72,6 +73,19 @@ def test_scales_whose_blocks_are_sure(stream, folder, declared, block):
     assert torch.equal(found, codes * torch.kron(scale, torch.ones(block)))
 
 
+def test_blocks_that_no_config_declares_must_be_alike(stream, folder):
+    store_as_fp8(folder, torch.rand(8, 1), "weight_scale_inv")
+    gate = "model.layers.0.mlp.gate_proj.weight"
+    other = {
+        gate: torch.ones(768, 64).to(torch.float8_e4m3fn),
+        f"{gate}_scale_inv": torch.rand(6, 1),
+    }
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors | other)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
+    with pytest.raises(LayerfeedError, match=r"\[8, 1\] for .*up_proj.*no one size fits"):
+        stream(folder)
+
+
 @pytest.fixture
 def modelopt(folder, tmp_path, monkeypatch):
     """FP8 as NVIDIA publishes it, with code of its own. Gives the logits that it stands for."""
@@ -88,8 +102,10 @@ def modelopt(folder, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("trust", [False, True])
-def test_scales_are_never_dropped_and_the_cure_works(stream, folder, modelopt, trust):
-    with pytest.raises(LayerfeedError, match=r'FP8 by NVIDIA ModelOpt.*"quant_method": "fp8"'):
+def test_scales_are_never_dropped(stream, folder, modelopt, trust):
+    torch.testing.assert_close(stream(folder, trust_remote_code=trust)(IDS).logits, modelopt)
+    (folder / "hf_quant_config.json").unlink()
+    with pytest.raises(LayerfeedError, match=r"holds quantized values.*hf_quant_config\.json"):
         stream(folder, trust_remote_code=trust)
     scheme = {"quant_method": "fp8"}
     config = transformers.AutoConfig.from_pretrained(folder)
@@ -97,6 +113,24 @@ def test_scales_are_never_dropped_and_the_cure_works(stream, folder, modelopt, t
     torch.testing.assert_close(stream(folder, config=config)(IDS).logits, modelopt)
     edit_json(folder / "config.json", quantization_config=scheme)
     torch.testing.assert_close(stream(folder, trust_remote_code=trust)(IDS).logits, modelopt)
+
+
+@pytest.mark.parametrize("trust", [False, True])
+@pytest.mark.parametrize(
+    "stray", [f"{UP}.second_scale", f"{UP}.svdquant_lora_a", "lm_head.weight_scale_2"]
+)
+def test_a_scale_that_is_left_unused(stream, folder, modelopt, trust, stray):
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors | {stray: torch.ones(1)})
+    with pytest.raises(LayerfeedError, match=rf"no use for \({stray}\)"):
+        stream(folder, trust_remote_code=trust)
+
+
+def test_a_scale_of_the_models_own_is_no_stray(stream, folder, modelopt):
+    gain = {f"{UP}.gain_scale": torch.ones(())}
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors | gain)
+    (folder / "gain.py").write_text(OWN_CODE.replace("weight_scale", "gain_scale"))
+    edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "gain.Scaling"})
+    torch.testing.assert_close(stream(folder, trust_remote_code=True)(IDS).logits, modelopt)
 
 
 def test_code_that_applies_the_scales_itself_still_runs(stream, folder, modelopt):
@@ -112,8 +146,8 @@ MLX = {"group_size": 64, "bits": 4}
     [
         ({"quantization": MLX, "quantization_config": MLX}, "Apple's MLX"),
         ({"quantization": MLX}, "Apple's MLX"),
-        ({"quantization_config": {"quant_algo": "NVFP4"}}, "NVFP4 by NVIDIA ModelOpt.*of it.$"),
-        ({"quantization_config": {"quantization": {"quant_algo": "FP8"}}}, "FP8 by NVIDIA"),
+        ({"quantization_config": {"quant_algo": "W4A16_AWQ"}}, "modelopt with .* W4A16_AWQ"),
+        ({"quantization_config": {"quantization": {"quant_algo": "FP8"}}}, "scales that modelopt"),
         ({"quantization_config": MLX | {"desc_act": False}}, 'Add "quant_method": "gptq"'),
     ],
 )
@@ -125,25 +159,11 @@ def test_a_format_without_a_method_is_named(stream, folder, fields, message):
         stream(folder)
 
 
-def test_gptq_whose_settings_are_in_a_file_of_their_own(stream, tmp_path):
-    folder = shutil.copytree(FIXTURES / "gptq", tmp_path / "gptq")
-    scheme = json.loads((folder / "config.json").read_text())["quantization_config"]
-    (folder / "quantize_config.json").write_text(json.dumps(scheme))
-    edit_json(folder / "config.json", quantization_config=None)
-    with pytest.raises(LayerfeedError, match=r"Copy quantize_config\.json into it"):
-        stream(folder)
-
-
-def test_gptq_with_a_module_of_another_width(stream, tmp_path):
-    def widen(tensors):
-        words, zeros = tensors[f"{UP}.qweight"], tensors[f"{UP}.qzeros"]
-        return tensors | {f"{UP}.qweight": words.repeat(2, 1), f"{UP}.qzeros": zeros.repeat(1, 2)}
-
-    folder = shutil.copytree(FIXTURES / "gptq", tmp_path / "gptq")
-    edit_scheme(folder, dynamic={"+:.*up_proj": {"bits": 8}})
-    edit_tensors(folder / "model.safetensors", widen)
-    with pytest.raises(LayerfeedError, match=f"gptq with 8 bits in {UP}"):
-        stream(folder)
+def test_a_settings_file_beside_unquantized_weights_is_not_read(stream, folder):
+    (folder / "quantize_config.json").write_text(json.dumps({"bits": 3}))
+    with FileServer(folder) as server:
+        torch.testing.assert_close(stream(server.url)(IDS).logits, reference_logits(folder))
+    assert not any("quant" in request.path for request in server.requests)
 
 
 def test_asking_for_the_quantization_that_is_there(stream):

@@ -39,6 +39,7 @@ from tests.support.quantized import (
 from tests.weights.kernels.products import always, kernels_used
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "quantized"
+GPTQ = ["gptq", "gptq-act-order", "gptq-v2", "gptq-8bit", "gptq-dynamic"]
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -231,7 +232,7 @@ def test_mxfp4(stream, tmp_path):
     assert bytes_per_pass(stream(folder)) < dense + experts * 2 / 8
 
 
-@pytest.mark.parametrize("name", ["awq", "gptq", "gptq-act-order", "gptq-v2"])
+@pytest.mark.parametrize("name", ["awq", *GPTQ])
 @pytest.mark.parametrize("exact", [False, True])
 def test_awq_and_gptq(stream, name, exact):
     expected = load_file(FIXTURES / name / "expected.safetensors")
@@ -239,13 +240,15 @@ def test_awq_and_gptq(stream, name, exact):
     model = stream(FIXTURES / name, exact=exact)
     torch.testing.assert_close(model(input_ids=ids).logits, logits, rtol=0, atol=1e-2)
     assert exact or kernels_used(model).keys() <= {"fused", "expanding"}
-    assert kernels_used(model).total() == 0 if exact else kernels_used(model).total() >= 7
-    assert len(expected) == 7
+    assert (
+        kernels_used(model).total() == 0 if exact else kernels_used(model).total() >= len(expected)
+    )
+    assert len(expected) == (6 if name == "gptq-dynamic" else 7)
     for key, weight in expected.items():
         assert torch.equal(model.get_parameter(key).clone(), weight)
 
 
-@pytest.mark.parametrize("name", ["awq", "gptq", "gptq-act-order"])
+@pytest.mark.parametrize("name", ["awq", "gptq", "gptq-act-order", "gptq-8bit", "gptq-dynamic"])
 def test_awq_and_gptq_in_slices(stream, name):
     whole = stream(FIXTURES / name, dtype="float32", exact=True)
     model = stream(FIXTURES / name, dtype="float32", least_cap=1024)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from layerfeed.checkpoint.index import Checkpoint
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.common.errors import CheckpointError, OptionError
 from layerfeed.models.loading.config import Architecture
+from layerfeed.models.loading.scheme import find_scheme_in_files
 from layerfeed.models.settings import Settings
 from layerfeed.weights.quantized import compressed, foreign, leftovers, schemes
 from layerfeed.weights.quantized.builder import QuantizedBuilder
@@ -49,26 +51,63 @@ def plain_recipes(
         name: Stored.of(name, entry) for name, entry in checkpoint.tensors.items()
     }
     dtype = settings.dtype
-    scheme = architecture.quantization
+    scheme = architecture.quantization or _scheme_in_files(architecture, recipes, side_files)
     if not scheme:
-        # A repository's own code may unpack its weights itself. `refuse_unused_scales` checks that.
-        is_native = architecture.model_class.__module__.startswith("transformers.")
-        name = leftovers.find_leftover(recipes, has_scheme=False) if is_native else None
-        if name:
-            fault = f"{name} holds quantized values ({recipes[name].meta.dtype})"
-            raise _undeclared(fault, side_files)
         return recipes, dtype
 
     if not isinstance(dtype, torch.dtype):
         dtype = _own_dtype(architecture, recipes)
-    builder = QuantizedBuilder(recipes, scheme, dtype, settings.exact, checkpoint.absent, read_now)
-    if settings.dequantize and scheme["quant_method"] == "compressed-tensors":
+    read_json = partial(_read_json, side_files)
+    builder = QuantizedBuilder(
+        recipes, scheme, dtype, settings.exact, checkpoint.absent, read_now, read_json
+    )
+    method = scheme["quant_method"]
+    if settings.dequantize and method == "compressed-tensors":
         compressed.leave_activations_alone(builder)
     schemes.build_recipes(builder)
-    if scheme["quant_method"] in ("awq", "bitsandbytes", "gptq"):
+    if method in ("auto-round", "awq", "bitsandbytes", "gptq"):
         _transpose_conv1d(builder, architecture)
-    schemes.refuse_leftovers(recipes, scheme["quant_method"])
+    schemes.refuse_leftovers(recipes, method)
+    strays = _not_of_model(leftovers.find_stray_scales(recipes, builder.expanded), architecture)
+    if strays:
+        raise builder.refuse(f"a tensor that its scheme has no use for ({strays[0]})")
     return recipes, dtype
+
+
+def _scheme_in_files(
+    architecture: Architecture, recipes: dict[str, Recipe], side_files: SideFiles
+) -> dict[str, Any] | None:
+    """The scheme of quantized tensors that config.json is silent about. None if there are none.
+
+    It is None too where a repository's own code may unpack them, as `refuse_unused_scales` checks.
+    """
+    name = leftovers.find_leftover(recipes, has_scheme=False)
+    if name is None:
+        return None
+    is_native = architecture.model_class.__module__.startswith("transformers.")
+    if not is_native:
+        scales = leftovers.find_stray_scales(recipes, set())
+        if len(_not_of_model(scales, architecture)) < len(scales):
+            return None
+    scheme = find_scheme_in_files(side_files)
+    if is_native and not scheme:
+        raise _undeclared(f"{name} holds quantized values ({recipes[name].meta.dtype})", side_files)
+    return scheme
+
+
+def _not_of_model(names: list[str], architecture: Architecture) -> list[str]:
+    """Those that are no parameter or buffer of the model. Loading may change how a name starts."""
+    if not names:
+        return names
+    try:
+        with torch.device("meta"):
+            model = architecture.model_class(architecture.config, **architecture.class_options)
+    except Exception as error:
+        raise CheckpointError(
+            f"transformers cannot build this model: {error} Check config.json and the arguments."
+        ) from error
+    own = {tuple(name.split(".")[-2:]) for name in model.state_dict()}
+    return [name for name in names if tuple(name.split(".")[-2:]) not in own]
 
 
 def refuse_unused_scales(
@@ -85,11 +124,12 @@ def refuse_unused_scales(
 
 
 def _undeclared(fault: str, side_files: SideFiles) -> CheckpointError:
-    def read_json(name: str) -> dict[str, Any]:
-        side_files.fetch([name])
-        return side_files.read_json(name)
+    return foreign.explain_undeclared(fault, _read_json(side_files, "config.json"))
 
-    return foreign.explain_undeclared(fault, read_json("config.json"), read_json)
+
+def _read_json(side_files: SideFiles, name: str) -> dict[str, Any]:
+    side_files.fetch([name])
+    return side_files.read_json(name)
 
 
 def _transpose_conv1d(builder: QuantizedBuilder, architecture: Architecture) -> None:

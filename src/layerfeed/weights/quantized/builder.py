@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -18,13 +17,25 @@ from layerfeed.weights.recipes.graph import (
     Quantized,
     Recipe,
     Step,
-    Stored,
     aten,
+    shared_meta,
     view_of,
 )
 from layerfeed.weights.recipes.rows import op_on
 
+ReadJson = Callable[[str], dict[str, Any]]
+"""Gives the object in one of the checkpoint's JSON files, or an empty one if it is not there."""
+
 ONE = Fraction(1)
+E8M0 = getattr(torch, "float8_e8m0fnu", None)
+_AS_BYTES = Step(aten.view.dtype, (torch.uint8,), {})
+_TRANSPOSE = Step(aten.t.default, (), {})
+_CONTIGUOUS = Step(aten.clone.default, (), {"memory_format": torch.contiguous_format})
+_OF_ACTIVATIONS = (
+    *("activation_scale", "input_scale", ".input_scale_ub", ".input_global_scale"),
+    *(".output_scale", ".kv_scale", ".q_scale", ".k_scale", ".v_scale", ".prob_scale"),
+    *(".k_proj.k_bias", ".v_proj.v_bias"),  # The offsets of ModelOpt's affine KV cache.
+)
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _NUMBER = re.compile(r"\d+")
 
@@ -43,6 +54,7 @@ class QuantizedBuilder:
     exact: bool
     absent: dict[str, str]
     read_now: Callable[[Sequence[Recipe]], list[torch.Tensor]]
+    read_json: ReadJson
     expanded: set[str] = field(default_factory=set)
     _described: dict[Hashable, bool] = field(default_factory=dict)
 
@@ -71,6 +83,10 @@ class QuantizedBuilder:
         for name in [name for name in self.recipes if name.endswith(endings)]:
             del self.recipes[name]
 
+    def drop_activation_scales(self) -> None:
+        """The activations and the KV cache then keep the model's dtype, and need no scales."""
+        self.drop(*_OF_ACTIVATIONS)
+
     def matrix(
         self,
         codec: Codec,
@@ -78,7 +94,7 @@ class QuantizedBuilder:
         parts: Mapping[str, Recipe],
         shares: Mapping[str, Fraction],
     ) -> Quantized:
-        meta = _meta(tuple(shape), self.dtype)
+        meta = shared_meta(tuple(shape), None, self.dtype)
         if codec.encoding and not self.describes(codec.encoding, shape, codec.roles, parts):
             codec = replace(codec, encoding=None)
         has_own_product = codec.linear is not None and codec.round_inputs is None
@@ -120,14 +136,34 @@ class QuantizedBuilder:
         )
 
 
-def each_matrix(convert: Callable[..., Recipe], weight: Recipe, scale: Recipe) -> Recipe:
+def each_matrix(convert: Callable[..., Recipe], *parts: Recipe) -> Recipe:
     """Convert each expert of a fused tensor, whose parts have one entry for each expert."""
-    count = len(weight.meta)
-    if scale.meta.shape[:1] != (count,):
-        raise ValueError(f"{count} experts have scales of the shape {list(scale.meta.shape)}")
+    count = len(parts[0].meta)
+    for part in parts:
+        if part.meta.shape[:1] != (count,):
+            raise ValueError(f"{count} experts have scales of the shape {list(part.meta.shape)}")
     steps = [Step(aten.select.int, (0, number), {}) for number in range(count)]
-    matrices = [convert(view_of(weight, step), view_of(scale, step)) for step in steps]
+    matrices = [convert(*(view_of(part, step) for part in parts)) for step in steps]
     return op_on(matrices, Step(aten.stack.default, (), {}))
+
+
+def transposed(matrix: Quantized) -> Recipe:
+    return view_of(matrix, _TRANSPOSE)
+
+
+def transposed_experts(experts: Recipe) -> Recipe:
+    return op_on(view_of(experts, Step(aten.transpose.int, (1, 2), {})), _CONTIGUOUS)
+
+
+def transposed_copy(part: Recipe) -> Recipe:
+    """For a part whose outputs are its columns. The kernels need them as rows."""
+    rows, columns = part.meta.shape
+    meta = shared_meta((columns, rows), None, part.meta.dtype)
+    return Op(view_of(part, _TRANSPOSE), _CONTIGUOUS, meta)
+
+
+def is_exponent(scale: Recipe) -> bool:
+    return scale.meta.dtype in (torch.uint8, E8M0)
 
 
 def role_of(name: str) -> str:
@@ -139,33 +175,17 @@ def cast(part: Recipe, dtype: torch.dtype) -> Recipe:
     if part.meta.dtype == dtype:
         return part
     step = Step(compat.CAST, (), {"dtype": dtype})
-    if part.meta.is_contiguous():
-        return Op(part, step, _meta(part.meta.shape, dtype))
-    return op_on(part, step)
+    return Op(part, step, step.meta_after(part.meta))
 
 
 def reshaped(part: Recipe, *shape: int) -> Recipe:
     if part.meta.shape == shape:
         return part
-    if isinstance(part, Stored) and part.meta.is_contiguous():
-        meta = _meta(shape, part.meta.dtype)
-        if meta.numel() == part.meta.numel():
-            return Stored(part.extent, meta)
     return view_of(part, Step(aten.view.default, (list(shape),), {}))
 
 
 def as_bytes(part: Recipe) -> Recipe:
-    if part.meta.dtype == torch.uint8:
-        return part
-    if isinstance(part, Stored) and part.meta.itemsize == 1 and part.meta.is_contiguous():
-        return Stored(part.extent, _meta(part.meta.shape, torch.uint8))
-    return view_of(part, Step(aten.view.dtype, (torch.uint8,), {}))
-
-
-@lru_cache(maxsize=1024)
-def _meta(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """Matrices that are alike share it, since a large mixture has 100,000 of them."""
-    return torch.empty(shape, dtype=dtype, device="meta")
+    return part if part.meta.dtype == torch.uint8 else view_of(part, _AS_BYTES)
 
 
 def ceil_div(count: int, step: int) -> int:

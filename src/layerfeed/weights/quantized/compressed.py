@@ -1,4 +1,4 @@
-"""compressed-tensors: integer and FP8 weights. Its library expands those without an encoding."""
+"""compressed-tensors, whose groups may differ in format. Its library expands the rarest ones."""
 
 import copy
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from torch.nn import functional
 from layerfeed.common.errors import CheckpointError
 from layerfeed.common.extras import import_extra
 from layerfeed.common.hooks import Hook
-from layerfeed.weights.quantized import unpacking
+from layerfeed.weights.quantized import microscaled, unpacking
 from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, cast, ceil_div, role_of
 from layerfeed.weights.quantized.targets import Targets
 from layerfeed.weights.recipes.encoding import (
@@ -29,6 +29,7 @@ from layerfeed.weights.recipes.encoding import (
 from layerfeed.weights.recipes.graph import Codec, Dequantize, Parts, Recipe
 
 _PACKED = "pack-quantized"
+_MIXED = "mixed-precision"
 _FORMATS = (_PACKED, "int-quantized", "float-quantized", "naive-quantized")
 _PACKED_CODES: dict[int, Codes] = {4: "int4", 8: "uint8"}
 _ROLES = {
@@ -87,7 +88,7 @@ def _dequantize(encoding: Encoding, parts: Parts, out: torch.Tensor) -> None:
     """The library's numbers, but in place, so that a large tile makes no large temporaries."""
     rows, columns = out.shape
     if encoding.codes == "int4":
-        out.copy_(unpacking.nibbles_across(parts["weight_packed"])[:, :columns])
+        out.copy_(unpacking.across(parts["weight_packed"], 4)[:, :columns])
     elif encoding.codes == "uint8":
         out.copy_(parts["weight_packed"].view(torch.uint8)[:, :columns])
     else:
@@ -105,7 +106,8 @@ def _dequantize(encoding: Encoding, parts: Parts, out: torch.Tensor) -> None:
             unpacking.for_each_block(change, out, values, block)
 
     if encoding.zeros == "down":  # They are stored plus as much as the codes are.
-        apply(torch.Tensor.sub_, _zeros_down(parts["weight_zero_point"], encoding.bits)[: grid[0]])
+        zeros = unpacking.down(parts["weight_zero_point"], encoding.bits)
+        apply(torch.Tensor.sub_, zeros[: grid[0]])
     else:
         if encoding.codes in _PACKED_CODES.values():
             out.sub_(1 << encoding.bits - 1)
@@ -114,26 +116,32 @@ def _dequantize(encoding: Encoding, parts: Parts, out: torch.Tensor) -> None:
     apply(torch.Tensor.mul_, parts["weight_scale"])
 
 
-def _zeros_down(words: torch.Tensor, bits: int) -> torch.Tensor:
-    if bits == 4:
-        return unpacking.nibbles_down(words)
-    return unpacking.bytes_of(words).transpose(1, 2).flatten(0, 1)
-
-
 def read(builder: QuantizedBuilder) -> None:
     config = _parse(builder)
-    targets = Targets(list(config.config_groups.values()))
-    schemes = {stem: targets.scheme_of(stem) for stem in builder.stems(".weight_scale")}
-    kernels_of = {}
-    for stem, scheme in schemes.items():
+    groups = list(config.config_groups.values())
+    targets = Targets([group for group in groups if group.weights])
+    schemes, layouts, kernels_of = {}, {}, {}
+    for stem in builder.stems(".weight_scale"):
+        scheme = targets.scheme_of(stem)
         if scheme is None:
             raise builder.refuse(f"no config group that names {stem}")
-        if id(scheme) not in kernels_of:
-            kernels_of[id(scheme)] = _find_kernels(builder, scheme, config)
+        if id(scheme) not in layouts:
+            layouts[id(scheme)] = layout = _layout_of(builder, scheme, config)
+            if layout not in microscaled.BLOCK_OF:
+                kernels_of[id(scheme)] = _find_kernels(scheme, layout)
+        if id(scheme) in kernels_of:
+            schemes[stem] = scheme
+        else:
+            microscaled.read_module(builder, stem, layouts[id(scheme)])
+            builder.recipes.pop(f"{stem}.weight_zero_point", None)
     shapes = _take_shapes(builder, schemes)
     for stem, scheme in schemes.items():
         matrix = _matrix(builder, stem, kernels_of[id(scheme)], shapes.get(stem))
         builder.put(f"{stem}.weight", matrix)
+    quantizes_attention = any(not group.weights for group in groups)
+    if builder.scheme.get("kv_cache_scheme") or quantizes_attention:
+        builder.drop_activation_scales()
+        builder.drop(".q_zero_point", ".k_zero_point", ".v_zero_point", ".input_zero_point")
 
 
 def _take_shapes(builder: QuantizedBuilder, schemes: dict[str, Any]) -> dict[str, list[int]]:
@@ -174,11 +182,11 @@ def _parse(builder: QuantizedBuilder) -> Any:
     fields = copy.deepcopy(builder.scheme)
     if (fields.pop("sparsity_config", None) or {}).get("format", "dense") != "dense":
         raise builder.refuse("compressed sparsity")
-    for feature in ("transform_config", "kv_cache_scheme"):
-        if fields.pop(feature, None):
-            raise builder.refuse(f"a {feature}")
+    if fields.get("transform_config"):
+        raise builder.refuse("a transform_config")
     if (status := fields.get("quantization_status", "compressed")) not in _STATUSES:
         raise builder.refuse(f"weights that are {status} and not compressed")
+    fields["config_groups"] = fields.get("config_groups") or {}  # It may be the KV cache alone.
     for group in fields["config_groups"].values():
         if isinstance(group, dict) and group.get("weights"):
             group["weights"].pop("actorder", None)  # The tensors tell.
@@ -187,13 +195,23 @@ def _parse(builder: QuantizedBuilder) -> Any:
     return _module("quantization").QuantizationConfig.model_validate(known)
 
 
-def _find_kernels(builder: QuantizedBuilder, scheme: Any, config: Any) -> _Kernels:
+def _layout_of(builder: QuantizedBuilder, scheme: Any, config: Any) -> str:
     layout = scheme.format or config.format
-    layout = getattr(layout, "value", layout)
-    if layout not in _FORMATS:
+    layout = str(getattr(layout, "value", layout))
+    if layout == _MIXED:
+        raise builder.refuse(f"mixed formats, and none for the targets {scheme.targets[:3]}")
+    if layout not in (*_FORMATS, *microscaled.BLOCK_OF):
         raise builder.refuse(f"the format {layout}")
     if scheme.output_activations:
         raise builder.refuse("quantized outputs")
+    about = scheme.weights
+    block = microscaled.BLOCK_OF.get(layout)
+    if block and (about.group_size != block or not about.symmetric):
+        raise builder.refuse(f"{layout} that is not symmetric in groups of {block}")
+    return layout
+
+
+def _find_kernels(scheme: Any, layout: str) -> _Kernels:
     quantize_activations = None
     if scheme.input_activations:
         quantize_activations = FORWARD_QUANTIZE.require(_module("quantization"))

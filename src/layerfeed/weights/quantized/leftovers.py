@@ -7,6 +7,12 @@ from layerfeed.weights.recipes.graph import Recipe, Stored, extents_of
 
 _PACKED_NAMES = ("weight", "weight_packed", "_proj", "_blocks")
 _SCALE = re.compile(r"scale|absmax|SCB")
+# The last part of a name that only a quantizer gives.
+_QUANTIZER_PART = re.compile(
+    r"(.+_)?weight_(global_)?scale(_2|_inv)?|.+_scale_inv|.+_proj_scales?|qscale_weight"
+    r"|weight_(zero_point|g_idx)|(.+_)?pre_quant_scale|svdquant_lora_[ab]"
+    r"|qzeros|g_idx|(nested_)?absmax|SCB"
+)
 _ACTIVATION_SCALE = re.compile(r"(^|[._])(input|output|act|activation|q|k|v|kv)(_|$)")
 
 
@@ -38,6 +44,23 @@ def scales_of_byte_weights(recipes: dict[str, Recipe]) -> dict[str, list[str]]:
         scales = scales_of_module.get(module, []) + scales_of_module.get(name, [])
         if scales:
             found[name] = scales
+    return found
+
+
+def find_stray_scales(recipes: dict[str, Recipe], expanded: set[str]) -> list[str]:
+    """What a format's reader has left of scales, unless they are the model's own parameters.
+
+    `expanded` names the weights that it made.
+    """
+    found = []
+    for name in recipes:
+        if name in expanded:
+            continue
+        module, _, leaf = name.rpartition(".")
+        is_scale = _SCALE.search(leaf) and not _ACTIVATION_SCALE.search(leaf)
+        is_beside_matrix = module in expanded or f"{module}.weight" in expanded
+        if (is_scale and is_beside_matrix) or _QUANTIZER_PART.fullmatch(leaf):
+            found.append(name)
     return found
 
 

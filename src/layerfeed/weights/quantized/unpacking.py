@@ -24,14 +24,16 @@ def bytes_of(words: Tensor) -> Tensor:
     return words.unsqueeze(-1).view(torch.uint8)
 
 
-def nibbles_across(words: Tensor) -> Tensor:
-    """Each word of a matrix becomes eight columns, the lowest bits first."""
-    return nibbles(bytes_of(words), 3).flatten(1)
+def across(words: Tensor, bits: int) -> Tensor:
+    """Each word of a matrix becomes columns of 4 or 8 bits, the lowest bits first."""
+    codes = bytes_of(words)
+    return (nibbles(codes, 3) if bits == 4 else codes).flatten(1)
 
 
-def nibbles_down(words: Tensor) -> Tensor:
-    """Each word of a matrix becomes eight rows, the lowest bits first."""
-    return nibbles(bytes_of(words).transpose(1, 2), 2).flatten(0, 2)
+def down(words: Tensor, bits: int) -> Tensor:
+    """Each word of a matrix becomes rows of 4 or 8 bits, the lowest bits first."""
+    codes = bytes_of(words).transpose(1, 2)
+    return (nibbles(codes, 2) if bits == 4 else codes).flatten(0, -2)
 
 
 def for_each_block(
@@ -41,10 +43,10 @@ def for_each_block(
     block: tuple[int, int],
 ) -> None:
     """Change a matrix in place by one value for each block. Its edges may cut the blocks."""
-    for rows, down, height in _runs(matrix.shape[0], block[0]):
-        for columns, across, width in _runs(matrix.shape[1], block[1]):
+    for rows, row_blocks, height in _runs(matrix.shape[0], block[0]):
+        for columns, column_blocks, width in _runs(matrix.shape[1], block[1]):
             blocks = matrix[rows, columns].unflatten(1, (-1, width)).unflatten(0, (-1, height))
-            change(blocks, values[down, None, across, None])
+            change(blocks, values[row_blocks, None, column_blocks, None])
 
 
 def _runs(size: int, side: int) -> Iterator[tuple[slice, slice, int]]:
