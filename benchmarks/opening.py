@@ -61,6 +61,7 @@ def main() -> None:
             seconds = run_apart(open_once, folder)
         costs.append(seconds / count)
         report(f"{count:,} tensors", f"{seconds:.1f} s, {costs[-1] * 1e6:.0f} µs a tensor")
+    report("  the largest", f"{seconds:.1f} s", "under 45 s", seconds < 45)
     growth = costs[-1] / costs[0]
     report("  cost a tensor, largest against smallest", f"{growth:.2f}x", "linear", growth < 1.5)
 

@@ -78,7 +78,7 @@ class Unit:
         self.picks = picks
         self.choices = choices
         self.router_size = router_size
-        self.extents = sorted(set(extents), key=lambda extent: (extent.file.name, *extent[1:]))
+        self.extents = sorted(set(extents), key=_place_in_files)
         self.reads, self.host_layout = _lay_out_on_host(self.extents)
         self.stored_size = sum(read.extent.size for read in self.reads)
 
@@ -104,6 +104,10 @@ def split_experts(units: Sequence[Unit]) -> tuple[list[Unit], list[Unit]]:
 def picked_share(experts: Sequence[Unit]) -> float:
     """The share of the experts that one token picks."""
     return sum(unit.picks / unit.choices for unit in experts) / max(1, len(experts))
+
+
+def _place_in_files(extent: Extent) -> tuple[str, int, int]:
+    return extent.file.name, extent.offset, extent.size
 
 
 def _lay_out_on_host(extents: list[Extent]) -> tuple[list[MergedRead], Layout]:

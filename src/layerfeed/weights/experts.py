@@ -7,7 +7,7 @@ from typing import Any
 from layerfeed.pipeline.units import Unit, Use
 from layerfeed.weights.recipes.blocks import blocks_of, matrices_of
 from layerfeed.weights.recipes.graph import Recipe, Stored
-from layerfeed.weights.recipes.rows import rows_of, without_needless_copies
+from layerfeed.weights.recipes.rows import each_row
 from layerfeed.weights.specs import Piece, WeightSpec, unit_of
 
 
@@ -57,10 +57,4 @@ def recipes_by_expert(weight: WeightSpec, *, exact: bool) -> list[Recipe]:
     """A recipe for each expert in a stacked weight, or none if they cannot be read apart."""
     if len(weight.holders) > 1:
         return []
-    recipes = []
-    for number in range(len(weight.recipe.meta)):
-        recipe = rows_of(weight.recipe, number, number + 1)
-        if recipe is None:
-            return []
-        recipes.append(recipe if exact else without_needless_copies(recipe))
-    return recipes
+    return each_row(weight.recipe, exact=exact) or []

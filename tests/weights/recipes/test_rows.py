@@ -8,7 +8,7 @@ from layerfeed.storage.extents import Extent
 from layerfeed.weights.recipes.evaluation import Evaluator
 from layerfeed.weights.recipes.graph import Stored, extents_of
 from layerfeed.weights.recipes.recording import Placeholder
-from layerfeed.weights.recipes.rows import rows_of
+from layerfeed.weights.recipes.rows import each_row, rows_of
 
 VALUES = torch.arange(2 * 8 * 6, dtype=torch.float32).view(2, 8, 6)
 BYTES = VALUES.flatten().view(torch.uint8)
@@ -25,6 +25,10 @@ BY_ROWS = {
     "side by side": (lambda a, b: torch.cat([a, b], 1), 2),
     "stacked": (lambda a, b: torch.stack([a, b, a]), 8),
     "stacked and transposed": (lambda a, b: torch.stack([a, b, a]).transpose(1, 2), 8),
+    "stacks side by side": (
+        lambda a, b: torch.cat([torch.stack([a, b, a]), torch.stack([b, a, b.mul(2)])], 1),
+        16,
+    ),
     "split": (lambda a, b: torch.cat([a, b]).split([5, 11])[1], 1),
 }
 ONLY_WHOLE = {
@@ -53,8 +57,20 @@ def test_some_rows(name):
                 assert read == (stop - start) * stored_rows * ROW
 
 
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("name", BY_ROWS)
+def test_each_row(name, exact):
+    make, stored_rows = BY_ROWS[name]
+    rows = each_row(recipe_of(make), exact=exact)
+    for row, expected in zip(rows, make(*VALUES.clone()).split(1), strict=True):
+        assert torch.equal(evaluate(row), expected)
+        assert row.meta.shape == expected.shape
+        assert sum(extent.size for extent in extents_of(row)) == stored_rows * ROW
+
+
 @pytest.mark.parametrize("name", ONLY_WHOLE)
 def test_rows_that_need_the_others(name):
     recipe = recipe_of(ONLY_WHOLE[name])
     assert rows_of(recipe, 1, 3) is None
+    assert each_row(recipe, exact=False) is None
     assert torch.equal(evaluate(recipe), ONLY_WHOLE[name](*VALUES.clone()))

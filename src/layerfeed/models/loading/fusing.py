@@ -122,7 +122,7 @@ class _Layer:
     def fuse(self) -> dict[str, Recipe]:
         """The fused tensors, by the names that a checkpoint would give them."""
         form = self._form
-        stacks = {}
+        stacks: dict[str, Recipe] = {}
         for name in ("gate_up_proj" if form.has_gate else "up_proj", "down_proj"):
             matrices = self._projection(name, "weight")
             if form.is_transposed:

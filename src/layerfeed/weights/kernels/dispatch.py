@@ -144,7 +144,7 @@ def _in_order(product: Tensor, blocks: list[Block[Any]]) -> Tensor:
     """The outputs of blocks that lay one after the other, in the order of the weight."""
     if not blocks[0].interleaved:
         return product
-    return product.unflatten(-1, (len(blocks), -1)).mT.flatten(-2)
+    return torch.stack(product.chunk(len(blocks), dim=-1), dim=-1).flatten(-2)
 
 
 def _on_packed(

@@ -2,6 +2,8 @@
 
 import functools
 import math
+import operator
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -58,6 +60,59 @@ def rows_of(recipe: Recipe, start: int, stop: int) -> Recipe | None:
     if recipe.step.op.is_view:
         return _rows_of_view(recipe, start, stop)
     return None
+
+
+def each_row(recipe: Recipe, *, exact: bool) -> list[Recipe] | None:
+    """`rows_of` for every single row, and unless `exact` also `without_needless_copies`.
+
+    The rows of a stack all take the same steps, so their layouts are worked out once.
+    """
+    if isinstance(recipe, Op) and recipe.step.op in _JOINS:
+        if _joined_dim(recipe):
+            parts = [each_row(part, exact=exact) for part in recipe.first]
+            found = [rows for rows in parts if rows]
+            if len(found) < len(parts):
+                return None
+            if len(found) > 1:
+                return _joined_alike(map(list, zip(*found, strict=True)), recipe.step)
+        elif recipe.step.op is aten.stack.default:
+            if exact:
+                return _joined_alike(([member] for member in recipe.first), recipe.step)
+            return _unsqueezed(map(without_needless_copies, recipe.first))
+    rows = []
+    for number in range(len(recipe.meta)):
+        row = rows_of(recipe, number, number + 1)
+        if row is None:
+            return None
+        rows.append(row if exact else without_needless_copies(row))
+    return rows
+
+
+def _joined_alike(groups: Iterable[list[Recipe]], step: Step) -> list[Recipe]:
+    """Join each group. One that shares its meta tensors with the one before has the same layout."""
+    joined: list[Recipe] = []
+    previous: list[torch.Tensor] = []
+    for parts in groups:
+        metas = [part.meta for part in parts]
+        is_alike = previous and all(map(operator.is_, metas, previous))
+        joined.append(Op(parts, step, joined[-1].meta) if is_alike else op_on(parts, step))
+        previous = metas
+    return joined
+
+
+def _unsqueezed(members: Iterable[Recipe]) -> list[Recipe]:
+    step = Step(aten.unsqueeze.default, (0,), {})
+    rows: list[Recipe] = []
+    previous: Recipe | None = None
+    for member in members:
+        if previous is None or member.meta is not previous.meta:
+            rows.append(view_of(member, step))
+        elif isinstance(member, Stored):
+            rows.append(Stored(member.extent, rows[-1].meta))
+        else:
+            rows.append(Op(member, step, rows[-1].meta))
+        previous = member
+    return rows
 
 
 def row_granule(recipe: Recipe) -> int:
