@@ -62,6 +62,15 @@ def _gptq(order: str, outputs: int, inputs: int) -> _Tensors:
     return _awq(outputs, inputs) | {"qweight": _words(inputs // 8, outputs), "g_idx": groups}
 
 
+def _gptq_8_bit(outputs: int, inputs: int) -> _Tensors:
+    tensors = _gptq("arange", outputs, inputs)
+    return tensors | {
+        "qweight": _words(inputs // 4, outputs),
+        "qzeros": _words(inputs // GROUP, outputs // 4),
+        "scales": tensors["scales"] / 16,
+    }
+
+
 def _nf4(outputs: int, inputs: int) -> _Tensors:
     import bitsandbytes.functional as bnb
     import torch
@@ -107,6 +116,24 @@ def _mxfp4(outputs: int, inputs: int) -> _Tensors:
     return {"weight": _bytes(outputs, inputs // 2).view(torch.int8), "weight_scale": scales}
 
 
+def _nvfp4(outputs: int, inputs: int) -> _Tensors:
+    """As ModelOpt stores it."""
+    import torch
+
+    return {
+        "weight": _bytes(outputs, inputs // 2),
+        "weight_scale": (_scales(outputs, inputs // 16) * 2**16).to(torch.float8_e4m3fn),
+        "weight_scale_2": torch.tensor(2e-5),
+    }
+
+
+def _mxfp8(outputs: int, inputs: int) -> _Tensors:
+    import torch
+
+    scales = torch.randint(120, 123, (outputs, inputs // 32), dtype=torch.uint8)
+    return {"weight": _fp8(outputs, inputs)["weight"], "weight_scale": scales}
+
+
 _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP}
 _W4A16 = {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": GROUP}}
 _COMPRESSED = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
@@ -118,6 +145,9 @@ FORMATS: dict[str, tuple[Callable[[int, int], _Tensors], dict[str, Any]]] = {
     "compressed-tensors int4": (_int4, _COMPRESSED | {"config_groups": {"group_0": _W4A16}}),
     "FP8": (_fp8, {"quant_method": "fp8", "weight_block_size": [GROUP, GROUP]}),
     "MXFP4": (_mxfp4, {"quant_method": "fp8"}),
+    "NVFP4": (_nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
+    "GPTQ 8-bit": (_gptq_8_bit, _GPTQ | {"bits": 8, "desc_act": False}),
+    "MXFP8": (_mxfp8, {"quant_method": "modelopt", "quant_algo": "MXFP8"}),
 }
 LIBRARIES = {"NF4 nested": "bitsandbytes", "compressed-tensors int4": "compressed_tensors"}
 
@@ -175,9 +205,14 @@ def count_layer(model: Any) -> tuple[int, int]:
     return after[0] - before[0], after[1] - before[1]
 
 
-def count_formats(work: str, plain_path: bool) -> dict[str, tuple[int, int]]:
-    """Each layer is resident in the automatic budget of a card with 16 GB."""
-    if plain_path:  # Triton cannot run on the simulated device, but bitsandbytes can.
+def count_formats(work: str, is_earlier: bool) -> dict[str, tuple[int, int]]:
+    """Each layer is resident in the automatic budget of a card with 16 GB.
+
+    The formats that an earlier commit refuses are left out.
+    """
+    from layerfeed.common.errors import UnsupportedError
+
+    if not is_earlier:  # Triton cannot run on the simulated device, but bitsandbytes can.
         from layerfeed.weights.kernels.gpu import by_bitsandbytes
 
         by_bitsandbytes.TRIAL.failure = "It is turned off."
@@ -185,7 +220,12 @@ def count_formats(work: str, plain_path: bool) -> dict[str, tuple[int, int]]:
     for name in FORMATS:
         with tempfile.TemporaryDirectory(dir=work) as folder:
             write_layer(folder, name, LLAMA_70B)
-            model = open_as_if_large(folder)
+            try:
+                model = open_as_if_large(folder)
+            except UnsupportedError:
+                if is_earlier:
+                    continue
+                raise
             with model.feed:
                 counts[name] = count_layer(model)
     return counts
@@ -232,18 +272,20 @@ def time_formats(work: str, fields: dict[str, int]) -> dict[str, Any]:
 
 
 def main(commit: str | None = None) -> None:
-    def count(source: Path, *, plain_path: bool) -> dict[str, Any]:
+    def count(source: Path, *, is_earlier: bool) -> dict[str, Any]:
         setup = f"{ON_THE_SIMULATOR}\n{importing_from(source)}"
-        return harness.run_apart(count_formats, work, plain_path, setup=setup)
+        return harness.run_apart(count_formats, work, is_earlier, setup=setup)
 
     harness.describe_machine()
     harness.WORK.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=harness.WORK) as work:
-        now = count(harness.ROOT / "src", plain_path=True)
-        earlier = count(export(commit, Path(work)), plain_path=False) if commit else {}
+        now = count(harness.ROOT / "src", is_earlier=False)
+        earlier = count(export(commit, Path(work)), is_earlier=True) if commit else {}
     for name, (launches, syncs) in now.items():
         harness.report(name, f"{launches} launches, {syncs} syncs", "no sync", syncs == 0)
-        if earlier:
+        if earlier and name not in earlier:
+            harness.report(f"  at {commit}", "not supported")
+        elif earlier:
             then, syncs_then = earlier[name]
             met = launches <= SHARE_OF_THE_LAUNCHES * then
             target = f"an eighth, with 1/{then / launches:.1f}"

@@ -15,6 +15,9 @@ OUTPUTS, INPUTS = 8192, 2048
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
 BEYOND_CACHES = max([256 << 20, *(2 * int(size.read_text()[:-2]) << 10 for size in _CACHES)])
 ROUNDS = 7
+# Each of these should be nearly as fast as a format that has fewer scales, or a simpler layout.
+PEERS = {"nvfp4": "mxfp4", "gptq 8-bit": "int8", "mxfp8": "fp8", "int4 by 32": "int4"}
+SHARE_OF_THE_PEER = 0.75
 
 
 def copies_of(name: str) -> tuple[list[Any], int]:
@@ -22,9 +25,9 @@ def copies_of(name: str) -> tuple[list[Any], int]:
     from layerfeed.pipeline.devices.host_memory import HostMemory
     from layerfeed.pipeline.units import round_up
     from layerfeed.weights.kernels.matrix import StoredMatrix
-    from tests.support.encodings import PLAIN, USUAL, random_matrix
+    from tests.support.encodings import PLAIN, SMALL_GROUPS, USUAL, random_matrix
 
-    encoding = (USUAL | PLAIN)[name]
+    encoding = (USUAL | SMALL_GROUPS | PLAIN)[name]
     shape = (INPUTS, OUTPUTS) if encoding.rows_are_inputs else (OUTPUTS, INPUTS)
     first, _ = random_matrix(encoding, shape)
     memory, end = HostMemory(2 * BEYOND_CACHES).tensor, 0
@@ -52,7 +55,10 @@ def seconds_each(multiply: Callable[[Any], object], matrices: list[Any]) -> floa
 
 
 def measure(names: list[str], tokens: int, threads: int) -> dict[str, list[float]]:
-    """For each format: its bits, and the seconds of our product, torch's, and ours in bfloat16."""
+    """For each format: its bits, and the seconds of our product, torch's, and ours in bfloat16.
+
+    For one token, the seconds of its peer follow, if it has one.
+    """
     import torch
 
     from layerfeed.weights.kernels.multiplier import Multiplier, Placed
@@ -79,18 +85,24 @@ def measure(names: list[str], tokens: int, threads: int) -> dict[str, list[float
     for name in names:
         copies, bits = copies_of(name)
         sides = [(ours, copies[:count]), (torchs, plain[:count]), (ours, plain[:count])]
+        if name in PEERS and tokens == 1:
+            sides.append((ours, copies_of(PEERS[name])[0]))
         rounds = [[seconds_each(*side) for side in sides] for _ in range(1 + ROUNDS)]
         results[name] = [bits, *map(statistics.median, zip(*rounds[1:], strict=True))]
     return results
 
 
 def one_token(four_bit_target: float = 2.5) -> None:
-    from tests.support.encodings import PLAIN, USUAL
+    from tests.support.encodings import PLAIN, SMALL_GROUPS, USUAL
 
-    for name, (bits, ours, torchs, _) in run_apart(measure, [*USUAL, *PLAIN], 1, 1).items():
+    names = [*USUAL, *SMALL_GROUPS, *PLAIN]
+    for name, (bits, ours, torchs, _, *peer) in run_apart(measure, names, 1, 1).items():
         target, gain = {4: four_bit_target, 8: 1.5, 16: 1}[bits], torchs / ours
         figure = f"{OUTPUTS * INPUTS / ours / 1e9:.1f} G weights/s, {gain:.2f}x"
         report(f"one token, one core: {name}", figure, f"{target}x", gain >= target)
+        if peer:
+            share, least = peer[0] / ours, SHARE_OF_THE_PEER
+            report(f"  against {PEERS[name]}", f"{share:.2f}x", f"{least}x", share >= least)
 
 
 def one_token_on_avx2() -> None:
@@ -102,9 +114,9 @@ def one_token_on_avx2() -> None:
 
 
 def many_tokens() -> None:
-    from tests.support.encodings import USUAL
+    from tests.support.encodings import SMALL_GROUPS, USUAL
 
-    names = [name for name, encoding in USUAL.items() if encoding.bits == 4]
+    names = [name for name, encoding in (USUAL | SMALL_GROUPS).items() if encoding.bits == 4]
     for tokens in (8, 32, 256):
         for name, (_, ours, torchs, half) in run_apart(
             measure, names, tokens, os.cpu_count()

@@ -95,7 +95,7 @@ def test_a_group_that_does_not_exist_is_never_read(interpret, name):
     assert wild == nearest
 
 
-@pytest.mark.parametrize("name", ["awq", "gptq-act-order"])
+@pytest.mark.parametrize("name", ["awq", "gptq-act-order", "modelopt-nvfp4"])
 def test_a_whole_model(interpret, stream, name):
     ids = [[5], list(range(5, 17))]
     logits, kernels = interpret(interpreter.run_model, FIXTURES / name, ids)
