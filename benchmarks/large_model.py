@@ -16,11 +16,12 @@ SHAPES = {
 }
 
 
-def write_llama(folder: Path, name: str) -> int:
+def write_llama(folder: Path, name: str, layers: int | None = None) -> int:
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
     fields = dict(zip(FIELDS, SHAPES[name], strict=True))
+    fields["num_hidden_layers"] = layers or fields["num_hidden_layers"]
     config = LlamaConfig(vocab_size=128256, num_key_value_heads=8, **fields)
     with torch.device("meta"):
         tensors = LlamaForCausalLM(config).state_dict()

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     )
     from layerfeed.api.packing import pack
     from layerfeed.api.planning import Plan, plan
+    from layerfeed.api.quantizing import quantize
     from layerfeed.batch.generation import generate_batch
     from layerfeed.batch.scoring import Score, score
     from layerfeed.batch.tokens.replies import Completion
@@ -49,6 +50,7 @@ __all__ = [
     "generate_batch",
     "pack",
     "plan",
+    "quantize",
     "score",
 ]
 __version__ = "0.1.0"
@@ -64,6 +66,7 @@ _MODULE_OF = {
     "generate_batch": "batch.generation",
     "pack": "api.packing",
     "plan": "api.planning",
+    "quantize": "api.quantizing",
     "score": "batch.scoring",
 }
 # AirLLM has a class for each architecture. Here the checkpoint decides, so they are all one.

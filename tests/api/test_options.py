@@ -44,8 +44,7 @@ def test_sizes(text, size):
         ({"use_safetensors": "yes"}, "True or False"),
         ({"use_kernels": True}, "not supported"),
         ({"disk_cache": "plenty"}, "disk_cache"),
-        ({"compression": "4bit"}, "host_memory"),
-        ({"load_in_8bit": True}, "layerfeed pack"),
+        ({"compression": "3bit"}, "4bit"),
     ],
     ids=str,
 )

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from layerfeed import plan
+from layerfeed import plan, quantize
 from layerfeed.api.options import parse_options
 from layerfeed.common.sizes import parse_size
 from layerfeed.planning import probes, workload
@@ -14,7 +14,7 @@ from layerfeed.planning.advice import advise
 from layerfeed.planning.estimate import estimate
 from layerfeed.planning.probes import Speed
 from layerfeed.planning.streams import Routing, Stream, seconds_with_routing
-from tests.support.checkpoints import IDS, write_llama
+from tests.support.checkpoints import IDS, weight_bytes, write_llama
 from tests.support.file_server import FileServer
 from tests.support.hub_server import HubServer
 
@@ -137,6 +137,19 @@ def test_the_advised_room_ends_the_network_reads_of_a_mixture(mixture, found, tm
             {"host_memory": 14 * MB + more},
         ):
             assert plan(server.url, device="cpu", **options).network_bytes_per_token == 0
+
+
+def test_compression_is_advised_where_its_copy_fits(mixture, found, tmp_path):
+    advice = limited_by(found, "network", [])
+    size = parse_size(
+        re.search(r'compression="4bit", whose lossy copy of (.*) fits', advice)[1], ""
+    )
+    quantize(mixture, tmp_path, group_size=32)
+    assert size == pytest.approx(weight_bytes(tmp_path), rel=0.15)
+    assert "compression" not in limited_by(found, "network", [], free_disk=size // 2)
+    assert "compression" not in limited_by(found, "disk", [])
+    quantized = estimate(*parse_options(tmp_path, {"device": "cpu", "host_memory": "min"}))
+    assert "compression" not in limited_by(quantized, "network", [])
 
 
 @pytest.mark.parametrize(("stored", "run"), [("float16", "bfloat16"), ("bfloat16", "float32")])

@@ -9,6 +9,7 @@ from layerfeed.api.options import parse_options
 from layerfeed.common.errors import OptionError
 from layerfeed.models.open import open_model
 from layerfeed.models.running.streamed_model import StreamedModel
+from layerfeed.quantizing.compression import with_compression
 
 # The parameters of AirLLM's constructors that follow `dtype`, in their order.
 _POSITIONAL = (
@@ -28,4 +29,5 @@ def open_like_airllm(
     if len(more) > len(_POSITIONAL):
         raise OptionError(f"Pass the arguments that follow {_POSITIONAL[-1]} by name.")
     options.update(zip(_POSITIONAL, more, strict=False), device=device, dtype=dtype)
-    return open_model(*parse_options(model_local_path_or_repo_id, options))
+    location, settings = parse_options(model_local_path_or_repo_id, options)
+    return open_model(*with_compression(location, settings))

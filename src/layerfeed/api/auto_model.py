@@ -9,6 +9,7 @@ import torch
 from layerfeed.api.options import OPTION_NAMES, parse_options
 from layerfeed.models.open import open_model
 from layerfeed.models.running.streamed_model import StreamedModel
+from layerfeed.quantizing.compression import with_compression
 
 
 class AutoModel:
@@ -36,6 +37,7 @@ class AutoModel:
         adapter: str | os.PathLike[str] | None = None,
         draft: str | os.PathLike[str] | None = None,
         progress: bool | None = None,
+        compression: str | None = None,
         **options: Any,
     ) -> StreamedModel:
         """Return the transformers model that `source` holds, with `tokenizer` and `feed` added.
@@ -64,6 +66,8 @@ class AutoModel:
             draft: The source of a small model that lets `generate` make several tokens in a pass,
                 or "lookup" to guess from the prompt. It too stays in memory, outside the budgets.
             progress: Show a bar on stderr. The default is on in a terminal or a notebook.
+            compression: "4bit" or "8bit", to open a quantized copy, which is lossy. The first
+                call streams the model into that copy, in `cache_dir`, and later ones reuse it.
             **options: What transformers takes, such as `attn_implementation` and config
                 overrides, and AirLLM's arguments. An unknown name is an error.
 
@@ -74,7 +78,7 @@ class AutoModel:
         if source is None:  # transformers' name for it.
             source = options.pop("pretrained_model_name_or_path", None)
         location, settings = parse_options(source, options | named, cls._auto_class)
-        return open_model(location, settings)
+        return open_model(*with_compression(location, settings))
 
 
 class AutoModelForCausalLM(AutoModel):

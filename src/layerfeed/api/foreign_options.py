@@ -1,7 +1,6 @@
 """The arguments of transformers, PEFT and AirLLM that have no counterpart here."""
 
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 from layerfeed.common.errors import OptionError
@@ -16,7 +15,7 @@ _NO_EFFECT = (
 )
 # A user may count on these, so each has the reason why it is ignored.
 _NEEDLESS = {
-    "layer_shards_saving_path": "no copy of the model is made",
+    "layer_shards_saving_path": "no copy is made without compression=",
     "max_seq_len": "sequences have no limit",
     "delete_original": "nothing is ever deleted",
     "force_download": "nothing is downloaded",
@@ -51,32 +50,3 @@ def drop_needless(options: dict[str, Any]) -> None:
     reasons = [f"{name} ({_NEEDLESS[name]})" for name, value in given.items() if value]
     if reasons:
         warnings.warn(f"layerfeed does not need, and ignores, {', '.join(reasons)}.", stacklevel=4)
-
-
-def take_quantization(options: dict[str, Any]) -> dict[str, str]:
-    """Remove the arguments that ask for a quantization, and give the method of each.
-
-    They change nothing if the checkpoint is quantized that way, which only its config tells.
-    """
-    methods = {}
-    for name in ("compression", "load_in_4bit", "load_in_8bit"):
-        value = options.pop(name, None)
-        if value:
-            methods[f"{name}={value!r}"] = "bitsandbytes"
-    config = options.pop("quantization_config", None)
-    if config:
-        method = _fields_of(config).get("quant_method") or "bitsandbytes"  # Its oldest name none.
-        methods["quantization_config="] = str(getattr(method, "value", method)).lower()
-    for name in [name for name in options if name.startswith(("bnb_4bit_", "llm_int8_"))]:
-        if methods:
-            del options[name]
-    return methods
-
-
-def asks_to_dequantize(quantization_config: object) -> bool:
-    """Whether transformers would make a plain model of the quantized checkpoint."""
-    return bool(_fields_of(quantization_config).get("dequantize"))
-
-
-def _fields_of(config: object) -> Mapping[str, Any]:
-    return config if isinstance(config, Mapping) else getattr(config, "__dict__", {})

@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 import torch
 
-from layerfeed.api.foreign_options import asks_to_dequantize, drop_needless, take_quantization
+from layerfeed.api.foreign_options import drop_needless
+from layerfeed.api.quantization_options import take_quantization
 from layerfeed.common.errors import OptionError
 from layerfeed.common.progress import wants_progress
 from layerfeed.common.sizes import parse_size
@@ -22,7 +23,7 @@ from layerfeed.weights.placement import Limit, Limits
 OPTION_NAMES = (
     *("device", "dtype", "host_memory", "device_memory", "disk_cache", "cache_dir", "exact"),
     *("revision", "subfolder", "token", "storage_options", "trust_remote_code"),
-    *("adapter", "draft", "progress"),
+    *("adapter", "draft", "progress", "compression"),
 )
 _FOR_TRANSFORMERS = ("attn_implementation", "experts_implementation", "key_mapping")
 _ADAPTER_KEYWORDS = ("revision", "subfolder", "token")
@@ -50,6 +51,7 @@ def parse_options(
     """
     options = dict(options)
     location = Location.take_from(source, options)
+    quantization = take_quantization(options)
     drop_needless(options)
     location, adapter = _place_adapter(location, options)
     caps = _memory_caps(options.pop("max_memory", None))
@@ -70,8 +72,9 @@ def parse_options(
         variant=options.pop("variant", None),
         use_safetensors=_flag(options, "use_safetensors"),
         auto_class=auto_class,
-        dequantize=asks_to_dequantize(options.get("quantization_config")),
-        quantization=take_quantization(options),
+        quantization=quantization.methods,
+        compression=quantization.compression,
+        dequantize=quantization.dequantize,
         hub_options=_hub_options(location),
         load_options={name: options.pop(name) for name in _FOR_TRANSFORMERS if name in options},
         overrides=options,

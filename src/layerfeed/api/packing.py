@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from layerfeed.api.copying import open_both
 from layerfeed.checkpoint.contents import checkpoint_files
 from layerfeed.checkpoint.packing import writer
-from layerfeed.checkpoint.source import Source, open_source
+from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import OptionError
 from layerfeed.common.progress import byte_bar, wants_progress
-from layerfeed.storage.backends.local import LocalStore
-from layerfeed.storage.destination import Destination, options_for
 from layerfeed.storage.files import for_each
 from layerfeed.storage.location import Location
 from layerfeed.storage.protocol import FileInfo
@@ -69,21 +68,12 @@ def write_copy(
     location = Location.take_from(origin, options)
     if options:
         raise OptionError(f"pack does not take {', '.join(options)}. Remove it.")
-    if not isinstance(dest, str | os.PathLike):
-        raise OptionError(f"dest is a {type(dest).__name__}. Give a path or a URL.")
-    if not isinstance(dest_options, Mapping | None):
-        raise OptionError("dest_options must be a dict.")
     for name, flag in {"unpack": unpack, "use_safetensors": use_safetensors}.items():
         if flag not in (True, False, None):
             raise OptionError(f"{name}={flag!r} must be True or False.")
-    dest_options = options_for(dest, location, dest_options)
 
     with contextlib.ExitStack() as cleanup:
-        destination = Destination(dest, dest_options)
-        cleanup.callback(destination.close)
-        source, side_files = open_source(location, cleanup)
-        _refuse_inside(source, destination)
-        destination.look()
+        source, side_files, destination = open_both(location, dest, dest_options, cleanup)
         if unpack:
             files = _packed_files(source)
         else:
@@ -106,15 +96,3 @@ def _packed_files(source: Source) -> list[FileInfo]:
         raise OptionError(f"{source.loop.label} is not a packed model, or not a finished one.")
     names = source.loop.run(source.packed.list())
     return source.loop.run(for_each(names, source.packed.stat))
-
-
-def _refuse_inside(source: Source, destination: Destination) -> None:
-    store = source.loop.store.inner
-    if isinstance(store, LocalStore) and destination.local:
-        inside = destination.local.is_relative_to(store.folder.resolve())
-    else:
-        inside = destination.lies_in(source.loop.label)
-    if inside:
-        raise OptionError(
-            f"{destination.label} is inside the source, which is never changed. Give another place."
-        )

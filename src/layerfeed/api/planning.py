@@ -10,6 +10,7 @@ from layerfeed.common.sizes import format_size
 from layerfeed.pipeline.budget import Allocation
 from layerfeed.planning.advice import advise
 from layerfeed.planning.estimate import estimate
+from layerfeed.quantizing.compression import with_compression
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +86,7 @@ def plan(source: str | os.PathLike[str], **options: Any) -> Plan:
     decoding one sequence.
     """
     location, settings = parse_options(source, options)
+    location, settings = with_compression(location, settings, may_write=False)
     found = estimate(location, settings)
     allocation = found.allocation
     per_token = found.per_token

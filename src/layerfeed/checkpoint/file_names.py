@@ -7,7 +7,7 @@ from layerfeed.storage.files import check_relative
 from layerfeed.storage.packed.manifest import MANIFEST, Manifest
 
 JOURNAL = "layerfeed-unfinished.json"
-"""It marks a copy that `layerfeed pack` has not finished."""
+"""It marks a copy that `layerfeed pack` or `layerfeed quantize` has not finished."""
 
 
 def weight_file_names(

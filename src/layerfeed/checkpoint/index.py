@@ -128,7 +128,8 @@ async def _explain_absence(store: Store, label: str, what: str, detail: str) -> 
     names = await list_if_possible(store) or []
     if await _exists(store, JOURNAL):
         return CheckpointError(
-            f"{label} is an unfinished copy. Run the same `layerfeed pack` command to complete it."
+            f"{label} is an unfinished copy. Run the same `layerfeed pack` or `layerfeed quantize` "
+            "command to complete it."
         )
     if await _exists(store, "adapter_config.json"):
         return CheckpointError(

@@ -19,6 +19,12 @@ def add_source(parser: ArgumentParser) -> None:
     add("--storage-options", type=json_object, metavar="JSON", help="for the store, as in fsspec")
 
 
+def add_dest(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("dest", metavar="DEST", help="a new folder, or s3://… or another URL")
+    add("--dest-options", type=json_object, metavar="JSON", help="for DEST's store")
+
+
 def add_model(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--device", help='"auto" (the default), "cpu", "cuda", "cuda:1", "mps"')
@@ -35,6 +41,11 @@ def add_model(parser: ArgumentParser) -> None:
         "--exact",
         action="store_true",
         help="logits bit-identical to a fully loaded model's (for a mixture, with eager experts)",
+    )
+    add(
+        "--compression",
+        choices=("4bit", "8bit"),
+        help="run a lossy, quantized copy, which is made once in the cache folder",
     )
     add("--adapter", metavar="SOURCE", help="a PEFT adapter, such as LoRA")
     add("--attn-implementation", metavar="NAME", help="as in transformers")

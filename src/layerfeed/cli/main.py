@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from layerfeed import __version__
-from layerfeed.cli import batch, cache, generate, pack, plan, verify
+from layerfeed.cli import batch, cache, generate, pack, plan, quantize, verify
 from layerfeed.common.errors import LayerfeedError
 from layerfeed.storage.urls import redact
 
@@ -16,6 +16,7 @@ _COMMANDS = {
     "generate": generate,
     "batch": batch,
     "plan": plan,
+    "quantize": quantize,
     "pack": pack,
     "verify": verify,
     "cache": cache,

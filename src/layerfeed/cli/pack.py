@@ -13,10 +13,8 @@ EXAMPLE = "layerfeed pack HuggingFaceTB/SmolLM2-135M-Instruct smollm2-packed"
 
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_source(parser)
-    add = parser.add_argument
-    add("dest", metavar="DEST", help="a new folder, or s3://… or another URL")
-    add("--unpack", action="store_true", help="restore the original files")
-    add("--dest-options", type=arguments.json_object, metavar="JSON", help="for DEST's store")
+    arguments.add_dest(parser)
+    parser.add_argument("--unpack", action="store_true", help="restore the original files")
     arguments.add_progress(parser)
 
 

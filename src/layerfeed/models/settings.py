@@ -11,6 +11,18 @@ from layerfeed.weights.placement import Limits
 
 
 @dataclass(frozen=True, kw_only=True)
+class Compression:
+    """A request to open a quantized copy of the model, which is made if need be.
+
+    `format` is "int4", "int8" or "bitsandbytes", whose config has the `fields`.
+    """
+
+    format: str
+    fields: dict[str, Any]
+    folder: str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     """The arguments of `from_pretrained`, checked.
 
@@ -35,6 +47,7 @@ class Settings:
     use_safetensors: bool | None
     auto_class: str | None
     quantization: dict[str, str]
+    compression: Compression | None
     dequantize: bool
     hub_options: dict[str, Any] = field(repr=False)
     load_options: dict[str, Any]

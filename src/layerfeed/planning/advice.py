@@ -3,6 +3,7 @@
 from layerfeed.common.sizes import format_size
 from layerfeed.planning.estimate import Estimate
 from layerfeed.planning.streams import Stream
+from layerfeed.quantizing.plan import WORTH_QUANTIZING
 
 _PACKED_SHARE = 0.68  # What `layerfeed pack` leaves of bfloat16 weights.
 # A pass that takes this much longer than its busiest stage has its stages waiting for each other.
@@ -54,6 +55,10 @@ def _for_a_network(found: Estimate) -> str:
     # Memory holds weights unpacked, so it would take more of it.
     options = "disk_cache" if found.packed else "disk_cache or host_memory"
     advice = f"{more} more of {options} would end the network reads."
+    is_smaller = found.int4_bytes < WORTH_QUANTIZING * found.model_bytes
+    if is_smaller and found.int4_bytes * _CACHE_MARGIN < found.free_disk:
+        size = format_size(found.int4_bytes)
+        advice += f' So would compression="4bit", whose lossy copy of {size} fits on this disk.'
     if not found.packed and found.bfloat16_share > _SHARE_WORTH_PACKING:
         advice += f" `layerfeed pack` cuts bfloat16 weights to about {_PACKED_SHARE:.0%}."
     return advice

@@ -25,6 +25,8 @@ from layerfeed.planning.workload import (
     bfloat16_share,
     weights_in,
 )
+from layerfeed.quantizing.estimate import bytes_saved_by_int4
+from layerfeed.storage.cache.folder import CacheFolder
 from layerfeed.storage.location import Location
 from layerfeed.weights.placement import least_budget
 
@@ -36,6 +38,7 @@ class Estimate:
     `stages` has the seconds that "compute", "transfer", "network" and "disk" each work in a pass
     over one token. They overlap, so that pass, of `plain_seconds`, takes less than their sum.
     `not_kept` is the traffic of all that some token may read, and `per_token` that of one pass.
+    `int4_bytes` is the size of a quantized copy, and `free_disk` the room in the cache folder.
     """
 
     model_class: str
@@ -43,6 +46,8 @@ class Estimate:
     packed: bool
     bfloat16_share: float
     model_bytes: int
+    int4_bytes: int
+    free_disk: int
     least: Budget
     allocation: Allocation
     reads_ahead: bool
@@ -112,12 +117,15 @@ def estimate(location: Location, settings: Settings) -> Estimate:
         "network": sum(stream.network_seconds for stream in streams),
         "disk": sum(stream.disk_seconds for stream in streams),
     }
+    model_bytes = sum(weight.stored_size for weight in tree.weights)
     found = Estimate(
         model_class=type(model).__name__,
         dtype=model.dtype,
         packed=source.packed is not None,
         bfloat16_share=bfloat16_share(partition, one_pass.streamed + one_pass.picked),
-        model_bytes=sum(weight.stored_size for weight in tree.weights),
+        model_bytes=model_bytes,
+        int4_bytes=model_bytes - bytes_saved_by_int4(model),
+        free_disk=CacheFolder(settings.cache_dir).free_bytes(),
         least=least_budget(tree, settings.limits),
         allocation=allocation,
         reads_ahead=settings.read_ahead,

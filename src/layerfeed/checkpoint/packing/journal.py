@@ -18,8 +18,8 @@ def begin(dest: Destination, job: str, *, repair: bool = False) -> None:
     is_begun = JOURNAL in dest.sizes
     if is_begun and not is_of(dest, job):
         raise OptionError(
-            f"{dest.label} holds an unfinished copy of another model, or of an earlier "
-            "version of this one. Delete it, or give another destination."
+            f"{dest.label} holds an unfinished copy of another model, or of an earlier version of "
+            "this one, or with other settings. Delete it, or give another destination."
         )
     if dest.sizes.keys() - {_CUT_JOURNAL} and not (is_begun or repair):
         raise OptionError(f"{dest.label} is not empty. Give a new or empty destination.")
