@@ -17,7 +17,7 @@ from tests.weights.kernels.products import kernels_used
 from tests.weights.quantized.test_formats import FIXTURES
 
 MODELOPT = ["nvfp4", "nvfp4-awq", "nvfp4-fused", "fp8-fused", "fp8-channel", "mixed"]
-AUTO_ROUND = ["symmetric", "asymmetric", "to-gptq", "to-awq", "floats"]
+AUTO_ROUND = ["symmetric", "asymmetric", "to-gptq", "to-awq", "floats", "nvfp4"]
 PUBLISHED = [f"modelopt-{name}" for name in MODELOPT] + [
     f"auto-round-{name}" for name in AUTO_ROUND
 ]
@@ -53,7 +53,8 @@ def test_whole_in_slices_and_kept(stream, name, caplog):
     for options in ({"least_cap": 1024}, {"host_memory": "auto"}):
         model = stream(FIXTURES / name, dtype="float32", **options)
         assert_gives_its_logits(model, name)
-        assert set(kernels_used(model)) == {"the plain path" if "nvfp4-awq" in name else "fused"}
+        for_pre_quant_scale = {"the plain path"} if "nvfp4-awq" in name else set()
+        assert set(kernels_used(model)) == {"fused"} | for_pre_quant_scale
         if "least_cap" in options:
             assert len(model.model.layers[0].self_attn.o_proj.weight.state.pieces) > 1
     assert "does not use" not in caplog.text
