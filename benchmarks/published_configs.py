@@ -188,6 +188,7 @@ KIMI_K25: Config = {
     },
 }
 
+# Its config.json was not at hand. The sizes give the published total to the byte.
 QWEN3_235B: Config = {
     "architectures": ["Qwen3MoeForCausalLM"],
     "attention_bias": False,
@@ -260,6 +261,7 @@ GPT_OSS_120B: Config = {
     "vocab_size": 201088,
 }
 
+# Its config.json was not at hand. These are the well-known sizes, which give 487 GB.
 LLAMA_405B: Config = {
     "architectures": ["LlamaForCausalLM"],
     "attention_bias": False,
