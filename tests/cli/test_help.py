@@ -35,7 +35,7 @@ def workplace(tmp_path, hub_cache, monkeypatch):
 
 
 def test_the_program_lists_its_commands_and_shows_the_first_example(capsys):
-    assert COMMANDS == ["generate", "batch", "plan", "pack", "verify", "cache"]
+    assert COMMANDS == ["generate", "batch", "plan", "quantize", "pack", "verify", "cache"]
     assert example_in_help(capsys) == example_in_help(capsys, "generate")
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from layerfeed import LayerfeedError, generate_batch
+from layerfeed import LayerfeedError, generate_batch, quantize
 from layerfeed.common.hooks import Hook
 from layerfeed.models import compat
 from tests.models.loading.test_adapter import check, write_adapter
@@ -33,6 +33,7 @@ FOR_CHAINS += ["DRAFT_LENGTH", "DRAFT_THRESHOLDS", "STATEFUL_PROCESSORS", "LOOKU
 FOR_BATCHES = ["SPECIAL_TOKENS", "MAKE_PROCESSORS", "ATTENTION_BACKEND"]
 FOR_ADAPTERS = ["ADAPTED_PARAMETER", "DELTA_FACTORS"]
 FOR_GPUS = ["EXPERTS_KERNEL", "EXPERTS_FUNCTIONS", "PREFILL", "IS_ASSISTANT"]  # See tests/gpu too.
+FOR_QUANTIZING = ["HEADS", "SHOULD_CONVERT", "IN_FLOAT32", "CONVERSIONS", "SEPARATED_EXPERTS"]
 OTHERS = ["CLASS_FROM_CODE", "TIED_WEIGHTS", "EXPERTS_DECORATOR", "ROUTING", "EXPERTS_LAYOUT"]
 
 
@@ -49,11 +50,20 @@ def test_each_hook_is_tried_without():
 
     names = {name for name, value in vars(compat).items() if holds_hooks(name, value)}
     groups = (FOR_ALL, FOR_TREES, FOR_CHAINS, FOR_BATCHES, FOR_ADAPTERS, FOR_GPUS, OTHERS)
+    groups += (FOR_QUANTIZING,)
     assert names == {name for group in groups for name in group}
 
 
 def test_a_plain_model_needs_none_of_the_features(stream, tiny, without, caplog):
-    for name in {*FOR_TREES, *FOR_CHAINS, *FOR_BATCHES, *FOR_ADAPTERS, *FOR_GPUS, *OTHERS}:
+    for name in {
+        *FOR_TREES,
+        *FOR_CHAINS,
+        *FOR_BATCHES,
+        *FOR_ADAPTERS,
+        *FOR_GPUS,
+        *OTHERS,
+        *FOR_QUANTIZING,
+    }:
         without(name)
     model = stream(tiny)
     assert torch.equal(greedy(model), greedy(reference(tiny)))
@@ -168,3 +178,11 @@ def test_a_missing_shard_is_not_trusted_to_be_harmless(stream, copy, without):
     without("TIED_WEIGHTS")
     with pytest.raises(LayerfeedError, match="tied weights cannot work"):
         stream(copy)
+
+
+@pytest.mark.parametrize("name", FOR_QUANTIZING)
+def test_quantizing_does_not_guess_at_the_layers(ram_path, without, name):
+    source = write_llama(ram_path / "source", **MOE)
+    without(name)
+    with pytest.raises(LayerfeedError, match=r"uantiz.* cannot work"):
+        quantize(source, ram_path / "dest")

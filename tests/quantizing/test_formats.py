@@ -184,15 +184,19 @@ def test_fp8_becomes_int4_but_is_not_rounded_again_for_nothing(stream, ram_path)
 
 @pytest.mark.parametrize("name", ["int4", "nf4"])
 @pytest.mark.parametrize("kind", ["gpt2", "falcon", "olmo_hybrid"])
-def test_layers_that_are_not_plain_linear_ones(stream, ram_path, kind, name):
+def test_layers_that_transformers_loads_in_its_own_way(stream, ram_path, kind, name):
     source = write_llama(ram_path / "source", kind=kind)
     if (kind, name) == ("falcon", "nf4"):
         with pytest.raises(LayerfeedError, match="no layers that nf4 can shrink"):
             quantize(source, ram_path / "copy", format=name)
         return
     quantize(source, ram_path / "copy", format=name)
-    found = stream(ram_path / "copy", exact=True)(input_ids=IDS).logits
-    original = reference_logits(source)
-    assert 0.01 < (found - original).norm() / original.norm() < 0.7
+    model = stream(ram_path / "copy", exact=True)
+    moved = [
+        (model.get_parameter(key).clone() - weight).norm() / weight.norm()
+        for key, weight in reference(source).named_parameters()
+    ]
+    assert 0.05 < max(moved) < 0.12
+    found = model(input_ids=IDS).logits
     load = bnb_reference if name == "nf4" else reference
     torch.testing.assert_close(found, load(ram_path / "copy")(input_ids=IDS).logits)

@@ -48,7 +48,7 @@ def verify(source: str | os.PathLike[str], **options: Any) -> Verification:
         model_class = None
         why_not_compared = ""
         try:
-            model_class = type(open_skeleton(opened, side_files, settings)[0]).__name__
+            model_class = type(open_skeleton(opened, side_files, settings).model).__name__
         except UnsupportedError as error:
             why_not_compared = str(error)
 

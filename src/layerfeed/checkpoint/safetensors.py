@@ -27,6 +27,7 @@ _DTYPES = {
     "F6_E2M3": ("F6_E2M3", 6),
     "F6_E3M2": ("F6_E3M2", 6),
 }
+DTYPE_CODES = {name: code for code, (name, _) in _DTYPES.items()}
 
 
 async def read_safetensors(store: Store, file: FileInfo) -> dict[str, TensorEntry]:

@@ -7,11 +7,12 @@ that needs it says so.
 import contextlib
 import dataclasses
 import functools
+import importlib
 import inspect
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,14 @@ def class_from_code(reference: str, folder: Path) -> type[PreTrainedModel]:
     """Import a model class that `auto_map` names, from the Python files in `folder`."""
     found: type[PreTrainedModel] = CLASS_FROM_CODE.require(transformers)(reference, folder)
     return found
+
+
+def restore_moved_function() -> None:
+    """Kimi K2's tokenizer imports `bytes_to_unicode` from where transformers 4 had it."""
+    old = importlib.import_module("transformers.models.gpt2.tokenization_gpt2")
+    new = importlib.import_module("transformers.convert_slow_tokenizer")
+    if hasattr(new, "bytes_to_unicode"):
+        vars(old).setdefault("bytes_to_unicode", new.bytes_to_unicode)
 
 
 def tied_weights(model: PreTrainedModel) -> dict[str, str]:
@@ -380,6 +389,52 @@ def experts_without_copies(module: torch.nn.Module) -> Method | None:
         EXPERTS_FUNCTIONS.warn()
         return None
     return functools.partial(kernels["grouped_mm"], module)
+
+
+# Quantizing.
+
+_CHOOSING_LAYERS = "Choosing the layers to quantize"
+HEADS = _hook("quantizers.base.get_keys_to_not_convert", _CHOOSING_LAYERS)
+SHOULD_CONVERT = _hook("quantizers.quantizers_utils.should_convert_module", _CHOOSING_LAYERS)
+IN_FLOAT32 = tuple(
+    _hook(name, _CHOOSING_LAYERS)
+    for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+)
+CONVERSIONS = _hook(
+    "modeling_utils.get_model_conversion_mapping", "Quantizing experts that are stored fused"
+)
+SEPARATED_EXPERTS = _hook("quantizers.base.MODULES_TO_PATCH_FOR_QUANTIZATION", CONVERSIONS.feature)
+
+
+def heads_of(model: PreTrainedModel) -> list[str]:
+    """The modules that transformers' quantizers leave alone by default: the output's, and tied."""
+    return list(HEADS.require(transformers)(model))
+
+
+def kept_in_float32(model: PreTrainedModel) -> list[str]:
+    return [pattern for hook in IN_FLOAT32 for pattern in hook.require(model) or ()]
+
+
+def should_convert(path: str, patterns: Sequence[str]) -> bool:
+    return bool(SHOULD_CONVERT.require(transformers)(path, list(patterns)))
+
+
+def names_when_separate(model: PreTrainedModel) -> dict[str, list[str]]:
+    """For a fused parameter, the matrices of an expert that transformers would join to make it."""
+    found = {}
+    for conversion in CONVERSIONS.require(transformers)(model):
+        steps = [type(step).__name__ for step in getattr(conversion, "operations", ())]
+        sources = [re.search(r"\*\\?\.(\w+)\\?\.weight", p) for p in conversion.source_patterns]
+        if steps in (["MergeModulelist"], ["MergeModulelist", "Concatenate"]) and all(sources):
+            fused = conversion.target_patterns[0].rpartition(".")[2]
+            found[fused] = [source[1] for source in sources if source]
+    return found
+
+
+def separates_experts(module: object, method: str) -> bool:
+    """Whether transformers gives each expert a module of its own, for this `quant_method`."""
+    entry = SEPARATED_EXPERTS.require(transformers).get(type(module).__name__)
+    return bool(entry and method in entry["quantization_methods"])
 
 
 # The inside of `generate`.

@@ -65,7 +65,7 @@ def open_model(
     with as_current(settings.device), contextlib.ExitStack() as on_failure, untracked():
         # A model in which each weight is a recipe.
         source, side_files, adapter = open_with_adapter(location, settings.adapter, on_failure)
-        model, stored_config, checkpoint = open_skeleton(source, side_files, settings, adapter)
+        model, stored_config, checkpoint, _ = open_skeleton(source, side_files, settings, adapter)
         weights = weights_of(model)
         can_draft = settings.draft is not None and compat.can_use_drafts()
         draft = None

@@ -77,7 +77,7 @@ def estimate(location: Location, settings: Settings) -> Estimate:
         torch.no_grad(),
     ):
         source, side_files, adapter = open_with_adapter(location, settings.adapter, cleanup)
-        model = open_skeleton(source, side_files, settings, adapter)[0]
+        model = open_skeleton(source, side_files, settings, adapter).model
         warn_of_slow_bfloat16(settings.device, model.dtype)
         tree = module_tree(model, weights_of(model), settings)
         partition, allocation = place(tree, source, settings)

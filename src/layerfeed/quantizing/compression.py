@@ -53,7 +53,7 @@ def with_compression(
         try:
             _complete(job, copies, path, about, may_write=may_write)
         except NotSmallerError as error:
-            log.warning("%s It is opened as it is.", str(error).rpartition(" Use it")[0])
+            log.warning("%s It is opened as it is.", error.fault)
             return location, unasked
     if adapter:
         if settings.adapter:
@@ -116,7 +116,8 @@ def _warn_of_older(copies: CopyFolder, path: Path, about: About) -> None:
     for copy in copies.scan():
         if copy.about == about and copy.path != path:
             log.warning(
-                "%s has changed since it was quantized. The old copy takes %s, and can be deleted: %s",
+                "%s has changed since it was quantized. The old copy takes %s, and can be "
+                "deleted: %s",
                 about.source,
                 format_size(copy.size),
                 copy.path,

@@ -31,12 +31,13 @@ from layerfeed.storage.destination import Destination
 from layerfeed.storage.protocol import FileInfo
 from layerfeed.storage.writing.folder import UNFINISHED_SUFFIX
 from layerfeed.weights.autograd import untracked
+from layerfeed.weights.quantized.schemes import SETTINGS_FILES
 
 log = logging.getLogger("layerfeed")
 _CONFIG = "config.json"
 _ADAPTER = "adapter_config.json"
 # These describe tensors that the copy does not have.
-_NOT_COPIED = (_ADAPTER, "hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_NOT_COPIED = (_ADAPTER, *SETTINGS_FILES)
 _OUTDATED_FIELDS = ("quantization_config", "compression_config", "transformers_weights")
 
 
@@ -143,8 +144,8 @@ class Job:
     def _config(self, record: Record) -> dict[str, Any]:
         loop = self._source.loop
         config = loop.run(read_config(self._source.files, loop.label))
-        for section in (config, config.get("text_config")):
-            for name in _OUTDATED_FIELDS if isinstance(section, dict) else ():
+        for section in (config, config.get("text_config") or {}):
+            for name in _OUTDATED_FIELDS:
                 section.pop(name, None)
         # Loaders would otherwise go by the first tensor, which may now be in FP8.
         config["torch_dtype" if "torch_dtype" in config else "dtype"] = record.dtype
@@ -183,7 +184,7 @@ class Job:
 def _check_room(dest: Destination, shards: list[Shard], small_files: list[FileInfo]) -> None:
     if dest.local is None:
         return
-    needed = sum(each.size for each in (*shards, *small_files))
+    needed = sum(shard.size for shard in shards) + sum(file.size for file in small_files)
     cut = sum(size for name, size in dest.sizes.items() if name.endswith(UNFINISHED_SUFFIX))
     disk = shutil.disk_usage(next(at for at in (dest.local, *dest.local.parents) if at.exists()))
     if disk.total and needed > disk.free + cut:  # Some mounts of buckets give no sizes.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass
 class Movement:
-    """The sums of the squared changes and of the squared weights, and the matrix that fared worst."""
+    """The sums of the squared changes and weights, and the matrix that fared worst."""
 
     changes: float = 0.0
     weights: float = 0.0

@@ -23,10 +23,14 @@ WORTH_QUANTIZING = 0.8  # Of a quantized source, the copy must be at most this s
 class NotSmallerError(OptionError):
     """The source is quantized already, and about as small as the copy would be."""
 
+    def __init__(self, fault: str) -> None:
+        super().__init__(f"{fault} Use it as it is, or quantize the original model.")
+        self.fault = fault
+
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """`dtype` is the one that the weights are cast to first. Others than "auto" are seldom needed."""
+    """What to write. `dtype` is the one that the model is to compute in."""
 
     format: Format
     dtype: torch.dtype | str = "auto"
@@ -81,7 +85,7 @@ def make_plan(
         if plain == given:
             raise
         skeleton = open_skeleton(source, side_files, given)
-    model, recipes = skeleton[0], _recipes(source, side_files, given, skeleton)
+    model, recipes = skeleton.model, skeleton.recipes
 
     selection = select(model, recipes, request.format, keep_experts=request.keep_experts)
     name = request.format.name
@@ -97,22 +101,8 @@ def make_plan(
     if after > WORTH_QUANTIZING * before and any(map(is_quantized, recipes.values())):
         raise NotSmallerError(
             f"{source.loop.label} is quantized already, and a copy in {name} would be "
-            f"{after / before:.0%} of its size. Use it as it is, or quantize the original model."
+            f"{after / before:.0%} of its size."
         )
     return CopyPlan(
         selection=selection, shards=shards, dtype=model.dtype, model_class=type(model).__name__
     )
-
-
-def _recipes(source, side_files, settings, skeleton):  # TEMPORARY
-    from functools import partial
-
-    from layerfeed.models.loading import quantized
-    from layerfeed.models.loading.config import find_architecture
-    from layerfeed.pipeline.reader import Reader
-    from layerfeed.weights.recipes import reading
-
-    a = find_architecture(skeleton[1], None, side_files, settings, None)
-    return quantized.plain_recipes(
-        a, skeleton[2], side_files, partial(reading.read_now, Reader(source)), settings
-    )[0]

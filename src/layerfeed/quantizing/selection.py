@@ -7,7 +7,7 @@ from itertools import groupby
 from transformers import PreTrainedModel
 
 from layerfeed.common.errors import UnsupportedError
-from layerfeed.models.loading import qcompat as compat
+from layerfeed.models import compat
 from layerfeed.models.loading.quantizable import Linear, Stack, expert_stacks, linear_layers
 from layerfeed.quantizing.formats.interface import Format
 from layerfeed.quantizing.fused_experts import split_stack

@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from layerfeed.checkpoint.safetensors import _DTYPES
+from layerfeed.checkpoint.safetensors import DTYPE_CODES
 from layerfeed.quantizing.formats.interface import Format, Part
 from layerfeed.quantizing.tasks import Task
 
-DTYPE_CODES = {name: code for code, (name, _) in _DTYPES.items()}
 INDEX = "model.safetensors.index.json"
 _ALIGNMENT = 8
 _MOST_HELD = 64 << 20

@@ -43,7 +43,7 @@ def open_draft(
         use_safetensors=None,
     )
     source, side_files = open_source(location, cleanup)
-    draft = open_skeleton(source, side_files, own)[0]
+    draft = open_skeleton(source, side_files, own).model
     if not draft.can_generate() or draft.config.is_encoder_decoder:
         raise OptionError(f"The draft is a {type(draft).__name__}. Give a small causal model.")
     return draft, Reader(source), side_files

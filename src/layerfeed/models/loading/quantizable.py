@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from transformers import Conv1D, PreTrainedModel
 
-from layerfeed.models.loading import qcompat as compat
+from layerfeed.models import compat
 from layerfeed.weights.recipes.graph import Recipe
 from layerfeed.weights.recipes.recording import Placeholder
 

@@ -20,7 +20,7 @@ from layerfeed.weights.recipes.graph import Recipe, Step, Stored, aten, view_of
 from layerfeed.weights.recipes.recording import ReadNow
 
 
-def check_request(settings: Settings, scheme: dict[str, Any] | None) -> None:
+def _check_request(settings: Settings, scheme: dict[str, Any] | None) -> None:
     """Raise if an argument asks for a quantization that the checkpoint does not have already."""
     has = scheme["quant_method"] if scheme else None
     for argument, method in settings.quantization.items():
@@ -32,10 +32,8 @@ def check_request(settings: Settings, scheme: dict[str, Any] | None) -> None:
                 "already. Remove the argument."
             )
         raise OptionError(
-            f"{argument} is not supported: quantizing would need a copy of the model. Remove the "
-            "argument, and open a pre-quantized checkpoint (bitsandbytes, AWQ, GPTQ, FP8). "
-            "host_memory= and device_memory= bound the memory, and `layerfeed pack` makes a "
-            "smaller, lossless copy."
+            f"{argument} asks for {method}, which layerfeed cannot quantize to. Open a checkpoint "
+            'that is in that format, or pass compression="4bit" or a BitsAndBytesConfig.'
         )
 
 
@@ -52,6 +50,7 @@ def plain_recipes(
     }
     dtype = settings.dtype
     scheme = architecture.quantization or _scheme_in_files(architecture, recipes, side_files)
+    _check_request(settings, scheme)
     if not scheme:
         return recipes, dtype
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import Conv1D, PreTrainedConfig, PreTrainedModel
@@ -35,6 +35,18 @@ log = logging.getLogger("layerfeed")
 _one_at_a_time = threading.RLock()
 
 
+class Skeleton(NamedTuple):
+    """A model, and the config and the headers that it was built from.
+
+    `recipes` has the checkpoint's tensors by their stored names, as if none were quantized.
+    """
+
+    model: PreTrainedModel
+    stored_config: dict[str, Any]
+    checkpoint: Checkpoint
+    recipes: dict[str, Recipe]
+
+
 @dataclass(frozen=True, kw_only=True)
 class _Attempt:
     """A model as transformers built it, and how its weights differ from the checkpoint's."""
@@ -62,8 +74,8 @@ class _Attempt:
 @collector_paused()
 def open_skeleton(
     source: Source, side_files: SideFiles, settings: Settings, adapter: Adapter | None = None
-) -> tuple[PreTrainedModel, dict[str, Any], Checkpoint]:
-    """The model, and the config and the headers that it was built from.
+) -> Skeleton:
+    """Build the model from the headers alone, and check that it has all its weights.
 
     An `adapter` is not applied yet, but it may decide the class and bring its head.
     """
@@ -71,7 +83,6 @@ def open_skeleton(
     given = read_given_config(settings)
     stored = _stored_config(source, given)
     architecture = find_architecture(stored, given, side_files, settings, adapter)
-    quantized.check_request(settings, architecture.quantization)
     names = weight_file_names(stored, settings.variant, settings.use_safetensors)
     checkpoint = loop.run(read_checkpoint(source.files, loop.label, names))
     side_files.pin_to(checkpoint.files[0])
@@ -100,7 +111,7 @@ def open_skeleton(
 
     model = attempt.model
     model.name_or_path = model.config.name_or_path = loop.label
-    return model, stored, checkpoint
+    return Skeleton(model, stored, checkpoint, recipes)
 
 
 def weights_of(model: PreTrainedModel) -> dict[int, WeightSpec]:

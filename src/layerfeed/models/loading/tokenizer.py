@@ -1,6 +1,5 @@
 """Tokenizers and processors."""
 
-import importlib
 from typing import Any
 
 import transformers
@@ -8,6 +7,7 @@ from transformers import AutoConfig, AutoProcessor, AutoTokenizer, TokenizersBac
 
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.common.errors import CheckpointError, LayerfeedError, UnsupportedError
+from layerfeed.models import compat
 
 
 def load_preprocessor(kind: str, files: SideFiles, trust_remote_code: bool) -> Any:
@@ -35,7 +35,7 @@ def load_from_folder(kind: str, files: SideFiles, trust_remote_code: bool, **opt
         )
     if trust_remote_code:
         files.fetch_tokenizer_code()
-        _restore_moved_function()
+        compat.restore_moved_function()
     elif _only_its_code_can_read(files, present):
         raise UnsupportedError(
             f"The tokenizer of {label} needs code from its repository. Read it, and if you "
@@ -65,14 +65,6 @@ def _only_its_code_can_read(files: SideFiles, present: set[str]) -> bool:
     )
     has_ranks = any("tiktoken" in name for name in present)
     return bool(is_own) and has_ranks and "tokenizer.json" not in present
-
-
-def _restore_moved_function() -> None:
-    """Kimi K2's tokenizer imports `bytes_to_unicode` from where transformers 4 had it."""
-    old = importlib.import_module("transformers.models.gpt2.tokenization_gpt2")
-    new = importlib.import_module("transformers.convert_slow_tokenizer")
-    if hasattr(new, "bytes_to_unicode"):
-        vars(old).setdefault("bytes_to_unicode", new.bytes_to_unicode)
 
 
 def _load_named_tokenizer(files: SideFiles, trust_remote_code: bool) -> Any:

@@ -178,7 +178,7 @@ class Int8(_Compressed):
 
 
 class Fp8(_Compressed):
-    """Its levels are as close, in proportion, all over its range. So clipping would gain nothing."""
+    """Its relative precision is the same all over its range, so clipping would gain nothing."""
 
     name = "fp8"
     layout = "float-quantized"
