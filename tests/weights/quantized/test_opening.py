@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from layerfeed.weights.recipes import reading
-from tests.support.checkpoints import IDS, reference_logits
-from tests.support.quantized import write_bnb, write_compressed
+from tests.support.checkpoints import IDS, edit_tensors, reference_logits
+from tests.support.quantized import bnb_reference, write_bnb, write_compressed
 from tests.weights.quantized.test_formats import FIXTURES
 
 THREE_LAYERS = {"num_hidden_layers": 3}
@@ -49,3 +49,20 @@ def test_bitsandbytes(stream, ram_path, read_at_open, width):
 def test_other_formats_read_nothing(stream, read_at_open, name):
     stream(FIXTURES / name)
     assert not read_at_open
+
+
+@pytest.mark.parametrize("renamed", [("fc1", "fc2"), ("mlp.0", "mlp.2")], ids="/".join)
+def test_matrices_of_one_size_that_only_a_number_tells_apart(stream, ram_path, renamed):
+    """4-bit codes are stored flat, so nothing but its own state says which way a matrix lies."""
+    folder = write_bnb(ram_path, THREE_LAYERS)
+    expected = bnb_reference(folder)(IDS).logits
+    old_names = dict(zip(renamed, ("mlp.up_proj", "mlp.down_proj"), strict=True))
+
+    def rename(tensors):
+        for new, old in old_names.items():
+            tensors = {name.replace(old, new): value for name, value in tensors.items()}
+        return tensors
+
+    edit_tensors(folder / "model.safetensors", rename)
+    model = stream(folder, exact=True, key_mapping=old_names)
+    assert torch.equal(model(IDS).logits, expected)

@@ -127,16 +127,17 @@ def _kind_of(builder: QuantizedBuilder, key: str) -> Hashable:
 
     With double quantization it holds the mean of the matrix's own scales, so each must be read.
     """
-    name = key.partition(".quant_state.")[0]
+    name, _, variant = key.partition(".quant_state.")
     parts = [builder.recipes.get(each) for each in (key, name, f"{name}.absmax")]
     if builder.has(f"{name}.nested_absmax"):
         return key
-    return role_of(key), *(part and part.meta.shape for part in parts)
+    module, _, leaf = name.rpartition(".")
+    return role_of(module), leaf, variant, *(part and part.meta.shape for part in parts)
 
 
 def _read_8bit(builder: QuantizedBuilder, bnb: Any) -> None:
-    formats = [f"{stem}.weight_format" for stem in builder.stems(".weight_format")]
-    layouts = builder.take_values({name: role_of(name) for name in formats})
+    kinds = {f"{stem}.weight_format": role_of(stem) for stem in builder.stems(".weight_format")}
+    layouts = builder.take_values(kinds)
     if any(layout.any() for layout in layouts.values()):
         raise builder.refuse("int8 weights in the tiled layout of an old GPU")
     threshold = float(builder.scheme.get("llm_int8_threshold", 6.0))

@@ -37,7 +37,7 @@ _OF_ACTIVATIONS = (
     *(".k_proj.k_bias", ".v_proj.v_bias"),  # The offsets of ModelOpt's affine KV cache.
 )
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_NUMBER = re.compile(r"\d+")
+_NUMBER_IN_STACK = re.compile(r"(^h|\.h|layers?|blocks?|experts)\.\d+\.")
 
 
 @dataclass
@@ -166,9 +166,12 @@ def is_exponent(scale: Recipe) -> bool:
     return scale.meta.dtype in (torch.uint8, E8M0)
 
 
-def role_of(name: str) -> str:
-    """What a tensor's name has in common with its like in other layers and experts."""
-    return _NUMBER.sub("", name)
+def role_of(module: str) -> str:
+    """What a module's name has in common with its like in other layers and experts.
+
+    Other numbers stay, since `fc1` and `fc2`, or `mlp.0` and `mlp.2`, are not alike.
+    """
+    return _NUMBER_IN_STACK.sub(r"\1.", module)
 
 
 def cast(part: Recipe, dtype: torch.dtype) -> Recipe:
