@@ -1,13 +1,23 @@
 """NVFP4, MXFP4 and MXFP8 in compressed-tensors, `mxfp8`, `fbgemm_fp8`, and mixtures of formats."""
 
 import json
+import shutil
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from layerfeed import LayerfeedError
-from tests.support.checkpoints import IDS, edit_json, edit_tensors, reference, reference_logits
+from tests.models.loading.test_model_kinds import OWN_CONFIGS
+from tests.support.checkpoints import (
+    IDS,
+    edit_json,
+    edit_tensors,
+    reference,
+    reference_logits,
+    write_llama,
+)
 from tests.support.quantized import WIDE, edit_scheme, write_compressed, write_fbgemm, write_fp8
 from tests.weights.kernels.products import kernels_used
 from tests.weights.quantized.test_formats import check
@@ -41,6 +51,57 @@ def test_compressed_tensors(stream, ram_path, preset, caplog):
     caplog.clear()
     check(stream, folder, loaded)
     assert "does not use" not in caplog.text
+
+
+@pytest.mark.parametrize("preset", ["MXFP4", "MXFP8"])
+@pytest.mark.parametrize("mark", [{}, {"is_mx": True, "strategy": "tensor_group"}], ids=len)
+def test_microscaling_that_is_called_float_quantized(stream, ram_path, preset, mark):
+    """AutoRound 0.9 writes this, with the mark. The scales are exponents all the same."""
+    folder = write_compressed(ram_path, preset, torch.bfloat16, ONE_LAYER)
+    expected = without_activations(folder)(IDS).logits
+    groups = json.loads((folder / "config.json").read_text())["quantization_config"][
+        "config_groups"
+    ]
+    groups["group_0"]["format"] = None
+    groups["group_0"]["weights"] |= mark
+    groups["group_0"]["input_activations"] |= mark
+    edit_scheme(folder, format="float-quantized", config_groups=groups)
+    assert torch.equal(stream(folder, exact=True)(IDS).logits, expected)
+
+
+def test_scales_in_bytes_are_never_taken_for_numbers(stream, ram_path):
+    folder = write_compressed(ram_path, "MXFP8A16", torch.bfloat16, ONE_LAYER)
+    groups = json.loads((folder / "config.json").read_text())["quantization_config"][
+        "config_groups"
+    ]
+    groups["group_0"]["format"] = "naive-quantized"
+    edit_scheme(folder, config_groups=groups)
+    with pytest.raises(LayerfeedError, match=r"torch\.uint8 scales in model\.layers"):
+        stream(folder)
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [{"quant_method": "fp8"}, {"quant_method": "modelopt", "quant_algo": "FP8"}],
+    ids=["fp8", "modelopt"],
+)
+def test_a_table_whose_shards_have_one_scale(stream, ram_path, scheme):
+    kind, scale = "qwen4_exp_text", torch.tensor([0.003])
+    fields = OWN_CONFIGS[kind] | {"ngram_vocab_size_base": 100_000}
+    plain = write_llama(ram_path / "plain", kind=kind, **fields)
+    folder = shutil.copytree(plain, ram_path / "fp8")
+    stored = load_file(plain / "model.safetensors")
+    shards = [name for name in stored if ".ngram_embedding.shard_" in name]
+    codes = {name: (stored[name] / scale).to(torch.float8_e4m3fn) for name in shards}
+    values = {name: codes[name].float() * scale for name in shards}
+    codes[shards[0].partition("shard_")[0] + "weight_scale"] = scale
+    edit_tensors(plain / "model.safetensors", lambda tensors: tensors | values)
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors | codes)
+    edit_json(folder / "config.json", quantization_config=scheme)
+
+    model = stream(folder)
+    torch.testing.assert_close(model(IDS).logits, reference_logits(plain))
+    assert model.feed.stats().bytes_read < sum(codes[name].nbytes for name in shards) / 2
 
 
 def test_a_format_for_each_group(stream, ram_path):

@@ -179,6 +179,19 @@ def test_modules_that_had_other_names_in_memory(stream, copy_of, name, key):
     assert_gives_its_logits(stream(folder, dtype="float32"), name)
 
 
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        ("auto-round-symmetric", "auto_round:gptq:exllamav2"),
+        ("auto-round-asymmetric", "auto_round:exllamav2"),
+    ],
+)
+def test_auto_round_as_it_was_declared_before_0_5(stream, copy_of, name, backend):
+    folder = copy_of(name)
+    edit_scheme(folder, quant_method="intel/auto-round", packing_format=None, backend=backend)
+    assert_gives_its_logits(stream(folder, dtype="float32"), name)
+
+
 def test_auto_round_packed_as_awq(stream, copy_of):
     """AutoRound 0.16.1 fails to write this itself. It packs with the class of its export to AWQ."""
     folder = copy_of("auto-round-to-awq")

@@ -16,6 +16,9 @@ _LAYOUTS: dict[str, Layout] = {
     "auto_round:gptqmodel": "gptq_v2",
     "auto_round:auto_awq": "awq",
     "auto_round:awq": "awq",
+    # Before 0.5 the `backend` named the packing, and then a kernel.
+    "auto_round:exllamav2": "gptq_v2",
+    "auto_round:gptq:exllamav2": "gptq",
 }
 _FLOATS = "auto_round:llm_compressor"
 _FORMATS = {

@@ -15,7 +15,14 @@ from layerfeed.common.errors import CheckpointError
 from layerfeed.common.extras import import_extra
 from layerfeed.common.hooks import Hook
 from layerfeed.weights.quantized import microscaled, unpacking
-from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, cast, ceil_div, role_of
+from layerfeed.weights.quantized.builder import (
+    ONE,
+    QuantizedBuilder,
+    cast,
+    ceil_div,
+    is_exponent,
+    role_of,
+)
 from layerfeed.weights.quantized.targets import Targets
 from layerfeed.weights.recipes.encoding import (
     ALL,
@@ -31,6 +38,7 @@ from layerfeed.weights.recipes.graph import Codec, Dequantize, Parts, Recipe
 _PACKED = "pack-quantized"
 _MIXED = "mixed-precision"
 _FORMATS = (_PACKED, "int-quantized", "float-quantized", "naive-quantized")
+_MX_FORMATS = {4: microscaled.MXFP4, 8: microscaled.MXFP8}
 _PACKED_CODES: dict[int, Codes] = {4: "int4", 8: "uint8"}
 _ROLES = {
     "weight": "codes",
@@ -126,7 +134,7 @@ def read(builder: QuantizedBuilder) -> None:
         if scheme is None:
             raise builder.refuse(f"no config group that names {stem}")
         if id(scheme) not in layouts:
-            layouts[id(scheme)] = layout = _layout_of(builder, scheme, config)
+            layouts[id(scheme)] = layout = _layout_of(builder, stem, scheme, config)
             if layout not in microscaled.BLOCK_OF:
                 kernels_of[id(scheme)] = _find_kernels(scheme, layout)
         if id(scheme) in kernels_of:
@@ -188,14 +196,18 @@ def _parse(builder: QuantizedBuilder) -> Any:
         raise builder.refuse(f"weights that are {status} and not compressed")
     fields["config_groups"] = fields.get("config_groups") or {}  # It may be the KV cache alone.
     for group in fields["config_groups"].values():
-        if isinstance(group, dict) and group.get("weights"):
-            group["weights"].pop("actorder", None)  # The tensors tell.
+        if not isinstance(group, dict):
+            continue
+        for about in filter(None, (group.get("weights"), group.get("input_activations"))):
+            about.pop("actorder", None)  # The tensors tell.
+            about.pop("is_mx", None)  # So they do of this mark, which AutoRound adds.
     names = ("config_groups", "format", "quantization_status")
     known = {name: fields[name] for name in names if name in fields}
     return _module("quantization").QuantizationConfig.model_validate(known)
 
 
-def _layout_of(builder: QuantizedBuilder, scheme: Any, config: Any) -> str:
+def _layout_of(builder: QuantizedBuilder, stem: str, scheme: Any, config: Any) -> str:
+    """The format of a config group, of which `stem` is the first module."""
     layout = scheme.format or config.format
     layout = str(getattr(layout, "value", layout))
     if layout == _MIXED:
@@ -205,6 +217,9 @@ def _layout_of(builder: QuantizedBuilder, scheme: Any, config: Any) -> str:
     if scheme.output_activations:
         raise builder.refuse("quantized outputs")
     about = scheme.weights
+    has_exponents = is_exponent(builder.recipes[f"{stem}.weight_scale"])
+    if layout == "float-quantized" and about.type == "float" and has_exponents:
+        layout = _MX_FORMATS.get(about.num_bits, layout)  # Older writers had no name for these.
     block = microscaled.BLOCK_OF.get(layout)
     if block and (about.group_size != block or not about.symmetric):
         raise builder.refuse(f"{layout} that is not symmetric in groups of {block}")
@@ -233,6 +248,8 @@ def _matrix(
         parts[name] = builder.take(f"{stem}.{name}", *shapes)
         # transformers casts the scales to the model's dtype.
         if name.endswith("_scale"):
+            if not parts[name].meta.is_floating_point():  # Its bytes may be exponents, or FP8.
+                raise builder.refuse(f"{parts[name].meta.dtype} scales in {stem}")
             parts[name] = cast(parts[name], builder.dtype)
 
     per_word = Fraction(about.num_bits, 32) if logical is not None else ONE

@@ -24,6 +24,21 @@ def is_fp8(part: Recipe) -> bool:
     return str(part.meta.dtype).startswith("torch.float8_")
 
 
+def share_scales_among_shards(builder: QuantizedBuilder) -> None:
+    """Qwen's n-gram table is stored in shards of rows, which have one scale between them."""
+    shared = set()
+    for stem in builder.stems(".weight"):
+        table, _, leaf = stem.rpartition(".")
+        if not (leaf.startswith("shard_") and is_fp8(builder.recipes[f"{stem}.weight"])):
+            continue
+        scale = builder.recipes.get(f"{table}.weight_scale")
+        if scale and scale.meta.numel() == 1 and not builder.has(f"{stem}.weight_scale"):
+            builder.recipes[f"{stem}.weight_scale"] = scale
+            shared.add(f"{table}.weight_scale")
+    for name in shared:
+        builder.take(name)
+
+
 def fp8_matrix(
     builder: QuantizedBuilder, weight: Recipe, scale: Recipe, block: Sequence[int]
 ) -> Recipe:

@@ -12,7 +12,12 @@ from layerfeed.weights.quantized.builder import (
     transposed_experts,
 )
 from layerfeed.weights.quantized.fp4 import MX_BLOCK, mxfp4_matrix
-from layerfeed.weights.quantized.fp8 import fp8_from_columns, fp8_matrix, is_fp8
+from layerfeed.weights.quantized.fp8 import (
+    fp8_from_columns,
+    fp8_matrix,
+    is_fp8,
+    share_scales_among_shards,
+)
 from layerfeed.weights.recipes.graph import Recipe
 
 Sides = tuple[int, ...]
@@ -24,6 +29,7 @@ def read_fp8(builder: QuantizedBuilder) -> None:
     if layout := builder.scheme.get("moe_quant_format"):
         for stem in builder.stems(".weight_packed"):
             microscaled.read_module(builder, stem, layout)
+    share_scales_among_shards(builder)
     pairs = _take_pairs(builder)
     block = _declared_block(builder) or _common_block(pairs)
     for name, (weight, scale) in pairs.items():

@@ -18,7 +18,12 @@ from layerfeed.weights.quantized.builder import (
     transposed_experts,
 )
 from layerfeed.weights.quantized.fp4 import MX_BLOCK, NV_BLOCK, mxfp4_matrix, nvfp4_matrix
-from layerfeed.weights.quantized.fp8 import fp8_from_columns, fp8_matrix, is_fp8
+from layerfeed.weights.quantized.fp8 import (
+    fp8_from_columns,
+    fp8_matrix,
+    is_fp8,
+    share_scales_among_shards,
+)
 from layerfeed.weights.recipes.graph import Codec, Dequantize, Parts, Quantized, Recipe
 
 SETTINGS_FILE = "hf_quant_config.json"
@@ -95,6 +100,7 @@ def read(builder: QuantizedBuilder) -> None:
     for algorithm in declared.all:
         if algorithm.layout is None and len(declared.all) == 1:
             raise builder.refuse(f"the algorithm {algorithm.name}")
+    share_scales_among_shards(builder)
     for ending in ("weight_scale", "weight_scale_inv"):
         for prefix in builder.stems(ending):
             _read_weight(builder, prefix, prefix + ending, declared)
