@@ -17,7 +17,7 @@ from benchmarks.published import MODELS
 from layerfeed import LayerfeedError
 from layerfeed.cli.main import main
 from tests.support.chats import user
-from tests.support.checkpoints import IDS, edit_json, greedy
+from tests.support.checkpoints import IDS, edit_json, greedy, write_llama
 
 K2, THINKING, K25, DEEPSEEK = "Kimi-K2", "Kimi-K2-Thinking", "Kimi-K2.5", "DeepSeek-V3"
 SPECIAL = {258: "[BOS]", 259: "[EOS]", 260: "<|im_end|>", 261: "<|media_pad|>"}
@@ -345,6 +345,17 @@ def test_code_for_an_older_transformers_gives_way_to_the_same_class(stream, repo
     assert_same(stream(folder, trust_remote_code=True), loaded)
     assert "cannot be imported (cannot import name 'is_torch_fx_available'" in caplog.text
     assert "opens as transformers' own DeepseekV3ForCausalLM" in caplog.text
+
+
+def test_the_name_of_a_class_does_not_make_it_the_same_model(stream, ram_path):
+    """Embedding models keep a class's name and change its code, for example to attend both ways."""
+    folder = write_llama(ram_path)
+    (folder / "modeling_own.py").write_text(OLD_CODE)
+    edit_json(
+        folder / "config.json", auto_map={"AutoModelForCausalLM": "modeling_own.LlamaForCausalLM"}
+    )
+    with pytest.raises(LayerfeedError, match=r"is_torch_fx_available.*drop trust_remote_code"):
+        stream(folder, trust_remote_code=True)
 
 
 def test_other_failures_of_code_stay_errors(stream, repository):

@@ -24,6 +24,9 @@ from layerfeed.weights.quantized.schemes import take_scheme
 
 log = logging.getLogger("layerfeed")
 
+# Their makers' code no longer imports, and transformers' classes are ports of it.
+_PORTED_TYPES = ("deepseek_v3", "kimi_k2", "kimi_k25")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
@@ -158,13 +161,16 @@ def _find(
 
 
 def _has_native_twin(stored: dict[str, Any], given: PreTrainedConfig | None) -> bool:
-    """Whether the repository has model classes, and transformers has each of them as well."""
+    """Whether the repository has model classes, and transformers has the same ones.
+
+    A name alone does not say so, since many repositories keep it and change the code.
+    """
     auto_map = stored.get("auto_map") or {}
     models = [str(at) for kind, at in auto_map.items() if kind.startswith("AutoModel")]
     if given is not None and not type(given).__module__.startswith("transformers."):
         return False  # transformers' classes do not take the repository's config class.
     model_type = kimi.native_type(stored.get("model_type"))
-    known = isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
+    known = model_type in _PORTED_TYPES and model_type in transformers.CONFIG_MAPPING
     return known and bool(models) and all(native_class(at.rpartition(".")[2]) for at in models)
 
 
