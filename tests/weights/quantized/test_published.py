@@ -108,10 +108,11 @@ FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
         {"quant_algo": "NVFP4", "quant_library": "modelopt"},
         {"quantization": {"quant_algo": "NVFP4", "group_size": 16}},
         {"quant_method": "modelopt_fp4"},
+        {"quant_algo": "NVFP4", "group_size": 16.0},
         FP8 | {"moe_quant_algo": "NVFP4", "group_size": 16},
         FP8 | {"quant_algo": "MIXED_PRECISION", "quantized_layers": EXPERTS},
     ],
-    ids=["no method", "nested", "implied", "fp8", "fp8 by module"],
+    ids=["no method", "nested", "implied", "with a point", "fp8", "fp8 by module"],
 )
 def test_the_ways_to_declare_nvfp4(stream, copy_of, scheme):
     folder = copy_of("modelopt-nvfp4")
@@ -179,6 +180,13 @@ def test_modules_that_had_other_names_in_memory(stream, copy_of, name, key):
     assert_gives_its_logits(stream(folder, dtype="float32"), name)
 
 
+def test_rules_whose_order_was_lost(stream, copy_of):
+    """transformers sorts the keys of a config that it saves."""
+    folder = copy_of("gptq-dynamic")
+    edit_scheme(folder, dynamic=dict(reversed(scheme_of(folder)["dynamic"].items())))
+    assert_gives_its_logits(stream(folder, dtype="float32"), folder.name)
+
+
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
@@ -211,6 +219,7 @@ def test_auto_round_packed_as_awq(stream, copy_of):
         ("gptq-dynamic", {"dynamic": {"+:.*": {"bits": 2}}}, "2 bits in model.layers"),
         ("gptq-dynamic", {"dynamic": {"+:(": {"bits": 8}}}, r"the pattern '\('"),
         ("gptq-8bit", {"bits": 4}, "scales has the shape"),
+        ("gptq-8bit", {"bits": "8"}, "'8' bits in model.layers"),
         ("auto-round-symmetric", {"extra_config": {}}, "scales has the shape"),
         ("auto-round-symmetric", {"packing_format": "auto_round:mlx"}, "packing format"),
         ("auto-round-symmetric", {"act_bits": 8}, "quantized activations"),

@@ -83,7 +83,7 @@ def _read_integers(
         if own:
             words.read_module(builder, stem, gptq.overridden(usual, own))
         else:
-            words.read_module(builder, stem, gptq.for_unnamed(builder, stem, usual, declared))
+            words.read_module(builder, stem, gptq.fitting_settings(builder, stem, usual, declared))
 
 
 def _format_of(builder: QuantizedBuilder, fields: dict[str, Any]) -> str:

@@ -39,24 +39,24 @@ def overridden(settings: Settings, fields: dict[str, Any]) -> Settings:
     return settings._replace(**{name: fields[name] for name in names})
 
 
-def for_unnamed(
-    builder: QuantizedBuilder, stem: str, usual: Settings, others: Collection[Settings]
+def fitting_settings(
+    builder: QuantizedBuilder, stem: str, likely: Settings, others: Collection[Settings]
 ) -> Settings:
-    """The settings of a module that no rule names.
+    """The `likely` settings, unless they do not fit the module and just one of the `others` does.
 
-    Rules name modules as they were in memory, which may not be as in the checkpoint. So if the
-    `usual` settings do not fit its shapes, and just one of the declared `others` does, it is that.
+    Rules name modules as they were in memory, which may not be as in the checkpoint.
     """
-    if not others or words.fits(builder, stem, usual):
-        return usual
+    if not others or words.fits(builder, stem, likely):
+        return likely
     fitting = {settings for settings in others if words.fits(builder, stem, settings)}
-    return fitting.pop() if len(fitting) == 1 else usual
+    return fitting.pop() if len(fitting) == 1 else likely
 
 
 def _read_modules(builder: QuantizedBuilder, layout: Layout) -> None:
     """As in GPTQModel, the first rule of `dynamic` that matches a name from its start applies.
 
     A rule that begins with "-:" leaves its modules unquantized, which their tensors show.
+    transformers sorts the rules when it saves a config, so a later match may be the one that fits.
     """
     scheme = builder.scheme
     bits = scheme.get("bits", scheme.get("w_bit", 4))
@@ -70,8 +70,9 @@ def _read_modules(builder: QuantizedBuilder, layout: Layout) -> None:
     ]
     declared = {settings for _, settings in rules}
     for stem in builder.stems(".qweight"):
-        named = next((settings for pattern, settings in rules if pattern.match(stem)), None)
-        words.read_module(builder, stem, named or for_unnamed(builder, stem, usual, declared))
+        matching = [settings for pattern, settings in rules if pattern.match(stem)]
+        likely, *others = matching or [usual, *declared]
+        words.read_module(builder, stem, fitting_settings(builder, stem, likely, others))
 
 
 def _compile(builder: QuantizedBuilder, pattern: str) -> re.Pattern[str]:

@@ -54,7 +54,7 @@ class _Algorithm(NamedTuple):
         name = str(fields.get("quant_algo")).upper()
         layout = _LAYOUT_OF.get(name)
         own_size = fields.get("group_size") if layout in ("nvfp4", "block") else None
-        return cls(name, layout, own_size or _GROUP_SIZES.get(layout or "", 0))
+        return cls(name, layout, int(own_size or _GROUP_SIZES.get(layout or "", 0)))
 
 
 class _Declared:

@@ -52,7 +52,7 @@ def fits(builder: QuantizedBuilder, stem: str, settings: Settings) -> bool:
 
 def read_module(builder: QuantizedBuilder, stem: str, settings: Settings) -> None:
     if settings.bits not in ((4,) if settings.layout == "awq" else _CODES):
-        raise builder.refuse(f"{settings.bits} bits in {stem}")
+        raise builder.refuse(f"{settings.bits!r} bits in {stem}")
     words = builder.take(f"{stem}.qweight")
     if words.meta.dtype != torch.int32 or words.meta.ndim != 2:
         raise builder.refuse(f"{stem}.qweight in {words.meta.ndim}-dimensional {words.meta.dtype}")
