@@ -1,4 +1,4 @@
-"""What commit ae5d6c3 stored still opens. A fixture here is never written again by later code."""
+"""What earlier commits stored still opens. A fixture here is never written again by later code."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from layerfeed import pack
+from layerfeed import pack, quantize
 from layerfeed.cli.main import main
 from tests.support.checkpoints import IDS, reference_logits, write_tokenizer
 from tests.support.hub_server import HubServer
@@ -75,3 +75,21 @@ def test_a_disk_cache_of_a_hub_model_serves_every_weight(stream, archive, tmp_pa
 def test_a_disk_cache_of_an_s3_model_serves_every_weight(stream, archive, s3):
     source = s3.upload(archive / "model", bucket="released")  # The name is part of the key.
     check_served_from_the_cache(stream, source, archive)
+
+
+def test_quantized_copies_are_reused_and_resumed(stream, tmp_path, hub_cache, caplog):
+    shutil.unpack_archive(FIXTURES / "quantized-v1" / "copies.zip", tmp_path)
+    (finished,) = [path.parent for path in tmp_path.glob("cache/*/*/config.json")]
+    expected = reference_logits(finished, EVERY_TOKEN)
+    shards = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("model-*.safetensors")}
+    options = {"compression": "4bit", "cache_dir": tmp_path / "cache", "exact": True}
+
+    offline = stream("org/model", local_files_only=True, **options)
+    assert torch.equal(offline(EVERY_TOKEN).logits, expected)
+    with HubServer(tmp_path / "model") as hub:
+        online = stream("org/model", **options, **hub.options)
+        assert torch.equal(online(EVERY_TOKEN).logits, expected)
+        assert "lossy" not in caplog.text
+        quantize("org/model", tmp_path / "unfinished", max_shard_size="10KB", **hub.options)
+    torch.testing.assert_close(reference_logits(tmp_path / "unfinished", EVERY_TOKEN), expected)
+    assert shards == {path: path.stat().st_mtime_ns for path in shards}

@@ -216,3 +216,12 @@ def test_ctrl_c_in_a_pass_and_the_next_call_is_right(on_gpu, tiny):
         with layer.mlp.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
             model(input_ids=IDS.cuda())
         assert_right(model, tiny)
+
+
+def test_compression(stream, tiny, ram_path, device):
+    """The copy is made on the CPU, whichever device is to run it."""
+    options = {"compression": "4bit", "cache_dir": ram_path, "device_memory": "min"}
+    model = stream(tiny, device=device, **options)
+    (made,) = ram_path.glob("*/*/config.json")
+    expected = stream(made.parent, exact=True)(IDS).logits
+    torch.testing.assert_close(model(IDS.to(device)).logits.cpu(), expected, rtol=0, atol=1e-4)

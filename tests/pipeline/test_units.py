@@ -8,7 +8,8 @@ from layerfeed.storage.protocol import FileInfo
 
 
 @pytest.mark.parametrize(
-    ("size", "gap", "reads"), [(64, 0, 1), (64, 1, 2), (2 << 20, 170, 1), (2 << 20, 4096, 2)]
+    ("size", "gap", "reads"),
+    [(64, 0, 1), (64, 1, 2), (2 << 20, 170, 1), (2 << 20, 4096, 2), (4, 4, 1), (4, 12, 2)],
 )
 def test_only_a_tiny_gap_is_read_along(size, gap, reads):
     file = FileInfo("model.safetensors", 1 << 30, "1")

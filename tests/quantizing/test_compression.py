@@ -105,7 +105,43 @@ def test_new_weights_get_a_new_copy_and_a_new_config_does_not(stream, copy, cach
     assert len(copies_in(cache)) == 1
     write_llama(copy, shard_size="200KB", seed=1)
     assert not torch.allclose(logits_of(stream(copy, compression="4bit")), old, atol=0.1)
-    assert "has changed since it was quantized" in caplog.text
+    assert "The old copy is kept" in caplog.text
+
+
+def test_the_copy_follows_the_sources_small_files_and_dtype(stream, copy):
+    edit_json(copy / "generation_config.json", repetition_penalty=5.0)
+    model = stream(copy, compression="8bit")
+    assert model.generation_config.repetition_penalty == 5
+    assert model.name_or_path == str(copy)
+    (copy / "generation_config.json").unlink()
+    assert stream(copy, compression="8bit").generation_config.repetition_penalty != 5
+    edit_json(copy / "config.json", dtype="bfloat16")
+    assert stream(copy, compression="8bit").dtype == torch.bfloat16
+
+
+def test_a_cache_inside_the_source_and_one_that_is_damaged(stream, copy):
+    options = {"compression": "8bit", "layer_shards_saving_path": copy / "shards"}
+    expected = logits_of(stream(copy, **options))
+    assert torch.equal(logits_of(stream(copy, **options)), expected)
+    (record,) = copy.rglob("layerfeed-quantized.json")
+    record.write_text("{")
+    assert torch.equal(logits_of(stream(copy, **options)), expected)
+
+
+def test_a_cache_that_is_read_only(stream, tiny, cache, caplog):
+    expected = logits_of(stream(tiny, compression="8bit"))
+    (description,) = cache.glob("*.json")
+    description.unlink()
+    description.mkdir()  # Unlike a file's mode, this stops root too.
+    assert torch.equal(logits_of(stream(tiny, compression="8bit")), expected)
+    assert "read-only" in caplog.text
+
+
+def test_a_source_with_a_fault_is_not_passed_over(stream, copy, cache):
+    stream(copy, compression="8bit")
+    weight_files(copy)[0].unlink()
+    with pytest.raises(LayerfeedError, match=f"lacks .* open {copies_in(cache)[0]}"):
+        stream(copy, compression="8bit")
 
 
 def test_an_override_that_the_source_needs(stream, copy, tiny):
@@ -117,6 +153,8 @@ def test_an_override_that_the_source_needs(stream, copy, tiny):
 def test_the_copy_opens_when_its_source_does_not(stream, copy, hub_cache, caplog, monkeypatch):
     with HubServer(copy) as hub:
         expected = logits_of(stream("org/model", compression="4bit", **hub.options))
+        stream("hf://org/model", compression="4bit", revision="main", **hub.options)
+    assert caplog.text.count("lossy") == 1
     offline = {"local_files_only": True, **hub.options}
     assert torch.equal(logits_of(stream("org/model", compression="4bit", **offline)), expected)
     assert "unchecked" in caplog.text
@@ -194,6 +232,8 @@ def test_the_commands(tiny, copy, cache, capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"compression": "4bit", "nonsense": 1}, "'nonsense' is not an argument"),
+        ({"compression": "4bit", "adapter": "./absent"}, "absent"),
         ({"compression": 4}, 'Give "4bit", "8bit" or None'),
         ({"compression": "4bit", "load_in_8bit": True}, "both ask"),
         ({"load_in_4bit": True, "load_in_8bit": True}, "transformers refuses"),

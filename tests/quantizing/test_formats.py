@@ -12,11 +12,13 @@ from layerfeed import LayerfeedError, quantize
 from layerfeed.quantizing import tasks, writer
 from tests.support.checkpoints import (
     IDS,
+    edit_json,
     edit_tensors,
     reference,
     reference_logits,
     weight_files,
     write_llama,
+    write_model,
     write_tokenizer,
 )
 from tests.support.quantized import WIDE, bnb_reference, write_fp8
@@ -180,6 +182,32 @@ def test_fp8_becomes_int4_but_is_not_rounded_again_for_nothing(stream, ram_path)
     with pytest.raises(LayerfeedError, match=r"quantized already.* int8 would be \d+%"):
         quantize(source, ram_path / "int8", format="int8")
     assert not (ram_path / "int8").exists()
+
+
+def test_quantized_tensors_that_nothing_uses_are_not_expanded(ram_path, caplog):
+    source = write_fp8(ram_path / "fp8")
+    edit_json(source / "config.json", num_hidden_layers=1)
+    quantize(source, ram_path / "int4")
+    assert not any(re.search(r"layers\.1\..*_proj", name) for name in tensors_in(ram_path / "int4"))
+    assert "Left out, since LlamaForCausalLM does not use them" in caplog.text
+
+
+def test_a_classifiers_head_stays(ram_path):
+    config = transformers.DistilBertConfig(vocab_size=99, dim=64, n_heads=2, n_layers=1)
+    write_model(transformers.DistilBertForSequenceClassification(config), ram_path / "source")
+    quantize(ram_path / "source", ram_path / "copy")
+    before, after = tensors_in(ram_path / "source"), tensors_in(ram_path / "copy")
+    assert torch.equal(after["classifier.weight"], before["classifier.weight"])
+    assert "distilbert.transformer.layer.0.ffn.lin1.weight_packed" in after
+
+
+def test_small_weights_in_float16(stream, ram_path):
+    source = write_llama(ram_path / "source", dtype=torch.float16, num_hidden_layers=1)
+    name = f"{UP}.weight"
+    edit_tensors(source / "model.safetensors", lambda found: found | {name: found[name] / 5000})
+    quantize(source, ram_path / "copy", format="fp8")
+    expected = {name: matrices_of(reference(source))[name]}
+    assert distance(matrices_of(stream(ram_path / "copy")), expected) < FORMATS["fp8"][0]
 
 
 @pytest.mark.parametrize("name", ["int4", "nf4"])

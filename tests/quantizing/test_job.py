@@ -135,13 +135,27 @@ def test_a_finished_copy_is_repaired_and_gets_new_small_files(copy, whole, tmp_p
     quantize(copy, dest, **SMALL)
     assert contents(dest) == contents(whole)
 
+    assert len({record.message for record in caplog.records}) == 1
+
     edit_json(copy / "config.json", max_position_embeddings=77)
     edit_json(dest / "generation_config.json", top_k=3)
+    (copy / "generation_config.json").touch()
+    for folder in (copy, dest):
+        (folder / "README.md").write_text(folder.name)
     quantize(copy, dest, **SMALL)
     assert json.loads((dest / "config.json").read_text())["max_position_embeddings"] == 77
     assert json.loads((dest / "generation_config.json").read_text())["top_k"] == 3
     assert times == [path.stat().st_mtime_ns for path in others]
-    assert len({record.message for record in caplog.records}) == 1
+    assert (dest / "README.md").read_text() == "dest"
+    assert "config.json has changed in the source" in caplog.text
+
+
+def test_the_further_modules_of_an_embedding_model_come_along(copy, tmp_path):
+    (copy / "modules.json").write_text('[{"path": ""}, {"path": "2_Dense"}]')
+    (copy / "2_Dense").mkdir()
+    dense = shutil.copy(weight_files(copy)[0], copy / "2_Dense" / "model.safetensors")
+    quantize(copy, tmp_path / "dest")
+    assert (tmp_path / "dest" / dense.relative_to(copy)).read_bytes() == dense.read_bytes()
 
 
 @pytest.mark.parametrize("has_versions", [True, False])

@@ -1,5 +1,7 @@
 """Quantizing mixtures of experts, however their checkpoints store them."""
 
+import re
+
 import pytest
 import torch
 from transformers import conversion_mapping
@@ -120,6 +122,16 @@ def test_experts_that_stay_large_load_too(stream, ram_path):
     assert distance(experts_of(loaded), experts_of(reference(source))) == 0
     found = stream(ram_path / "dest", exact=True)(input_ids=IDS).logits
     assert torch.equal(found, loaded(input_ids=IDS).logits)
+
+
+def test_experts_that_share_their_bytes_in_a_pickle(stream, ram_path):
+    source = write_mixture(ram_path / "source", "mixtral")
+    tensors = tensors_in(source)
+    shared = {name: tensors[re.sub(r"experts\.\d+", "experts.0", name)] for name in tensors}
+    torch.save(shared, source / "pytorch_model.bin")
+    quantize(source, ram_path / "dest", use_safetensors=False)
+    expected = experts_of(reference(source, use_safetensors=False))
+    assert 0.05 < distance(experts_of(reference(ram_path / "dest")), expected) < 0.097
 
 
 def test_nf4_says_that_it_leaves_fused_experts(stream, ram_path, caplog):

@@ -17,8 +17,9 @@ from layerfeed.storage.protocol import FileInfo
 log = logging.getLogger("layerfeed")
 _OTHER_WEIGHTS = re.compile(
     r"\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|onnx_data|h5|msgpack|ot|tflite|npz|lfz)$"
-    r"|\.(safetensors|bin)\.index\.|^layerfeed-"
+    r"|\.(safetensors|bin)\.index\.|(^|/)layerfeed-"
 )
+_MODULE_WEIGHTS = re.compile(r"\d+_\w+/(model\.safetensors|pytorch_model\.bin)")
 _HIDDEN = re.compile(r"(^|/)\.")
 _IN_HIDDEN_FOLDER = re.compile(r"(^|/)\..*/")
 _MOST_NAMES_SHOWN = 8
@@ -31,10 +32,12 @@ def checkpoint_files(
     use_safetensors: bool | None = None,
     *,
     warn: bool = True,
+    with_modules: bool = False,
 ) -> tuple[Checkpoint, list[FileInfo]]:
     """Find the weights, and the small files that belong with them.
 
-    With `warn`, the files that are left out are logged.
+    With `warn`, the files that are left out are logged. `with_modules` takes the weights of a
+    sentence-transformers model's further modules for small files.
     """
     loop, store = source.loop, source.files
     config = loop.run(read_config(store, loop.label))
@@ -58,6 +61,8 @@ def checkpoint_files(
     weights = {file.name for file in checkpoint.files}
     others = {name for name in set(names) - weights if not _IN_HIDDEN_FOLDER.search(name)}
     wanted = sorted(filter(_is_side_file, others))
+    if with_modules and "modules.json" in others:
+        wanted += sorted(filter(_MODULE_WEIGHTS.fullmatch, others))
     found = loop.run(for_each(wanted, partial(stat_if_present, store)))
     small_files = [file for file in found if file and file.size <= MAX_JSON_BYTES]
     left_out = others - {file.name for file in small_files}

@@ -1,6 +1,5 @@
 """`layerfeed cache`."""
 
-import os
 import time
 from argparse import ArgumentParser
 from collections import defaultdict
@@ -26,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(action: str, source: str | None, cache_dir: str | None = None) -> None:
-    from layerfeed.storage.cache.copies import CopyFolder
+    from layerfeed.storage.cache.copies import CopyFolder, Names
     from layerfeed.storage.cache.folder import CacheFolder
 
     folder = CacheFolder(cache_dir)
@@ -36,8 +35,7 @@ def run(action: str, source: str | None, cache_dir: str | None = None) -> None:
     if source is not None:
         label = redact(source)
         files = [file for file in files if file.source.rstrip("/") == label.rstrip("/")]
-        places = (label.rstrip("/"), os.path.realpath(source))
-        copies = [copy for copy in copies if copy.about.source.rstrip("/") in places]
+        copies = [copy for copy in copies if copy.about.source in Names.of(source)]
         if not (files or copies):
             raise OptionError(f"Nothing of {label} is cached. `layerfeed cache` lists what is.")
     if files or not copies:

@@ -30,6 +30,7 @@ class Settings:
     `auto_class` names the auto class of transformers whose choice of class is wanted.
     `quantization` has the arguments that ask for one, as they were written, and their methods.
     `dequantize` is that field of `quantization_config=`. `hub_options` find a `config=` by name.
+    `label` names the model, if it is opened from a copy that the user never named.
     """
 
     device: torch.device
@@ -53,6 +54,7 @@ class Settings:
     load_options: dict[str, Any]
     overrides: dict[str, Any]
     option_names: list[str]
+    label: str | None = None
 
     @property
     def exact(self) -> bool:

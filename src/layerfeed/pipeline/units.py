@@ -13,6 +13,7 @@ from layerfeed.storage.protocol import PAGE, PAGE_ALIGNED_FROM
 CACHE_LINE = 64
 DEVICE_ALIGNMENT = 256
 _LARGEST_GAP = 512
+_SCALAR = 4
 
 
 def round_up(size: int, step: int) -> int:
@@ -144,6 +145,8 @@ def _lay_out_on_host(extents: list[Extent]) -> tuple[list[MergedRead], Layout]:
 def _continues(first: Extent, end: int, extent: Extent) -> bool:
     """Whether one read serves. bitsandbytes leaves a few bytes of JSON between large tensors."""
     gap = min(_LARGEST_GAP, (end - first.offset) // 1000)
+    if extent.size <= _SCALAR:  # NVFP4's global scales alternate with others that are not used.
+        gap = max(gap, 2 * _SCALAR)
     return first.file == extent.file and extent.offset <= end + gap
 
 

@@ -1,11 +1,10 @@
 """Parting experts that are stored in one tensor, since quantized formats store them one by one."""
 
-from layerfeed.models.loading.quantizable import Stack
+from layerfeed.models.loading.quantizable import PROJECTIONS, Stack
 from layerfeed.quantizing.tasks import Task
 from layerfeed.weights.recipes.graph import Step, aten, view_of
 from layerfeed.weights.recipes.rows import rows_of, without_needless_copies
 
-_PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 _FIRST = Step(aten.select.int, (0, 0), {})
 
 
@@ -16,7 +15,7 @@ def split_stack(stack: Stack, stored_name: str, names: list[str] | None) -> list
     """
     form = stack.form
     projection = stack.name.removesuffix("_bias")
-    if form is None or projection not in _PROJECTIONS:
+    if form is None or projection not in PROJECTIONS:
         return None
     has_halves = projection == "gate_up_proj" and form.is_concatenated and not form.has_bias
     names = names or (["gate_proj", "up_proj"] if has_halves else [projection])

@@ -1,17 +1,11 @@
-"""One quantized copy of one source: begun, resumed, or found finished.
-
-Nothing opens without config.json, so that is written last.
-"""
+"""One quantized copy of one source: begun, resumed, or found finished."""
 
 import functools
-import json
 import logging
 import shutil
 from dataclasses import replace
-from typing import Any
 
 from layerfeed.checkpoint.contents import checkpoint_files
-from layerfeed.checkpoint.digests import read_plain
 from layerfeed.checkpoint.file_names import JOURNAL
 from layerfeed.checkpoint.index import read_config
 from layerfeed.checkpoint.packing import journal
@@ -26,6 +20,12 @@ from layerfeed.pipeline.reader import Reader
 from layerfeed.quantizing.plan import CopyPlan, Request, make_plan
 from layerfeed.quantizing.record import RECEIPT_SUFFIX, Receipt, Record, digest_of
 from layerfeed.quantizing.shards import INDEX, Shard, index_of
+from layerfeed.quantizing.small_files import (
+    as_json,
+    copy_small_files,
+    meaning_of_weights,
+    version_of,
+)
 from layerfeed.quantizing.writer import is_written, write_shards
 from layerfeed.storage.destination import Destination
 from layerfeed.storage.protocol import FileInfo
@@ -34,11 +34,9 @@ from layerfeed.weights.autograd import untracked
 from layerfeed.weights.quantized.schemes import SETTINGS_FILES
 
 log = logging.getLogger("layerfeed")
-_CONFIG = "config.json"
 _ADAPTER = "adapter_config.json"
 # These describe tensors that the copy does not have.
 _NOT_COPIED = (_ADAPTER, *SETTINGS_FILES)
-_OUTDATED_FIELDS = ("quantization_config", "compression_config", "transformers_weights")
 
 
 class NoRoomError(OptionError):
@@ -49,6 +47,7 @@ class Job:
     """`id` stands for the versions of the source's weights and for the request.
 
     A copy that `is_for_others` may be opened by other programs, and the cache's is not.
+    `has_adapter` says whether the source holds one too, which the copy goes without.
     """
 
     def __init__(
@@ -66,15 +65,21 @@ class Job:
         self._request = request
         self._is_for_others = is_for_others
         checkpoint, small_files = checkpoint_files(
-            source, side_files, settings.variant, settings.use_safetensors, warn=is_for_others
+            source,
+            side_files,
+            settings.variant,
+            settings.use_safetensors,
+            warn=is_for_others,
+            with_modules=True,
         )
-        self._has_adapter = any(file.name == _ADAPTER for file in small_files)
+        self.has_adapter = any(file.name == _ADAPTER for file in small_files)
         self._small_files = [file for file in small_files if file.name not in _NOT_COPIED]
         self._source_bytes = sum(file.size for file in checkpoint.files)
-        identity: list[object] = [_version_of(file) for file in checkpoint.files]
+        identity: list[object] = [version_of(file) for file in checkpoint.files]
         if not all(file.version for file in checkpoint.files):  # Samples must tell instead.
             identity.append(Fingerprint.of({}, checkpoint, None).digest(Reader(source)).hex())
-        self.id = digest_of([identity, request.settings()])
+        self._config = source.loop.run(read_config(source.files, source.loop.label))
+        self.id = digest_of([identity, meaning_of_weights(self._config), request.settings()])
 
     @functools.cached_property
     def plan(self) -> CopyPlan:
@@ -89,10 +94,13 @@ class Job:
                 f"{dest.label} holds a quantized copy of another model, or of an earlier version "
                 "of this one, or with other settings. Delete it, or give another destination."
             )
-        is_new = not (record and record.has_its_shards(dest) and INDEX in dest.sizes)
-        if is_new or record is None:
+        is_new = False
+        if record is None or not record.has_its_shards(dest):
+            is_new = True
             record = self._write_weights(dest, record)
-        record = self._write_small_files(dest, record)
+        files = copy_small_files(self._source, self._small_files, self._config, record, dest)
+        if files != record.files:
+            replace(record, files=files).write(dest)
         if is_new or JOURNAL in dest.sizes:
             dest.remove(*(name + RECEIPT_SUFFIX for name in record.shards))
             journal.finish(dest)
@@ -108,48 +116,24 @@ class Job:
                 receipts[shard.name] = receipt
         to_do = [shard for shard in plan.shards if shard.name not in receipts]
         _check_room(dest, to_do, self._small_files)
-        journal.begin(dest, f"quantize {self.id}", repair=earlier is not None)
+        is_ours = earlier is not None or not self._is_for_others
+        journal.begin(dest, f"quantize {self.id}", repair=is_ours)
         self._announce(dest)
 
         total = _source_size(plan.shards)
         with byte_bar("quantizing", total, enabled=self._settings.progress) as bar, untracked():
             bar.update(total - _source_size(to_do))
             receipts |= write_shards(self._source, plan, to_do, dest, bar.update)
-        dest.write(INDEX, [_as_json(index_of(plan.shards))])
+        dest.write(INDEX, [as_json(index_of(plan.shards))])
         record = Record(
             job=self.id,
             dtype=str(plan.dtype).removeprefix("torch."),
             quantization_config=plan.quantization_config(),
             shards=dict(sorted(receipts.items())),
-            files={},
+            files=earlier.files if earlier else {},
         )
         record.write(dest)
         return record
-
-    def _write_small_files(self, dest: Destination, record: Record) -> Record:
-        versions = {file.name: digest_of(_version_of(file)) for file in self._small_files}
-        for file in sorted(self._small_files, key=lambda file: file.name == _CONFIG):
-            is_same = file.version and record.files.get(file.name) == versions[file.name]
-            if is_same and file.name in dest.sizes:
-                continue
-            if file.name == _CONFIG:
-                dest.write(_CONFIG, [_as_json(self._config(record))])
-            else:
-                dest.write(file.name, [read_plain(self._source, file)[0]])
-        if versions != record.files:
-            record = replace(record, files=versions)
-            record.write(dest)
-        return record
-
-    def _config(self, record: Record) -> dict[str, Any]:
-        loop = self._source.loop
-        config = loop.run(read_config(self._source.files, loop.label))
-        for section in (config, config.get("text_config") or {}):
-            for name in _OUTDATED_FIELDS:
-                section.pop(name, None)
-        # Loaders would otherwise go by the first tensor, which may now be in FP8.
-        config["torch_dtype" if "torch_dtype" in config else "dtype"] = record.dtype
-        return config | {"quantization_config": record.quantization_config}
 
     def _announce(self, dest: Destination) -> None:
         if not self._is_for_others:
@@ -160,7 +144,7 @@ class Job:
                 format_size(self.plan.size),
                 dest.label,
             )
-        elif self._has_adapter:
+        elif self.has_adapter:
             log.warning("The source's adapter is left out. To use it, pass it as adapter=.")
         self.plan.warn_of_limits(is_for_others=self._is_for_others)
 
@@ -196,11 +180,3 @@ def _check_room(dest: Destination, shards: list[Shard], small_files: list[FileIn
 
 def _source_size(shards: list[Shard]) -> int:
     return sum(task.source_size for shard in shards for task in shard.tasks)
-
-
-def _version_of(file: FileInfo) -> list[object]:
-    return [file.name, file.size, file.version]
-
-
-def _as_json(content: dict[str, Any]) -> bytes:
-    return json.dumps(content, indent=2).encode() + b"\n"

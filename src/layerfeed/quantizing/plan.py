@@ -62,8 +62,10 @@ class CopyPlan:
     def warn_of_limits(self, *, is_for_others: bool) -> None:
         """Say what stays large, and whether a copy that `is_for_others` opens in transformers."""
         for reason, names in self.selection.left.items():
-            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            log.warning("The weights of %s%s are not quantized: %s.", names[0], more, reason)
+            log.warning("The weights of %s are not quantized: %s.", _first_of(names), reason)
+        if self.selection.dropped:
+            dropped = _first_of(self.selection.dropped)
+            log.warning("Left out, since %s does not use them: %s.", self.model_class, dropped)
         if is_for_others and self.selection.has_unjoined_experts:
             log.warning(
                 "This copy opens in layerfeed, but not in plain transformers, which has no rule to "
@@ -106,3 +108,7 @@ def make_plan(
     return CopyPlan(
         selection=selection, shards=shards, dtype=model.dtype, model_class=type(model).__name__
     )
+
+
+def _first_of(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from layerfeed.common.errors import OptionError
 from layerfeed.quantizing.movement import Movement
+from layerfeed.quantizing.shards import INDEX
 from layerfeed.storage.destination import Destination
 
 RECORD = "layerfeed-quantized.json"
@@ -16,7 +17,9 @@ _DAMAGE = (AttributeError, KeyError, TypeError, ValueError)
 
 
 def digest_of(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+    """That of some bytes, or of any other value as JSON."""
+    data = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
+    return hashlib.sha256(data).hexdigest()[:32]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,13 +49,16 @@ class Receipt:
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """A finished copy. `files` has a digest of the version of each small file that was copied."""
+    """A copy whose shards are all written.
+
+    `files` has two digests for each small file: of its version in the source, and of its content.
+    """
 
     job: str
     dtype: str
     quantization_config: dict[str, Any]
     shards: dict[str, Receipt]
-    files: dict[str, str]
+    files: dict[str, list[str]]
 
     @classmethod
     def at(cls, dest: Destination) -> Self | None:
@@ -70,7 +76,8 @@ class Record:
         _write(dest, RECORD, asdict(self))
 
     def has_its_shards(self, dest: Destination) -> bool:
-        return all(dest.sizes.get(name) == shard.size for name, shard in self.shards.items())
+        sizes = {name: shard.size for name, shard in self.shards.items()}
+        return sizes.items() <= dest.sizes.items() and INDEX in dest.sizes
 
     @property
     def movement(self) -> Movement:

@@ -9,11 +9,19 @@ from transformers import PreTrainedModel
 from layerfeed.common.errors import UnsupportedError
 from layerfeed.models import compat
 from layerfeed.models.loading.quantizable import Linear, Stack, expert_stacks, linear_layers
+from layerfeed.models.loading.skeleton import weights_of
 from layerfeed.quantizing.formats.interface import Format
 from layerfeed.quantizing.fused_experts import split_stack
 from layerfeed.quantizing.tasks import Task
-from layerfeed.weights.recipes.graph import COPIES, Op, Recipe, extents_of, walk
-from layerfeed.weights.recipes.recording import Placeholder
+from layerfeed.weights.recipes.graph import (
+    COPIES,
+    Op,
+    Recipe,
+    Stored,
+    extents_of,
+    is_quantized,
+    walk,
+)
 
 _WEIGHT = ".weight"
 _MISFIT = "their width is not a multiple of the group size"
@@ -26,7 +34,8 @@ class Selection:
 
     `taken` and `kept` are the linear layers that are quantized and those that are not. `left` has
     the weights, by the reason, that a user would expect to shrink and that do not. If it
-    `has_unjoined_experts`, transformers has no rule that puts them together again.
+    `has_unjoined_experts`, transformers has no rule that puts them together again. `dropped` has
+    the source's tensors that the copy goes without.
     """
 
     format: Format
@@ -34,6 +43,7 @@ class Selection:
     taken: list[Linear] = field(default_factory=list)
     kept: list[str] = field(default_factory=list)
     left: dict[str, list[str]] = field(default_factory=dict)
+    dropped: list[str] = field(default_factory=list)
     has_unjoined_experts: bool = False
 
     def leave(self, name: str, reason: str) -> None:
@@ -52,10 +62,12 @@ def select(
         selector.add_layer(layer)
     for _, of_one_layer in groupby(stacks, lambda stack: stack.path):
         selector.add_experts(list(of_one_layer), is_kept=keep_experts)
+    weights = weights_of(model).values()
     if chosen.has_fused_experts:
-        for name, weight in model.named_parameters():
-            if isinstance(weight, Placeholder):
-                selector.add_joined(name, weight.recipe)
+        for weight in weights:
+            if not weight.is_transposed:
+                selector.add_joined(weight.name, weight.recipe)
+    selector.drop_unused([weight.recipe for weight in weights])
     return selector.finish()
 
 
@@ -70,6 +82,7 @@ class _Selector:
         self._format = chosen
         self._selection = Selection(chosen)
         self._undecided = dict(recipes)
+        self._name_of = {recipe: name for name, recipe in recipes.items()}
         self._name_at = {e: name for name, each in recipes.items() for e in extents_of(each)}
 
     def add_layer(self, layer: Linear) -> None:
@@ -103,6 +116,15 @@ class _Selector:
         sources = self._sources_of(recipe)
         if len(sources) > 1 and all(source in self._undecided for source in sources):
             self._replace(sources, [Task(name, recipe)])
+
+    def drop_unused(self, used: list[Recipe]) -> None:
+        """Leave out what the source has quantized and the model does not use. It would grow."""
+        quantized = [name for name, recipe in self._undecided.items() if is_quantized(recipe)]
+        extents = {extent for recipe in used for extent in extents_of(recipe)} if quantized else ()
+        for name in quantized:
+            if not any(extent in extents for extent in extents_of(self._undecided[name])):
+                del self._undecided[name]
+                self._selection.dropped.append(name)
 
     def finish(self) -> Selection:
         selection = self._selection
@@ -163,7 +185,11 @@ class _Selector:
 
     def _sources_of(self, recipe: Recipe) -> list[str]:
         """The tensors that a weight is made of. It is empty if it takes only a part of one."""
-        names = dict.fromkeys(self._name_at.get(extent, "") for extent in extents_of(recipe))
+        leaves = [node for node in walk(recipe) if isinstance(node, Stored)]
+        # In a pickle, several tensors may have the same bytes. A view is known by those alone.
+        names = dict.fromkeys(
+            self._name_of.get(leaf) or self._name_at.get(leaf.extent, "") for leaf in leaves
+        )
         return [] if "" in names else list(names)
 
 

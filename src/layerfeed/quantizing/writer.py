@@ -1,6 +1,5 @@
 """Streaming the source's tensors through a format and into shards."""
 
-import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
@@ -18,7 +17,7 @@ from layerfeed.quantizing.movement import Movement
 from layerfeed.quantizing.parallel import in_parallel
 from layerfeed.quantizing.plan import CopyPlan
 from layerfeed.quantizing.reading import Arrived, read_in_order
-from layerfeed.quantizing.record import Receipt
+from layerfeed.quantizing.record import Receipt, digest_of
 from layerfeed.quantizing.shards import Shard
 from layerfeed.quantizing.tasks import SLICE_BYTES, Task
 from layerfeed.storage.destination import Destination
@@ -54,7 +53,7 @@ def write_shards(
                 each for task in shard.tasks for each in _pieces_of(task, results, plan, movement)
             )
             dest.write(shard.name, shard.content(pieces), shard.size)
-            receipt = Receipt(size=shard.size, header=_digest_of_header(shard), movement=movement)
+            receipt = Receipt(size=shard.size, header=digest_of(shard.header), movement=movement)
             receipt.write(dest, shard.name)
             receipts[shard.name] = receipt
     return receipts
@@ -62,11 +61,7 @@ def write_shards(
 
 def is_written(shard: Shard, receipt: Receipt, dest: Destination) -> bool:
     """Whether an earlier run wrote this shard. It may have laid the tensors out otherwise."""
-    return dest.sizes.get(shard.name) == shard.size and receipt.header == _digest_of_header(shard)
-
-
-def _digest_of_header(shard: Shard) -> str:
-    return hashlib.sha256(shard.header).hexdigest()[:32]
+    return dest.sizes.get(shard.name) == shard.size and receipt.header == digest_of(shard.header)
 
 
 def _convert(plan: CopyPlan, task: Task, arrived: Arrived) -> list[_Converted]:
@@ -97,9 +92,11 @@ def _pieces_of(
 ) -> Iterator[tuple[str, Tensor]]:
     """The pieces of the tensors that a task writes. It takes its own share of the `results`."""
     own_results = itertools.islice(results, len(task.slices))
-    all_converted: list[Iterable[_Converted]] = [(converted for (converted,) in own_results)]
+    all_converted: list[Iterable[_Converted]]
     if len(task.modules) > 1:  # It has only one slice.
         all_converted = [[converted] for converted in next(own_results)]
+    else:
+        all_converted = [(converted for (converted,) in own_results)]
     if not task.modules:
         for pieces in _encoded_in(all_converted[0], Movement()):
             yield from pieces.items()

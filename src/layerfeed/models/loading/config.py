@@ -18,7 +18,6 @@ from layerfeed.models.loading import kimi
 from layerfeed.models.loading.adapter import Adapter
 from layerfeed.models.loading.adapter_class import class_for_adapter, follow_labels
 from layerfeed.models.loading.classes import Classes, ModelClass, native_class, needs_code
-from layerfeed.models.loading.scheme import find_scheme
 from layerfeed.models.settings import Settings
 from layerfeed.weights.quantized.schemes import take_scheme
 
@@ -120,7 +119,7 @@ def _find(
         kimi.translate(stored)
     if given is None and not settings.trust_remote_code:
         _check_known(stored, settings.auto_class)
-    quantization = find_scheme(stored, side_files)
+    quantization = take_scheme(stored)
 
     side_files.write_json("config.json", stored)
     if given is None:

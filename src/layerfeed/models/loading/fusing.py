@@ -43,6 +43,7 @@ class Fused:
 
     def check(self, used: Iterable[Recipe], missing: Collection[str]) -> None:
         """Raise if a model that has loaded these lacks a layer, or has rearranged a stack."""
+        # Loading may rename a layer, but it keeps the numbers in its path.
         lacking = [_NUMBER.findall(name) for name in missing if "expert" in name]
         for path, fault in self.faults.items():
             if _NUMBER.findall(path) in lacking:

@@ -8,24 +8,29 @@ import torch
 from transformers import Conv1D, PreTrainedModel
 
 from layerfeed.models import compat
+from layerfeed.models.loading.adapter import HEADS
 from layerfeed.weights.recipes.graph import Recipe
 from layerfeed.weights.recipes.recording import Placeholder
 
 _ROUTER = re.compile(r"router|(^|\.)(gate|gating|shared_expert_gate)(\.|$)")
 _BIAS = "_proj_bias"
-_STACK_NAMES = ("gate_up_proj", "up_proj", "down_proj")
+PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Linear:
-    """A linear layer. Its `recipe` is None if its weight is shared, or is not in the checkpoint."""
+    """A linear layer. Its `recipe` is None if its weight is shared, or is not in the checkpoint.
+
+    `is_head` is transformers' judgement. One that `is_small_and_decisive` is a router or a
+    classifier, which transformers would quantize, for no gain.
+    """
 
     path: str
     recipe: Recipe | None
     is_conv1d: bool
     is_subclass: bool
     is_head: bool
-    is_router: bool
+    is_small_and_decisive: bool
     stays_in_float32: bool
 
 
@@ -63,7 +68,7 @@ def linear_layers(model: PreTrainedModel) -> Iterator[Linear]:
             is_conv1d=isinstance(module, Conv1D),
             is_subclass=type(module) not in (torch.nn.Linear, Conv1D),
             is_head=is_skipped(path, heads),
-            is_router=bool(_ROUTER.search(path)),
+            is_small_and_decisive=bool(_ROUTER.search(path)) or path.partition(".")[0] in HEADS,
             stays_in_float32=is_skipped(path, in_float32),
         )
 
@@ -73,7 +78,7 @@ def expert_stacks(model: PreTrainedModel) -> Iterator[Stack]:
     for path, module in model.named_modules():
         is_experts = "expert" in type(module).__name__.lower()
         for name, weight in module.named_parameters(recurse=False):
-            is_stack = weight.ndim == 3 and (is_experts or name in _STACK_NAMES)
+            is_stack = weight.ndim == 3 and (is_experts or name in PROJECTIONS)
             is_bias = is_experts and name.endswith(_BIAS)
             if (is_stack or is_bias) and isinstance(weight, Placeholder):
                 form = compat.fused_form(module)

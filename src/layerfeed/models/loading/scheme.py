@@ -1,14 +1,9 @@
-"""Finding out how a checkpoint says that it is quantized."""
+"""Finding the quantization settings that are not in config.json."""
 
 from typing import Any
 
 from layerfeed.checkpoint.side_files import SideFiles
-from layerfeed.weights.quantized.schemes import SETTINGS_FILES, scheme_in_file, take_scheme
-
-
-def find_scheme(stored_config: dict[str, Any], side_files: SideFiles) -> dict[str, Any] | None:
-    """The quantization config, which is removed from the fields of config.json."""
-    return take_scheme(stored_config)
+from layerfeed.weights.quantized.schemes import SETTINGS_FILES, scheme_in_file
 
 
 def find_scheme_in_files(side_files: SideFiles) -> dict[str, Any] | None:

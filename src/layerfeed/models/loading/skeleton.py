@@ -110,7 +110,7 @@ def open_skeleton(
     _check_weights(attempt, checkpoint, settings)
 
     model = attempt.model
-    model.name_or_path = model.config.name_or_path = loop.label
+    model.name_or_path = model.config.name_or_path = settings.label or loop.label
     return Skeleton(model, stored, checkpoint, recipes)
 
 

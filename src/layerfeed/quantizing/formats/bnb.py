@@ -121,7 +121,7 @@ class Nf4(FourBit):
         self.name = "nf4"
 
     def takes(self, layer: Linear) -> bool:
-        return super().takes(layer) and not layer.is_router
+        return not layer.is_subclass and Format.takes(self, layer)
 
     def fits(self, shape: Shape) -> bool:
         return shape[0] * shape[1] % _BLOCK == 0

@@ -38,7 +38,7 @@ class _Compressed(Format):
     def _codes_part(self, shape: Shape) -> Part: ...
 
     @abstractmethod
-    def _scales(self, groups: Tensor) -> Tensor: ...
+    def _scales(self, groups: Tensor, dtype: torch.dtype) -> Tensor: ...
 
     @abstractmethod
     def _snap(self, values: Tensor) -> Tensor: ...
@@ -53,10 +53,6 @@ class _Compressed(Format):
     def settings(self) -> dict[str, Any]:
         return {"format": self.name}
 
-    def takes(self, layer: Linear) -> bool:
-        # transformers loses a layer that has this word in its name. Those that do are tiny.
-        return super().takes(layer) and "weight" not in layer.path
-
     def parts(self, shape: Shape, dtype: torch.dtype) -> dict[str, Part]:
         scales = Part(dtype, (shape[0], shape[1] // self._width(shape[1])))
         parts = {self.codes_name: self._codes_part(shape), "weight_scale": scales}
@@ -68,7 +64,7 @@ class _Compressed(Format):
         codes, all_scales = [], []
         for groups in tiles_of(rows.view(-1, self._width(rows.shape[1]))):
             # transformers keeps scales in the model's dtype, so the codes must suit those.
-            stored_scales = self._scales(groups).to(dtype)
+            stored_scales = self._scales(groups, dtype).to(dtype)
             scales = stored_scales.float()
             levels = self._snap(divide(groups, scales))
             codes.append(self._pack(levels))
@@ -142,7 +138,7 @@ class Int4(_Compressed):
     def _codes_part(self, shape: Shape) -> Part:
         return Part(torch.int32, (shape[0], shape[1] // 8))
 
-    def _scales(self, groups: Tensor) -> Tensor:
+    def _scales(self, groups: Tensor, dtype: torch.dtype) -> Tensor:
         return search_scales(groups, signed_peaks(groups), self._REACHES, self._snap)
 
     def _snap(self, values: Tensor) -> Tensor:
@@ -166,7 +162,7 @@ class Int8(_Compressed):
     def _codes_part(self, shape: Shape) -> Part:
         return Part(torch.int32, (shape[0], -(-shape[1] // 4)))
 
-    def _scales(self, groups: Tensor) -> Tensor:
+    def _scales(self, groups: Tensor, dtype: torch.dtype) -> Tensor:
         return search_scales(groups, signed_peaks(groups).abs(), self._REACHES, self._snap)
 
     def _snap(self, values: Tensor) -> Tensor:
@@ -191,8 +187,9 @@ class Fp8(_Compressed):
     def _codes_part(self, shape: Shape) -> Part:
         return Part(_FP8, shape)
 
-    def _scales(self, groups: Tensor) -> Tensor:
-        return signed_peaks(groups).abs() / self._LARGEST
+    def _scales(self, groups: Tensor, dtype: torch.dtype) -> Tensor:
+        scales = signed_peaks(groups).abs() / self._LARGEST
+        return scales.clamp_(min=torch.finfo(dtype).tiny)  # Or float16 would lose small ones.
 
     def _snap(self, values: Tensor) -> Tensor:
         return values.clamp_(-self._LARGEST, self._LARGEST).to(_FP8).float()

@@ -50,7 +50,9 @@ class Format(ABC):
 
     def takes(self, layer: Linear) -> bool:
         """Whether the layer is one to quantize."""
-        return not (layer.is_head or layer.is_router or layer.stays_in_float32)
+        if "weight" in layer.path:  # transformers would lose it. Such layers are tiny.
+            return False
+        return not (layer.is_head or layer.is_small_and_decisive or layer.stays_in_float32)
 
     def fits(self, shape: Shape) -> bool:
         return True

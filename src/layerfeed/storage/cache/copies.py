@@ -9,25 +9,41 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
 from layerfeed.common.errors import OptionError
 from layerfeed.storage.cache.folder import default_cache_dir
+from layerfeed.storage.urls import redact
 
 log = logging.getLogger("layerfeed")
 _VERSIONED_NAME = "layerfeed-quantized-v1"
 _ABOUT = re.compile(r"[0-9a-f]{32}\.json")
 
 
+class UnwritableError(OptionError):
+    """The folder cannot be made or changed."""
+
+
+class Names(NamedTuple):
+    """What a source is called here, if it is remote and if it is a folder."""
+
+    remote: str
+    local: str
+
+    @classmethod
+    def of(cls, source: str) -> "Names":
+        label = redact(source).rstrip("/")
+        is_repository = label.startswith("hf://") and not label.startswith("hf://buckets/")
+        remote = label.removeprefix("hf://") if is_repository else label
+        return cls(remote, os.path.realpath(Path(label.removeprefix("file://")).expanduser()))
+
+
 @dataclass(frozen=True)
 class About:
-    """What a copy was made from. `kind` is a digest of the revision and the settings."""
-
     source: str
     format: str
-    kind: str
-    has_adapter: bool
 
 
 @dataclass(frozen=True)
@@ -69,11 +85,25 @@ class CopyFolder:
                 held.enter_context(_acquired(lock, about))
                 path.with_suffix(".json").write_text(json.dumps(asdict(about)))
             except OSError as error:
-                raise OptionError(
+                raise UnwritableError(
                     f"Cannot keep a quantized copy in {self.path}: {error}. "
                     "Pass a cache_dir that can be written to."
                 ) from None
             yield
+
+    def latest(self, request: str) -> Path | None:
+        """The copy that this request last led to, for when its source cannot be asked."""
+        try:
+            return self.path / (self.path / f"{request}.latest").read_text()
+        except OSError:
+            return None
+
+    def set_latest(self, request: str, path: Path | None) -> None:
+        note = self.path / f"{request}.latest"
+        if path is None:
+            note.unlink(missing_ok=True)
+        elif path != self.latest(request):
+            note.write_text(path.name)
 
     def remove(self, copy: Copy) -> None:
         try:
@@ -82,6 +112,9 @@ class CopyFolder:
                 with contextlib.suppress(FileNotFoundError):
                     shutil.rmtree(copy.path)
                 copy.path.with_suffix(".json").unlink(missing_ok=True)
+                for note in self.path.glob("*.latest"):
+                    if self.latest(note.stem) == copy.path:
+                        self.set_latest(note.stem, None)
         except Timeout:
             raise OptionError(
                 f"Another process is quantizing {copy.about.source}. Stop it, and clear again."
@@ -102,6 +135,6 @@ def _scan_one(description: Path) -> Copy:
         found = json.loads(description.read_bytes())
         about = About(*(found[field.name] for field in fields(About)))
     except (ValueError, KeyError, TypeError):
-        about = About("(unknown)", "quantized", "", has_adapter=False)
+        about = About("(unknown)", "quantized")
     size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
     return Copy(path, about, size, description.stat().st_mtime)
