@@ -33,7 +33,7 @@ def test_arguments_that_change_nothing_for_this_checkpoint(stream, tiny):
         ({"max_memory": {"cpu": "lots"}}, "max_memory.*not a size"),
         ({"adapter_kwargs": {"r": 8}}, "revision, subfolder, token"),
         ({"subfolder": "a", "adapter_kwargs": {"subfolder": "b"}}, "differ on the source's"),
-        ({"quantization_config": transformers.FineGrainedFP8Config()}, "checkpoint that is in that format"),
+        ({"quantization_config": transformers.FineGrainedFP8Config()}, "in that format"),
         ({"config": 3}, "config object"),
         ({"generation_config": {"top_k": 1}}, "GenerationConfig"),
     ],

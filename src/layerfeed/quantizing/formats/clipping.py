@@ -14,7 +14,9 @@ Snap = Callable[[Tensor], Tensor]
 """Gives the nearest level of each value. It may overwrite its argument."""
 
 _PEAK_EMPHASIS = 30
-_WEIGHTS_IN_TILE = 1 << 17  # The search goes over a tile many times, so it must stay in the cache.
+# The search goes over a tile many times, so it should stay in the cache. With a smaller one, the
+# workers would spend their time handing over the GIL.
+_WEIGHTS_IN_TILE = 1 << 19
 
 
 def tiles_of(groups: Tensor) -> Iterator[Tensor]:

@@ -112,7 +112,7 @@ class Int4(_Compressed):
     name = "int4"
     layout = "pack-quantized"
     codes_name = "weight_packed"
-    _REACHES = (-7.0, -7.6, -7.8, -8.0, -8.2, -8.4)
+    _REACHES = (-7.6, -7.85, -8.1, -8.35)
 
     def settings(self) -> dict[str, Any]:
         return {"format": self.name, "group_size": self.group_size}
