@@ -220,6 +220,7 @@ def test_ctrl_c_in_a_pass_and_the_next_call_is_right(on_gpu, tiny):
 
 def test_compression(stream, tiny, ram_path, device):
     """The copy is made on the CPU, whichever device is to run it."""
+    pytest.importorskip("compressed_tensors")
     options = {"compression": "4bit", "cache_dir": ram_path, "device_memory": "min"}
     model = stream(tiny, device=device, **options)
     (made,) = ram_path.glob("*/*/config.json")

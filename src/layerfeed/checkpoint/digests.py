@@ -11,7 +11,6 @@ from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import CheckpointError
 from layerfeed.storage.extents import Extent, read_bytes
 from layerfeed.storage.packed.manifest import PlainEntry
-from layerfeed.storage.packed.parts import damaged
 from layerfeed.storage.protocol import FileInfo, KnowsDigests
 
 BATCH_BYTES = 4 << 20
@@ -37,6 +36,8 @@ class FileCheck:
     def __init__(self, source: Source, file: FileInfo) -> None:
         self._runs: deque[_Run] = deque()
         if source.packed and source.is_packed(file):
+            from layerfeed.storage.packed.parts import damaged  # Only a packed copy needs zstd.
+
             for part in source.packed.manifest.packed[file.name].parts:
                 error = damaged(part.name, "it does not decode to the bytes that were packed")
                 self._runs.append(_Run(part.raw_size, xxhash.xxh3_64(), part.raw_checksum, error))
