@@ -39,6 +39,8 @@ def without_activations(folder):
     config = transformers.AutoConfig.from_pretrained(folder)
     for group in config.quantization_config["config_groups"].values():
         group["input_activations"] = None
+    if "mxfp4" in json.dumps(config.quantization_config):
+        pytest.importorskip("compressed_tensors", "0.16", reason="Older ones cannot expand MXFP4.")
     loaded = reference(folder, config=config)
     loaded(input_ids=IDS)
     return loaded
