@@ -123,6 +123,17 @@ def test_bitsandbytes_8bit(stream, tmp_path):
     check(stream, folder, bnb_reference(folder), kernel=None)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("compute_dtype", [torch.float32, torch.bfloat16])
+def test_bitsandbytes_rows_that_end_inside_a_block(stream, tmp_path, dtype, compute_dtype):
+    pytest.importorskip("bitsandbytes", "0.51", reason="Older releases expand such rows wrongly.")
+    options = {"load_in_4bit": True, "bnb_4bit_compute_dtype": compute_dtype}
+    folder = write_bnb(tmp_path, {"intermediate_size": 160}, dtype, **options)
+    model, loaded = stream(folder, exact=True), bnb_reference(folder)
+    for ids in (IDS, IDS[:1, :1]):
+        assert torch.equal(model(ids).logits, loaded(ids).logits)
+
+
 def test_bitsandbytes_on_transposed_layers(stream, tmp_path):
     plain = write_llama(tmp_path / "plain", kind="gpt2")
     folder = quantize_bnb(plain, tmp_path / "quantized")

@@ -39,14 +39,17 @@ class _FourBit:
     compute_dtype: torch.dtype
 
     def dequantize(self, parts: Parts, out: torch.Tensor) -> None:
-        out.copy_(self.bnb.functional.dequantize_4bit(*self._to_expand(parts, out.shape)))
+        out.copy_(self._expand(parts, out.shape, getattr(torch, self.state["dtype"])))
 
     def linear(self, x: torch.Tensor, parts: Parts, shape: torch.Size, bias: Any) -> Any:
-        packed, state = self.arguments(parts, shape)
+        inputs = x.to(self.compute_dtype)
         bias = None if bias is None else bias.to(self.compute_dtype)
+        if x.is_cpu and self._splits_blocks(shape):
+            weight = self._expand(parts, shape, self.compute_dtype)
+            return torch.nn.functional.linear(inputs, weight, bias).to(x.dtype)
+        packed, state = self.arguments(parts, shape)
         # Before 0.50, a column of codes means the transpose of the matrix.
-        product = self.bnb.matmul_4bit(x.to(self.compute_dtype), packed.t(), state, bias=bias)
-        return product.to(x.dtype)
+        return self.bnb.matmul_4bit(inputs, packed.t(), state, bias=bias).to(x.dtype)
 
     def arguments(self, parts: Parts, shape: torch.Size) -> tuple[torch.Tensor, Any]:
         """The codes and their `QuantState`, whose `from_dict` would make a GPU wait."""
@@ -54,6 +57,17 @@ class _FourBit:
         if state.nested:
             state.offset = packed.new_full((), state.offset.item(), dtype=state.offset.dtype)
         return packed, state
+
+    def _splits_blocks(self, shape: torch.Size) -> bool:
+        """Before 0.51, its AVX-512 kernel takes the wrong scales if a row ends inside a block."""
+        return bool(shape[-1] % self.state["blocksize"])
+
+    def _expand(self, parts: Parts, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+        given = torch.Size([1, shape.numel()]) if self._splits_blocks(shape) else shape
+        packed, state = self._to_expand(parts, given)
+        state.dtype = dtype
+        values: torch.Tensor = self.bnb.functional.dequantize_4bit(packed, state)
+        return values.reshape(shape)
 
     def _to_expand(self, parts: Parts, shape: torch.Size) -> tuple[torch.Tensor, Any]:
         """The offset stays on the CPU, which saves a launch. A product cannot take it so."""
