@@ -13,7 +13,7 @@ import torch
 
 from layerfeed.api.auto_model import AutoModel
 from layerfeed.batch.admission import TooLargeError
-from layerfeed.batch.generation import Generating
+from layerfeed.batch.generating import Generating
 from layerfeed.batch.rows import Row
 from layerfeed.batch.runner import Runner
 from layerfeed.batch.sampling import NAMES, Sampling, token_count

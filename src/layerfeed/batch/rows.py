@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from layerfeed.batch.memory.footprint import Cost, Shape
 
@@ -10,15 +10,39 @@ Result = TypeVar("Result")
 Result_co = TypeVar("Result_co", covariant=True)
 
 
+class TokenScore(NamedTuple):
+    """The log-probability of one token, and the likeliest tokens in its place, best first."""
+
+    logprob: float
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Progress(NamedTuple):
+    """The new tokens that a row has so far, and the scores that were asked for.
+
+    The scores are in the order of the tokens, and may lag behind them. With `echo` they begin at
+    the prompt's second token.
+    """
+
+    token_ids: tuple[int, ...] = ()
+    scores: tuple[TokenScore, ...] = ()
+
+
 @dataclass(eq=False)
 class Row:
-    """One prompt of a batch. `key` is for its owner to know it by, and `options` for the work."""
+    """One prompt of a batch. `key` is for its owner to know it by, and `options` for the work.
+
+    The engine replaces `progress` after each pass, so any thread may read it. A row that is given
+    some before it starts goes on from there.
+    """
 
     key: Any
     ids: list[int]
     max_new_tokens: int = 0
     options: Any = None
     is_chat: bool = False
+    progress: Progress = field(default_factory=Progress)
 
 
 # A row with its result, or with the exception that it caused.

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, Self
 
 import torch
 from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 
+from layerfeed.batch.constraint import Grammar
 from layerfeed.common.errors import OptionError
 
 NAMES = ("do_sample", "temperature", "top_p", "top_k", "seed", "stop", "skip_special_tokens")
@@ -26,6 +27,14 @@ class Sampling:
     seed: int
     stop: tuple[str, ...]
     skip_special_tokens: bool = True
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None  # None takes the generation config's.
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None  # The number of alternatives. None asks for no scores at all.
+    echo: bool = False
+    grammar: Grammar | None = None
 
     @classmethod
     def parse(cls, options: Mapping[str, Any], defaults: GenerationConfig | None = None) -> Self:

@@ -128,7 +128,7 @@ def _print_reply(model: "StreamedModel", row: "Row", sampling: dict[str, Any]) -
     import torch
     from transformers import StoppingCriteriaList
 
-    from layerfeed.batch.generation import one_reply_options
+    from layerfeed.batch.generating import one_reply_options
     from layerfeed.batch.memory.estimate import chunk_for_prompt, chunk_options
     from layerfeed.batch.tokens.replies import ReplyDecoder
     from layerfeed.cli.token_printer import TokenPrinter

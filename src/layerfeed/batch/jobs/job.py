@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from layerfeed.batch.admission import TooLargeError
-from layerfeed.batch.generation import Generating
+from layerfeed.batch.generating import Generating
 from layerfeed.batch.jobs import openai
 from layerfeed.batch.jobs.input import Input, Line
 from layerfeed.batch.jobs.old_prompts import OldPrompts

@@ -3,13 +3,14 @@
 Every command and function that returns or prints a reply comes here.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from transformers import GenerationConfig
 
-from layerfeed.batch.rows import Row
+from layerfeed.batch.rows import Row, TokenScore
 from layerfeed.batch.tokens.reasoning import Parted, ReasoningParser
 from layerfeed.models.running.streamed_model import StreamedModel
 
@@ -29,6 +30,8 @@ class Completion:
     token_ids: list[int]
     finish_reason: Literal["stop", "length"]
     reasoning: str | None = None
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
 
 
 def end_ids_of(config: GenerationConfig) -> set[int]:
@@ -92,6 +95,18 @@ class ReplyDecoder:
         """The completion of a row that some rule of the model's own has ended."""
         text, reasoning = self._part(row, reply)
         return Completion(text=text, token_ids=reply, finish_reason="stop", reasoning=reasoning)
+
+    def with_scores(
+        self, row: Row, completion: Completion, scores: Sequence[TokenScore]
+    ) -> Completion:
+        """The completion as its row asked for it. The engine calls this last, for every row."""
+        if row.options.logprobs is None:
+            return completion
+        return replace(
+            completion,
+            logprobs=[each.logprob for each in scores],
+            top_logprobs=[dict(zip(e.top_ids, e.top_logprobs, strict=True)) for e in scores],
+        )
 
     def so_far(self, row: Row, reply: list[int]) -> Parted:
         """As much of an unfinished reply as later tokens cannot change."""
