@@ -118,10 +118,11 @@ class Job:
 
     def _rows(self) -> Iterator[Row | None]:
         """The rows still to do. A bad request gives None, so a long run of them is saved too."""
+        model_name = str(self._model.name_or_path)
         for line in self._requests.lines(self.output.saved):
             row = None
             try:
-                row = openai.parse_request(self._encoder, line, str(self._model.name_or_path))
+                [row] = openai.parse_request(self._encoder, line, model_name).rows
             except MemoryError:
                 reason = "There is too little memory to tokenize it. Use a machine with more."
                 self._too_large[line.index] = line.place, reason
@@ -140,7 +141,7 @@ class Job:
             elif isinstance(result, Exception):
                 results.append(self._refusal(line, result))
             else:
-                results.append(openai.answer(self.output.row_id(line.index), row, result))
+                results.append(openai.answer(self.output.row_id(line.index), row.key, [result]))
         self.output.save([*self._refusals, *results])
         self._refusals.clear()
 

@@ -2,7 +2,7 @@
 
 import json
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from layerfeed.batch.jobs.input import Line
@@ -37,17 +37,18 @@ _NEUTRAL: dict[str, object] = {
 }
 
 
-@dataclass(frozen=True)
-class _Request:
-    """The key of a row: what its answer must repeat of the request."""
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One line of the input, with a row for each of its choices. It is the `key` of those rows."""
 
     line: Line
     url: str
     model: str
+    rows: list[Row] = field(default_factory=list, repr=False)
 
 
-def parse_request(encoder: PromptEncoder, line: Line, model_name: str) -> Row:
-    """Turn a line of the input into a row to run, or raise `OptionError` if it is a bad one.
+def parse_request(encoder: PromptEncoder, line: Line, model_name: str) -> Request:
+    """Turn a line of the input into rows to run, or raise `OptionError` if it is a bad one.
 
     The answer names the model as `model_name`, unless the request has a name for it.
     """
@@ -68,8 +69,9 @@ def parse_request(encoder: PromptEncoder, line: Line, model_name: str) -> Row:
         if not _asks_for_nothing(name, body[name]):
             raise OptionError(f"The field {name[:50]!r} is not supported. Remove it.")
     max_new_tokens = _token_limit(encoder.context, body, len(ids), _DEFAULT_TOKENS[url])
-    request = _Request(line, url, str(body.get("model", model_name)))
-    return Row(request, ids, max_new_tokens, Sampling.parse(body), is_chat)
+    request = Request(line, url, str(body.get("model", model_name)))
+    request.rows.append(Row(request, ids, max_new_tokens, Sampling.parse(body), is_chat))
+    return request
 
 
 def _route(url: object, body: dict[str, Any]) -> str:
@@ -79,7 +81,7 @@ def _route(url: object, body: dict[str, Any]) -> str:
     path = str(url).partition("?")[0]
     steps = path.strip("/").split("/")
     if steps[-1] != "completions":
-        raise OptionError(f'"url" must be {_CHAT} or {_TEXT}.')
+        raise OptionError(f'"url" must be {_CHAT}, {_TEXT} or /v1/embeddings.')
     # Other providers leave out the version, or have a prefix of their own.
     return _CHAT if steps[-2:-1] == ["chat"] else _TEXT
 
@@ -135,9 +137,10 @@ def _token_limit(
     return min(limit, room)
 
 
-def answer(row_id: str, row: Row, completion: Completion) -> bytes:
-    """The line of output for a row that was completed."""
-    request: _Request = row.key
+def answer(row_id: str, request: Request, completions: list[Completion]) -> bytes:
+    """The line of output for a request, from a completion for each of its rows, in their order."""
+    [row] = request.rows
+    [completion] = completions
     reasoning = {"reasoning_content": completion.reasoning} if completion.reasoning else {}
     content: dict[str, object]
     if request.url == _CHAT:
@@ -162,7 +165,7 @@ def answer(row_id: str, row: Row, completion: Completion) -> bytes:
         "choices": [choice],
         "usage": usage,
     }
-    return _output_line(row_id, request.line, 200, body, error=None)
+    return output_line(row_id, request.line, 200, body, error=None)
 
 
 def refusal(row_id: str, line: Line, error: Exception) -> bytes:
@@ -182,10 +185,11 @@ def refusal(row_id: str, line: Line, error: Exception) -> bytes:
         about["file"] = line.file
     body = {"error": about | {"type": kind, "param": None}}
     # OpenAI leaves the row's own `error` null here. Programs that read our output rely on it.
-    return _output_line(row_id, line, status, body, error=about)
+    return output_line(row_id, line, status, body, error=about)
 
 
-def _output_line(row_id: str, line: Line, status: int, body: object, error: object) -> bytes:
+def output_line(row_id: str, line: Line, status: int, body: object, error: object) -> bytes:
+    """A response's `body` in the envelope that every line of the output has."""
     response = {"status_code": status, "request_id": row_id, "body": body}
     # The id comes first, so that even a row that was cut short names its job.
     row = {"id": row_id, "custom_id": line.custom_id, "response": response, "error": error}
