@@ -34,7 +34,7 @@ from tests.support.s3_server import KEY, SECRET
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
-MODELS += ["ibm-granite/granite-3.1-1b-a400m-instruct"]
+MODELS += ["ibm-granite/granite-3.1-1b-a400m-instruct", "sentence-transformers/all-MiniLM-L6-v2"]
 ADAPTERS = ("french-lora", "legal-lora")
 DATA_LANGUAGES = ("", "text", "json", "jsonl", "toml")
 

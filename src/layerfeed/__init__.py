@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from layerfeed.api.packing import pack
     from layerfeed.api.planning import Plan, plan
     from layerfeed.api.quantizing import quantize
+    from layerfeed.batch.embedding import embed
     from layerfeed.batch.generation import generate_batch
     from layerfeed.batch.scoring import Score, score
     from layerfeed.batch.tokens.replies import Completion
@@ -47,6 +48,7 @@ __all__ = [
     "Plan",
     "Score",
     "Stats",
+    "embed",
     "generate_batch",
     "pack",
     "plan",
@@ -63,6 +65,7 @@ _MODULE_OF = {
     "Plan": "api.planning",
     "Score": "batch.scoring",
     "Stats": "pipeline.stats",
+    "embed": "batch.embedding",
     "generate_batch": "batch.generation",
     "pack": "api.packing",
     "plan": "api.planning",

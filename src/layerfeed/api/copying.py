@@ -29,6 +29,7 @@ def open_both(
     source, side_files = open_source(location, cleanup)
     _refuse_inside(source, destination)
     destination.look()
+    side_files.fetch_sentence_files()  # Where the source cannot be listed, nothing else finds them.
     return source, side_files, destination
 
 

@@ -1,6 +1,7 @@
 """`layerfeed.pack`: a lossless compressed copy of a checkpoint, and the way back."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,12 +10,17 @@ from typing import Any
 from layerfeed.api.copying import open_both
 from layerfeed.checkpoint.contents import checkpoint_files
 from layerfeed.checkpoint.packing import writer
+from layerfeed.checkpoint.packing.resume import manifest_at
+from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import OptionError
 from layerfeed.common.progress import byte_bar, wants_progress
+from layerfeed.storage.destination import Destination
 from layerfeed.storage.files import for_each
 from layerfeed.storage.location import Location
 from layerfeed.storage.protocol import FileInfo
+
+log = logging.getLogger("layerfeed")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +83,10 @@ def write_copy(
         if unpack:
             files = _packed_files(source)
         else:
-            checkpoint, plain = checkpoint_files(source, side_files, variant, use_safetensors)
+            checkpoint, plain = checkpoint_files(
+                source, side_files, variant, use_safetensors, with_modules=True
+            )
+            plain = _as_first_packed(plain, side_files, destination)
             files = [*checkpoint.files, *plain]
         size = sum(file.size for file in files)
         label = "unpacking" if unpack else "packing"
@@ -89,6 +98,29 @@ def write_copy(
         destination.look()
     stored = sum(destination.sizes.values())
     return Copy(label=destination.label, checkpoint_bytes=size, stored_bytes=stored)
+
+
+def _as_first_packed(
+    plain: list[FileInfo], side_files: SideFiles, destination: Destination
+) -> list[FileInfo]:
+    """Leave out the files for embedding that a finished copy lacks, so that it can be checked.
+
+    The first release did not copy them all, and a copy is known by the files that it was made of.
+    """
+    earlier = manifest_at(destination)
+    if earlier is None:
+        return plain
+    names = {file.name for file in plain}
+    for_embedding = side_files.sentence_files().keys()
+    pickled = {name for name in names if name.endswith("/pytorch_model.bin")}
+    lacking = ((names & for_embedding) | pickled) - earlier.plain.keys()
+    if lacking:
+        log.warning(
+            "%s was packed without %s. To embed with it, pack the model to a new place.",
+            destination.label,
+            ", ".join(sorted(lacking)),
+        )
+    return [file for file in plain if file.name not in lacking]
 
 
 def _packed_files(source: Source) -> list[FileInfo]:

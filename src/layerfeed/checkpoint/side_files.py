@@ -12,6 +12,7 @@ from typing import Any
 
 from layerfeed.checkpoint.file_types import check_file_type
 from layerfeed.checkpoint.json_files import MAX_JSON_BYTES, read_json
+from layerfeed.checkpoint.sentence_files import read_sentence_files
 from layerfeed.common import text
 from layerfeed.common.errors import ChangedError, CheckpointError
 from layerfeed.storage.extents import read_bytes
@@ -65,6 +66,7 @@ class SideFiles:
         self.has_adapter_files = False
         self._has_adapter_vocabulary = False
         self._adapter_template: Any = None
+        self._sentence_files: dict[str, bytes] | None = None
         self._temporary = Path(tempfile.mkdtemp(prefix="layerfeed-"))
         self.folder = self._temporary / "checkpoint"
         self.folder.mkdir()
@@ -104,17 +106,33 @@ class SideFiles:
 
     def fetch_for_tokenizer(self) -> None:
         """Copy every file that a tokenizer or a processor might need."""
-        store = self._loop.store
-        pinned = self._pinned_file
-        if pinned and self._loop.run(store.stat(pinned.name)) != pinned:
-            raise ChangedError.of(f"{self.label}/{pinned.name}")
+        self._check_unchanged()
         names = [name for name in self._candidates if _is_for_tokenizer(name)]
         if self._has_adapter_vocabulary:  # The files of two tokenizers must not mix.
             names = [name for name in names if "processor" in name]
         self.fetch(names)
 
+    def sentence_files(self) -> dict[str, bytes]:
+        """sentence-transformers' files by name, which are read on first use.
+
+        They stay out of the folder, where they would be taken for a tokenizer's.
+        """
+        if self._sentence_files is None:
+            self._check_unchanged()
+            self._sentence_files = read_sentence_files(self._read_as_they_are)
+        return self._sentence_files
+
+    def fetch_sentence_files(self) -> None:
+        """Put sentence-transformers' files in the folder, so that `names` has them."""
+        for name, data in self.sentence_files().items():
+            self._write(name, data)
+
     def prefer_tokenizer_of(self, other: "SideFiles") -> None:
-        """Take an adapter's tokenizer in place of ours, or its chat template if that is all."""
+        """Take an adapter's tokenizer in place of ours, or its chat template if that is all.
+
+        Its way of embedding a text comes first too, if it has one.
+        """
+        self._sentence_files = other.sentence_files() or None
         other.fetch_for_tokenizer()
         other.check_rejections()
         names = [name for name in other.names() if _is_for_tokenizer(name)]
@@ -186,6 +204,23 @@ class SideFiles:
             templates = self._loop.run(list_folder_if_possible(store, _MORE_TEMPLATES))
             names = names + (templates or [])
         return names + (self._packed_with or [])
+
+    def _check_unchanged(self) -> None:
+        pinned = self._pinned_file
+        if pinned and self._loop.run(self._loop.store.stat(pinned.name)) != pinned:
+            raise ChangedError.of(f"{self.label}/{pinned.name}")
+
+    def _read_as_they_are(self, names: list[str]) -> dict[str, bytes]:
+        """The bytes of those files that exist and are within the limit for a small file."""
+
+        async def read(name: str) -> bytes | None:
+            file = await stat_if_present(self._files, name)
+            if file is None or file.size > MAX_JSON_BYTES:
+                return None
+            return bytes(await read_bytes(self._files, file, 0, file.size))
+
+        contents = zip(names, self._loop.run(for_each(names, read)), strict=True)
+        return {name: data for name, data in contents if data is not None}
 
     def _stored_template(self) -> Any:
         """The chat template in the folder's files: a string, a dict of named ones, or None."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import OptionError
 from layerfeed.common.sizes import format_size
@@ -79,6 +80,7 @@ def open_model(
         tree = module_tree(model, weights, settings)
         partition, allocation = place(tree, source, settings)
         fingerprint = Fingerprint.of(stored_config, checkpoint, adapter)
+        _record_sentence_files(source, side_files)
         claim_cache(source, side_files, fingerprint.samples)
         converter = Converter(partition.pieces_of_unit, settings.device)
         pipeline = _open_pipeline(source, partition, allocation, converter, settings, open_device)
@@ -118,6 +120,17 @@ def open_model(
             source.loop.label,
         )
     return streamed
+
+
+def _record_sentence_files(source: Source, side_files: SideFiles) -> None:
+    """Read them now if the disk cache keeps all of a Hub model, so that it embeds offline too."""
+    if source.cache is None or not source.cache.holds_all:
+        return
+    from layerfeed.storage.cache.offline import KeepsRecord
+
+    store = source.loop.store.inner
+    if isinstance(store, KeepsRecord) and not store.offline:
+        side_files.sentence_files()
 
 
 def _open_pipeline(
