@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from layerfeed.api.auto_model import AutoModel
+from layerfeed.api.auto_model import open_for_batch
 from layerfeed.batch.admission import TooLargeError
 from layerfeed.batch.generating import Generating
 from layerfeed.batch.rows import Row
@@ -56,7 +56,7 @@ class Predictor:
         Sampling.parse(self._defaults)
         token_count(self._defaults, "max_tokens")
         self._continues = should_continue_on_error
-        self._model = AutoModel.from_pretrained(source, **options)
+        self._model = open_for_batch(source, options, rows=256)  # Ray does not tell a batch's size.
         check_model(self._model)
         self._encoder = PromptEncoder(self._model)
         self._work = Generating(self._model, {})

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from layerfeed.api.options import OPTION_NAMES, parse_options
 from layerfeed.models.open import open_model
 from layerfeed.models.running.streamed_model import StreamedModel
+from layerfeed.planning.device_share import leave_room_for_caches
 from layerfeed.quantizing.compression import with_compression
 
 
@@ -133,3 +135,14 @@ class AutoModelForTokenClassification(AutoModel):
     """Opens a model that labels each token, as transformers' namesake does."""
 
     _auto_class = "AutoModelForTokenClassification"
+
+
+def open_for_batch(
+    source: str | os.PathLike[str], options: Mapping[str, Any], rows: int
+) -> StreamedModel:
+    """Open a model as `AutoModel.from_pretrained` does, to run up to this many rows at once.
+
+    On a GPU, an automatic `device_memory` leaves more room for their caches where that is faster.
+    """
+    location, settings = with_compression(*parse_options(source, options))
+    return open_model(location, settings, revise_limits=partial(leave_room_for_caches, rows=rows))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
+from transformers import PreTrainedModel
 
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source
@@ -39,6 +40,7 @@ from layerfeed.weights.compat import is_out_of_memory
 from layerfeed.weights.converter import Converter
 from layerfeed.weights.install import install_streamed
 from layerfeed.weights.kernels.upcast import IsFaster, is_faster_here
+from layerfeed.weights.module_tree import ModuleTree
 from layerfeed.weights.partition import Partition
 from layerfeed.weights.provider import WeightProvider
 
@@ -47,6 +49,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("layerfeed")
 OpenDevice = Callable[[torch.device], Device | None]
+ReviseLimits = Callable[[PreTrainedModel, ModuleTree, Source, Settings], Settings]
 
 
 def open_model(
@@ -56,11 +59,13 @@ def open_model(
     open_device: OpenDevice = open_device,
     draft_policy: "DraftPolicy | None" = None,
     upcast_is_faster: IsFaster = is_faster_here,
+    revise_limits: ReviseLimits | None = None,
 ) -> StreamedModel:
     """Build the model from its headers, and connect its weights to a pipeline.
 
     `open_device` makes what copies weights to the accelerator. `draft_policy` can give a draft
     a cost model of the caller's. `upcast_is_faster` decides which 16-bit products run in float32.
+    `revise_limits` may change the budgets, once the model's sizes are known.
     """
     location = replace(location, for_offline_use=bool(settings.disk_cache))
     with as_current(settings.device), contextlib.ExitStack() as on_failure, untracked():
@@ -78,6 +83,8 @@ def open_model(
 
         # Its units, where each will be, and the pipeline that brings them.
         tree = module_tree(model, weights, settings)
+        if revise_limits:
+            settings = revise_limits(model, tree, source, settings)
         partition, allocation = place(tree, source, settings)
         fingerprint = Fingerprint.of(stored_config, checkpoint, adapter)
         _record_sentence_files(source, side_files)
