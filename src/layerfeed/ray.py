@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,14 @@ import torch
 
 from layerfeed.api.auto_model import open_for_batch
 from layerfeed.batch.admission import TooLargeError
+from layerfeed.batch.aliases import FORMAT_NAMES, with_own_names
 from layerfeed.batch.generating import Generating
+from layerfeed.batch.grammars import answers
+from layerfeed.batch.jobs.choices import with_json_arguments
+from layerfeed.batch.requests import NAMES, Asked
 from layerfeed.batch.rows import Row
 from layerfeed.batch.runner import Runner
-from layerfeed.batch.sampling import NAMES, Sampling, token_count
+from layerfeed.batch.sampling import Sampling, token_count
 from layerfeed.batch.tokens.prompts import PromptEncoder, check_model
 from layerfeed.batch.tokens.replies import Completion
 from layerfeed.common.errors import LayerfeedError, OptionError
@@ -24,20 +28,25 @@ from layerfeed.common.errors import LayerfeedError, OptionError
 __all__ = ["Predictor"]
 log = logging.getLogger("layerfeed")
 _PROMPT_COLUMNS = ("messages", "prompt")
+_NAMES = {*NAMES, *FORMAT_NAMES, "max_tokens", "top_logprobs"}
+# A row of the batch by its index, with one of its completions or with the message of its error.
+_Result = tuple[int, Completion | str]
 
 
 class Predictor:
     """Holds one streamed model for the life of a Ray actor.
 
     A row has `messages` or `prompt`, and may have `sampling_params`. It gains `generated_text` and
-    `finish_reason`, and `generated_reasoning` if the model sets its reasoning apart. A batch shares
-    its passes over the weights, so make batches large.
+    `finish_reason`, and `generated_reasoning` if the model sets its reasoning apart. With
+    `logprobs` it gains `generated_token_ids`, `generated_logprobs` and `generated_top_logprobs`,
+    and with `tools` it gains `generated_tool_calls`. With `n` it comes back that many times.
+    A batch shares its passes over the weights, so make batches large.
 
     Args:
         source: As in `AutoModel.from_pretrained`.
         max_new_tokens: For rows whose `sampling_params` have no `max_tokens`.
-        sampling_params: Defaults for `temperature`, `top_p`, `top_k`, `seed`, `stop` and
-            `skip_special_tokens`.
+        sampling_params: Defaults for the rows, with the names of `generate_batch` or of a batch
+            file. The options that `generate_batch` gives to transformers are not among them.
         should_continue_on_error: Put a bad row's error in `__inference_error__`, and not raise it.
         **options: As in `AutoModel.from_pretrained`.
     """
@@ -53,12 +62,13 @@ class Predictor:
     ) -> None:
         self._defaults = {"max_tokens": max_new_tokens} | _given(sampling_params)
         # Bad defaults should fail now, and not on every row.
-        Sampling.parse(self._defaults)
-        token_count(self._defaults, "max_tokens")
+        echoes = Sampling.parse(self._defaults).echo
+        token_count(self._defaults, "max_tokens", may_be_zero=echoes)
         self._continues = should_continue_on_error
         self._model = open_for_batch(source, options, rows=256)  # Ray does not tell a batch's size.
         check_model(self._model)
         self._encoder = PromptEncoder(self._model)
+        Asked(self._encoder, self._defaults)
         self._work = Generating(self._model, {})
         _warn_of_few_resources(self._model.device, chose_device="device" in options)
 
@@ -67,54 +77,80 @@ class Predictor:
         columns = batch.to_pydict() if hasattr(batch, "to_pydict") else dict(batch)
         prompts = _prompts(columns)
         settings = list(columns.get("sampling_params", [None] * len(prompts)))
-        texts = np.full(len(prompts), "", dtype=object)
-        reasonings = np.full(len(prompts), "", dtype=object)
-        reasons = np.full(len(prompts), "error", dtype=object)
-        errors = np.full(len(prompts), "", dtype=object)
-        for index, result in self._results(prompts, settings):
-            if isinstance(result, Completion):
-                texts[index] = result.text
-                reasonings[index] = result.reasoning or ""
-                reasons[index] = result.finish_reason
-            else:
-                errors[index] = result
-
-        added = {"generated_text": texts, "finish_reason": reasons}
-        if self._work.decoder.parts_reasoning:
-            added["generated_reasoning"] = reasonings
-        if self._continues:
-            added["__inference_error__"] = errors
-        return columns | added
-
-    def _results(
-        self, prompts: list[object], settings: list[object]
-    ) -> list[tuple[int, Completion | str]]:
-        """Run the prompts, and return each one's index with its completion or its error message."""
-        results: list[tuple[int, Completion | str]] = []
+        results: list[_Result] = []
         rows = []
         for index, prompt in enumerate(prompts):
             try:
-                rows.append(self._row(index, prompt, settings[index]))
+                rows += self._rows(index, prompt, settings[index])
             except OptionError as error:
                 results.append((index, self._message_or_raise(error)))
+        results += self._run(rows)
+        results.sort(key=lambda result: result[0])
 
+        indexes = [index for index, _ in results]
+        if len(indexes) > len(prompts):
+            columns = {name: _take(column, indexes) for name, column in columns.items()}
+        return columns | self._added_columns(rows, [result for _, result in results])
+
+    def _rows(self, index: int, prompt: object, settings: object) -> list[Row]:
+        own = _given(_as_written(settings))
+        fields = self._defaults | own
+        if own.keys() & set(answers.NAMES):  # The row's form of answer replaces the default one.
+            fields.update({name: own.get(name) for name in answers.NAMES})
+        asked = Asked(self._encoder, fields)
+        encoded = self._encoder.encode(prompt, asked.variables)
+        return asked.rows(index, encoded, asked.token_limit(fields, "max_tokens"))
+
+    def _run(self, rows: list[Row]) -> list[_Result]:
+        """The result of each row, in their order."""
         self._encoder.warn_past_context(rows)
         longest_first = sorted(rows, key=lambda row: -len(row.ids))
+        results: dict[Row, Completion | str] = {}
         with Runner(self._model, self._work, longest_first) as runner:
             for row, result in itertools.chain.from_iterable(runner):
                 if isinstance(result, TooLargeError):  # The machine's fault, and not the row's.
                     raise result
                 if isinstance(result, Exception):
-                    results.append((row.key, self._message_or_raise(result)))
+                    results[row] = self._message_or_raise(result)
                 else:
-                    results.append((row.key, result))
-        return results
+                    results[row] = result
+        return [(row.key, results[row]) for row in rows]
 
-    def _row(self, index: int, prompt: object, settings: object) -> Row:
-        fields = self._defaults | _given(settings)
-        sampling = Sampling.parse(fields, self._model.generation_config)
-        ids, is_chat = self._encoder.encode(prompt)
-        return Row(index, ids, token_count(fields, "max_tokens"), sampling, is_chat)
+    def _added_columns(self, rows: list[Row], results: list[Completion | str]) -> dict[str, Any]:
+        def column(cell_of: Callable[[Completion], object], for_error: object) -> Any:
+            return _objects([for_error if isinstance(r, str) else cell_of(r) for r in results])
+
+        def is_asked(name: str) -> bool:
+            """Whether the defaults have an option, so that all batches agree, or any row does."""
+            return self._defaults.get(name) is not None or name in asked_by_rows
+
+        asked_by_rows = set()
+        for row in rows:
+            if row.options.separate_reasoning:
+                asked_by_rows.add("separate_reasoning")
+            if row.options.logprobs is not None:
+                asked_by_rows.add("logprobs")
+            if row.options.calls:
+                asked_by_rows.add("tools")
+
+        added = {
+            "generated_text": column(lambda each: each.text, ""),
+            "finish_reason": column(lambda each: each.finish_reason, "error"),
+        }
+        separates = is_asked("separate_reasoning") and self._encoder.markers is not None
+        if separates or self._work.decoder.parts_reasoning:
+            added["generated_reasoning"] = column(lambda each: each.reasoning or "", "")
+        if is_asked("logprobs"):
+            added["generated_token_ids"] = column(lambda each: each.token_ids, [])
+            added["generated_logprobs"] = column(lambda each: each.logprobs or [], [])
+            added["generated_top_logprobs"] = column(_alternatives, [])
+        if is_asked("tools"):
+            added["generated_tool_calls"] = column(_tool_calls, [])
+        if self._continues:
+            added["__inference_error__"] = _objects(
+                [r if isinstance(r, str) else "" for r in results]
+            )
+        return added
 
     def _message_or_raise(self, error: Exception) -> str:
         if self._continues:
@@ -147,6 +183,44 @@ def _warn_of_few_resources(device: torch.device, *, chose_device: bool) -> None:
         )
 
 
+def _alternatives(completion: Completion) -> list[list[dict[str, float]]]:
+    """The `top_logprobs` as records, since Arrow has no dict with numbers for keys."""
+    return [
+        [{"token_id": token_id, "logprob": logprob} for token_id, logprob in top.items()]
+        for top in completion.top_logprobs or []
+    ]
+
+
+def _tool_calls(completion: Completion) -> list[dict[str, Any]]:
+    """The calls with their arguments as JSON, since a column has one type for all tools."""
+    return [with_json_arguments(call) for call in completion.tool_calls or []]
+
+
+def _objects(cells: list[object]) -> Any:
+    """A column with one object in each cell, even if all of those are lists of one length."""
+    return np.fromiter(cells, dtype=object, count=len(cells))
+
+
+def _take(column: Any, indexes: list[int]) -> Any:
+    """The cells at these positions, from an array, a pandas series or a list."""
+    if hasattr(column, "iloc"):
+        return column.iloc[indexes].reset_index(drop=True)
+    if isinstance(column, np.ndarray):
+        return column[indexes]
+    return [column[index] for index in indexes]
+
+
+def _as_written(cell: object) -> object:
+    """A cell in Python values, without the nulls that Arrow adds for the keys of other rows."""
+    if hasattr(cell, "tolist"):
+        cell = cell.tolist()
+    if isinstance(cell, Mapping):
+        return {key: _as_written(value) for key, value in cell.items() if value is not None}
+    if isinstance(cell, list):
+        return [_as_written(item) for item in cell]
+    return cell
+
+
 def _is_missing(cell: object) -> bool:
     """Whether a cell is empty. pandas writes that as NaN, or as NA in the frames of Ray."""
     not_available = getattr(sys.modules.get("pandas"), "NA", None)
@@ -173,14 +247,14 @@ def _given(settings: object) -> dict[str, Any]:
         raise OptionError("sampling_params must be a dict.")
     given = {}
     for name, value in settings.items():
-        if value is None:  # Arrow gives every row every key.
+        if value is None:
             continue
         if name == "max_new_tokens":
             name = "max_tokens"
         given[name] = value.tolist() if hasattr(value, "tolist") else value
-    unknown = given.keys() - {"max_tokens", *NAMES}
+    unknown = given.keys() - _NAMES
     if unknown:
         raise OptionError(
             f"sampling_params has {min(unknown)!r}, which is not supported. Remove it."
         )
-    return given
+    return with_own_names(given)

@@ -1,14 +1,12 @@
 """Continuing many prompts: `layerfeed.generate_batch`."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from layerfeed.batch.generating import Generating
 from layerfeed.batch.memory.estimate import MemoryEstimate
-from layerfeed.batch.rows import Row
+from layerfeed.batch.requests import NAMES, Asked
 from layerfeed.batch.runner import run_in_order
-from layerfeed.batch.sampling import NAMES, Sampling, token_count
 from layerfeed.batch.tokens.prompts import PromptEncoder, check_model
 from layerfeed.batch.tokens.replies import Completion
 from layerfeed.common.errors import OptionError
@@ -34,11 +32,19 @@ def generate_batch(
         model: From `AutoModel.from_pretrained`.
         prompts: Strings, lists of chat messages, or lists of token ids.
         max_new_tokens: For each prompt.
-        **sampling: It is greedy unless `do_sample`, `temperature`, `top_p` or `top_k` is given.
-            Prompt i draws from `seed + i`. `stop` is a string or a list of them.
-            `skip_special_tokens=False` keeps them in the text. `eos_token_id`, `min_new_tokens`,
-            `repetition_penalty`, `bad_words_ids`, `sequence_bias` and `suppress_tokens` are as in
-            transformers.
+        **sampling: It is greedy unless `do_sample`, `temperature`, `top_p`, `top_k` or `min_p` is
+            given. Completion i draws from `seed + i`. With `n`, each prompt has that many, side by
+            side. `stop` is a string or a list of them.
+
+            One of `json_schema` (a dict, JSON text or a pydantic class), `regex` and `choices`
+            holds the answer to a form. `logprobs` is the number of alternatives to report for each
+            token, and may be 0. `echo=True` puts the prompt first. `skip_special_tokens=False`
+            keeps those in the text, and `separate_reasoning=True` takes a `<think>` out of it.
+
+            `tools`, `tool_choice`, `parallel_tool_calls`, `reasoning_effort`, `logit_bias`,
+            `presence_penalty` and `frequency_penalty` are as at OpenAI. `chat_template_kwargs` go
+            to the chat template. `eos_token_id`, `min_new_tokens`, `repetition_penalty`,
+            `bad_words_ids`, `sequence_bias` and `suppress_tokens` are as in transformers.
     """
     return generate_within(model, prompts, max_new_tokens, sampling, memory=None)
 
@@ -53,21 +59,21 @@ def generate_within(
     """Do as `generate_batch` does, within the given memory. With None, the memory is measured."""
     check_model(model)
     _check_names(options)
-    limit = token_count({"max_new_tokens": max_new_tokens}, "max_new_tokens")
-    sampling = Sampling.parse(options, model.generation_config)
-    encoder = PromptEncoder(model)
-    rows = [
-        Row(index, ids, limit, replace(sampling, seed=sampling.seed + index), is_chat)
-        for index, (ids, is_chat) in enumerate(encoder.encode_each(prompts, "prompts"))
-    ]
-    encoder.warn_past_context(rows)
     shared = {name: options[name] for name in _SHARED_OPTIONS if name in options}
-    return run_in_order(model, Generating(model, shared), rows, memory)
+    work = Generating(model, shared)
+    encoder = PromptEncoder(model)
+    asked = Asked(encoder, options, end_ids=set(work.decoder.end_ids))
+    limit = asked.token_limit({"max_new_tokens": max_new_tokens}, "max_new_tokens")
+    rows = []
+    for index, prompt in enumerate(encoder.encode_each(prompts, "prompts", asked.variables)):
+        rows += asked.rows(index, prompt, limit, index)
+    encoder.warn_past_context(rows)
+    return run_in_order(model, work, rows, memory)
 
 
 def _check_names(options: Mapping[str, Any]) -> None:
-    known = (*NAMES, *_SHARED_OPTIONS)
-    unknown = options.keys() - known
+    known = dict.fromkeys((*NAMES, *_SHARED_OPTIONS))
+    unknown = options.keys() - known.keys()
     if unknown:
         raise OptionError(
             f"generate_batch does not take {min(unknown)!r}. It takes: {', '.join(known)}."

@@ -50,10 +50,10 @@ def test_fields_that_ask_for_nothing(batch):
         "parallel_tool_calls": True,
         "modalities": ["text"],
     }
-    asking = [{"tool_choice": "required"}, {"modalities": ["text", "audio"]}]
+    asking = [{"best_of": 2}, {"modalities": ["text", "audio"]}]
     plain, same, *refused = batch(*({"body": CHAT | more} for more in [{}, idle, *asking]))
     assert same["choices"] == plain["choices"]
-    for body, name in zip(refused, ("tool_choice", "modalities"), strict=True):
+    for body, name in zip(refused, ("best_of", "modalities"), strict=True):
         assert f"'{name}' is not supported" in body["error"]["message"]
 
 

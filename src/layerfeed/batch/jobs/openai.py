@@ -5,35 +5,42 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from layerfeed.batch.aliases import FORMAT_NAMES, with_own_names
+from layerfeed.batch.jobs.choices import chat_choice, text_choice
 from layerfeed.batch.jobs.input import Line
+from layerfeed.batch.requests import Asked
 from layerfeed.batch.rows import Row
-from layerfeed.batch.sampling import Sampling, token_count
 from layerfeed.batch.tokens.prompts import PromptEncoder
 from layerfeed.batch.tokens.replies import Completion
+from layerfeed.batch.tokens.spelling import Spelling
 from layerfeed.common.errors import OptionError
 
 _CHAT = "/v1/chat/completions"
 _TEXT = "/v1/completions"
 _DEFAULT_TOKENS = {_CHAT: 1024, _TEXT: 16}
 _LIMITS = ("max_completion_tokens", "max_tokens")
-_HONOURED = {*_LIMITS, "temperature", "top_p", "stop", "seed", "skip_special_tokens"}
-_WITHOUT_EFFECT = {
+_MOST_ALTERNATIVES = 20
+_ON_BOTH_ROUTES = {
+    *(*_LIMITS, *FORMAT_NAMES, "n", "stop", "skip_special_tokens", "separate_reasoning"),
+    *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "logprobs", "top_logprobs"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+}
+_HONOURED = {
+    _CHAT: {*_ON_BOTH_ROUTES, "tools", "tool_choice", "chat_template_kwargs", "reasoning_effort"},
+    _TEXT: {*_ON_BOTH_ROUTES, "echo"},
+}
+_ALWAYS_TAKEN = {
     *("model", "user", "metadata", "store", "safety_identifier", "service_tier"),
     *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"),
 }
 # Clients send these as a matter of course, with the values that ask for nothing.
-_NEUTRAL: dict[str, object] = {
-    "n": 1,
-    "best_of": 1,
-    "presence_penalty": 0,
-    "frequency_penalty": 0,
-    "stream": False,
-    "echo": False,
-    "logit_bias": {},
-    "tools": [],
-    "response_format": {"type": "text"},
-    "modalities": ["text"],
-    "top_logprobs": 0,
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "best_of": (1,),
+    "stream": (False,),
+    "echo": (False,),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "modalities": (["text"],),
 }
 
 
@@ -44,6 +51,7 @@ class Request:
     line: Line
     url: str
     model: str
+    spelling: Spelling | None = None  # For a request that asks for log-probabilities.
     rows: list[Row] = field(default_factory=list, repr=False)
 
 
@@ -63,14 +71,19 @@ def parse_request(encoder: PromptEncoder, line: Line, model_name: str) -> Reques
     url = _route(line.fields.get("url"), body)
 
     prompt = _take_messages(body) if url == _CHAT else _take_prompt(body)
-    effort = _take_reasoning_effort(body) if url == _CHAT else None
-    ids, is_chat = encoder.encode(prompt, reasoning_effort=effort)
-    for name in sorted(body.keys() - _HONOURED - _WITHOUT_EFFECT):
-        if not _asks_for_nothing(name, body[name]):
-            raise OptionError(f"The field {name[:50]!r} is not supported. Remove it.")
-    max_new_tokens = _token_limit(encoder.context, body, len(ids), _DEFAULT_TOKENS[url])
-    request = Request(line, url, str(body.get("model", model_name)))
-    request.rows.append(Row(request, ids, max_new_tokens, Sampling.parse(body), is_chat))
+    for name in sorted(body.keys() - _HONOURED[url] - _ALWAYS_TAKEN):
+        if body[name] not in _NEUTRAL.get(name, ()):
+            raise OptionError(f"The field {name[:50]!r} is not supported on {url}. Remove it.")
+
+    asked = Asked(encoder, with_own_names(body), takes_defaults=False)
+    alternatives = asked.sampling.logprobs
+    if alternatives and alternatives > _MOST_ALTERNATIVES:
+        raise OptionError(f"A row may ask for {_MOST_ALTERNATIVES} top logprobs. Ask for fewer.")
+    encoded = encoder.encode(prompt, asked.variables)
+    limit = _token_limit(encoder.context, asked, body, len(encoded.ids), _DEFAULT_TOKENS[url])
+    spelling = None if alternatives is None else encoder.spelling
+    request = Request(line, url, str(body.get("model", model_name)), spelling)
+    request.rows.extend(asked.rows(request, encoded, limit))
     return request
 
 
@@ -84,13 +97,6 @@ def _route(url: object, body: dict[str, Any]) -> str:
         raise OptionError(f'"url" must be {_CHAT}, {_TEXT} or /v1/embeddings.')
     # Other providers leave out the version, or have a prefix of their own.
     return _CHAT if steps[-2:-1] == ["chat"] else _TEXT
-
-
-def _take_reasoning_effort(body: dict[str, Any]) -> str | None:
-    effort = body.pop("reasoning_effort", None)
-    if effort is None or (isinstance(effort, str) and effort.isalpha() and len(effort) < 20):
-        return effort
-    raise OptionError('"reasoning_effort" must be a word, such as "low", "medium" or "high".')
 
 
 def _take_messages(body: dict[str, Any]) -> list[Any]:
@@ -111,20 +117,12 @@ def _take_prompt(body: dict[str, Any]) -> str | list[int]:
     raise OptionError('"prompt" must be one string, or one list of token ids.')
 
 
-def _asks_for_nothing(name: str, value: object) -> bool:
-    if name == "logprobs":  # For completions, 0 asks for those of the chosen tokens.
-        return value is False
-    if name == "tool_choice":  # There are no tools to choose from.
-        return value in ("none", "auto")
-    return name in _NEUTRAL and value == _NEUTRAL[name]
-
-
 def _token_limit(
-    context: int | None, body: dict[str, Any], prompt_tokens: int, default: int
+    context: int | None, asked: Asked, body: dict[str, Any], prompt_tokens: int, default: int
 ) -> int:
     """The most tokens to generate. A given limit must fit the context, and the default is cut."""
     given = [name for name in _LIMITS if name in body]
-    limit = token_count(body, given[0]) if given else default
+    limit = asked.token_limit(body, given[0]) if given else default
     if not context:
         return limit
     room = context - prompt_tokens
@@ -139,30 +137,33 @@ def _token_limit(
 
 def answer(row_id: str, request: Request, completions: list[Completion]) -> bytes:
     """The line of output for a request, from a completion for each of its rows, in their order."""
-    [row] = request.rows
-    [completion] = completions
-    reasoning = {"reasoning_content": completion.reasoning} if completion.reasoning else {}
-    content: dict[str, object]
+    row = request.rows[0]
+    options = row.options
     if request.url == _CHAT:
         id_prefix = "chatcmpl-"
         kind = "chat.completion"
-        content = {"message": {"role": "assistant", "content": completion.text, **reasoning}}
+        choices = [chat_choice(each, request.spelling) for each in completions]
     else:
         id_prefix = "cmpl-"
         kind = "text_completion"
-        content = {"text": completion.text, **reasoning}
-    choice = {"index": 0, **content, "logprobs": None, "finish_reason": completion.finish_reason}
+        skips = options.skip_special_tokens
+        choices = [
+            text_choice(each, request.spelling, has_echo=options.echo, skips_special=skips)
+            for each in completions
+        ]
+    echoed = len(row.ids) if options.echo else 0
+    new_tokens = sum(len(each.token_ids) - echoed for each in completions)
     usage = {
         "prompt_tokens": len(row.ids),
-        "completion_tokens": len(completion.token_ids),
-        "total_tokens": len(row.ids) + len(completion.token_ids),
+        "completion_tokens": new_tokens,
+        "total_tokens": len(row.ids) + new_tokens,
     }
     body = {
         "id": row_id.replace("batch_req_", id_prefix),
         "object": kind,
         "created": int(time.time()),
         "model": request.model,
-        "choices": [choice],
+        "choices": [{"index": index, **choice} for index, choice in enumerate(choices)],
         "usage": usage,
     }
     return output_line(row_id, request.line, 200, body, error=None)

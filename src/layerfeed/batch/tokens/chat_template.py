@@ -6,24 +6,38 @@ error: they leave the text out, or write it escaped. So each form is tried on a 
 """
 
 import functools
+import inspect
 import json
 import logging
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from layerfeed.batch.tokens.messages import Message, text_parts
+from layerfeed.batch.tools.arguments import Call
+from layerfeed.batch.tools.formats import CallFormat, find_format
 from layerfeed.common.errors import OptionError
 
 log = logging.getLogger("layerfeed")
 _WORD = "quokka"
+_QUESTION = "Hello"
 # Each has a backslash, which is doubled if the template merely dumps the list that holds it.
 _FIRST = rf"{_WORD}\first"
 _SECOND = rf"{_WORD}\second"
 _ARGUMENTS = {"animal": _WORD}
 _CALL_ID = "call12345"  # Mistral's templates insist on nine letters and digits.
+_PROPERTIES = {"animal": {"type": "string", "description": "Its name."}}
+_FUNCTION = {
+    "name": "find",
+    "description": f"Find a {_WORD}.",
+    "parameters": {"type": "object", "properties": _PROPERTIES, "required": ["animal"]},
+}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
+# transformers gives these to the template itself, or has an argument of this name further in.
+_OWN_VARIABLES = {"messages", "conversations", "sanitize_control_tokens"}
 # The word alone may be prose. In the text of a dict of templates, quotes may be escaped.
 _QUOTED_DEVELOPER = re.compile(r"""["']developer\\?["']""")
 
@@ -58,14 +72,9 @@ class ChatTemplate:
         self._has_tried_text_beside_call = False
 
     def encode(
-        self, messages: list[Message], *, add_generation_prompt: bool, reasoning_effort: str | None
+        self, messages: list[Message], *, add_generation_prompt: bool, variables: Mapping[str, Any]
     ) -> list[int]:
-        """The token ids of a chat."""
-        variables: dict[str, Any] = {}
-        if reasoning_effort is not None:
-            if "reasoning_effort" not in self._source:
-                raise OptionError("The model's chat template has no reasoning_effort. Remove it.")
-            variables["reasoning_effort"] = reasoning_effort
+        """The token ids of a chat. The template's `variables` may include its "tools"."""
         fitted = [self.fit(message) for message in messages]
         try:
             encoding: Any = self._tokenizer.apply_chat_template(
@@ -83,6 +92,36 @@ class ChatTemplate:
             raise OptionError(reason) from None
         return list(encoding["input_ids"])
 
+    def has_variable(self, name: str) -> bool:
+        """Whether the template mentions this name."""
+        return name in self._source
+
+    def check_variable(self, name: str) -> None:
+        """Refuse a name that would replace the template, or change how it is tokenized."""
+        if name in self._reserved_names:
+            raise OptionError(
+                f"chat_template_kwargs cannot set {name!r}, which is the tokenizer's. Remove it."
+            )
+
+    @functools.cached_property
+    def call_format(self) -> CallFormat | None:
+        """How the model writes a tool call, if that is known. It must be one that takes tools."""
+        question = self._sample_message("user")
+        prompt = self.render([question], tools=_TOOLS)
+        if prompt is None or _WORD not in prompt:
+            raise OptionError(
+                "The model's chat template leaves out tools, so the model would not see them. "
+                "Remove the tools, or use a model that was made for them."
+            )
+        call = self._sample_call(self._fit_arguments(json.dumps(_ARGUMENTS)))
+        chat = self.render([question, call], tools=_TOOLS) or ""
+        # Instructions have examples of calls, so only what follows the question counts.
+        if chat.startswith(prompt):
+            written = chat.removeprefix(prompt)
+        else:
+            written = chat.rpartition(_QUESTION)[2]
+        return find_format(Call("find", _ARGUMENTS), written, prompt + self._source)
+
     def fit(self, message: Message) -> Message:
         """The message in the forms that the template takes. A form that works is left as it is."""
         role = self.name_of_role(message["role"])
@@ -99,15 +138,22 @@ class ChatTemplate:
             return "system"
         return role
 
-    def render(self, messages: list[Message]) -> str | None:
+    def render(self, messages: list[Message], **variables: Any) -> str | None:
         """The prompt for exactly these messages, or None if the template raises."""
         try:
             prompt = self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
+                messages, add_generation_prompt=True, tokenize=False, **variables
             )
         except Exception:
             return None
         return str(prompt)
+
+    @functools.cached_property
+    def _reserved_names(self) -> set[str]:
+        names = {*_OWN_VARIABLES, *self._tokenizer.special_tokens_map}
+        for kind in (PreTrainedTokenizerBase, type(self._tokenizer)):
+            names.update(inspect.signature(kind.apply_chat_template).parameters)
+        return names - {"documents"}  # These only go to the template.
 
     def _fit_content(self, role: str, content: str | list[Message]) -> str | list[Message]:
         forms = self._content_forms(role)
@@ -193,7 +239,7 @@ class ChatTemplate:
         call = self._sample_call(self._fit_arguments('{"animal": "any"}'))
         return [question, call, message | {"tool_call_id": _CALL_ID, "name": "find"}]
 
-    def _sample_message(self, role: str, text: str = "Hello") -> Message:
+    def _sample_message(self, role: str, text: str = _QUESTION) -> Message:
         return {"role": role, "content": self._fit_content(role, text)}
 
     def _sample_call(self, arguments: object) -> Message:

@@ -4,14 +4,16 @@ import functools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from layerfeed.batch.rows import Row
 from layerfeed.batch.tokens.chat_template import ChatTemplate
+from layerfeed.batch.tokens.markers import Markers
 from layerfeed.batch.tokens.messages import parse_message, strings_in
+from layerfeed.batch.tokens.spelling import Spelling
 from layerfeed.common.errors import OptionError
 from layerfeed.common.sizes import format_size
 from layerfeed.models.running.streamed_model import StreamedModel
@@ -23,6 +25,7 @@ log = logging.getLogger("layerfeed")
 _BYTES_PER_TOKEN = 8
 _LEAST_LIMIT = 4_000_000
 _MOST_LIMIT = 16_000_000
+_MOST_WARNINGS = 20
 
 
 class Prompt(NamedTuple):
@@ -51,9 +54,10 @@ class PromptEncoder:
     """
 
     def __init__(self, model: StreamedModel, *, for_scoring: bool = False) -> None:
-        self._model = model
+        self.model = model
         self._for_scoring = for_scoring
         self._has_warned = False
+        self._warnings: set[str] = set()
         self.context = None if model.config.is_encoder_decoder else context_length(model)
         """The most tokens that a prompt and its reply are meant to have together, if known."""
         by_context = _BYTES_PER_TOKEN * (self.context or 0)
@@ -62,9 +66,27 @@ class PromptEncoder:
     @functools.cached_property
     def template(self) -> ChatTemplate:
         """It is made on first use, since token ids need no tokenizer."""
-        return ChatTemplate(self._model.tokenizer)
+        return ChatTemplate(self.model.tokenizer)
 
-    def encode_each(self, prompts: object, name: str) -> list[Prompt]:
+    @functools.cached_property
+    def markers(self) -> Markers | None:
+        """The markers around the model's reasoning, if it has any."""
+        return Markers.of(self.model.tokenizer)
+
+    @functools.cached_property
+    def spelling(self) -> Spelling:
+        """The bytes of the model's tokens."""
+        return Spelling(self.model.tokenizer)
+
+    @functools.cached_property
+    def width(self) -> int:
+        """The number of tokens that the model can write, which may differ from its tokenizer's."""
+        size = getattr(self.model.config.get_text_config(decoder=True), "vocab_size", None)
+        return int(size or self._embedding_size())
+
+    def encode_each(
+        self, prompts: object, name: str, variables: Mapping[str, Any] | None = None
+    ) -> list[Prompt]:
         """Encode a list of prompts. `name` is what an error calls the list, such as "texts"."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             singular = name.removesuffix("s")
@@ -72,31 +94,34 @@ class PromptEncoder:
         encoded = []
         for number, prompt in enumerate(prompts):
             try:
-                encoded.append(self.encode(prompt))
+                encoded.append(self.encode(prompt, variables))
             except OptionError as error:
                 raise OptionError(f"{name}[{number}]: {error}") from None
         return encoded
 
-    def encode(self, prompt: object, *, reasoning_effort: str | None = None) -> Prompt:
-        """Encode a text, a list of chat messages, or a list of token ids."""
+    def encode(self, prompt: object, variables: Mapping[str, Any] | None = None) -> Prompt:
+        """Encode a text, a list of token ids, or chat messages with the template's `variables`."""
         if hasattr(prompt, "tolist"):  # A tensor or an array.
             prompt = prompt.tolist()
         is_chat = False
         if isinstance(prompt, str):
             self._check_text([prompt])
-            ids = list(self._model.tokenizer(prompt, verbose=False)["input_ids"])
+            ids = list(self.model.tokenizer(prompt, verbose=False)["input_ids"])
         elif not isinstance(prompt, list | tuple):
             raise OptionError("Give a string, a list of messages or a list of token ids.")
         elif all(isinstance(item, Integral) and not isinstance(item, bool) for item in prompt):
             ids = [int(item) for item in prompt]
         else:
             is_chat = True
-            ids = self._encode_chat(prompt, reasoning_effort)
+            ids = self._encode_chat(prompt, variables or {})
 
+        if variables and not is_chat:
+            raise OptionError(
+                f"Only a chat template takes {min(variables)[:50]!r}. Give a list of messages."
+            )
         if not ids:
             raise OptionError("It is empty. Give some text.")
-        embedding = cast(Tensor, self._model.get_input_embeddings().weight)
-        size = len(embedding)
+        size = self._embedding_size()
         if min(ids) < 0 or max(ids) >= size:
             raise OptionError(
                 f"It has a token id outside 0 to {size - 1}. Use this model's tokenizer."
@@ -117,15 +142,24 @@ class PromptEncoder:
             self.context,
         )
 
-    def _encode_chat(self, chat: Sequence[object], reasoning_effort: str | None) -> list[int]:
+    def warn_once(self, message: str) -> None:
+        """Give a warning that holds for many rows only for the first."""
+        if message not in self._warnings and len(self._warnings) < _MOST_WARNINGS:
+            self._warnings.add(message)
+            log.warning("%s", message)
+
+    def _embedding_size(self) -> int:
+        return len(cast(Tensor, self.model.get_input_embeddings().weight))
+
+    def _encode_chat(self, chat: Sequence[object], variables: Mapping[str, Any]) -> list[int]:
         try:
             messages = [parse_message(item) for item in chat]
-            self._check_text(strings_in(messages))
+            self._check_text(strings_in([messages, dict(variables)]))
         except RecursionError:
             raise OptionError("A message is nested too deeply. Simplify it.") from None
         is_complete = self._for_scoring and messages[-1]["role"] == "assistant"
         return self.template.encode(
-            messages, add_generation_prompt=not is_complete, reasoning_effort=reasoning_effort
+            messages, add_generation_prompt=not is_complete, variables=variables
         )
 
     def _check_text(self, texts: Iterable[str]) -> None:

@@ -1,27 +1,27 @@
 """Telling a model's reasoning from its answer, where only special tokens part the two.
 
 Decoding drops special tokens, so the two would run together. Markers that are ordinary text, as
-`<think>` is for Qwen3 and DeepSeek, stay in the text and need nothing from here. The parsing is
-transformers' own, by a response template.
+`<think>` is for Qwen3 and DeepSeek, are left to `markers.py`. The parsing is transformers' own,
+by a response template.
 """
 
 import logging
 import re
 from collections.abc import Collection
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from transformers import PreTrainedTokenizerBase
 
+from layerfeed.batch.tokens.markers import HARMONY_MARKERS, PAIRS, REASONING_FIELDS, Parted
+
 log = logging.getLogger("layerfeed")
 ResponseTemplate = dict[str, Any]
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _HEADER = "header"
 _DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
 
 # In gpt-oss's format, a reply is a series of messages, and the header of each names its channel.
 # A message with a recipient is a tool call, on any channel.
 _RECIPIENT = re.compile(r"\bto=[^\s<]+")
-_HARMONY_MARKERS = ("<|channel|>", "<|message|>")
 _HARMONY: ResponseTemplate = {
     "start_anchor": "<|start|>assistant",
     "fields": {
@@ -33,21 +33,6 @@ _HARMONY: ResponseTemplate = {
         "content": {},
     },
 }
-# The tokens that open and close the reasoning in other families, and the label after the first.
-_PAIRS = (
-    ("<|channel>", "<channel|>", "thought"),  # Gemma 4
-    ("[THINK]", "[/THINK]", ""),  # Mistral
-    ("<|START_THINKING|>", "<|END_THINKING|>", ""),  # Command
-    ("<|inner_prefix|>", "<|inner_suffix|>", ""),  # Apertus
-    ("<think>", "</think>", ""),
-)
-
-
-class Parted(NamedTuple):
-    """A reply's answer, and its reasoning if it has any."""
-
-    text: str
-    reasoning: str | None
 
 
 class ReasoningParser:
@@ -64,7 +49,7 @@ class ReasoningParser:
     @classmethod
     def of(cls, tokenizer: PreTrainedTokenizerBase, special: set[str]) -> Self | None:
         """The parser for a tokenizer with these special tokens. None if none marks reasoning."""
-        if special.issuperset(_HARMONY_MARKERS):  # Ours also keeps the text of other channels.
+        if special.issuperset(HARMONY_MARKERS):  # Ours also keeps the text of other channels.
             return cls(tokenizer, _HARMONY, special)
         template = _own_template(tokenizer, special) or _template_of_a_pair(special)
         return cls(tokenizer, template, special) if template else None
@@ -88,7 +73,7 @@ class ReasoningParser:
                 for recipient in _RECIPIENT.findall(event.get("value", "")):
                     texts.append(f"\n{recipient}" if "".join(texts).strip() else recipient)
                 continue
-            pieces = thoughts if event["field"] in _REASONING_FIELDS else texts
+            pieces = thoughts if event["field"] in REASONING_FIELDS else texts
             if event["type"] == "region_open" and "".join(pieces).strip():
                 pieces.append("\n")
             elif event["type"] == "region_chunk":
@@ -110,7 +95,7 @@ def _kept_in_answer(token: re.Match[str]) -> str:
 
     That reasoning cannot move out of the answer, as it may have been printed there already.
     """
-    ends_reasoning = any(token[0] == last for _, last, _ in _PAIRS)
+    ends_reasoning = any(token[0] == last for _, last, _ in PAIRS)
     return token[0] if ends_reasoning and token.string[: token.start()].strip() else ""
 
 
@@ -137,7 +122,7 @@ def _own_template(
         name: {key: field[key] for key in _DELIMITERS if key in field} | {"transform": "{content}"}
         for name, field in template["fields"].items()
     }
-    markers = str([fields.get(name) for name in _REASONING_FIELDS]).replace("\\", "")
+    markers = str([fields.get(name) for name in REASONING_FIELDS]).replace("\\", "")
     if not any(token in markers for token in special):
         return None
     calls = fields.get("tool_calls", {})
@@ -149,7 +134,7 @@ def _own_template(
 
 
 def _template_of_a_pair(special: Collection[str]) -> ResponseTemplate | None:
-    for first, last, label in _PAIRS:
+    for first, last, label in PAIRS:
         if last in special:
             opening = f"{re.escape(first)}(?:{label})?"
             return {

@@ -3,15 +3,20 @@
 Every command and function that returns or prints a reply comes here.
 """
 
+import functools
+import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from transformers import GenerationConfig
 
 from layerfeed.batch.rows import Row, TokenScore
-from layerfeed.batch.tokens.reasoning import Parted, ReasoningParser
+from layerfeed.batch.tokens.markers import TOKENS_OF_A_MARKER, Markers, Parted
+from layerfeed.batch.tokens.reasoning import ReasoningParser
+from layerfeed.batch.tools.reader import Written
 from layerfeed.models.running.streamed_model import StreamedModel
 
 _CONTEXT_TOKENS = 4  # The end of a prompt decides whether what follows keeps a leading space.
@@ -24,14 +29,20 @@ class Completion:
 
     `token_ids` are all the new ones. `text` has no special tokens, and ends before a stop. Where
     the model sets its reasoning apart with special tokens, that is in `reasoning` alone.
+
+    If they were asked for, `logprobs` and `top_logprobs` have an item for each of `token_ids`: its
+    log-probability, and those of the likeliest ids in its place, best first. With `echo`, `text`
+    and `token_ids` begin with the prompt, whose first token has a log-probability of NaN.
+    `tool_calls` are in the form that the assistant's message has in a chat.
     """
 
     text: str
     token_ids: list[int]
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
     reasoning: str | None = None
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
 
 
 def end_ids_of(config: GenerationConfig) -> set[int]:
@@ -41,21 +52,24 @@ def end_ids_of(config: GenerationConfig) -> set[int]:
     return set(torch.as_tensor(config.eos_token_id).flatten().tolist())
 
 
+def default_end_ids(model: StreamedModel) -> set[int]:
+    """The generation config's end tokens, and the tokenizer's, which a fine-tune often changes."""
+    end_ids = end_ids_of(model.generation_config)
+    if model.tokenizer.eos_token_id is not None:
+        end_ids.add(model.tokenizer.eos_token_id)
+    return end_ids
+
+
 class ReplyDecoder:
     """Decodes the replies of one model. Each row's `options` are its `Sampling`.
 
-    A reply ends at one of `end_ids`. By default those are the generation config's and the
-    tokenizer's own, which a fine-tune often changes without the config.
+    A reply ends at one of `end_ids`, which by default are the model's own.
     """
 
     def __init__(self, model: StreamedModel, end_ids: set[int] | None = None) -> None:
         config = model.generation_config
         tokenizer = model.tokenizer
-        if end_ids is None:
-            end_ids = end_ids_of(config)
-            if tokenizer.eos_token_id is not None:
-                end_ids.add(tokenizer.eos_token_id)
-        self.end_ids = sorted(end_ids)
+        self.end_ids = sorted(default_end_ids(model) if end_ids is None else end_ids)
         stops = config.stop_strings or ()
         self.stops = (stops,) if isinstance(stops, str) else tuple(stops)
         """The strings at which the checkpoint ends every reply."""
@@ -100,7 +114,14 @@ class ReplyDecoder:
         self, row: Row, completion: Completion, scores: Sequence[TokenScore]
     ) -> Completion:
         """The completion as its row asked for it. The engine calls this last, for every row."""
-        if row.options.logprobs is None:
+        options = row.options
+        if options.calls and completion.finish_reason == "stop":
+            completion = self._with_calls(row, completion)
+        if options.echo:
+            text = self._decode(row.ids, skips=options.skip_special_tokens) + completion.text
+            completion = replace(completion, text=text, token_ids=row.ids + completion.token_ids)
+            scores = [TokenScore(math.nan, [], []), *scores]
+        if options.logprobs is None:
             return completion
         return replace(
             completion,
@@ -117,6 +138,41 @@ class ReplyDecoder:
         reasoning = reasoning and reasoning.rstrip(_PART_OF_A_CHARACTER)
         return Parted(text[: len(text) - held_back], reasoning)
 
+    @functools.cached_property
+    def _markers(self) -> Markers | None:
+        return Markers.of(self._tokenizer)
+
+    def _with_calls(self, row: Row, completion: Completion) -> Completion:
+        """The completion with its tool calls taken out of its text, if all of them are sound."""
+        ids = completion.token_ids
+        has_end_token = bool(ids) and ids[-1] in self.end_ids
+        if not (has_end_token or row.options.calls.format):
+            return completion  # A response template would take half of a call for a whole one.
+        prompt = self._decode(row.ids, skips=False)
+        answer = self._text_of(row, ids[:-1] if has_end_token else ids, skips=False)
+        if self._markers:  # A call that the model only thinks of is not made.
+            answer = self._markers.split(self._markers.stage_after(prompt), answer).text
+        reply = Written(prompt, self._text_of(row, ids, skips=False), answer)
+        found = row.options.calls.read(self._tokenizer, reply, row.options.seed)
+        if found is None:
+            return completion
+
+        beside, calls = found
+        text = completion.text
+        if row.options.skip_special_tokens:
+            text = self._without_markers(beside)
+            for stop in self._stops_of(row):
+                text = text.partition(stop)[0]
+            text = text.strip()
+        return replace(completion, text=text, tool_calls=calls, finish_reason="tool_calls")
+
+    def _without_markers(self, answer: str) -> str:
+        parted = self._reasoning.part("", answer, is_whole=True) if self._reasoning else None
+        if parted:
+            return parted.text
+        longest_first = sorted(self._special.values(), key=len, reverse=True)
+        return re.sub("|".join(map(re.escape, longest_first)), "", answer)
+
     def _stops_of(self, row: Row) -> tuple[str, ...]:
         return (*row.options.stop, *self.stops)
 
@@ -128,7 +184,12 @@ class ReplyDecoder:
             parted = self._reasoning.part(prompt, marked, is_whole=is_whole)
             if parted:
                 return parted
-        return Parted(self._text_of(row, reply, skips=skips), None)
+        text = self._text_of(row, reply, skips=skips)
+        if skips and row.options.separate_reasoning and self._markers and not self._reasoning:
+            prompt_end = self._decode(row.ids[-TOKENS_OF_A_MARKER:], skips=False)
+            stage = self._markers.stage_after(prompt_end)
+            return self._markers.split(stage, text, is_whole=is_whole)
+        return Parted(text, None)
 
     def _text_of(self, row: Row, reply: list[int], *, skips: bool) -> str:
         """Decode a reply. One that continues a text keeps any space that it starts with."""
