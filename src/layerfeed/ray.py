@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from layerfeed.api.auto_model import open_for_batch
-from layerfeed.batch.admission import TooLargeError
 from layerfeed.batch.aliases import FORMAT_NAMES, with_own_names
 from layerfeed.batch.generating import Generating
 from layerfeed.batch.grammars import answers
 from layerfeed.batch.jobs.choices import with_json_arguments
+from layerfeed.batch.oversize import TooLargeError
 from layerfeed.batch.requests import NAMES, Asked
 from layerfeed.batch.rows import Row
 from layerfeed.batch.runner import Runner

@@ -22,33 +22,28 @@ class Backlog:
         self._rows = iter(rows)
         self._size_if_large = size_if_large
         self._has_read_all = False
-        self._returned: Row | None = None
         self._large: list[tuple[int, int, Row]] = []  # A heap.
         self._large_tokens = 0
         self._arrivals = itertools.count()
         self._gives_large = False
 
     def __bool__(self) -> bool:
-        return bool(self._returned or self._large or not self._has_read_all)
+        return bool(self._large or not self._has_read_all)
 
     @property
     def is_ready(self) -> bool:
         """Whether `take` may give a row now."""
-        if self._returned or not self._has_read_all:
+        if not self._has_read_all:
             return True
         return self._gives_large and bool(self._large)
 
     def note_idle(self) -> None:
         """Say that every row that was taken has ended. The large ones wait for that."""
-        if self._has_read_all and not self._returned:
+        if self._has_read_all:
             self._gives_large = True
 
     def take(self) -> Row | None:
         """The next row, or None if this step has found none. It needs `is_ready`."""
-        if self._returned:
-            returned = self._returned
-            self._returned = None
-            return returned
         if self._has_read_all or self._large_tokens > _MOST_TOKENS:
             return self._take_large()
         try:
@@ -62,10 +57,6 @@ class Backlog:
         heapq.heappush(self._large, (size, next(self._arrivals), row))
         self._large_tokens += len(row.ids) + _TOKENS_PER_ROW
         return None
-
-    def put_back(self, row: Row) -> None:
-        """Return the row that was taken last, since there is no room for it yet."""
-        self._returned = row
 
     def _take_large(self) -> Row:
         _, _, row = heapq.heappop(self._large)

@@ -54,8 +54,6 @@ class Embedding:
     Its rows must come from `row`. Making it raises if the model cannot embed.
     """
 
-    counts_positions = False
-
     def __init__(self, model: StreamedModel) -> None:
         _check_model(model)
         self.recipe = read_recipe(model)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
+
 from layerfeed.batch.memory.footprint import Cost, Shape
 
 Result = TypeVar("Result")
@@ -44,6 +46,15 @@ class Row:
     is_chat: bool = False
     progress: Progress = field(default_factory=Progress)
 
+    @property
+    def length(self) -> int:
+        """The tokens of its prompt and of its reply so far."""
+        return len(self.ids) + len(self.progress.token_ids)
+
+    @property
+    def tokens_left(self) -> int:
+        return self.max_new_tokens - len(self.progress.token_ids)
+
 
 # A row with its result, or with the exception that it caused.
 Finished = tuple[Row, Result | Exception]
@@ -72,16 +83,21 @@ class MicroBatch:
 class Work(Protocol[Result_co]):
     """What is done with each micro-batch, such as generating or scoring."""
 
-    @property
-    def counts_positions(self) -> bool:
-        """Whether padding, or a neighbour's limit of new tokens, would change a row's result."""
-
-    def __call__(self, batch: MicroBatch, finish: Callable[[Row, Result_co], None]) -> None:
+    def __call__(
+        self, batch: MicroBatch, finish: Callable[[Row, Result_co | Exception], None]
+    ) -> None:
         """Run the rows together, and `finish` each as soon as it is done."""
 
 
 def shape_of(rows: list[Row]) -> Shape:
     """The shape of a micro-batch of these rows, with each padded to the longest."""
-    lengths = {len(row.ids) for row in rows}
-    new = max(row.max_new_tokens for row in rows)
+    lengths = {row.length for row in rows}
+    new = max(row.tokens_left for row in rows)
     return Shape(len(rows), max(lengths), new, is_padded=len(lengths) > 1)
+
+
+def shared_length(one: list[int] | np.ndarray, other: list[int] | np.ndarray) -> int:
+    """How many numbers at the start of both are the same."""
+    length = min(len(one), len(other))
+    differs = np.not_equal(one[:length], other[:length])
+    return int(differs.argmax()) if differs.any() else length

@@ -1,29 +1,29 @@
-"""Running micro-batches at once, each in a thread of its own, so that they share their passes."""
+"""Running many rows through an engine, which steps in a thread of its own.
 
-import logging
+So the passes go on while the caller tokenizes prompts and saves results.
+"""
+
 import queue
 import threading
-import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, Self
 
-from layerfeed.batch import failures
-from layerfeed.batch.admission import PADDING_SHARE, Admission, TooLargeError
 from layerfeed.batch.backlog import Backlog
+from layerfeed.batch.engine import Engine
+from layerfeed.batch.engine_choice import can_be_paged, open_engine
 from layerfeed.batch.memory.estimate import MemoryEstimate
 from layerfeed.batch.memory.heap import HeapTrimmer
-from layerfeed.batch.rows import Finished, MicroBatch, Result, Row, Work
+from layerfeed.batch.oversize import TooLargeError
+from layerfeed.batch.rows import Finished, Result, Row, Work, shape_of
+from layerfeed.batch.threaded.engine import MOST_THREADS
 from layerfeed.common.errors import LayerfeedError
-from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.streamed_model import StreamedModel
-from layerfeed.weights.compat import is_out_of_memory
 
-log = logging.getLogger("layerfeed")
-_MOST_THREADS = 256
-_MOST_WARNINGS = 10
 _POLL_SECONDS = 0.2
-_GATHER_SECONDS = 0.01  # Rows that end in one pass are reported together.
+_REFILL_SECONDS = 0.05  # The next pass waits so long for rows in place of those that have left.
 _STOP_SECONDS = 5.0
+_MOST_TOKENS = 4_000_000  # Of the rows that have been drawn. Their ids take about 150 MB.
 
 
 class Runner(Generic[Result]):
@@ -33,8 +33,8 @@ class Runner(Generic[Result]):
     list comes several times a second, and may be empty. A `TooLargeError` is this machine's fault
     and not the row's, so it must not be saved as a result.
 
-    Rows are drawn as there is room. One that is None gives the caller a chance to do something
-    else. `memory` is measured now, unless it is given.
+    Up to twice `max_active` rows are drawn. One that is None gives the caller a chance to do
+    something else. `memory` is measured now, unless it is given.
 
     A job, which saves rows as they finish, passes `name_of` to say what a row is called. The large
     rows then run last, and one that may end the job is named in the log.
@@ -50,203 +50,138 @@ class Runner(Generic[Result]):
         memory: MemoryEstimate | None = None,
         name_of: Callable[[Row], str] | None = None,
     ) -> None:
-        memory = memory or MemoryEstimate.of(model)
+        self._memory = memory or MemoryEstimate.of(model)
         self._work = work
-        self._pipeline = runtime_of(model).pipeline
-        self._admission = Admission(model, memory, counts_positions=work.counts_positions)
-        self._heap = HeapTrimmer(memory.room.waiting)
-        self._max_active = max_active or _MOST_THREADS * memory.room.rows_at_once
-
         self._name_of = name_of
-        self._warnings_left = _MOST_WARNINGS
+        self._heap = HeapTrimmer(self._memory.room.waiting)
+        self._max_active = max_active or MOST_THREADS * self._memory.room.rows_at_once
 
-        self._backlog = Backlog(rows, self._admission.size_if_large if name_of else lambda _: 0)
-        self._queued: list[MicroBatch] = []
-        self._running: dict[MicroBatch, threading.Thread] = {}
-        self._refused: list[Finished[Result]] = []
-
-        # A thread reports each row that it finishes, and then None as it ends.
-        self._reports: queue.SimpleQueue[tuple[MicroBatch, Finished[Result] | None]]
-        self._reports = queue.SimpleQueue()
-        self._cancelled = threading.Event()
+        self._backlog = Backlog(rows, self._size_if_large)
+        self._ready: deque[Row] = deque()
+        self._active = 0
+        self._tokens = 0  # Of the rows that are ready or active.
+        self._thread: _EngineThread[Result] | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Stop the micro-batches. One that waits for a stalled read ends by itself later."""
-        self._cancelled.set()
-        deadline = time.monotonic() + _STOP_SECONDS
-        for thread in self._running.values():
-            if thread.is_alive():
-                thread.join(max(0, deadline - time.monotonic()))
+        if self._thread:
+            self._thread.stop()
         self._heap.trim()
 
     def __iter__(self) -> Iterator[list[Finished[Result]]]:
-        while self._running or self._queued or self._backlog:
-            self._schedule()
-            finished, failure = self.collect(_POLL_SECONDS if self._running else 0)
-            self._heap.trim_if_grown(self._bytes_taken())
+        while self._active or self._ready or self._backlog:
+            if not (self._active or self._ready):
+                self._backlog.note_idle()
+            self._draw(self._max_active - self._active)
+            self._hand_over()
+            self._draw(self._max_active)
+            finished, failure = self.collect(_POLL_SECONDS if self._active else 0)
+            if finished and not failure:
+                self._hand_over(is_awaited=True)
+            if self._thread:
+                self._heap.trim_if_grown(self._thread.bytes_taken)
             yield finished
             if failure:
                 raise failure
 
     def collect(self, timeout: float = 0) -> tuple[list[Finished[Result]], BaseException | None]:
         """The rows that have finished since the last time, and any error that ends the batch."""
-        finished = self._refused
-        self._refused = []
-        failure: BaseException | None = None
+        finished, failure = self._thread.collect(timeout) if self._thread else ([], None)
+        self._active -= len(finished)
+        self._tokens -= sum(len(row.ids) for row, _ in finished)
+        return finished, failure
+
+    def _draw(self, count: int) -> None:
+        """Try to have this many rows ready."""
+        for _ in range(count - len(self._ready)):
+            if not self._backlog.is_ready or self._tokens > _MOST_TOKENS:
+                return
+            row = self._backlog.take()
+            if row:
+                self._ready.append(row)
+                self._tokens += len(row.ids)
+
+    def _hand_over(self, *, is_awaited: bool = False) -> None:
+        count = min(len(self._ready), self._max_active - self._active)
+        rows = [self._ready.popleft() for _ in range(count)]
+        self._active += count
+        if rows and not self._thread:
+            is_the_only_row = count == 1 and not (self._ready or self._backlog)
+            max_active = 1 if is_the_only_row else self._max_active
+            engine = open_engine(self._memory, self._work, max_active, self._name_of)
+            self._thread = _EngineThread(engine)
+        if self._thread and (rows or is_awaited):
+            self._thread.add(rows)
+
+    def _size_if_large(self, row: Row) -> int:
+        """The bytes that a job's row takes in one call, if that is most of the room, or else 0."""
+        if not self._name_of:
+            return 0
+        size = self._memory.footprint.cost(shape_of([row])).total
+        return size if size > self._memory.room.total / 2 else 0
+
+
+class _EngineThread(Generic[Result]):
+    """Steps an engine for as long as it has rows."""
+
+    def __init__(self, engine: Engine[Result]) -> None:
+        self.bytes_taken = 0
+        self._engine = engine
+        self._inbox: queue.SimpleQueue[list[Row]] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[list[Finished[Result]] | BaseException]
+        self._outbox = queue.SimpleQueue()
+        self._is_stopped = False
+        self._thread = threading.Thread(target=self._run, name="layerfeed-batch", daemon=True)
+        self._thread.start()
+
+    def add(self, rows: list[Row]) -> None:
+        self._inbox.put(rows)
+
+    def collect(self, timeout: float) -> tuple[list[Finished[Result]], BaseException | None]:
+        finished: list[Finished[Result]] = []
         while True:
             try:
-                batch, report = self._reports.get(timeout=timeout)
+                report = self._outbox.get(timeout=0 if finished else timeout)
             except queue.Empty:
-                return finished, failure
-            timeout = min(timeout, _GATHER_SECONDS)
-            if report:
-                row, _ = report
-                batch.unfinished.remove(row)
-                finished.append(report)
-                continue
+                return finished, None
+            if isinstance(report, BaseException):
+                return finished, report
+            finished += report
 
-            self._running.pop(batch).join()
-            error = batch.error
-            if error is None:
-                self._admission.note_success(batch)
-            elif isinstance(error, Exception) and failures.may_be_fault_of_a_row(error):
-                finished += self._recover(batch, error)
-            elif failure is None:
-                failure = error
-                self._name_suspect(batch)
+    def stop(self) -> None:
+        """A pass that waits for a stalled read ends by itself later."""
+        self._is_stopped = True
+        self._engine.stop()
+        self._inbox.put([])
+        self._thread.join(_STOP_SECONDS)
 
-    def _name_suspect(self, failed: MicroBatch) -> None:
-        """Name the longest row after a device's failure, which its size may have caused."""
-        left = failed.rows_left()
-        if self._name_of and left and isinstance(failed.error, RuntimeError):
-            row = max(left, key=lambda row: len(row.ids))
-            name = self._name_of(row)
-            log.warning("%s (%s tokens) was running at the failure.", name, f"{len(row.ids):,}")
-
-    def _warn_if_risky(self, batch: MicroBatch) -> None:
-        """Name a row that may get the process killed, since nothing can be said afterwards."""
-        risk = self._admission.risk(batch)
-        if risk and self._name_of and self._warnings_left:
-            self._warnings_left -= 1
-            log.warning("%s starts now. %s", self._name_of(batch.rows[0]), risk)
-
-    def _recover(self, batch: MicroBatch, error: Exception) -> list[Finished[Result]]:
-        """Queue again the rows that a failed micro-batch left, or return them with their error."""
-        left = batch.rows_left()
-        if is_out_of_memory(error):
-            try:
-                smaller = self._admission.shrink(batch)
-            except TooLargeError as too_large:
-                return [(row, too_large) for row in left]
-            self._queued = smaller + self._regroup_queued()
-            return []
-        if len(batch.rows) > 1:  # Each runs alone, to find the one at fault.
-            self._queued += [self._admission.micro_batch([row]) for row in left]
-            return []
-        return [(row, error) for row in left]
-
-    def _regroup_queued(self) -> list[MicroBatch]:
-        """The queued micro-batches, split to fit a room that has shrunk since they were made."""
-        regrouped = []
-        for batch in self._queued:
-            if len(batch.rows) > 1:
-                regrouped += self._admission.group(batch.rows)
-            else:
-                regrouped.append(batch)
-        return regrouped
-
-    def _bytes_taken(self) -> int:
-        return self._admission.room.taken_by(batch.cost for batch in self._running)
-
-    def _schedule(self) -> None:
-        """Start as many micro-batches as there is room for."""
-        if not self._queued:
-            self._queued = self._admission.group(self._draw())
-        starting = self._admit()
-        if starting:
-            self._admission.note_start(starting, [*self._running, *starting])
-            for batch in starting:
-                self._warn_if_risky(batch)
-            self._heap.trim()  # New threads would not reuse what the finished ones left.
-            self._start(starting)
-
-    def _draw(self) -> list[Row]:
-        """Take as many new rows as there is room for.
-
-        It takes none while it could take only a few, since a small micro-batch computes slowly.
-        """
-        free_rows = self._max_active - sum(len(batch.unfinished) for batch in self._running)
-        all_bytes = self._admission.room.waiting
-        free_bytes = all_bytes - self._bytes_taken()
-        is_nearly_full = free_rows < self._max_active / 4 or free_bytes < all_bytes / 8
-        if self._running and is_nearly_full:
-            return []
-
-        if not self._running:
-            self._backlog.note_idle()
-        rows: list[Row] = []
-        for _ in range(free_rows):
-            if not self._backlog.is_ready:
-                break
-            row = self._backlog.take()
-            if row is None:
-                continue
-            free_bytes -= int(self._admission.cost_alone(row).waiting * PADDING_SHARE)
-            if free_bytes < 0 and (rows or self._running):
-                self._backlog.put_back(row)
-                break
-            rows.append(row)
-        return rows
-
-    def _admit(self) -> list[MicroBatch]:
-        """Take from the head of the queue the micro-batches that fit beside the running ones."""
-        admitted: list[MicroBatch] = []
-        while self._queued and len(self._running) + len(admitted) < _MOST_THREADS:
-            batch = self._queued[0]
-            refusal = self._admission.refusal(batch)
-            if refusal:
-                self._refused.append((batch.rows[0], refusal))
-            elif self._admission.admits(batch, [*self._running, *admitted]):
-                admitted.append(batch)
-            else:
-                break
-            self._queued.pop(0)
-        return admitted
-
-    def _start(self, batches: list[MicroBatch]) -> None:
-        """Start their threads while holding the turn, so that none begins a pass alone."""
-        scheduler = self._pipeline.scheduler
-        with self._pipeline.lifecycle.turn():
-            for batch in batches:
-                thread = threading.Thread(
-                    target=self._run, args=(batch,), name="layerfeed-batch", daemon=True
-                )
-                self._running[batch] = thread
-                thread.start()
-                while thread.is_alive() and not scheduler.knows(thread.ident):
-                    time.sleep(0.0002)
-
-    def _run(self, batch: MicroBatch) -> None:
-        """The life of a micro-batch's thread."""
-
-        def finish(row: Row, result: Result) -> None:
-            self._reports.put((batch, (row, result)))
-
+    def _run(self) -> None:
         try:
-            with self._pipeline.lifecycle.turn() as request:
-                request.cancelled = self._cancelled
-                request.is_micro_batch = True
-                try:
-                    self._work(batch, finish)
-                except Exception as error:
-                    failures.free_activations(error)  # Before the next one has its turn.
-                    raise
+            finished: list[Finished[Result]] = []
+            while not self._is_stopped:
+                self._take_rows(_REFILL_SECONDS if finished else 0)
+                updates = [] if self._engine.is_idle else self._engine.step()
+                self.bytes_taken = self._engine.bytes_taken
+                finished = [(row, result) for row, _, result in updates if result is not None]
+                if finished:
+                    self._outbox.put(finished)
         except BaseException as error:
-            batch.error = error
-        self._reports.put((batch, None))
+            self._outbox.put(error)
+        finally:
+            self._engine.close()
+
+    def _take_rows(self, timeout: float) -> None:
+        patience = None if self._engine.is_idle else timeout
+        while not self._is_stopped:
+            try:
+                rows = self._inbox.get(timeout=patience)
+            except queue.Empty:
+                return
+            patience = 0
+            for row in rows:
+                self._engine.add(row)
 
 
 def run_in_order(
@@ -257,12 +192,18 @@ def run_in_order(
     Each row's key is the number by which an error names it.
     """
     results: dict[Row, Result] = {}
-    longest_first = sorted(rows, key=lambda row: -len(row.ids))
-    with Runner(model, work, longest_first, memory=memory) as runner:
+    with Runner(model, work, in_best_order(rows, work), memory=memory) as runner:
         for finished in runner:
             for row, result in finished:
                 results[row] = _result_or_raise(row, result)
     return [results[row] for row in rows]
+
+
+def in_best_order(rows: list[Row], work: Work[Result]) -> list[Row]:
+    """Rows that begin alike together, if they can share that. Otherwise the longest first."""
+    if can_be_paged(work):
+        return sorted(rows, key=lambda row: row.ids)
+    return sorted(rows, key=lambda row: -len(row.ids))
 
 
 def _result_or_raise(row: Row, result: Result | Exception) -> Result:

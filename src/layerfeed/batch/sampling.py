@@ -1,13 +1,12 @@
 """Sampling with each row's own settings and random numbers."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, Self
 
 import torch
-from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
+from transformers import GenerationConfig
 
 from layerfeed.batch.constraint import Grammar
 from layerfeed.batch.tools.reader import CallReader
@@ -145,33 +144,3 @@ def _stop_strings(stop: object) -> tuple[str, ...]:
     if isinstance(strings, list | tuple) and all(isinstance(s, str) and s for s in strings):
         return tuple(strings)
     raise OptionError("stop must be a string or a list of strings, none of them empty.")
-
-
-class RowSampler:
-    """A logits processor for greedy `generate`: it leaves each sampled row one token to choose."""
-
-    def __init__(self, rows: list[Sampling]) -> None:
-        self._sampled = [
-            (index, sampling, torch.Generator().manual_seed(sampling.seed % (1 << 64)))
-            for index, sampling in enumerate(rows)
-            if sampling.temperature
-        ]
-
-    def __call__(self, ids: torch.LongTensor, scores: torch.Tensor) -> torch.Tensor:
-        for index, sampling, generator in self._sampled:
-            probabilities = _probabilities(ids, scores[index : index + 1], sampling)
-            token = int(torch.multinomial(probabilities, 1, generator=generator))
-            scores[index] = -math.inf
-            scores[index, token] = 0
-        return scores
-
-
-def _probabilities(ids: torch.LongTensor, scores: torch.Tensor, sampling: Sampling) -> torch.Tensor:
-    """One row's distribution, on the CPU, so that a seed draws the same token on any device."""
-    logits: Any = scores.cpu().double()  # transformers' warpers ask for a `FloatTensor`.
-    logits = (logits - logits.max()) / sampling.temperature
-    if sampling.top_k > 0:
-        logits = TopKLogitsWarper(sampling.top_k)(ids, logits)
-    if sampling.top_p < 1:
-        logits = TopPLogitsWarper(sampling.top_p)(ids, logits)
-    return torch.softmax(logits, dim=-1)

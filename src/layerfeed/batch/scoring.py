@@ -2,99 +2,113 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
-
-import torch
-from transformers import DynamicCache
+from itertools import pairwise
+from numbers import Integral
+from typing import Any, NamedTuple
 
 from layerfeed.batch.memory.estimate import MemoryEstimate
-from layerfeed.batch.rows import MicroBatch, Row
+from layerfeed.batch.rows import MicroBatch, Row, shape_of, shared_length
 from layerfeed.batch.runner import run_in_order
+from layerfeed.batch.sequence import Sequence
+from layerfeed.batch.threaded.scoring import score_micro_batch
+from layerfeed.batch.tokens.pairs import encode_for_scoring
 from layerfeed.batch.tokens.prompts import PromptEncoder, check_model
-from layerfeed.common.errors import NonFiniteError, OptionError
-from layerfeed.models import compat
-from layerfeed.models.running.feed import runtime_of
-from layerfeed.models.running.logits import deferred_head, log_probabilities
+from layerfeed.common.errors import OptionError
+from layerfeed.models import traits
 from layerfeed.models.running.streamed_model import StreamedModel
+
+# Sharing needs a cache, so that a pass holds fewer tokens. It must save this much to be worth it.
+_LEAST_SHARED = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
-    """How likely the model finds one text.
+    """How likely the model finds one text, whose tokens are `token_ids`.
 
-    `logprobs` has the natural logarithm of the probability of each token after the first.
+    `logprobs` has the natural logarithm of the probability of each token after the first, or of
+    each token of a pair's continuation. So they belong to the last of `token_ids`. With `top_k`,
+    `top_ids` has the likeliest tokens in each of those places, best first, and `top_logprobs`
+    has theirs.
     """
 
     token_ids: list[int]
     logprobs: list[float]
+    top_ids: list[list[int]] | None = None
+    top_logprobs: list[list[float]] | None = None
 
 
-def score(model: StreamedModel, texts: Iterable[Any]) -> list[Score]:
+class _Wanted(NamedTuple):
+    """The `options` of a row."""
+
+    first_scored: int = 1
+    top_k: int = 0
+
+
+def score(model: StreamedModel, texts: Iterable[Any], *, top_k: int = 0) -> list[Score]:
     """The log-probability of each token of each text, with shared passes over the weights.
 
-    `texts` are strings, lists of chat messages or lists of token ids. The results are in the same
-    order.
+    Args:
+        model: From `AutoModel.from_pretrained`.
+        texts: Strings, lists of chat messages, lists of token ids, or `(context, continuation)`
+            tuples of those. The results are in the same order.
+        top_k: How many of the likeliest tokens to give for each place.
     """
-    return score_within(model, texts, memory=None)
+    return score_within(model, texts, memory=None, top_k=top_k)
 
 
 def score_within(
-    model: StreamedModel, texts: Iterable[Any], memory: MemoryEstimate | None
+    model: StreamedModel, texts: Iterable[Any], memory: MemoryEstimate | None, top_k: int = 0
 ) -> list[Score]:
     """Do as `score` does, within the given memory. With None, the memory is measured."""
     check_model(model)
     if model.config.is_encoder_decoder:
         raise OptionError("score is for decoder-only models. Call this one with labels= instead.")
+    if isinstance(top_k, bool) or not isinstance(top_k, Integral) or top_k < 0:
+        raise OptionError(f"top_k is {top_k!r}, and must be a whole number, 0 or more.")
     encoder = PromptEncoder(model, for_scoring=True)
-    encoded = encoder.encode_each(texts, "texts")
-    rows = [Row(index, prompt.ids) for index, prompt in enumerate(encoded)]
+    rows = [
+        Row(index, ids, options=_Wanted(first_scored, int(top_k)))
+        for index, (ids, first_scored) in enumerate(encode_for_scoring(model, encoder, texts))
+    ]
     encoder.warn_past_context(rows)
-    return run_in_order(model, Scoring(model), rows, memory)
+    memory = memory or MemoryEstimate.of(model)
+    return run_in_order(model, Scoring(model, needs_cache=_needs_cache(rows, memory)), rows, memory)
 
 
 class Scoring:
-    """The work of scoring a micro-batch, in one pass or in one for each chunk."""
+    """The work of scoring rows. Unless it `needs_cache`, it runs in micro-batches without one."""
 
-    counts_positions = False
-
-    def __init__(self, model: StreamedModel) -> None:
+    def __init__(self, model: StreamedModel, *, needs_cache: bool = False) -> None:
         self._model = model
+        self.obstacle = traits.obstacle_to_own_masks(model) if needs_cache else "it needs no cache"
+
+    def start(self, row: Row) -> Sequence[Score]:
+        return _Text(row, *(row.options or _Wanted()))
 
     def __call__(self, batch: MicroBatch, finish: Callable[[Row, Score], None]) -> None:
-        padded_logprobs = self._logprobs(batch)
-        for row, padded in zip(batch.rows, padded_logprobs, strict=True):
-            logprobs = padded[: len(row.ids) - 1]
-            if logprobs.isnan().any():
-                raise NonFiniteError.of(self._model.dtype)
-            finish(row, Score(token_ids=row.ids, logprobs=logprobs.tolist()))
+        texts = [self.start(row) for row in batch.rows]
+        score_micro_batch(self._model, batch, texts)
+        for text in texts:
+            finish(text.row, text.result())
 
-    def _logprobs(self, batch: MicroBatch) -> torch.Tensor:
-        """For each position of each row, the log-probability of the token that follows."""
-        model = self._model
-        shape = batch.shape
-        # No token attends to what follows it, so padding on the right needs no mask.
-        padded = [row.ids + row.ids[:1] * (shape.prompt - len(row.ids)) for row in batch.rows]
-        ids = torch.tensor(padded, device=model.device)
-        next_ids = ids.roll(-1, dims=1)
-        caching: dict[str, Any] = {"use_cache": bool(shape.chunk)}
-        if shape.chunk:
-            caching[compat.cache_argument()] = DynamicCache(config=model.config)
 
-        parts = []
-        for start in range(0, shape.prompt, shape.width):
-            columns = slice(start, start + shape.width)
-            inputs = {"input_ids": ids[:, columns], **caching}
-            parts.append(self._one_pass(inputs, next_ids[:, columns], batch.most_logits))
-        return torch.cat(parts, dim=1)
+class _Text(Sequence[Score]):
+    def result(self) -> Score:
+        scores = self.scores
+        return Score(
+            token_ids=self.tokens,
+            logprobs=[each.logprob for each in scores],
+            top_ids=[each.top_ids for each in scores] if self.top_k else None,
+            top_logprobs=[each.top_logprobs for each in scores] if self.top_k else None,
+        )
 
-    def _one_pass(
-        self, inputs: dict[str, Any], targets: torch.Tensor, most_logits: int
-    ) -> torch.Tensor:
-        """Run the model, and then its head a tile at a time, in the same pass."""
-        runtime = runtime_of(self._model)
-        with runtime.turn(), runtime.one_pass(self._model, inputs):
-            with deferred_head():
-                logits = self._model(**inputs).logits
-            logprobs = log_probabilities(logits, targets, most_logits).cpu()
-            del logits  # Another request has the turn before this function returns.
-        return logprobs
+
+def _needs_cache(rows: list[Row], memory: MemoryEstimate) -> bool:
+    """Whether some text must go in chunks, or many share their contexts."""
+    if not rows:
+        return False
+    if memory.choose_chunk(shape_of([max(rows, key=lambda row: len(row.ids))])):
+        return True
+    contexts = sorted(row.ids[: row.options.first_scored - 1] for row in rows)
+    shared = sum(shared_length(*pair) for pair in pairwise(contexts))
+    return shared > _LEAST_SHARED * sum(len(row.ids) for row in rows)

@@ -22,7 +22,6 @@ import transformers
 from transformers import (
     Cache,
     GenerationConfig,
-    LogitsProcessorList,
     PreTrainedConfig,
     PreTrainedModel,
     StoppingCriteriaList,
@@ -125,6 +124,7 @@ CACHE_ARGUMENT = _hook(
 FULL_LAYER = _hook("cache_utils.DynamicLayer", "Checking a tree of guesses")
 SLIDING_LAYER = _hook("cache_utils.DynamicSlidingWindowLayer", FULL_LAYER.feature)
 CACHED_STATES = tuple(_hook(name, FULL_LAYER.feature) for name in ("keys", "values"))
+EAGER_ATTENTION = _hook("eager_attention_forward", "Computing eager attention a tile at a time")
 CROPPABLE = _hook("is_croppable", "Checking a chain of guesses")
 
 
@@ -446,11 +446,11 @@ DRAFT_LOOP = _hook(SAMPLE.name, _DRAFTS)
 CHAIN_LOOP = _hook(ASSISTED.name, CROPPABLE.feature)
 AUTO_COMPILE = _hook("_valid_auto_compile_criteria", "Keeping `generate` from compiling the model")
 _STOPPING_AT_ONCE = "Saving the last pass of a text on Apple's GPUs"
-PREFILL = _hook("_prefill", _STOPPING_AT_ONCE)
+PREFILL = _hook("_prefill", f"{_STOPPING_AT_ONCE}, or the passes of a prompt's chunks,")
 IS_ASSISTANT = _hook("is_assistant", _STOPPING_AT_ONCE)
-_CHECKING_OPTIONS = "Checking a batch's options before it starts"
-SPECIAL_TOKENS = _hook("_prepare_special_tokens", _CHECKING_OPTIONS)
-MAKE_PROCESSORS = _hook("_get_logits_processor", _CHECKING_OPTIONS)
+_GENERATION_RULES = "Applying the generation config's rules to a batch"
+SPECIAL_TOKENS = _hook("_prepare_special_tokens", _GENERATION_RULES)
+MAKE_PROCESSORS = _hook("_get_logits_processor", _GENERATION_RULES)
 _STEERING = "Choosing the length of each chain of guesses"
 MAKE_GENERATOR = _hook("_get_candidate_generator", _STEERING)
 GET_CANDIDATES = _hook("get_candidates", _STEERING)
@@ -531,34 +531,31 @@ def can_use_drafts() -> bool:
     return has_loop and knows_cache_argument()
 
 
-def stopping_at_once(base: type) -> dict[str, Method]:
-    """The member that saves a subclass the pass after the end of a text.
+def stopping_at_once(prefill: Method) -> Method:
+    """Wrap `PREFILL`, to save a model the pass after the end of a text.
 
     On Apple's GPUs transformers notices that end a token late. It decides so just after the
     prefill, and makes an exception for an assistant model alone, so the model poses as one.
     """
 
-    def wrap(prefill: Method) -> Method:
-        def then_pose(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-            output = prefill(model, *args, **kwargs)
-            if model.device.type != "cpu":
-                given = (*args, *kwargs.values())
-                config = next((each for each in given if isinstance(each, GenerationConfig)), None)
-                if hasattr(config, IS_ASSISTANT.name):
-                    setattr(config, IS_ASSISTANT.name, True)
-                else:
-                    IS_ASSISTANT.warn()
-            return output
+    def then_pose(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        output = prefill(model, *args, **kwargs)
+        if model.device.type != "cpu":
+            given = (*args, *kwargs.values())
+            config = next((each for each in given if isinstance(each, GenerationConfig)), None)
+            if hasattr(config, IS_ASSISTANT.name):
+                setattr(config, IS_ASSISTANT.name, True)
+            else:
+                IS_ASSISTANT.warn()
+        return output
 
-        return then_pose
-
-    return override(base, PREFILL, wrap)
+    return then_pose
 
 
 @contextlib.contextmanager
 def posing_ends_with_loop(model: PreTrainedModel, config: GenerationConfig) -> Iterator[None]:
     """Put back what `stopping_at_once` changes in the config while a loop runs."""
-    if model.device.type != "cpu":
+    if model.device.type != "cpu" or config.prefill_chunk_size:
         PREFILL.find_or_warn(model)
     before = IS_ASSISTANT.find(config)
     try:
@@ -568,25 +565,22 @@ def posing_ends_with_loop(model: PreTrainedModel, config: GenerationConfig) -> I
             setattr(config, IS_ASSISTANT.name, before)
 
 
-def check_logits_options(model: PreTrainedModel, config: GenerationConfig) -> None:
-    """Make the logits processors of a config, to raise whatever transformers raises of its values.
+def processor_maker(model: PreTrainedModel, config: GenerationConfig) -> Method | None:
+    """The function with which `generate` makes logits processors. It prepares the config for that.
 
-    It changes the config. If transformers' methods have changed, it checks nothing and says so.
+    It takes a config, `input_ids_seq_length` and `encoder_input_ids`. If transformers' methods have
+    changed, it is None, and a notice says so.
     """
+    device = model.device
     prepare = _find_callable(
-        SPECIAL_TOKENS, model, config, kwargs_has_attention_mask=True, device="cpu"
+        SPECIAL_TOKENS, model, config, kwargs_has_attention_mask=True, device=device
     )
-    make = _find_callable(
-        MAKE_PROCESSORS,
-        model,
-        config,
-        input_ids_seq_length=1,
-        logits_processor=LogitsProcessorList(),
-        device="cpu",
-    )
-    if prepare and make:
-        prepare()
-        make()
+    arguments = {"input_ids_seq_length": 1, "encoder_input_ids": None, "device": device}
+    make = _find_callable(MAKE_PROCESSORS, model, generation_config=config, **arguments)
+    if not (prepare and make):
+        return None
+    prepare()
+    return make
 
 
 def refuses_assistants(model: PreTrainedModel) -> bool:

@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
 from layerfeed.models import compat
 
@@ -39,11 +39,60 @@ def takes_chunks(model: PreTrainedModel) -> bool:
     """Whether a prompt gives the same numbers in several passes. If unsure, it says no."""
     if model.config.is_encoder_decoder or not takes_cache(model):
         return False
-    modules = model.get_decoder().modules()
-    looks_ahead = any(vars(module).get("is_causal") is False for module in modules)
     # transformers 5.17 cuts positions that have several axes along the wrong one.
     has_axes = hasattr(model.base_model, "get_rope_index")
-    return obeys_mask(model) and not (looks_ahead or has_axes or stretches_from(model))
+    return obeys_mask(model) and not (_looks_ahead(model) or has_axes or stretches_from(model))
+
+
+def takes_trees(model: PreTrainedModel) -> bool:
+    """Whether a token's numbers follow from the mask and the positions that it is given."""
+    config = model.config.get_text_config(decoder=True)
+    return (
+        compat.attention_implementation(config) in ("sdpa", "eager")
+        and takes_cache(model)
+        and compat.has_plain_layers(DynamicCache(config=model.config), may_slide=True)
+        and obeys_mask(model)
+        and not setting(config, "attention_chunk_size")
+    )
+
+
+def obstacle_to_own_masks(model: PreTrainedModel) -> str | None:
+    """Why layerfeed cannot arrange this model's tokens and cache as it likes. None if it can."""
+    kernel = compat.attention_implementation(model.config.get_text_config(decoder=True))
+    if model.config.is_encoder_decoder:
+        return "the model has an encoder"
+    if has_recurrence(model):
+        return "the model has recurrent layers"
+    if kernel not in ("sdpa", "eager", None):
+        return f"{kernel} takes no masks"
+    if not type(model).__module__.startswith("transformers."):
+        return "the model has code of its own"
+    if not takes_trees(model) or _looks_ahead(model) or not has_linear_head(model):
+        return "the model's attention is not of the usual kind"
+    if stretches_from(model):
+        return "the model's rotary table changes with the length of each pass"
+    if sliding_window(model) and not compat.builds_sliding_masks(model):
+        return "the config has a sliding_window that only the cache obeys"
+    return None
+
+
+def has_linear_head(model: PreTrainedModel) -> bool:
+    """Whether its logits come from a layer that treats each token by itself."""
+    head = model.get_output_embeddings()
+    return isinstance(head, torch.nn.Module) and type(getattr(head, "out_features", None)) is int
+
+
+def is_blank(name: str, value: Any) -> bool:
+    """Whether a model would do the same without this input."""
+    if isinstance(value, torch.Tensor):
+        return name.endswith("token_type_ids") and not value.any()
+    return value is None or (isinstance(value, dict) and not value)
+
+
+def _looks_ahead(model: PreTrainedModel) -> bool:
+    modules = model.get_decoder().modules()
+    is_causal = setting(model.config.get_text_config(decoder=True), "is_causal")
+    return is_causal is False or any(vars(each).get("is_causal") is False for each in modules)
 
 
 def obeys_mask(model: PreTrainedModel) -> bool:

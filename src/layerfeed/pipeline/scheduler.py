@@ -52,6 +52,7 @@ class Request:
 
     in_pass: bool = False
     at_gate: bool = False
+    skips_gate: bool = False  # A request that is in the pass waits for this one.
     must_not_park: bool = False
     away_since: float | None = None  # Set while it runs code of its own, between two passes.
     in_callback: bool = False
@@ -61,6 +62,7 @@ class Request:
     ticket: int | None = None  # Its place in the line, while it waits.
     wants: object = None
     place: Place = _READY
+    condition: Callable[[], bool] | None = None  # It cannot have the turn until this holds.
 
     question: Any = None  # What it brings to a rendezvous.
     answer: Any = None
@@ -177,7 +179,7 @@ class Scheduler:
 
     def join_pass(self, request: Request) -> bool:
         """Wait until a pass can be joined. Return whether this request is the first in it."""
-        if self.is_shared and not self._gate_is_open():
+        if self.is_shared and not (request.skips_gate or self._gate_is_open()):
             request.at_gate = True
             self._park(request)
             request.at_gate = False
@@ -213,6 +215,17 @@ class Scheduler:
             self._in_hand = wanted
             if place.in_order:
                 self._units_begun += 1
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Park until the other requests have made this true. It is asked on their threads."""
+        request = self._holder
+        assert request
+        request.condition = condition
+        try:
+            while not condition():
+                self._park(request)
+        finally:
+            request.condition = None
 
     def rendezvous(
         self, key: object, question: Question, serve: Callable[[list[Question]], list[Answer]]
@@ -317,7 +330,7 @@ class Scheduler:
                 chosen.woken.set()
 
     def _choose(self) -> Request | None:
-        waiting = [request for request in self._requests.values() if request.ticket is not None]
+        waiting = [request for request in self._requests.values() if _can_run(request)]
         if not self._gate_is_open():
             waiting = [request for request in waiting if not request.at_gate]
         chosen = min(waiting, key=self._rank, default=None)
@@ -339,7 +352,7 @@ class Scheduler:
 
     def _is_undecided(self, request: Request) -> bool:
         """Whether it will run in this pass before it says which unit it wants."""
-        waits = request.ticket is not None and request.wants is None
+        waits = request.wants is None and _can_run(request)
         return waits and (request.in_pass or self._units_begun <= 1)
 
     def _gate_is_open(self) -> bool:
@@ -350,6 +363,12 @@ class Scheduler:
 
     def _others(self, one: Request | None) -> list[Request]:
         return [request for request in list(self._requests.values()) if request is not one]
+
+
+def _can_run(request: Request) -> bool:
+    """Whether it waits for the turn, and for nothing else."""
+    condition = request.condition
+    return request.ticket is not None and (condition is None or condition())
 
 
 def _check_not_cancelled(request: Request) -> None:

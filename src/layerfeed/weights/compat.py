@@ -4,7 +4,9 @@ A `Hook` is looked up when it is used. If it is gone, the feature that needs it 
 """
 
 import contextlib
+import gc
 import re
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -194,6 +196,16 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def free_activations(error: Exception) -> None:
+    """Free the tensors that the frames of the error's traceback hold."""
+    link: BaseException | None = error
+    while link:
+        traceback.clear_frames(link.__traceback__)
+        link = link.__context__
+    if is_out_of_memory(error):
+        gc.collect()
 
 
 def is_fault_of_the_machine(error: RuntimeError) -> bool:

@@ -5,13 +5,13 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from layerfeed.batch.admission import TooLargeError
 from layerfeed.batch.generating import Generating
 from layerfeed.batch.jobs import openai
 from layerfeed.batch.jobs.input import Input, Line
 from layerfeed.batch.jobs.old_prompts import OldPrompts
 from layerfeed.batch.jobs.output import Output, open_output
 from layerfeed.batch.jobs.tally import OtherJobError
+from layerfeed.batch.oversize import TooLargeError
 from layerfeed.batch.rows import Finished, Row
 from layerfeed.batch.runner import Runner
 from layerfeed.batch.tokens.prompts import PromptEncoder, check_model

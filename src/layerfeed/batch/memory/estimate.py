@@ -49,14 +49,14 @@ class MemoryEstimate:
         enough = max(self.room.total, 1.1 * least)
         return next(chunk for chunk in largest_first if size(chunk) <= enough)
 
-    def warn_of_chunks(self, prompt: int, chunk: int) -> None:
+    def warn_of_passes(self, prompt: int, passes: int) -> None:
         """Tell the user why a prompt of this length takes several passes."""
         log.warning(
             "A prompt of %s tokens does not fit at once in the %s that is free, so it takes %d "
             "passes. A smaller budget for the weights would leave it more room.",
             f"{prompt:,}",
             format_size(self.room.free),
-            math.ceil(prompt / chunk),
+            passes,
         )
 
 
@@ -66,8 +66,8 @@ def chunk_for_prompt(model: StreamedModel, prompt: int, new: int) -> int | None:
         return None
     memory = MemoryEstimate.of(model)
     chunk = memory.choose_chunk(Shape(rows=1, prompt=prompt, new=new))
-    if chunk:
-        memory.warn_of_chunks(prompt, chunk)
+    if chunk and traits.obstacle_to_own_masks(model):
+        memory.warn_of_passes(prompt, math.ceil(prompt / chunk))
     return chunk
 
 

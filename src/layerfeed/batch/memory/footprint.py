@@ -66,6 +66,7 @@ class Footprint:
     """What each part of a micro-batch costs. Masks and scores grow with each pair of tokens."""
 
     per_token: Cost
+    per_position: int  # A token's id, position, rotary table, and keys' places in masks.
     per_mask_entry: Cost
     per_score: Cost  # For all heads. Nothing, if a fused kernel never stores them.
     per_row: int  # Its next logits and its recurrent state.
@@ -123,6 +124,7 @@ def measure_footprint(model: StreamedModel) -> Footprint:
 
     return Footprint(
         per_token=_per_token(model, sizes),
+        per_position=4 * sizes.head_dim * sizes.itemsize + 128,
         per_mask_entry=per_mask_entry,
         per_score=per_score,
         per_row=_per_row(sizes),

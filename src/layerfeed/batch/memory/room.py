@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
+import torch
+
 from layerfeed.batch.memory.footprint import Cost, Footprint, Shape
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.streamed_model import StreamedModel
@@ -15,6 +17,7 @@ _SHARE_OF_FREE = 0.6
 _ENOUGH_ON_CPU = 192 << 20
 _ENOUGH_ON_DEVICE = 2 << 30
 _MOST_ROWS = 256
+BYTES_PER_LOGIT = 16  # It, and the float32 copies that scoring makes.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +34,11 @@ class Room:
     @property
     def total(self) -> int:
         return self.waiting + self.working
+
+    @property
+    def most_logits(self) -> int:
+        """How many a step of scoring may hold."""
+        return max(1, self.working // BYTES_PER_LOGIT)
 
     def scaled(self, share: float) -> Self:
         """The same room with only this share of its bytes."""
@@ -70,7 +78,7 @@ def measure_room(model: StreamedModel, footprint: Footprint) -> Room:
     total = int(max(0, free - for_weights) * _SHARE_OF_FREE)
     enough = _ENOUGH_ON_CPU if device.type == "cpu" else _ENOUGH_ON_DEVICE
     working = min(total // 4, enough)
-    logits_per_row = 8 * footprint.vocabulary  # Two copies in float32.
+    logits_per_row = BYTES_PER_LOGIT * footprint.vocabulary
     return Room(
         waiting=total - working,
         working=working,
@@ -79,3 +87,12 @@ def measure_room(model: StreamedModel, footprint: Footprint) -> Room:
         free=free,
         overcommits=on_host,
     )
+
+
+def measure_host_room(model: StreamedModel) -> int:
+    """The host's memory that a batch on a GPU may pin, less what the weights have yet to fill."""
+    pipeline = runtime_of(model).pipeline
+    with pipeline.lifecycle.turn():
+        free = free_bytes(torch.device("cpu"), unfilled=pipeline.unfilled_host_bytes())
+        for_weights = pipeline.unclaimed().host
+    return int(max(0, free - for_weights) * _SHARE_OF_FREE)

@@ -8,6 +8,7 @@ from transformers import GenerationConfig, GenerationMixin
 
 from layerfeed.common.hooks import Hook
 from layerfeed.models import compat
+from layerfeed.models.chunks.prefill import with_chunks_in_one_pass
 from layerfeed.models.compat import Decoding, Method
 from layerfeed.models.running.callbacks import with_rules_as_callbacks
 from layerfeed.models.running.feed import runtime_of
@@ -22,12 +23,16 @@ def decoding_methods(base: type) -> dict[str, Method]:
     if not issubclass(base, GenerationMixin):  # It generates by other means, or by an inner model.
         return {}
     methods = compat.without_compiling(base)
-    methods.update(compat.stopping_at_once(base))
+    methods.update(compat.override(base, compat.PREFILL, _prefill))
     methods.update(compat.override(base, compat.MAKE_GENERATOR, _steered))
     for hook in (compat.SAMPLE, *_WITHOUT_DRAFT):
         hook.find_or_warn(base)
         methods.update(compat.override(base, hook, partial(_counted, hook)))
     return methods
+
+
+def _prefill(prefill: Method) -> Method:
+    return compat.stopping_at_once(with_chunks_in_one_pass(prefill))
 
 
 def _steered(make_generator: Method) -> Method:

@@ -17,6 +17,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from layerfeed.common.nested import leaves, map_leaves
+from layerfeed.models import traits
 from layerfeed.weights import compat
 from layerfeed.weights.recipes.graph import COPIES, aten, meta_like
 from layerfeed.weights.streamed import Streamed
@@ -24,6 +25,7 @@ from layerfeed.weights.streamed import Streamed
 _TILE_ON_CPU = 1 << 20
 _TILE_ON_DEVICE = 1 << 26
 _deferring = contextvars.ContextVar("deferring", default=False)
+_picks: contextvars.ContextVar[Tensor | None] = contextvars.ContextVar("picks", default=None)
 _ITSELF = object()
 
 
@@ -115,12 +117,15 @@ class _Deferred(Tensor):
 
 def make_head_deferrable(model: PreTrainedModel) -> None:
     """Make the output head return a stand-in inside `deferred_head`."""
-    head = model.get_output_embeddings()
-    if isinstance(head, torch.nn.Module) and type(getattr(head, "out_features", None)) is int:
+    if traits.has_linear_head(model):
+        head = model.get_output_embeddings()
         vars(head)["forward"] = partial(_project, head, head.forward)
 
 
 def _project(head: Any, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    picks = _picks.get()
+    if picks is not None:
+        args = (args[0].flatten(0, -2)[picks][None], *args[1:])
     is_plain_call = len(args) == 1 and not kwargs
     if not (_deferring.get() and is_plain_call) or torch.is_autocast_enabled(args[0].device.type):
         return forward(*args, **kwargs)
@@ -130,31 +135,27 @@ def _project(head: Any, forward: Callable[..., Tensor], *args: Any, **kwargs: An
 
 
 @contextlib.contextmanager
-def deferred_head() -> Iterator[None]:
-    token = _deferring.set(True)
+def deferred_head(picks: Tensor | None = None) -> Iterator[None]:
+    """Have the head return a stand-in, for all tokens or for one row of those at `picks`.
+
+    `picks` count the tokens through all rows of the call.
+    """
+    was_deferring = _deferring.set(True)
+    earlier_picks = _picks.set(picks)
     try:
         yield
     finally:
-        _deferring.reset(token)
+        _picks.reset(earlier_picks)
+        _deferring.reset(was_deferring)
 
 
-def log_probabilities(logits: Tensor, targets: Tensor, most_at_once: int) -> Tensor:
-    """The log-probability of each target. `targets` lacks the last dimension of the logits."""
-    wanted = targets.flatten()
-    totals = torch.full(wanted.shape, -torch.inf, device=wanted.device)
-    chosen = torch.zeros_like(totals)
-    for tokens, some, tile in _tiles(logits, most_at_once):
-        tile = tile.float()
-        totals[tokens] = torch.logaddexp(totals[tokens], tile.logsumexp(-1))
-        within = wanted[tokens] - some.start
-        found = tile.gather(1, within.clamp(0, tile.shape[1] - 1)[:, None])[:, 0]
-        chosen[tokens] = found.where((within >= 0) & (within < tile.shape[1]), chosen[tokens])
-        del tile  # Or each micro-batch would hold one while it waits for the next slice.
-    return (chosen - totals).view(targets.shape)
+def whole_logits(logits: Tensor) -> Tensor:
+    """Compute all that a stand-in stands for."""
+    return logits.pending.whole() if isinstance(logits, _Deferred) else logits
 
 
-def _tiles(logits: Tensor, most: int) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Some tokens, some of the vocabulary, and their logits."""
+def logit_tiles(logits: Tensor, most: int) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Some tokens, some of the vocabulary, and their logits, of which there are up to `most`."""
     every = slice(0, logits.shape[-1])
     pending = logits.pending if isinstance(logits, _Deferred) else None
     if pending is None or pending.value is not None:

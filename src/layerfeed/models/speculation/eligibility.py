@@ -1,7 +1,6 @@
 """Whether a draft can run, and would leave the text unchanged."""
 
 import sys
-from typing import Any
 
 import torch
 from transformers import (
@@ -34,7 +33,7 @@ def why_no_draft(model: PreTrainedModel, decoding: Decoding) -> str | None:
         if getattr(config, name, None):
             return f"{name} is set"
     for name, value in inputs.items():
-        if not (name in _USUAL_INPUTS or value is cache or _is_blank(name, value)):
+        if not (name in _USUAL_INPUTS or value is cache or traits.is_blank(name, value)):
             return f"the input has {name}"
     if not _is_plain(decoding) or cache.get_seq_length() >= decoding.ids.shape[1]:
         return "the prompt is padded, or has positions of its own"
@@ -43,18 +42,6 @@ def why_no_draft(model: PreTrainedModel, decoding: Decoding) -> str | None:
     if _outgrows(config, traits.sliding_window(model)) and not compat.builds_sliding_masks(model):
         return "the config has a sliding_window that only the cache obeys"
     return None
-
-
-def takes_trees(model: PreTrainedModel) -> bool:
-    """Whether a token's numbers follow from the mask and the positions that it is given."""
-    config = model.config.get_text_config(decoder=True)
-    return (
-        compat.attention_implementation(config) in ("sdpa", "eager")
-        and traits.takes_cache(model)
-        and compat.has_plain_layers(DynamicCache(config=model.config), may_slide=True)
-        and traits.obeys_mask(model)
-        and not traits.setting(config, "attention_chunk_size")
-    )
 
 
 def why_no_chains(
@@ -100,13 +87,6 @@ def _can_take_back(model: PreTrainedModel) -> bool:
 
 def _outgrows(config: GenerationConfig, length: int | None) -> bool:
     return bool(config.max_length > (length or sys.maxsize))
-
-
-def _is_blank(name: str, value: Any) -> bool:
-    """Whether the model would do the same without this input."""
-    if isinstance(value, torch.Tensor):
-        return name.endswith("token_type_ids") and not value.any()
-    return value is None or (isinstance(value, dict) and not value)
 
 
 def _is_plain(decoding: Decoding) -> bool:

@@ -12,7 +12,7 @@ import torch
 from transformers import Cache, PreTrainedModel
 
 from layerfeed.common.nested import leaves, map_leaves
-from layerfeed.models import compat
+from layerfeed.models import compat, traits
 from layerfeed.models.compat import Decoding
 from layerfeed.models.speculation import eligibility
 from layerfeed.models.speculation.backoff import DraftBackoff
@@ -130,7 +130,7 @@ class Speculator:
     def _can_use_trees(self, model: PreTrainedModel) -> bool:
         if self.takes_trees is None:
             models = [model] if self.draft is None else [model, self.draft]
-            self.takes_trees = all(map(eligibility.takes_trees, models))
+            self.takes_trees = all(map(traits.takes_trees, models))
         return self.takes_trees
 
     def _tree_cache(self, model: PreTrainedModel, given: Cache) -> TreeCache | None:

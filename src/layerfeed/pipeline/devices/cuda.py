@@ -35,7 +35,8 @@ class CudaDevice:
     def copy(self, copies: Copies) -> Event:
         with torch.cuda.stream(self._copy_stream), self._copying.timing(self._copy_stream):
             for target, source in copies:
-                pieces = cut_into_pieces(source.data_ptr(), len(source))
+                on_host = source if source.is_cpu else target
+                pieces = cut_into_pieces(on_host.data_ptr(), len(on_host))
                 if len(pieces) == 1:
                     target.copy_(source, non_blocking=True)
                     continue

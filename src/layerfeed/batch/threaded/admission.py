@@ -1,60 +1,42 @@
 """Which rows run together, and how many micro-batches run at once."""
 
-import logging
 import sys
 from collections.abc import Iterable
 
-from transformers import PreTrainedModel
-
 from layerfeed.batch.memory.estimate import SMALLEST_CHUNK, MemoryEstimate
 from layerfeed.batch.memory.footprint import Cost, Shape
+from layerfeed.batch.memory.room import BYTES_PER_LOGIT
+from layerfeed.batch.oversize import Oversize, TooLargeError
 from layerfeed.batch.rows import MicroBatch, Row, shape_of
-from layerfeed.common.errors import LayerfeedError
-from layerfeed.common.sizes import format_size
 from layerfeed.models import traits
 
-log = logging.getLogger("layerfeed")
 # Padding may make a micro-batch this many times as long, and a few tokens more.
 PADDING_SHARE = 1.25
 _FREE_PADDING = 64
 # After running out of memory, the room grows by an eighth for each roomful of work that ends well.
 _REGROWTH = 1 / 8
-# After this many rows in succession have not fitted, the rows that are no smaller are not tried.
-_MOST_FAILURES = 8
-_BYTES_PER_LOGIT = 16  # It, and the float32 copies that scoring makes.
-
-
-class TooLargeError(LayerfeedError):
-    """A row does not fit in this machine's memory, even alone. Other rows may."""
 
 
 class Admission:
     """Fits micro-batches into the memory that is free, and into less once that has run out.
 
-    `room` is the part of `memory.room` that may be used now. With `counts_positions`, only rows of
-    one length and one limit of new tokens share a micro-batch.
+    `room` is the part of `memory.room` that may be used now.
     """
 
-    def __init__(
-        self, model: PreTrainedModel, memory: MemoryEstimate, *, counts_positions: bool
-    ) -> None:
+    def __init__(self, memory: MemoryEstimate, oversize: Oversize) -> None:
+        model = memory.model
         self.room = memory.room
         self._share = 1.0
         self._memory = memory
         self._footprint = memory.footprint
-        self._device = model.device
-        self._counts_positions = counts_positions
+        self._oversize = oversize
         self._may_pad = traits.ignores_padding(model)
         self._context_length = traits.context_length(model) or sys.maxsize
-        self._has_warned_of_shrinking = False
-        self._has_warned_of_chunks = False
-        self._failures = 0  # The rows that have not fitted, since a micro-batch last ended well.
-        self._last_failure: tuple[Shape, str] | None = None
 
     def group(self, rows: Iterable[Row]) -> list[MicroBatch]:
         """Make micro-batches of rows of similar length, each as large as computes well."""
         groups: list[list[Row]] = []
-        for row in sorted(rows, key=lambda row: (len(row.ids), row.max_new_tokens)):
+        for row in sorted(rows, key=lambda row: (row.length, row.tokens_left)):
             if groups and self._can_run_together([*groups[-1], row]):
                 groups[-1].append(row)
             else:
@@ -65,17 +47,12 @@ class Admission:
         """Make one micro-batch. A lone row goes in chunks if it must, or if `chunk` is given."""
         shape = self._shape_alone(rows[0], chunk) if len(rows) == 1 else shape_of(rows)
         cost = self._footprint.cost(shape)
-        most_logits = max(self.room.working, cost.working) // _BYTES_PER_LOGIT
+        most_logits = max(self.room.most_logits, cost.working // BYTES_PER_LOGIT)
         return MicroBatch(rows, shape, cost, most_logits, unfinished=set(rows))
 
     def cost_alone(self, row: Row) -> Cost:
         """What a row would take in a micro-batch of its own."""
         return self._footprint.cost(self._shape_alone(row))
-
-    def size_if_large(self, row: Row) -> int:
-        """The bytes that a row takes without chunks, if that is most of the room. Otherwise 0."""
-        size = self._footprint.cost(shape_of([row])).total
-        return size if size > self._memory.room.total / 2 else 0
 
     def refusal(self, batch: MicroBatch) -> TooLargeError | None:
         """The error for a row that is not to be tried.
@@ -84,23 +61,9 @@ class Admission:
         """
         if len(batch.rows) > 1:
             return None
-        if self._last_failure and self._failures >= _MOST_FAILURES:
-            failed, message = self._last_failure
-            if batch.shape.prompt >= failed.prompt and batch.shape.new >= failed.new:
-                return TooLargeError(message)
         prefill = self._footprint.cost(batch.shape.prefill)
-        if self.room.overcommits and max(prefill.waiting, prefill.working) > self.room.free:
-            return TooLargeError(self._does_not_fit(batch))
-        return None
-
-    def risk(self, batch: MicroBatch) -> str | None:
-        """What to say of a row that is tried although the system may kill the process for it."""
-        if not self.room.overcommits or batch.cost.total <= self._memory.room.total:
-            return None
-        return (
-            f"It may need {format_size(batch.cost.total)} of memory, and "
-            f"{format_size(self.room.free)} is free, so the system may kill the job. {self._cure()}"
-        )
+        is_fatal = self.room.overcommits and max(prefill.waiting, prefill.working) > self.room.free
+        return self._oversize.refusal(batch.shape, fits=not is_fatal)
 
     def admits(self, batch: MicroBatch, running: list[MicroBatch]) -> bool:
         """Whether a micro-batch fits beside the running ones. Any may run alone."""
@@ -117,13 +80,13 @@ class Admission:
             batch.peak = max(batch.peak, waiting + working)
         for batch in starting:
             batch.share = self._share
-            if batch.shape.chunk and not self._has_warned_of_chunks:
-                self._has_warned_of_chunks = True
-                self._memory.warn_of_chunks(batch.shape.prompt, batch.shape.chunk)
+            self._oversize.warn_if_risky(batch.rows[0], batch.cost.total)
+            if batch.shape.chunk:
+                self._oversize.warn_of_chunks(batch.shape.prompt, batch.shape.chunk)
 
     def note_success(self, batch: MicroBatch) -> None:
         """Let a room that has shrunk grow back a little."""
-        self._failures = 0
+        self._oversize.note_success()
         if self._share < 1:
             roomfuls = min(1, batch.cost.waiting / max(1, self.room.waiting))
             self._set_share(self._share * (1 + _REGROWTH * roomfuls))
@@ -142,12 +105,7 @@ class Admission:
         # Several may fail for one cause, and each then comes to the same share.
         used = min(failed.share, failed.peak / max(1, self._memory.room.total))
         self._set_share(min(self._share, used / 2))
-        if not self._has_warned_of_shrinking:
-            self._has_warned_of_shrinking = True
-            log.warning(
-                "The batch ran out of memory on %s, and goes on with fewer rows at a time.",
-                self._device,
-            )
+        self._oversize.warn_of_shrinking()
         return self.group(rows)
 
     def _set_share(self, share: float) -> None:
@@ -164,11 +122,8 @@ class Admission:
         longest = max(len(row.ids) + row.max_new_tokens for row in rows)
         if shape.prompt + shape.new > max(self._context_length, longest):
             return False
-        rows_differ = shape.is_padded or rows[0].max_new_tokens != shape.new
-        if self._counts_positions and rows_differ:
-            return False
 
-        unpadded = sum(len(row.ids) for row in rows)
+        unpadded = sum(row.length for row in rows)
         most_tokens = unpadded * PADDING_SHARE + _FREE_PADDING if self._may_pad else unpadded
         return (
             shape.rows <= self.room.rows_at_once
@@ -182,23 +137,12 @@ class Admission:
         if self._smaller_chunks_may_help(failed):
             return self.micro_batch(failed.rows, max(SMALLEST_CHUNK, shape.width // 4))
 
-        reached = shape if failed.has_prefilled else shape.prefill
-        needed = self._footprint.cost(reached.in_chunks(None)).total
-        is_long = needed > self._memory.room.total / 4
-        if is_long:
-            message = self._does_not_fit(failed)
-        elif failed.is_second_try:
-            message = (
-                f"There is no memory left on {self._device}, even for one prompt of "
-                f"{shape.prompt:,} tokens. {self._cure()}"
-            )
-        else:
+        reached = (shape if failed.has_prefilled else shape._replace(new=0)).in_chunks(None)
+        if not (failed.is_second_try or self._oversize.is_long(reached)):
             again = self.micro_batch(failed.rows, shape.chunk)  # The shortage may have passed.
             again.is_second_try = True
             return again
-        self._failures += 1
-        self._last_failure = (reached, message)
-        raise TooLargeError(message) from failed.error
+        raise self._oversize.ran_out(reached) from failed.error
 
     def _smaller_chunks_may_help(self, failed: MicroBatch) -> bool:
         """Whether to try them. They make a prefill smaller, and do nothing for the cache."""
@@ -206,16 +150,3 @@ class Admission:
             return False
         least = self._footprint.cost(failed.shape.prefill.in_chunks(SMALLEST_CHUNK))
         return least.waiting <= self.room.free and self._memory.takes_chunks
-
-    def _does_not_fit(self, batch: MicroBatch) -> str:
-        what = f"A prompt of {batch.shape.prompt:,} tokens"
-        cure = self._cure()
-        if batch.has_prefilled:
-            what += " with its reply"
-            cure += " Or allow fewer new tokens."
-        free = format_size(self.room.free)
-        return f"{what} does not fit in the {free} that is free on {self._device}. {cure}"
-
-    def _cure(self) -> str:
-        option = "host_memory" if self._device.type == "cpu" else "device_memory"
-        return f"Pass a smaller {option} to leave more room, or use a machine with more memory."

@@ -1,0 +1,49 @@
+"""Which engine does some work on a model."""
+
+from collections.abc import Callable
+from typing import Protocol, TypeGuard, runtime_checkable
+
+from layerfeed.batch.engine import Engine
+from layerfeed.batch.generating import Generating
+from layerfeed.batch.memory.estimate import MemoryEstimate
+from layerfeed.batch.oversize import Oversize
+from layerfeed.batch.paged.engine import PagedEngine
+from layerfeed.batch.rows import Result, Row, Work
+from layerfeed.batch.sequence import Sequence
+from layerfeed.batch.threaded.engine import ThreadedEngine
+from layerfeed.common.hooks import warn_once
+from layerfeed.models.running.feed import runtime_of
+
+
+@runtime_checkable
+class PagedWork(Protocol[Result]):
+    """Work that the paged engine can do too, unless there is an `obstacle`."""
+
+    obstacle: str | None
+
+    def start(self, row: Row) -> Sequence[Result]: ...
+
+
+def can_be_paged(work: Work[Result]) -> TypeGuard[PagedWork[Result]]:
+    return isinstance(work, PagedWork) and not work.obstacle
+
+
+def open_engine(
+    memory: MemoryEstimate,
+    work: Work[Result],
+    max_active: int,
+    name_of: Callable[[Row], str] | None = None,
+) -> Engine[Result]:
+    """The engine for up to `max_active` rows at a time. `name_of` names a row in the log."""
+    oversize = Oversize(memory, name_of)
+    speculator = runtime_of(memory.model).speculator if isinstance(work, Generating) else None
+    uses_draft = speculator is not None and max_active == 1  # Only `generate` can.
+    if can_be_paged(work) and not uses_draft:
+        if speculator:
+            speculator.decline("the batch has several rows, which share each pass instead")
+        return PagedEngine(memory, work.start, oversize)
+    if isinstance(work, Generating) and work.obstacle and max_active > 1:
+        warn_once(
+            f"The rows run in micro-batches, which share no prefixes, because {work.obstacle}."
+        )
+    return ThreadedEngine(memory, work, oversize, max_active)

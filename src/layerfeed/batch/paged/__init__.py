@@ -1,0 +1,7 @@
+"""The engine that owns the cache of keys and values. Start with `step` in `engine.py`.
+
+The cache has a slot for each token. `slots.py` gives rows that begin alike the same slots, and
+`store.py` holds what is in them. For each pass, `planner.py` chooses the tokens and cuts them into
+calls within `budget.py`, `bundles.py` lays out each call, and `forward.py` runs them. On a GPU,
+`offload.py` and `spill.py` keep on the host what the device has no room for.
+"""

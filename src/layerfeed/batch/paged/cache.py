@@ -1,0 +1,51 @@
+"""The cache of all rows: the slots that each holds, and a store that grows to have them."""
+
+from layerfeed.batch.paged.budget import Budget
+from layerfeed.batch.paged.planner import Entry
+from layerfeed.batch.paged.slots import NO_SLOTS, SlotTable
+from layerfeed.batch.paged.store import Store
+from layerfeed.pipeline.devices.interface import Device
+
+_GROWTH = 1.5
+
+
+class Cache:
+    """`device` is None when the CPU computes."""
+
+    def __init__(self, budget: Budget, device: Device | None) -> None:
+        self.table = SlotTable()
+        self.store = Store(budget.layers, device)
+        self._budget = budget
+
+    def cost_of(self, entry: Entry) -> int:
+        """The slots that a row would take, beyond those that it shares with running ones."""
+        sequence = entry.sequence
+        if entry.shares_nothing:
+            return sequence.length
+        return self.table.cost_of(sequence.tokens[: sequence.length])
+
+    def hold(self, entry: Entry) -> None:
+        """Give a row slots for the tokens that have none."""
+        tokens = entry.sequence.tokens[len(entry.slots) : entry.sequence.length]
+        limit = self._budget.slots
+        entry.slots = self.table.extend(entry.slots, tokens, limit, shares=not entry.shares_nothing)
+
+    def release(self, entry: Entry) -> None:
+        self.table.release(entry.slots)
+        entry.slots = NO_SLOTS
+        entry.has_cache = False
+
+    def grow(self, expected: int) -> None:
+        """Have the store hold every slot. Growing copies it, so it grows for `expected` more."""
+        needed = self.table.size
+        if needed <= self.store.capacity:
+            return
+        budget = self._budget
+        wanted = max(needed + expected, int(self.store.capacity * _GROWTH))
+        # Room that may never be used is no reason to cross any of these.
+        bounds = (budget.cache // budget.slot, budget.slots, budget.slots_for_one_row)
+        capacity = min([wanted, *(bound for bound in bounds if bound >= needed)])
+        self.store.resize(capacity, budget.layers_on_host(capacity))
+
+    def close(self) -> None:
+        self.store.close()

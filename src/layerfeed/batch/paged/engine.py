@@ -1,0 +1,298 @@
+"""The engine's loop: admit rows, run one pass, choose tokens, and retire the rows that are done."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, cast
+
+import torch
+
+from layerfeed.batch.engine import Reporter, Update
+from layerfeed.batch.failures import may_be_fault_of_a_row
+from layerfeed.batch.memory.estimate import MemoryEstimate
+from layerfeed.batch.memory.footprint import Shape
+from layerfeed.batch.oversize import Oversize
+from layerfeed.batch.paged.budget import Budget
+from layerfeed.batch.paged.cache import Cache
+from layerfeed.batch.paged.forward import Forward, Output
+from layerfeed.batch.paged.limits import Limits
+from layerfeed.batch.paged.planner import Call, Entry, plan_pass
+from layerfeed.batch.paged.spill import blocks_of
+from layerfeed.batch.reply import Reply
+from layerfeed.batch.rows import Result, Row
+from layerfeed.batch.sampler import choose_tokens
+from layerfeed.batch.sequence import Sequence
+from layerfeed.common.errors import NonFiniteError, OptionError
+from layerfeed.models.chunks.masks import Masks
+from layerfeed.models.chunks.shared_pass import SkippedError
+from layerfeed.models.running.feed import runtime_of
+from layerfeed.weights.compat import free_activations, is_out_of_memory
+
+# A row is admitted with room for this many new tokens. Most end long before their limit, and one
+# that finds no room later only has its cache computed again.
+_EXPECTED_TOKENS = 256
+
+
+class PagedEngine(Generic[Result]):
+    """An `Engine` in which a step is one pass for all rows. `start` makes a row's sequence."""
+
+    def __init__(
+        self, memory: MemoryEstimate, start: Callable[[Row], Sequence[Result]], oversize: Oversize
+    ) -> None:
+        self._model = memory.model
+        self._runtime = runtime_of(memory.model)
+        self._memory = memory
+        self._start = start
+        self._oversize = oversize
+        self._budget = Budget.of(memory)
+        self._limits = Limits(memory.room.tokens_at_once)
+        self._cache = Cache(self._budget, self._runtime.pipeline.device)
+        self._masks = Masks(memory.model, self._budget.tile_entries)
+        self._can_spill = bool(self._budget.waiting_on_host and blocks_of(memory.model))
+
+        self._added: deque[Row] = deque()
+        self._paused: deque[Entry] = deque()  # They have begun, and wait for room in the cache.
+        self._running: dict[Row, Entry] = {}
+        self._results: dict[Row, Result | Exception] = {}
+        self._reporter = Reporter()
+        self._stopped = threading.Event()
+        self._steps = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._added or self._paused or self._running)
+
+    @property
+    def bytes_taken(self) -> int:
+        return self._cache.table.size * self._budget.slot + self._budget.call
+
+    def add(self, row: Row) -> None:
+        self._added.append(row)
+        self._reporter.add(row)
+
+    def cancel(self, row: Row) -> None:
+        if row in self._running:
+            self._cache.release(self._running.pop(row))
+        elif row in self._added:
+            self._added.remove(row)
+        self._paused = deque(entry for entry in self._paused if entry.sequence.row is not row)
+        self._reporter.remove(row)
+
+    def step(self) -> list[Update[Result]]:
+        self._steps += 1
+        with self._runtime.turn() as request, torch.no_grad():
+            request.cancelled = self._stopped
+            request.is_micro_batch = True
+            self._make_room_for_new_tokens()
+            self._admit()
+            if self._running:
+                self._advance()
+            self._retire()
+        results, self._results = self._results, {}
+        return self._reporter.updates(results)
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def close(self) -> None:
+        self._cache.close()
+
+    def _make_room_for_new_tokens(self) -> None:
+        """Give the latest tokens their slots. The youngest rows pause if there are too few."""
+        running = self._running
+        lacking = sum(entry.sequence.length - len(entry.slots) for entry in running.values())
+        while len(running) > 1 and self._cache.table.held + lacking > self._budget.slots:
+            _, youngest = running.popitem()
+            lacking -= youngest.sequence.length - len(youngest.slots)
+            self._pause(youngest)
+        for entry in list(running.values()):
+            if entry.sequence.length > self._budget.slots_for_one_row and len(running) == 1:
+                self._finish(entry, self._oversize.too_large(_shape_of(entry)))
+            else:
+                self._cache.hold(entry)
+
+    def _admit(self) -> None:
+        """Start waiting rows in their order, while the cache has room for them to go on a while."""
+        most_rows = min(self._budget.rows, self._limits.rows)
+        reserved = sum(map(_expected_tokens, self._running.values()))
+        while len(self._running) < most_rows and (entry := self._next_waiting()):
+            reserved += _expected_tokens(entry)
+            needed = self._cache.table.held + self._cache.cost_of(entry) + reserved
+            if needed > self._budget.slots:
+                if self._running:
+                    self._paused.appendleft(entry)
+                    return
+                self._oversize.warn_if_risky(entry.sequence.row, needed * self._budget.slot)
+            entry.admitted_at = self._steps
+            self._running[entry.sequence.row] = entry
+            self._cache.hold(entry)
+
+    def _next_waiting(self) -> Entry | None:
+        """The next row that needs a pass. Those before it that need none get their results."""
+        while self._added and not self._paused:
+            row = self._added.popleft()
+            try:
+                entry = Entry(self._start(row))
+            except OptionError as error:
+                self._results[row] = error
+                continue
+            self._count_tokens(entry, len(row.ids) + self._reporter.reported(row))
+            fits = entry.sequence.length <= self._budget.slots_for_one_row
+            if entry.sequence.is_done:
+                self._results[row] = entry.sequence.result()
+            elif refusal := self._oversize.refusal(_shape_of(entry), fits=fits):
+                self._results[row] = refusal
+            else:
+                return entry
+        return self._paused.popleft() if self._paused else None
+
+    def _advance(self) -> None:
+        """Run one pass. If memory runs out, the rows start again from their tokens."""
+        calls: list[Call] = []
+        try:
+            self._cache.grow(expected=sum(map(_expected_tokens, self._running.values())))
+            calls, spills = self._plan()
+            forward = Forward(self._model, self._masks, self._cache.store, self._budget, calls)
+            outcomes = forward.run(self._cache.table.size, spills=spills)
+            self._raise_for_the_machine(calls, outcomes)
+            self._take_in_all(calls, outcomes)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            outcomes = []
+            free_activations(error)
+            self._start_again_with_less(calls, error)
+        else:
+            self._limits.note_success()
+            self._oversize.note_success()
+
+    def _plan(self) -> tuple[list[Call], bool]:
+        """The calls of the pass, and whether their hidden states must wait on the host."""
+        entries = list(self._running.values())
+        size = (self._cache.store.capacity, len(entries))
+        on_device = self._budget.tokens_on_device(*size)
+        tokens = self._budget.tokens_with_host(*size) if self._can_spill else on_device
+        tokens = min(tokens, self._limits.tokens_in_a_pass)
+        calls = plan_pass(
+            entries, self._cache.table, self._budget, tokens, self._limits.tokens_in_a_call
+        )
+        planned = sum(call.tokens for call in calls)
+        last = calls[-1].segments[-1]
+        if last.stop < len(last.entry.slots) and len(last.entry.slots) > planned:
+            self._oversize.warn_of_chunks(len(last.entry.slots), planned)
+        return calls, planned > on_device and len(calls) > 1
+
+    def _raise_for_the_machine(
+        self, calls: list[Call], outcomes: list[Output | BaseException]
+    ) -> None:
+        for call, outcome in zip(calls, outcomes, strict=True):
+            if isinstance(outcome, Exception) and is_out_of_memory(outcome):
+                raise outcome
+            if isinstance(outcome, BaseException) and not may_be_fault_of_a_row(outcome):
+                rows = [segment.entry.sequence.row for segment in call.segments]
+                self._oversize.name_suspect(rows, outcome)
+                raise outcome
+
+    def _take_in_all(self, calls: list[Call], outcomes: list[Output | BaseException]) -> None:
+        with_gaps: set[Entry] = set()  # Their later tokens must be computed again too.
+        for call, outcome in zip(calls, outcomes, strict=True):
+            entries = {segment.entry for segment in call.segments}
+            if isinstance(outcome, Output) and not entries & with_gaps:
+                self._take_in(call, outcome)
+                continue
+            with_gaps |= entries
+            if isinstance(outcome, Exception) and not isinstance(outcome, SkippedError):
+                self._blame(call, outcome)
+
+    def _take_in(self, call: Call, output: Output) -> None:
+        """Note what a call has cached and scored, and choose the next tokens of its rows."""
+        for segment in call.segments:
+            entry = segment.entry
+            self._cache.table.mark_filled(segment.new_slots)
+            entry.has_cache = bool(len(entry.slots))
+            entry.runs_apart = entry.shares_nothing
+        for entry, scores in output.scores.items():
+            if any(math.isnan(score.logprob) for score in scores):
+                self._on_non_finite(entry)
+            elif self._is_running(entry):
+                entry.sequence.add_scores(scores)
+        if output.logits is None:
+            return
+        replies = [cast(Reply, entry.sequence) for entry in output.choosing]
+        at_once = self._memory.room.rows_at_once
+        choices = choose_tokens(output.logits, replies, self._model.dtype, at_once)
+        for entry, reply, choice in zip(output.choosing, replies, choices, strict=True):
+            if isinstance(choice, NonFiniteError):
+                self._on_non_finite(entry)
+            elif isinstance(choice, Exception):
+                self._finish(entry, choice)
+            elif self._is_running(entry):
+                before = len(reply.tokens)
+                try:
+                    reply.append(*choice)
+                    reply.append_forced()
+                except OptionError as error:
+                    self._finish(entry, error)
+                self._count_tokens(entry, before)
+
+    def _retire(self) -> None:
+        for entry in list(self._running.values()):
+            if entry.sequence.is_done:
+                self._finish(entry, entry.sequence.result())
+
+    def _blame(self, call: Call, error: Exception) -> None:
+        """Fail the row of a call that had only one. Otherwise each gets a call of its own."""
+        for segment in call.segments:
+            segment.entry.runs_apart = True
+        if len(call.segments) == 1:
+            self._finish(call.segments[0].entry, error)
+
+    def _on_non_finite(self, entry: Entry) -> None:
+        """NaN passes through a mask, so the row is at fault only if it has the same by itself."""
+        if not self._is_running(entry):
+            return
+        self._cache.table.forget(entry.slots)
+        if entry.shares_nothing:
+            self._finish(entry, NonFiniteError.of(self._model.dtype))
+        else:
+            entry.shares_nothing = entry.runs_apart = True
+            self._pause(self._running.pop(entry.sequence.row))
+
+    def _start_again_with_less(self, calls: list[Call], error: Exception) -> None:
+        self._retire()
+        entries = list(self._running.values())
+        if entries and not self._limits.shrink(len(entries), [call.tokens for call in calls]):
+            too_large = self._oversize.ran_out(_shape_of(entries[0]))
+            too_large.__cause__ = error
+            self._finish(entries[0], too_large)
+        elif len(entries) > 1:
+            self._oversize.warn_of_shrinking()
+        while self._running:
+            self._pause(self._running.popitem()[1])
+        self._cache.close()
+        self._cache = Cache(self._budget, self._runtime.pipeline.device)
+
+    def _is_running(self, entry: Entry) -> bool:
+        return entry.sequence.row in self._running
+
+    def _pause(self, entry: Entry) -> None:
+        self._cache.release(entry)
+        self._paused.appendleft(entry)
+
+    def _finish(self, entry: Entry, result: Result | Exception) -> None:
+        if self._running.pop(entry.sequence.row, None):
+            self._cache.release(entry)
+            self._results[entry.sequence.row] = result
+
+    def _count_tokens(self, entry: Entry, before: int) -> None:
+        self._runtime.pipeline.metrics.count_tokens(len(entry.sequence.tokens) - before)
+
+
+def _expected_tokens(entry: Entry) -> int:
+    return min(entry.sequence.row.tokens_left, _EXPECTED_TOKENS)
+
+
+def _shape_of(entry: Entry) -> Shape:
+    row = entry.sequence.row
+    return Shape(rows=1, prompt=len(row.ids), new=len(row.progress.token_ids))

@@ -1,0 +1,146 @@
+"""Running the calls of one pass on the engine's cache."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from layerfeed.batch.paged.budget import Budget
+from layerfeed.batch.paged.bundles import Bundles, Numbers
+from layerfeed.batch.paged.planner import Call, Entry
+from layerfeed.batch.paged.spill import Spiller
+from layerfeed.batch.paged.store import Store, gather
+from layerfeed.batch.rows import TokenScore
+from layerfeed.batch.token_scores import score_tokens
+from layerfeed.models import compat
+from layerfeed.models.chunks.masks import Masks
+from layerfeed.models.chunks.shared_pass import CallCache, SharedPass
+from layerfeed.models.running.feed import runtime_of
+from layerfeed.models.running.logits import deferred_head, whole_logits
+from layerfeed.models.running.streamed_model import StreamedModel
+
+
+class Output(NamedTuple):
+    """The further scores of a call's rows, and the logits of those that choose a token next."""
+
+    scores: dict[Entry, list[TokenScore]]
+    choosing: list[Entry]
+    logits: Tensor | None
+
+
+class _Wanted(NamedTuple):
+    """The tokens of a call whose logits are needed, by their places in it."""
+
+    for_scores: list[int]
+    targets: list[int]
+    scored: list[tuple[Entry, int]]  # With the number of each row's targets.
+    for_choosing: list[int]
+    choosing: list[Entry]
+
+
+class Forward:
+    """One pass."""
+
+    def __init__(
+        self, model: StreamedModel, masks: Masks, store: Store, budget: Budget, calls: list[Call]
+    ) -> None:
+        self._model = model
+        self._masks = masks
+        self._store = store
+        self._most_logits = budget.memory.room.most_logits
+        self._calls = calls
+        self._pass: SharedPass[Output] = SharedPass(model, len(calls))
+        self._spiller: Spiller | None = None
+
+    def run(self, used_slots: int, *, spills: bool) -> list[Output | BaseException]:
+        """What each call gave or raised. With `spills`, hidden states wait on the host."""
+        device = runtime_of(self._model).pipeline.device
+        shapes = [{"input_ids": torch.empty(0, call.width)} for call in self._calls]
+        with contextlib.ExitStack() as cleanup:
+            if spills and device:
+                self._spiller = Spiller(self._model, device, self._pass, len(self._calls))
+                cleanup.callback(self._spiller.close)
+            self._store.begin_pass(used_slots)
+            outcomes = self._pass.run(self._call, shapes)
+            self._store.end_pass()
+        return outcomes
+
+    def _call(self, number: int) -> Output:
+        wanted = _wanted_by(self._calls[number])
+        with self._spiller.call(number) if self._spiller else contextlib.nullcontext():
+            logits = self._through_the_model(number, wanted.for_scores + wanted.for_choosing)
+        if not wanted.for_scores:
+            next_logits = whole_logits(logits)[0] if wanted.choosing else None
+            return Output({}, wanted.choosing, next_logits)
+
+        top_k = max(entry.sequence.top_k for entry, _ in wanted.scored)
+        scores, next_logits = score_tokens(logits, wanted.targets, top_k, self._most_logits)
+        ends = np.cumsum([count for _, count in wanted.scored]).tolist()
+        by_row = {
+            entry: scores[end - count : end]
+            for (entry, count), end in zip(wanted.scored, ends, strict=True)
+        }
+        return Output(by_row, wanted.choosing, next_logits)
+
+    def _through_the_model(self, number: int, picks: list[int]) -> Tensor:
+        """A stand-in for the logits of the tokens at these places."""
+        call = self._calls[number]
+        device = self._model.device
+        bundles = Bundles([segment.span for segment in call.segments], call.width, device)
+        keys = {window: bundles.keys(window) for window in self._masks.windows}
+        ids, new_places = _tokens_of(call)
+        new_slots = torch.from_numpy(np.concatenate([each.new_slots for each in call.segments]))
+        places = torch.from_numpy(new_places).to(device)
+
+        def update(new_keys: Tensor, new_values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+            if self._store.offloads:
+                self._pass.keep_in_step(number)
+            with self._pass.layer(number, call.after):
+                by_token = [each.transpose(1, 2).flatten(0, 1) for each in (new_keys, new_values)]
+                new = [each.index_select(0, places) for each in by_token]
+                all_keys, all_values = self._store.write(layer, new_slots, slots_on_device, new)
+                slots = keys[self._masks.window_of(layer)].slots
+                return gather(all_keys, slots), gather(all_values, slots)
+
+        slots_on_device = new_slots.to(device)
+        past = max(segment.start for segment in call.segments)
+        inputs: dict[str, Any] = {
+            "input_ids": bundles.arrange(ids),
+            "position_ids": bundles.positions,
+            "attention_mask": self._masks.argument({w: k.visibility for w, k in keys.items()}),
+            compat.cache_argument(): CallCache(update, past),
+        }
+        # A model may not take an empty row of logits, and they are computed only when read.
+        with deferred_head(torch.tensor(picks or [0], device=device)):
+            logits: Tensor = self._model(**inputs, use_cache=True, return_dict=True).logits
+        return logits
+
+
+def _tokens_of(call: Call) -> tuple[Numbers, Numbers]:
+    """The ids of the call's tokens, and the places of those that it caches."""
+    ids: list[int] = []
+    new_places: list[int] = []
+    for segment in call.segments:
+        ids += segment.entry.sequence.tokens[segment.start : segment.stop]
+        new_places += range(len(ids) - len(segment.new_slots), len(ids))
+    return np.array(ids, dtype=np.int64), np.array(new_places, dtype=np.int64)
+
+
+def _wanted_by(call: Call) -> _Wanted:
+    wanted = _Wanted([], [], [], [], [])
+    place = 0
+    for entry, start, stop, _ in call.segments:
+        sequence = entry.sequence
+        unscored = sequence.unscored
+        positions = range(max(start, unscored.start), min(stop, unscored.stop))
+        if positions:
+            wanted.for_scores.extend(place + position - start for position in positions)
+            wanted.targets.extend(sequence.tokens[positions.start + 1 : positions.stop + 1])
+            wanted.scored.append((entry, len(positions)))
+        place += stop - start
+        if sequence.wants_token and stop == len(sequence.tokens):
+            wanted.for_choosing.append(place - 1)
+            wanted.choosing.append(entry)
+    return wanted
