@@ -69,6 +69,8 @@ def obstacle_to_own_masks(model: PreTrainedModel) -> str | None:
         return "the model has code of its own"
     if not takes_trees(model) or _looks_ahead(model) or not has_linear_head(model):
         return "the model's attention is not of the usual kind"
+    if _numbers_positions_its_own_way(model):
+        return "the model's positions do not start at 0"
     if stretches_from(model):
         return "the model's rotary table changes with the length of each pass"
     if sliding_window(model) and not compat.builds_sliding_masks(model):
@@ -87,6 +89,12 @@ def is_blank(name: str, value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return name.endswith("token_type_ids") and not value.any()
     return value is None or (isinstance(value, dict) and not value)
+
+
+def _numbers_positions_its_own_way(model: PreTrainedModel) -> bool:
+    """As RoBERTa does, whose table of positions has a row for padding."""
+    tables = (module for name, module in model.named_modules() if "position" in name)
+    return any(getattr(table, "padding_idx", None) is not None for table in tables)
 
 
 def _looks_ahead(model: PreTrainedModel) -> bool:

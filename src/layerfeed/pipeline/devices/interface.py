@@ -47,7 +47,7 @@ class Device(Protocol):
     def empty(self, size: int) -> torch.Tensor: ...
 
     def copy(self, copies: Copies) -> Event:
-        """Queue (target, source) copies of bytes, in either direction. The event marks their end."""
+        """Queue (target, source) copies of bytes, either way. The event marks their end."""
 
     def mark_compute(self) -> Event:
         """An event after all the computing that has been queued."""
