@@ -18,25 +18,31 @@ def chats(count: int) -> list[list[dict[str, str]]]:
     return [[{"role": "user", "content": text}] for text in texts]
 
 
-def chat_rows(folder: str) -> dict[str, Any]:
-    """transformers gets the very micro-batches that were run."""
+def chat_rows(folder: str, count: int) -> dict[str, Any]:
+    """Compare each row with transformers' result for that row alone.
+
+    It is in float32, since in bf16 the shape of a batch can change which token is the likeliest.
+    """
+    import torch
     from transformers import AutoModelForCausalLM
 
     from layerfeed import AutoModel, generate_batch
 
-    model = AutoModel.from_pretrained(folder, device="cpu", host_memory="100MB", exact=True)
-    loaded, generate, calls = AutoModelForCausalLM.from_pretrained(folder), model.generate, []
+    options = {"device": "cpu", "dtype": torch.float32, "host_memory": "100MB"}
+    model = AutoModel.from_pretrained(folder, **options)
+    rows = chats(count)
+    completions = generate_batch(model, rows, max_new_tokens=8)
 
-    def noting(**inputs: Any) -> None:
-        calls.append((inputs["input_ids"], inputs["attention_mask"], generate(**inputs)))
-
-    model.generate = noting
-    generate_batch(model, chats(96), max_new_tokens=8)
+    loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     same = 0
-    for ids, mask, found in calls:
-        expected = loaded.generate(ids, attention_mask=mask, max_new_tokens=8, do_sample=False)
-        same += int((found == expected).all(1).sum())
-    return {"passes": model.feed.stats().passes, "same": same, "batches": len(calls)}
+    for messages, completion in zip(rows, completions, strict=True):
+        inputs = model.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        )
+        sequence = loaded.generate(**inputs, max_new_tokens=8, do_sample=False)[0]
+        expected = sequence[inputs["input_ids"].shape[1] :].tolist()
+        same += completion.token_ids == expected
+    return {"passes": model.feed.stats().passes, "same": same}
 
 
 def scoring(source: str, budget: str) -> dict[str, Any]:
@@ -61,8 +67,10 @@ def scoring(source: str, budget: str) -> dict[str, Any]:
 def job(folder: str, count: int) -> dict[str, Any]:
     from transformers import LlamaForCausalLM  # noqa: F401 (importing is not the job's time)
 
+    from layerfeed import AutoModel, generate_batch  # noqa: F401
     from layerfeed.cli.batch import run as run_batch
 
+    options = {"max_active": 96, "device": "cpu", "host_memory": "100MB"}
     with tempfile.TemporaryDirectory(dir=harness.WORK) as work:
         with Path(work, "in.jsonl").open("w") as file:
             for number, messages in enumerate(chats(count)):
@@ -72,31 +80,27 @@ def job(folder: str, count: int) -> dict[str, Any]:
                     file=file,
                 )
         began = time.perf_counter()
-        run_batch(
-            folder, f"{work}/in.jsonl", f"{work}/out.jsonl", max_active=96, host_memory="100MB"
-        )
+        run_batch(folder, [f"{work}/in.jsonl"], f"{work}/out.jsonl", **options)
         return {"seconds": time.perf_counter() - began, "peak": harness.peak_rss()}
 
 
-def main() -> None:
-    harness.describe_machine()
-    folder = harness.smollm("135M")
-    run = run_apart(chat_rows, folder)
-    report(
-        f"96 chat rows in {run['batches']} micro-batches",
-        f"{run['passes']} passes",
-        "10",
-        run["passes"] <= 10,
-    )
-    report("  rows equal to transformers'", str(run["same"]), "96", run["same"] == 96)
+def compare_chats(folder: Path, count: int = 96) -> None:
+    run = run_apart(chat_rows, folder, count)
+    report(f"{count} chat rows", f"{run['passes']} passes", "10", run["passes"] <= 10)
+    report("  rows equal to transformers' alone", str(run["same"]), "all", run["same"] == count)
 
-    short, long = (run_apart(job, folder, count) for count in (288, 2880))
-    for name, each in (("288 rows", short), ("2,880 rows", long)):
-        report(name, f"{each['seconds']:.1f} s, {each['peak'] / 1e6:.0f} MB")
+
+def compare_tenfold(folder: Path, count: int = 288) -> None:
+    short = run_apart(job, folder, count)
+    report(f"a job of {count:,} rows", f"{short['seconds']:.1f} s, {short['peak'] / 1e6:.0f} MB")
+    long = run_apart(job, folder, 10 * count)
+    report(f"a job of {10 * count:,} rows", f"{long['seconds']:.1f} s, {long['peak'] / 1e6:.0f} MB")
     memory, seconds = (long[key] / short[key] for key in ("peak", "seconds"))
     report("  memory", f"{memory:.2f}x", "the same", memory < 1.1)
     report("  time", f"{seconds:.1f}x", "linear", seconds < 11)
 
+
+def compare_scoring(folder: Path) -> None:
     kept = run_apart(scoring, folder, "1GB")
     with harness.minio() as server:
         url = server.upload(folder)
@@ -112,6 +116,12 @@ def main() -> None:
     )
     report("  passes", str(run["passes"]), "1", run["passes"] == 1)
     report("  peak RSS", f"{run['peak'] / 1e9:.2f} GB", "2 GB", run["peak"] < 2e9)
+
+
+def main() -> None:
+    harness.describe_machine()
+    parts = {"chats": compare_chats, "tenfold": compare_tenfold, "scoring": compare_scoring}
+    harness.run_parts(parts, harness.smollm("135M"))
 
 
 if __name__ == "__main__":
