@@ -1,5 +1,6 @@
 """llama.cpp on SmolLM2-1.7B in bf16 and in 4 bits: decoding and prefill, in RAM and cold."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -9,6 +10,7 @@ import subprocess
 import time
 import urllib.request
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +36,7 @@ def convert(folder: str, path: str) -> None:
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_head_count(heads)
+    writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_tokenizer_model("gpt2")
@@ -41,10 +44,11 @@ def convert(folder: str, path: str) -> None:
     writer.add_token_list(sorted(tokenizer["vocab"], key=tokenizer["vocab"].get))
     writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["merges"]])
     writer.add_eos_token_id(config["eos_token_id"])
+    half_head = config["hidden_size"] // heads // 2
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, tensor in load_file(Path(folder, "model.safetensors")).items():
         if "q_proj" in name or "k_proj" in name:  # It rotates neighbours, and not halves.
-            tensor = tensor.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+            tensor = tensor.unflatten(0, (-1, 2, half_head)).transpose(1, 2).flatten(0, 2)
         new = names.get_name(name, try_suffixes=(".weight",))
         if tensor.ndim == 1:
             writer.add_tensor(new, tensor.float().numpy())
@@ -76,41 +80,66 @@ def make_cold(pid: int, path: Path) -> None:
     empty_page_cache(path.parent)
 
 
-def theirs(path: Path, *, cold: bool) -> dict[str, Any]:
+class Server:
+    """A running `llama-server`, on loopback."""
+
+    def __init__(self, process: subprocess.Popen[bytes], port: int) -> None:
+        self.process = process
+        self._url = f"http://127.0.0.1:{port}"
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def complete(self, ids: list[int], count: int, *, reuse: bool) -> list[int]:
+        """Exactly `count` greedy tokens. With `reuse`, it may keep the cache of the last prompt."""
+        body = {"prompt": ids, "n_predict": count, "temperature": 0, "return_tokens": True}
+        body |= {"cache_prompt": reuse, "ignore_eos": True}
+        with self._opener.open(f"{self._url}/completion", json.dumps(body).encode()) as reply:
+            return json.load(reply)["tokens"]
+
+    def wait_until_ready(self) -> None:
+        while self.process.poll() is None:
+            try:
+                self._opener.open(f"{self._url}/health").close()
+                return
+            except OSError:
+                time.sleep(0.5)
+        raise SystemExit(f"This ended before it was ready: {self.process.args}")
+
+
+@contextlib.contextmanager
+def serving(path: Path, *flags: str) -> Iterator[Server]:
     from tests.support.s3_server import free_port
 
     port = free_port()
-    command = ["llama-server", "-m", path, "-c", "512", "-t", str(os.cpu_count())]
+    command = ["llama-server", "-m", str(path), "-t", str(os.cpu_count()), *flags]
     command += ["--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            server = Server(process, port)
+            server.wait_until_ready()
+            yield server
+        finally:
+            process.kill()
+
+
+def theirs(path: Path, *, cold: bool) -> dict[str, Any]:
+    flags = ["-c", "512"]
     if cold:  # A repacked copy is not backed by the file, so it would stay in memory.
-        command.append("--no-repack")
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        flags.append("--no-repack")
 
     def next_token(ids: list[int], *, cold: bool, reuse: bool = True) -> tuple[int, float]:
         if cold:
-            make_cold(server.pid, path)
-        body = {"prompt": ids, "n_predict": 1, "temperature": 0, "return_tokens": True}
-        body |= {"cache_prompt": reuse, "ignore_eos": True}
-        data, began = json.dumps(body).encode(), time.perf_counter()
-        with opener.open(f"http://127.0.0.1:{port}/completion", data) as reply:
-            return json.load(reply)["tokens"][0], time.perf_counter() - began
+            make_cold(server.process.pid, path)
+        began = time.perf_counter()
+        [token] = server.complete(ids, 1, reuse=reuse)
+        return token, time.perf_counter() - began
 
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            ids, times = list(harness.PROMPT_IDS), []
-            while len(ids) == len(harness.PROMPT_IDS):
-                try:
-                    ids.append(next_token(ids, cold=False)[0])
-                except OSError:
-                    if server.poll() is not None:
-                        raise
-                    time.sleep(0.5)
-            for _ in range(10):
-                token, seconds = next_token(ids, cold=cold)
-                ids, times = [*ids, token], [*times, seconds]
-            _, prefill = next_token(PREFILL, cold=cold, reuse=False)
-        finally:
-            server.kill()
+    with serving(path, *flags) as server:
+        ids, times = list(harness.PROMPT_IDS), []
+        ids.append(next_token(ids, cold=False)[0])
+        for _ in range(10):
+            token, seconds = next_token(ids, cold=cold)
+            ids, times = [*ids, token], [*times, seconds]
+        _, prefill = next_token(PREFILL, cold=cold, reuse=False)
     return {"times": (statistics.median(times), prefill), "tokens": ids}
 
 
@@ -128,15 +157,15 @@ def ours(folder: str, budget: str) -> dict[str, Any]:
     return {"times": (seconds_per_token(run), time.perf_counter() - began), "tokens": run["tokens"]}
 
 
-def gguf(kind: str) -> Path:
+def gguf(kind: str, size: str = "1.7B") -> Path:
     """The model in llama.cpp's own format, as "bf16" or as one of its quantizations."""
-    path = harness.WORK / "gguf" / f"SmolLM2-1.7B-{kind}.gguf"
+    path = harness.WORK / "gguf" / f"SmolLM2-{size}-{kind}.gguf"
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
         if kind == "bf16":
-            run_apart(convert, harness.smollm("1.7B"), path, peer=True)
+            run_apart(convert, harness.smollm(size), path, peer=True)
         else:
-            command = ["llama-quantize", gguf("bf16"), path, kind]
+            command = ["llama-quantize", gguf("bf16", size), path, kind]
             subprocess.run(command, check=True, capture_output=True)
         os.sync()
     return path
