@@ -6,7 +6,6 @@ import random
 import signal
 import threading
 from collections import Counter
-from dataclasses import replace
 
 import psutil
 import pytest
@@ -16,7 +15,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from layerfeed import LayerfeedError, generate_batch, score
 from layerfeed.batch.generation import generate_within
-from layerfeed.batch.memory.estimate import MemoryEstimate
 from layerfeed.batch.rows import Row
 from layerfeed.batch.runner import run_in_order
 from layerfeed.batch.scoring import Scoring
@@ -31,6 +29,7 @@ from tests.support.checkpoints import (
     write_model,
     write_tokenizer,
 )
+from tests.support.engine import with_room
 
 CHANCE = random.Random(0)
 LISTS = [[CHANCE.randrange(3, 259) for _ in range(CHANCE.randrange(1, 60))] for _ in range(40)]
@@ -39,12 +38,6 @@ LISTS = [[CHANCE.randrange(3, 259) for _ in range(CHANCE.randrange(1, 60))] for 
 def alone(loaded, ids, count, **options):
     new = greedy(loaded, torch.tensor([ids]), count, min_new_tokens=0, **options)[0]
     return new[-(len(new) - 1) if loaded.config.is_encoder_decoder else len(ids) :].tolist()
-
-
-def with_room(model, **fields):
-    """The memory that a batch would find, with these fields of its `Room` changed."""
-    memory = MemoryEstimate.of(model)
-    return replace(memory, room=replace(memory.room, **fields))
 
 
 def assert_scores(model, loaded, lists=LISTS, tolerance=1e-4):

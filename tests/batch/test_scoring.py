@@ -60,7 +60,7 @@ def test_pairs_of_text_and_of_messages(stream, tiny):
     assert_right(plain, loaded, ids("The sky is blue"), 8)
     assert_right(no_context, loaded, [1, *ids("Sky")], 3)
     assert_right(chat, loaded, ids("[user]Hi[bot]Yo"), 2)
-    assert_right(messages, loaded, ids("[user]Hi[assistant]Yo"), len("assistant]Yo"))
+    assert_right(messages, loaded, ids("[user]Hi[assistant]Yo[bot]"), len("assistant]Yo[bot]"))
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 import time
+from collections import Counter
 
 import pytest
 import torch
@@ -305,16 +305,16 @@ def test_max_active_caps_the_rows_in_flight(batch, copy, after_each):
     edit_json(copy / "generation_config.json", eos_token_id=None)
     lengths = [3 + number % 4 for number in range(40)]
     rows = [text(str(i), prompt=[n, n], max_tokens=n) for i, n in enumerate(lengths)]
-    tokens_left, in_flight = {}, []  # Each micro-batch has a thread of its own.
+    in_flight = Counter()  # The rows that get logits, in each pass.
 
-    def note_rows(ids):
-        tokens_left.setdefault(threading.current_thread(), ids[:, 0].clone())
-        in_flight.append(sum(int((left > 0).sum()) for left in tokens_left.values()))
+    def note_rows(model, _, output):
+        if isinstance(model, LlamaForCausalLM):
+            in_flight[model.feed.stats().passes] += output.logits.shape[1]
 
-    after_each(torch.nn.Embedding, note_rows)
-    after_each(LlamaForCausalLM, lambda: tokens_left[threading.current_thread()].sub_(1))
-    assert [row["error"] for row in batch(rows, "--max-active", "8", source=copy)] == [None] * 40
-    assert max(in_flight) == 8
+    with register_module_forward_hook(note_rows):
+        results = batch(rows, "--max-active", "8", source=copy)
+    assert [row["error"] for row in results] == [None] * 40
+    assert max(in_flight.values()) == 8
 
 
 def test_the_first_format_version_resumes(tmp_path, request, capsys):

@@ -18,9 +18,10 @@ from layerfeed.batch.scoring import score_within
 from layerfeed.cli.main import main
 from layerfeed.ray import Predictor
 from tests import simulated_cuda
-from tests.batch.test_generation import LISTS, alone, assert_right_scores, with_room
+from tests.batch.test_generation import LISTS, alone, assert_right_scores
 from tests.models.loading.test_model_kinds import llava, mllama, t5
 from tests.support.checkpoints import IDS, assert_right, greedy, reference, write_llama
+from tests.support.engine import with_room
 from tests.support.file_server import FileServer
 from tests.support.threads import at_once
 

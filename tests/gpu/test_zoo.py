@@ -1,5 +1,6 @@
 """Every causal architecture on `cuda`, against transformers on the same device."""
 
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -29,8 +30,9 @@ class ChunksOfSeven(MemoryEstimate):
 
 
 def check_chunks(model, loaded):
-    """A prompt in two passes, as when it does not fit in one."""
+    """A prompt in two chunks, as when it does not fit in one. They share a pass if they can."""
     memory = ChunksOfSeven.of(model)
+    memory = replace(memory, room=replace(memory.room, tokens_at_once=7))
     model.tokenizer = SimpleNamespace(decode=lambda ids, **_: "", eos_token_id=None)
     logprobs = loaded(input_ids=IDS[:1].cuda()).logits[0].log_softmax(-1).cpu()
     passes, expected = model.feed.stats().passes, logprobs[:-1].gather(1, IDS[0, 1:, None])[:, 0]
@@ -38,7 +40,7 @@ def check_chunks(model, loaded):
     torch.testing.assert_close(torch.tensor(result.logprobs), expected, rtol=1e-4, atol=1e-3)
     (completion,) = generate_within(model, IDS[:1], 1, {}, memory)
     assert completion.token_ids == alone(loaded, IDS[0].tolist(), 1)
-    assert model.feed.stats().passes == passes + 4
+    assert model.feed.stats().passes == passes + (4 if traits.obstacle_to_own_masks(model) else 2)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -56,7 +58,8 @@ def test_architecture(model_type, on_gpu, ram_path, tmp_path_factory, caplog):
     exact = open_model(exact=True)
     assert torch.equal(exact(input_ids=ids).logits, expected)
     default = open_model(draft=folder, draft_policy=forced_trees())
-    check_shared_passes(exact, default, loaded)
+    if not check_shared_passes(exact, default, loaded):
+        tally.does_not("take the paged engine", model_type)
     if traits.takes_chunks(exact):
         check_chunks(exact, loaded)
     if not check_drafts(default, loaded, caplog):

@@ -245,11 +245,14 @@ def test_the_prefill_is_given_the_config_of_its_loop():
     assert not compat.IS_ASSISTANT.require(config)
 
 
-def test_bad_options_are_found_without_generating():
+def test_logits_processors_are_made_without_generating():
     model = build()
-    compat.check_logits_options(model, GenerationConfig(repetition_penalty=1.2, eos_token_id=2))
+    config = GenerationConfig(min_new_tokens=2, eos_token_id=2)
+    (processor,) = compat.processor_maker(model, config)(input_ids_seq_length=3)
+    for length, is_banned in ((4, True), (5, False)):
+        assert processor(torch.ones(1, length), torch.zeros(1, 9))[0, 2].isinf() == is_banned
     with pytest.raises(ValueError, match="penalty"):
-        compat.check_logits_options(model, GenerationConfig(repetition_penalty=-1.0))
+        compat.processor_maker(model, GenerationConfig(repetition_penalty=-1.0))()
 
 
 def test_the_processors_that_keep_state():

@@ -31,6 +31,7 @@ FOR_TREES += ["FULL_LAYER", "SLIDING_LAYER", "CACHED_STATES"]
 FOR_CHAINS = ["CHAIN_LOOP", "CROPPABLE", "MAKE_GENERATOR", "GET_CANDIDATES", "UPDATE_STRATEGY"]
 FOR_CHAINS += ["DRAFT_LENGTH", "DRAFT_THRESHOLDS", "STATEFUL_PROCESSORS", "LOOKUP_LENGTH"]
 FOR_BATCHES = ["SPECIAL_TOKENS", "MAKE_PROCESSORS", "ATTENTION_BACKEND"]
+FOR_BATCHES += ["EAGER_ATTENTION"]
 FOR_ADAPTERS = ["ADAPTED_PARAMETER", "DELTA_FACTORS"]
 FOR_GPUS = ["EXPERTS_KERNEL", "EXPERTS_FUNCTIONS", "PREFILL", "IS_ASSISTANT"]  # See tests/gpu too.
 FOR_QUANTIZING = ["HEADS", "SHOULD_CONVERT", "IN_FLOAT32", "CONVERSIONS", "SEPARATED_EXPERTS"]
@@ -120,8 +121,15 @@ def test_a_batch_gives_the_same_tokens(stream, tiny, without, caplog, name):
     prompts, options = ["a", "a longer one"], {"max_new_tokens": 3, "repetition_penalty": 1.5}
     expected = generate_batch(stream(tiny), prompts, **options)
     without(name)
-    assert generate_batch(stream(tiny), prompts, **options) == expected
+    model = stream(tiny, attn_implementation="eager")
+    assert generate_batch(model, prompts, **options) == expected
     assert_told_once(caplog)
+
+
+def test_a_rule_that_cannot_be_applied_is_an_error(stream, tiny, without):
+    without("MAKE_PROCESSORS")
+    with pytest.raises(LayerfeedError, match="rules to a batch cannot work"):
+        generate_batch(stream(tiny), ["a"], max_new_tokens=3, min_new_tokens=3)
 
 
 @pytest.mark.filterwarnings("ignore")

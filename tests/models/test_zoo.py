@@ -8,16 +8,20 @@ import torch
 from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
-from layerfeed import AutoModel, LayerfeedError, generate_batch, score
+from layerfeed import AutoModel, LayerfeedError, score
+from layerfeed.batch.generation import generate_within
+from layerfeed.models import compat, traits
+from layerfeed.models.chunks.shared_pass import CallCache
 from tests.support.checkpoints import IDS, greedy, reference
 from tests.support.drafts import forced_trees, notices
+from tests.support.engine import with_room
 from tests.support.floors import ARCHITECTURES, Tally, folder_of_all_workers, installed_floors
 from tests.support.threads import at_once
 from tests.support.zoo import UnsuitableError, blaming_transformers, write_shrunken
 
 # If one of these is skipped, the shrinking has broken and not the architecture.
 NEVER_SKIPPED = {"llama", "gpt2", "mixtral", "mamba", "rwkv", "prophetnet", "qwen3_moe", "opt"}
-PROMPTS = [IDS[:1, :5], IDS[1:], IDS[:1, 2:10]]
+PROMPTS = [IDS[:1, :5], IDS[1:], torch.cat([IDS[:1, :3], IDS[1:, 3:8]], dim=1)]
 WITH_LOGITS = {"output_logits": True, "return_dict_in_generate": True}
 SHARED_PASSES = 3
 DRAFTED_TOKENS = 7
@@ -47,7 +51,10 @@ def check_against_transformers(stream, folder, dtype, loaded):
 
 @torch.no_grad()
 def check_shared_passes(exact, default, loaded):
-    """Prompts of unequal length, in threads and as micro-batches, against each one alone."""
+    """Prompts of unequal length, in threads and as a batch, against each one alone.
+
+    Returns whether the batch took the paged engine.
+    """
     count = SHARED_PASSES
     alone = [greedy(loaded, ids, count, **WITH_LOGITS) for ids in PROMPTS]
     passes = exact.feed.stats().passes
@@ -58,12 +65,36 @@ def check_shared_passes(exact, default, loaded):
 
     lists = [ids[0].tolist() for ids in PROMPTS]
     default.tokenizer = SimpleNamespace(decode=lambda ids, **_: "", eos_token_id=None)
-    completions = generate_batch(default, lists, max_new_tokens=count, min_new_tokens=count)
-    assert [c.token_ids for c in completions] == [a.sequences[0, -count:].tolist() for a in alone]
+    is_paged = check_batch(default, lists, alone)
     for result, ids in zip(score(default, lists), PROMPTS, strict=True):
         logits = loaded(input_ids=ids.to(loaded.device), use_cache=False).logits.cpu()
         expected = logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
         torch.testing.assert_close(torch.tensor(result.logprobs), expected, rtol=1e-4, atol=1e-3)
+    return is_paged
+
+
+def check_batch(model, lists, alone):
+    """The paged engine takes the prompts in several calls, and computes their prefix once."""
+    is_paged, calls = not traits.obstacle_to_own_masks(model), []
+    memory = with_room(model, tokens_at_once=11) if is_paged else None
+    options = {"min_new_tokens": SHARED_PASSES, "logprobs": 0}
+
+    def note(_, args, inputs):
+        calls.append((type(inputs.get(compat.cache_argument())), inputs.get("input_ids")))
+
+    passes = model.feed.stats().passes
+    with model.register_forward_pre_hook(note, with_kwargs=True):
+        completions = generate_within(model, lists, SHARED_PASSES, options, memory)
+    for completion, expected in zip(completions, alone, strict=True):
+        tokens = expected.sequences[0, -SHARED_PASSES:, None]
+        logprobs = torch.cat(expected.logits).log_softmax(-1).gather(1, tokens)
+        assert completion.token_ids == tokens.flatten().tolist()
+        assert completion.logprobs == pytest.approx(logprobs.flatten().tolist(), abs=1e-3)
+    assert {cache is CallCache for cache, _ in calls} == {is_paged}
+    if is_paged:
+        assert [ids.numel() for _, ids in calls] == [11, 11, 3, 3]
+        assert model.feed.stats().passes == passes + SHARED_PASSES
+    return is_paged
 
 
 @torch.no_grad()
@@ -133,8 +164,8 @@ def test_architecture(model_type, stream, tmp_path, ram_path, tmp_path_factory, 
     models = check_against_transformers(stream, folder, torch.float32, loaded)
     # In transformers 5.17, Doge is causal only if it is given padding or another mask.
     is_consistent = not (model_type == "doge" and sees_later_tokens(loaded))
-    if is_consistent:
-        check_shared_passes(*models, loaded)
+    if not (is_consistent and check_shared_passes(*models, loaded)):
+        tally.does_not("take the paged engine", model_type)
     sliced = stream(folder, draft=folder, draft_policy=forced_trees(), least_cap=6000)
     check_slices(sliced, loaded)
     if not (is_consistent and check_drafts(sliced, loaded, caplog)):

@@ -36,13 +36,12 @@ def open_engine(
 ) -> Engine[Result]:
     """The engine for up to `max_active` rows at a time. `name_of` names a row in the log."""
     oversize = Oversize(memory, name_of)
-    speculator = runtime_of(memory.model).speculator if isinstance(work, Generating) else None
-    uses_draft = speculator is not None and max_active == 1  # Only `generate` can.
-    if can_be_paged(work) and not uses_draft:
-        if speculator:
-            speculator.decline("the batch has several rows, which share each pass instead")
+    if can_be_paged(work):
+        speculator = runtime_of(memory.model).speculator
+        if speculator and isinstance(work, Generating):
+            speculator.decline("a batch shares its passes already")
         return PagedEngine(memory, work.start, oversize)
-    if isinstance(work, Generating) and work.obstacle and max_active > 1:
+    if isinstance(work, Generating) and work.obstacle:
         warn_once(
             f"The rows run in micro-batches, which share no prefixes, because {work.obstacle}."
         )

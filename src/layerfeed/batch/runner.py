@@ -108,9 +108,7 @@ class Runner(Generic[Result]):
         rows = [self._ready.popleft() for _ in range(count)]
         self._active += count
         if rows and not self._thread:
-            is_the_only_row = count == 1 and not (self._ready or self._backlog)
-            max_active = 1 if is_the_only_row else self._max_active
-            engine = open_engine(self._memory, self._work, max_active, self._name_of)
+            engine = open_engine(self._memory, self._work, self._max_active, self._name_of)
             self._thread = _EngineThread(engine)
         if self._thread and (rows or is_awaited):
             self._thread.add(rows)

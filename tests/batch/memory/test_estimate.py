@@ -13,8 +13,9 @@ from layerfeed.batch.memory.footprint import measure_footprint
 from layerfeed.batch.scoring import score_within
 from layerfeed.models import compat, traits
 from layerfeed.models.running.feed import runtime_of
-from tests.batch.test_generation import LISTS, alone, assert_scores, with_room
+from tests.batch.test_generation import LISTS, alone, assert_scores
 from tests.support.checkpoints import TINY, reference, write_llama, write_model, write_tokenizer
+from tests.support.engine import with_room
 from tests.support.prompts import GPT_OSS, random_prompts, write_long
 from tests.support.zoo import write_shrunken
 
@@ -71,13 +72,13 @@ def test_a_row_that_would_get_the_process_killed_is_not_tried(stream, tmp_path, 
 def test_a_high_limit_on_new_tokens_neither_refuses_nor_narrows(stream, tmp_path, leave_free):
     """At their limit the caches would fill the room, and the rows end at their first token."""
     model, widths = stream(write_long(tmp_path, max_position_embeddings=1 << 24)), []
-    model.model.norm.register_forward_pre_hook(lambda _, inputs: widths.append(len(inputs[0])))
+    model.model.norm.register_forward_pre_hook(lambda _, x: widths.append(x[0].shape[:2].numel()))
     ends_at_once = {"sequence_bias": [[[2], 100.0]]}
     leave_free(2 * GB)
     (completion,) = generate_batch(model, [[5, 6]], max_new_tokens=10**7, **ends_at_once)
     assert completion.token_ids == [2]
-    generate_batch(model, [[5, 6]] * 64, max_new_tokens=8000, **ends_at_once)
-    assert widths == [1, 64]
+    generate_batch(model, [[n, 6] for n in range(10, 74)], max_new_tokens=8000, **ends_at_once)
+    assert widths == [2, 64 * 2]
 
 
 def test_a_budget_that_may_never_fill_refuses_no_row(stream, tmp_path, leave_free):

@@ -22,7 +22,6 @@ from tests.support.checkpoints import (
     write_llama,
     write_tokenizer,
 )
-from tests.support.drafts import forced_trees, notices
 from tests.support.engine import (
     ENDLESS,
     KINDS_OF_ATTENTION,
@@ -91,12 +90,13 @@ def test_rows_decode_in_one_call_and_leave_when_they_end(stream, tiny):
 
 @pytest.mark.parametrize("host_memory", ["min", "600KB", "auto"])
 @pytest.mark.parametrize("kind", KINDS_OF_ATTENTION)
-def test_chunks_and_tiles_share_one_pass(stream, ram_path, kind, host_memory):
+def test_chunks_and_tiles_share_one_pass(stream, ram_path, monkeypatch, kind, host_memory):
     write_tokenizer(folder := write_llama(ram_path, **KINDS_OF_ATTENTION[kind]))
     model = stream(folder, host_memory=host_memory)
     prompts = [*branching(6, shared=40, own=20), *random_prompts(1, 150, 150)]
     calls = watch_calls(model)
-    memory = with_room(model, tokens_at_once=32, working=10**5, waiting=6 * 10**6)
+    monkeypatch.setattr(Budget, "tile_entries", 200)
+    memory = with_room(model, tokens_at_once=32)
     completions = generate_within(model, prompts, 3, SCORED, memory)
     assert_greedy(completions, reference(folder, experts_implementation="eager"), prompts)
     assert len(calls[0]) > 6
@@ -186,16 +186,6 @@ def test_a_store_that_fails_ends_the_batch_and_not_the_model(stream, copy):
     with pytest.raises(OSError, match="has gone"):
         generate_within(model, prompts, 2, SCORED, memory)
     assert_greedy(generate_within(model, prompts, 2, SCORED, memory), reference(copy), prompts)
-
-
-def test_only_a_lone_row_uses_the_draft(stream, target, draft, caplog):
-    model, prompts = stream(target, draft=draft, draft_policy=forced_trees()), IDS.tolist()
-    lone = generate_batch(model, prompts[:1], max_new_tokens=12, **SCORED)
-    assert model.feed.stats().passes < 12
-    assert not notices(caplog)
-    both = generate_batch(model, prompts, max_new_tokens=12, **SCORED)
-    assert_greedy([*lone, *both], reference(target), [prompts[0], *prompts], 1e-3)
-    assert "several rows" in notices(caplog)[0]
 
 
 def test_rules_that_leave_no_token_are_an_error(stream, tiny):

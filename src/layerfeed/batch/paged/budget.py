@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Self
 
-import torch
-
 from layerfeed.batch.memory.estimate import SMALLEST_CHUNK, MemoryEstimate
 from layerfeed.batch.memory.room import measure_host_room
 from layerfeed.models.chunks.masks import KEPT_ENTRIES
@@ -19,7 +17,6 @@ _SHARE_OF_FREE_FOR_ONE_ROW = 0.9
 _MOST_CACHE_PER_WEIGHT = 4
 _LAYERS_IN_TRANSIT = 2
 _BYTES_PER_MASK_ENTRY = 8
-_MOST_ENTRIES_ON_CPU = 1 << 21  # A larger tile of scores is slower, since it leaves the caches.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,9 +86,7 @@ class Budget:
     def tile_entries(self) -> int:
         """The most pairs of tokens for which attention has scores at once."""
         per_entry = self.memory.footprint.per_score.working + _BYTES_PER_MASK_ENTRY
-        entries = max(1, self.call // 4 // per_entry)
-        is_on_cpu = self.memory.model.device == torch.device("cpu")
-        return min(entries, _MOST_ENTRIES_ON_CPU) if is_on_cpu else entries
+        return max(1, self.call // 4 // per_entry)
 
     def layers_on_host(self, capacity: int) -> int:
         """How many layers of a cache of this many slots the host must keep."""

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 Slots = NDArray[np.int64]
 NO_SLOTS: Slots = np.empty(0, dtype=np.int64)
+_FEW_SHARED = 4096  # So many slots of shared prefixes are kept, however few rows run at once.
 _START = -1  # What comes before a first token.
 
 
@@ -84,7 +85,7 @@ class SlotTable:
 
     def _new_slot(self, edge: tuple[int, int] | None, limit: int) -> int:
         # Shared prefixes may double the cache, so that its size does not grow with the job's.
-        may_grow = self.size < limit and len(self._idle_shared) <= self._most_held
+        may_grow = self.size < limit and len(self._idle_shared) <= max(self._most_held, _FEW_SHARED)
         if self._idle:
             slot, _ = self._idle.popitem(last=False)
         elif self._idle_shared and not may_grow:

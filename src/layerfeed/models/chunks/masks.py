@@ -20,6 +20,9 @@ from layerfeed.models.running.streamed_model import StreamedModel
 from layerfeed.weights import compat as torch_compat
 
 KEPT_ENTRIES = 1 << 19  # A mask up to this size is made once, and not in every layer.
+# On a CPU, a tile of this many scores stays in the caches, and leaves little in each thread's heap.
+_SCORES_ON_CPU = 1 << 20
+_FEWEST_FUSED_QUERIES = 128
 _EVERY = slice(None)
 _IS_WRAPPED = "_layerfeed_takes_tiles"
 # Attention is given these too, and they need not be cut along with the queries.
@@ -134,33 +137,44 @@ class _LazyMask(Tensor):
         return mask
 
     def attend(
-        self, attention: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor
+        self,
+        attention: Callable[..., Tensor],
+        states: tuple[Tensor, Tensor, Tensor],
+        is_eager: bool,
     ) -> Tensor:
         """Run `attention(query, key, value, mask)` on each tile. Heads come before tokens."""
-        if self.numel() <= min(KEPT_ENTRIES, self._most_entries):
+        query, key, value = states
+        _, heads, _, width = query.shape
+        entries = self._most_entries
+        if query.is_cpu:
+            entries = min(entries, _SCORES_ON_CPU // heads if is_eager else _SCORES_ON_CPU)
+        # Each tile goes through all keys, which must not take longer than its scores.
+        fewest_queries = width // 2 if is_eager else _FEWEST_FUSED_QUERIES
+        if self.numel() <= min(KEPT_ENTRIES, entries):
             return attention(query, key, value, self.whole())
         result = None
-        for tile in self._tiles():
+        for tile in self._tiles(entries, fewest_queries):
             rows, queries, keys = tile
             mask = self._visibility.mask(self.dtype, tile)
             part = attention(
                 query[rows, :, queries], key[rows, :, keys], value[rows, :, keys], mask
             )
             if result is None:
-                heads, width = part.shape[1], part.shape[3]
-                result = part.new_empty((len(query), query.shape[2], heads, width)).transpose(1, 2)
+                shape = (len(query), query.shape[2], part.shape[1], part.shape[3])
+                result = part.new_empty(shape).transpose(1, 2)
             result[rows, :, queries] = part
         assert result is not None
         return result
 
-    def _tiles(self) -> Iterator[tuple[slice, slice, slice]]:
+    def _tiles(self, entries: int, fewest_queries: int) -> Iterator[tuple[slice, slice, slice]]:
         """Some rows, some of their queries, and the keys that are not padding for all of them."""
         row_count, _, query_count, key_count = self._visibility.shape
-        rows_at_once = max(1, min(KEPT_ENTRIES, self._most_entries) // (query_count * key_count))
+        rows_at_once = max(1, min(KEPT_ENTRIES, entries) // (query_count * key_count))
         for row in range(0, row_count, rows_at_once):
             rows = slice(row, row + rows_at_once)
             keys = max(self._visibility.key_counts[rows])
-            queries_at_once = max(1, self._most_entries // (rows_at_once * keys))
+            wanted = max(fewest_queries, entries // (rows_at_once * keys))
+            queries_at_once = max(1, min(wanted, self._most_entries // (rows_at_once * keys)))
             for query in range(0, query_count, queries_at_once):
                 yield rows, slice(query, query + queries_at_once), slice(keys)
 
@@ -171,7 +185,7 @@ def _fused_attention(
     def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         return functional.scaled_dot_product_attention(query, key, value, mask, *args, **kwargs)
 
-    return attn_mask.attend(attention, query, key, value)
+    return attn_mask.attend(attention, (query, key, value), is_eager=False)
 
 
 def _make_eager_attention_take_tiles(model: StreamedModel) -> None:
@@ -202,7 +216,7 @@ def _in_tiles(eager: Callable[..., Any]) -> Callable[..., Any]:
             output: Tensor = eager(module, *tile, **kwargs)[0]
             return output.transpose(1, 2)
 
-        return mask.attend(attention, query, key, value).transpose(1, 2), None
+        return mask.attend(attention, (query, key, value), is_eager=True).transpose(1, 2), None
 
     setattr(call, _IS_WRAPPED, True)
     return call
