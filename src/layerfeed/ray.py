@@ -21,7 +21,7 @@ from layerfeed.batch.requests import NAMES, Asked
 from layerfeed.batch.rows import Row
 from layerfeed.batch.runner import Runner
 from layerfeed.batch.sampling import Sampling, token_count
-from layerfeed.batch.tokens.prompts import PromptEncoder, check_model
+from layerfeed.batch.tokens.prompts import Prompt, PromptEncoder, check_model
 from layerfeed.batch.tokens.replies import Completion
 from layerfeed.common.errors import LayerfeedError, OptionError
 
@@ -68,7 +68,9 @@ class Predictor:
         self._model = open_for_batch(source, options, rows=256)  # Ray does not tell a batch's size.
         check_model(self._model)
         self._encoder = PromptEncoder(self._model)
-        Asked(self._encoder, self._defaults)
+        # A row of the defaults alone checks them against the model, and compiles their grammar.
+        asked = Asked(self._encoder, self._defaults)
+        self._usual_row = asked.rows(None, Prompt([0], is_chat=True), 1)[0]
         self._work = Generating(self._model, {})
         _warn_of_few_resources(self._model.device, chose_device="device" in options)
 
@@ -120,31 +122,20 @@ class Predictor:
         def column(cell_of: Callable[[Completion], object], for_error: object) -> Any:
             return _objects([for_error if isinstance(r, str) else cell_of(r) for r in results])
 
-        def is_asked(name: str) -> bool:
-            """Whether the defaults have an option, so that all batches agree, or any row does."""
-            return self._defaults.get(name) is not None or name in asked_by_rows
-
-        asked_by_rows = set()
-        for row in rows:
-            if row.options.separate_reasoning:
-                asked_by_rows.add("separate_reasoning")
-            if row.options.logprobs is not None:
-                asked_by_rows.add("logprobs")
-            if row.options.calls:
-                asked_by_rows.add("tools")
-
+        # What the defaults ask for is in every batch, even in one that has only errors.
+        options = [row.options for row in (self._usual_row, *rows)]
         added = {
             "generated_text": column(lambda each: each.text, ""),
             "finish_reason": column(lambda each: each.finish_reason, "error"),
         }
-        separates = is_asked("separate_reasoning") and self._encoder.markers is not None
+        separates = any(each.separate_reasoning for each in options) and self._encoder.markers
         if separates or self._work.decoder.parts_reasoning:
             added["generated_reasoning"] = column(lambda each: each.reasoning or "", "")
-        if is_asked("logprobs"):
+        if any(each.logprobs is not None for each in options):
             added["generated_token_ids"] = column(lambda each: each.token_ids, [])
             added["generated_logprobs"] = column(lambda each: each.logprobs or [], [])
             added["generated_top_logprobs"] = column(_alternatives, [])
-        if is_asked("tools"):
+        if any(each.calls for each in options):
             added["generated_tool_calls"] = column(_tool_calls, [])
         if self._continues:
             added["__inference_error__"] = _objects(

@@ -148,7 +148,7 @@ def test_a_seed_gives_the_same_row_in_any_company(stream, tiny):
         ([None], {}, "Give a string"),
         (["fine"], {"max_new_tokens": 0}, "max_new_tokens.*above 0"),
         (["fine"], {"temperature": -1}, "temperature.*0 or more"),
-        (["fine"], {"repetition_penalty": -1.0}, "refuses repetition_penalty"),
+        (["fine"], {"repetition_penalty": -1.0}, "repetition_penalty.*above 0"),
         (["fine"], {"eos_token_id": "</s>"}, "refuses eos_token_id"),
         (["fine"], {"num_beams": 2}, "does not take 'num_beams'"),
     ],

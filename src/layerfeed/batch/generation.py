@@ -16,7 +16,6 @@ from layerfeed.models.running.streamed_model import StreamedModel
 _SHARED_OPTIONS = (
     "eos_token_id",
     "min_new_tokens",
-    "repetition_penalty",
     "bad_words_ids",
     "sequence_bias",
     "suppress_tokens",
@@ -72,8 +71,8 @@ def generate_within(
 
 
 def _check_names(options: Mapping[str, Any]) -> None:
-    known = dict.fromkeys((*NAMES, *_SHARED_OPTIONS))
-    unknown = options.keys() - known.keys()
+    known = (*NAMES, *_SHARED_OPTIONS)
+    unknown = options.keys() - known
     if unknown:
         raise OptionError(
             f"generate_batch does not take {min(unknown)!r}. It takes: {', '.join(known)}."

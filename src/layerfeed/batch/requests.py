@@ -129,7 +129,10 @@ class Asked:
         stage = Stage.CLOSED
         markers = self._encoder.markers
         if markers:
-            end = self._encoder.model.tokenizer.decode(prompt.ids[-TOKENS_OF_A_MARKER:])
+            tokenizer = self._encoder.model.tokenizer
+            end = tokenizer.decode(
+                prompt.ids[-TOKENS_OF_A_MARKER:], clean_up_tokenization_spaces=False
+            )
             stage = markers.stage_after(str(end))
         if stage is Stage.NOT_BEGUN and not prompt.is_chat:
             stage = Stage.CLOSED  # A plain text goes straight on.

@@ -55,7 +55,8 @@ class Compiler:
             if number < tokens.vocab_size and tokens.is_special_token(number)
         }
         """llguidance also takes other added tokens in angle brackets for special ones."""
-        self.drops_first_space = tokenizer.decode(tokens.tokenize_str(" a")) == "a"
+        word = tokenizer.decode(tokens.tokenize_str(" a"), clean_up_tokenization_spaces=False)
+        self.drops_first_space = word == "a"
         """Whether decoding leaves out the space that a text's first word has, as T5's does."""
         compile_one = functools.partial(_compile, tokens, len(tokenizer))
         self._compile = functools.lru_cache(_MOST_GRAMMARS)(compile_one)

@@ -113,8 +113,11 @@ class ChatTemplate:
                 "The model's chat template leaves out tools, so the model would not see them. "
                 "Remove the tools, or use a model that was made for them."
             )
-        call = self._sample_call(self._fit_arguments(json.dumps(_ARGUMENTS)))
-        chat = self.render([question, call], tools=_TOOLS) or ""
+        # `_fit_arguments` would warn of calls that the template leaves out, and there are none yet.
+        calls = (self._sample_call(form) for form in (_ARGUMENTS, json.dumps(_ARGUMENTS)))
+        chat = next(
+            filter(None, (self.render([question, call], tools=_TOOLS) for call in calls)), ""
+        )
         # Instructions have examples of calls, so only what follows the question counts.
         if chat.startswith(prompt):
             written = chat.removeprefix(prompt)

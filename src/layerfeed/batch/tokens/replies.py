@@ -188,7 +188,9 @@ class ReplyDecoder:
         if skips and row.options.separate_reasoning and self._markers and not self._reasoning:
             prompt_end = self._decode(row.ids[-TOKENS_OF_A_MARKER:], skips=False)
             stage = self._markers.stage_after(prompt_end)
-            return self._markers.split(stage, text, is_whole=is_whole)
+            text, reasoning = self._markers.split(stage, text, is_whole=is_whole)
+            header = self._markers.answer_header if row.options.grammar else ""
+            return Parted("" if header.startswith(text) else text.removeprefix(header), reasoning)
         return Parted(text, None)
 
     def _text_of(self, row: Row, reply: list[int], *, skips: bool) -> str:
