@@ -13,6 +13,19 @@ def template(content="{{ m.content }}", arguments="{{ f.arguments | tojson }}"):
     )
 
 
+def tool_template(call):
+    """A template that takes tools, and writes each call of a function `f` like this."""
+    return (
+        "{% for tool in tools or [] %}{{ tool.function.description }}{% endfor %}"
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+        "{% for call in m.tool_calls or [] %}{% set f = call.function %}" + call + "{% endfor %}"
+        "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+    )
+
+
+HERMES = (
+    '<tool_call>\n{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}\n</tool_call>'
+)
 EACH_PART = "{% for part in m.content %}{{ part.text }};{% endfor %}"
 EITHER = "{% if m.content is string %}{{ m.content }}{% else %}" + EACH_PART + "{% endif %}"
 

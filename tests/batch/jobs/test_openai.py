@@ -1,14 +1,23 @@
 """Requests as OpenAI and other providers take them."""
 
 import json
+import math
 
 import pytest
+from openai.types import Completion, ErrorObject
+from openai.types.chat import ChatCompletion
+from transformers import AutoTokenizer
 
+from layerfeed.batch.jobs.choices import chat_choice
+from layerfeed.batch.tokens import replies
+from layerfeed.batch.tokens.spelling import Spelling
 from layerfeed.cli.main import main
-from tests.support.chats import user
+from tests.support.chats import HERMES, tool_template, user
 
 CHAT = {"messages": [user("Hi")], "max_tokens": 2}
 TEXT = {"prompt": "Hi", "max_tokens": 2}
+CLOSING_BRACE = "95"
+TYPES = {"chat.completion": ChatCompletion, "text_completion": Completion}
 
 
 @pytest.fixture
@@ -19,8 +28,15 @@ def batch(copy, tmp_path):
         (tmp_path / "out").unlink(missing_ok=True)
         places = ["-i", str(tmp_path / "in"), "-o", str(tmp_path / "out")]
         assert main(["batch", str(copy), *places, "--device", "cpu"]) == 0
-        rows = map(json.loads, (tmp_path / "out").read_text().splitlines())
-        return [row["response"]["body"] for row in sorted(rows, key=lambda row: row["custom_id"])]
+        lines = (tmp_path / "out").read_text().splitlines()
+        rows = [json.loads(line, parse_constant=pytest.fail) for line in lines]
+        bodies = [row["response"]["body"] for row in sorted(rows, key=lambda row: row["custom_id"])]
+        for body in bodies:
+            if "error" in body:
+                ErrorObject.model_validate(body["error"], strict=True)
+            else:
+                TYPES[body["object"]].model_validate(body, strict=True)
+        return bodies
 
     return run
 
@@ -77,3 +93,96 @@ def test_a_row_that_breaks_the_tokenizer_is_an_error_row(batch, copy):
     bad, good = batch({"body": TEXT | {"prompt": "Unknown"}}, {"body": TEXT})
     assert "Missing [UNK] token" in bad["error"]["message"]
     assert good["usage"]["prompt_tokens"] == 1
+
+
+def test_each_way_to_give_the_form_of_an_answer(batch):
+    schema = {"const": [1, "a"]}
+    forms = [
+        {
+            "response_format": {
+                "type": "json_schema",
+                "json_schema": {"name": "n", "schema": schema},
+            }
+        },
+        {"structured_outputs": {"json": json.dumps(schema), "regex": None}},
+        {"structured_outputs": {"regex": r'\[1, "a"\]'}},
+        {"structured_outputs": {"choice": ['[1, "a"]']}},
+        {"guided_json": schema, "response_format": {"type": "text"}},
+        {"guided_regex": r'\[1, "a"\]'},
+        {"guided_choice": ['[1, "a"]']},
+        {"response_format": {"type": "json_object"}, "logit_bias": {CLOSING_BRACE: 100}},
+    ]
+    bodies = batch(*({"body": CHAT | form | {"max_tokens": 20}} for form in forms))
+    contents = [body["choices"][0]["message"]["content"] for body in bodies]
+    assert contents == ['[1, "a"]'] * 7 + ["{}"]
+
+
+def test_the_logprobs_of_a_chat(batch):
+    asking = {"guided_choice": ["é"], "max_tokens": 5, "logprobs": True}
+    bare, full = batch({"body": CHAT | asking}, {"body": CHAT | asking | {"top_logprobs": 3}})
+    content = full["choices"][0]["logprobs"]["content"]
+    assert [entry["token"] for entry in content] == [r"\xc3", r"\xa9", "</s>"]
+    assert bytes(content[0]["bytes"] + content[1]["bytes"]).decode() == "é"
+    for entry, alone in zip(content, bare["choices"][0]["logprobs"]["content"], strict=True):
+        best, second, third = (each["logprob"] for each in entry["top_logprobs"])
+        assert 0 > best >= second >= third
+        assert (alone["logprob"], alone["top_logprobs"]) == (pytest.approx(entry["logprob"]), [])
+
+
+def test_an_impossible_token_has_a_logprob_that_json_can_hold(tiny):
+    completion = replies.Completion(
+        text="",
+        token_ids=[5],
+        finish_reason="length",
+        logprobs=[math.nan],
+        top_logprobs=[{6: -math.inf}],
+    )
+    choice = chat_choice(completion, Spelling(AutoTokenizer.from_pretrained(tiny)))
+    (entry,) = choice["logprobs"]["content"]
+    assert entry["logprob"] == entry["top_logprobs"][0]["logprob"] == -9999
+
+
+def test_the_logprobs_of_an_echo(batch):
+    asking = {"prompt": "aéb", "echo": True, "logprobs": 1}
+    prompt, both = batch(
+        {"body": asking | {"max_tokens": 0}}, {"body": asking | {"guided_choice": ["cd"]}}
+    )
+    assert prompt["choices"][0]["text"] == "aéb"
+    assert prompt["usage"] == {"prompt_tokens": 4, "completion_tokens": 0, "total_tokens": 4}
+    (choice,) = both["choices"]
+    logprobs = choice["logprobs"]
+    assert (choice["text"], both["usage"]["completion_tokens"]) == ("aébcd", 3)
+    assert logprobs["tokens"] == ["a", r"bytes:\xc3", r"bytes:\xa9", "b", "c", "d", "</s>"]
+    assert logprobs["text_offset"] == [0, 1, 1, 2, 3, 4, 5]
+    assert logprobs["token_logprobs"][0] == 0 > max(logprobs["token_logprobs"][1:])
+    for place, top in enumerate(logprobs["top_logprobs"]):
+        assert top[logprobs["tokens"][place]] == logprobs["token_logprobs"][place]
+
+
+def test_a_tool_call(batch, copy):
+    (copy / "chat_template.jinja").write_text(tool_template(HERMES))
+    parameters = {"properties": {"city": {"const": "Łódź"}}, "required": ["city"]}
+    tool = {"type": "function", "function": {"name": "rain", "parameters": parameters}}
+    (body,) = batch({"body": CHAT | {"tools": [tool], "tool_choice": tool, "max_tokens": 99}})
+    (choice,) = body["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == (None, "tool_calls")
+    (call,) = choice["message"]["tool_calls"]
+    assert call["function"] == {"name": "rain", "arguments": '{"city": "Łódź"}'}
+
+
+def test_bad_fields(batch):
+    cases = [
+        (CHAT | {"response_format": {"type": "yaml"}}, 'must have the "type"'),
+        (CHAT | {"response_format": {"type": "json_schema"}}, "has no schema"),
+        (CHAT | {"structured_outputs": {"grammar": "x"}}, "Remove 'grammar'"),
+        (CHAT | {"guided_regex": "a", "guided_choice": ["a"]}, "only one schema"),
+        (CHAT | {"top_logprobs": 2}, 'needs "logprobs": true'),
+        (CHAT | {"logprobs": True, "top_logprobs": 21}, "may ask for 20"),
+        (CHAT | {"echo": True}, "'echo' is not supported on /v1/chat/completions"),
+        (CHAT | {"repetition_penalty": 0}, "above 0"),
+        (TEXT | {"tools": [{"name": "now"}]}, "'tools' is not supported on /v1/completions"),
+        (TEXT | {"max_tokens": 0, "logprobs": 0}, "above 0"),
+    ]
+    *refused, _ = batch(*({"body": body} for body, _ in cases), {"body": TEXT})
+    for body, (_, message) in zip(refused, cases, strict=True):
+        assert message in body["error"]["message"]
