@@ -26,19 +26,19 @@ from tests.support.prompts import random_prompts, write_long
 pytestmark = pytest.mark.filterwarnings("ignore")
 SCORED = {"logprobs": 0, **ENDLESS}
 DEEP = {"num_hidden_layers": 16, "num_key_value_heads": 4, "intermediate_size": 64}
-WHOLE_BLOCKS = {"device_memory": "1500KB", "host_memory": "auto"}
 
 
 def test_a_cache_larger_than_the_device(on_gpu, ram_path, simulator, caplog):
-    model = on_gpu(write_long(ram_path, **DEEP), **WHOLE_BLOCKS)
+    model = on_gpu(write_long(ram_path, **DEEP))
     prompts = random_prompts(16, 60, 70)
     slot = Budget.of(MemoryEstimate.of(model)).slot
     cache = sum(map(len, prompts)) * slot
     simulator.leave_free(0.9 * cache)
     engine = open_engine(MemoryEstimate.of(model), Generating(model, ENDLESS), 16)
     for ids in prompts:
-        engine.add(row(ids, 3))
-    engine.step()
+        engine.add(row(ids, 12))
+    while len(engine.step()) < 16:  # Until all have been prefilled.
+        assert not engine.is_idle
     state = simulator.state
     before = (
         state.pinned_bytes_sent,
@@ -50,7 +50,10 @@ def test_a_cache_larger_than_the_device(on_gpu, ram_path, simulator, caplog):
     assert state.pinned_bytes_sent - before[0] > 0.7 * cache
     assert state.pageable_bytes_sent - before[1] < 0.02 * cache
     assert state.bytes_received - before[2] < 16 * slot + 1000  # The new tokens alone.
-    assert_greedy([update.result for update in engine.step()], reference(ram_path), prompts, 1e-3)
+    results = {}
+    while not engine.is_idle:
+        results |= {tuple(each.ids): result for each, _, result in engine.step()}
+    assert_greedy([results[tuple(ids)] for ids in prompts], reference(ram_path), prompts, 1e-3)
     engine.close()
     assert before[3] - state.registered > 0.7 * cache
     assert "ran out of memory" not in caplog.text
@@ -62,8 +65,8 @@ def test_layers_move_to_the_host_as_the_cache_grows(on_gpu, ram_path, kind):
     model = on_gpu(
         write_long(ram_path, **KINDS_OF_ATTENTION[kind] | DEEP | {"num_hidden_layers": 8})
     )
-    prompts = branching(5, shared=20, own=60)
-    memory = with_room(model, waiting=700_000, tokens_at_once=24)
+    prompts = branching(7, shared=20, own=60)
+    memory = with_room(model, waiting=900_000, tokens_at_once=24)
     engine = open_engine(memory, Generating(model, ENDLESS), 8)
     rows, results, offloads = [row(ids, 4) for ids in prompts], {}, []
     waiting = list(rows)
@@ -91,20 +94,20 @@ def test_the_hosts_free_memory_is_the_budget(on_gpu, ram_path, simulator, monkey
 def test_a_model_that_the_device_holds_keeps_its_cache_there(on_gpu, ram_path, simulator):
     """Its passes cost no transfer, so fewer rows at a time are faster."""
     model = on_gpu(write_long(ram_path, **DEEP), device_memory="auto", host_memory="auto")
-    prompts = random_prompts(8, 60, 70)
+    prompts, before = random_prompts(8, 60, 70), simulator.state.bytes_received
     completions = generate_within(model, prompts, 1, SCORED, with_room(model, waiting=3_000_000))
     assert_greedy(completions, reference(ram_path), prompts, 1e-3)
-    assert simulator.state.bytes_received < 10_000
+    assert simulator.state.bytes_received - before < 10_000
 
 
 def test_hidden_states_wait_on_the_host(on_gpu, ram_path, simulator, caplog):
-    wide = {"hidden_size": 256, "head_dim": 8, "num_key_value_heads": 1, "intermediate_size": 64}
+    wide = {"hidden_size": 1024, "head_dim": 8, "num_key_value_heads": 1, "intermediate_size": 8}
     model = on_gpu(
-        write_long(ram_path, **wide), device_memory="4MB", host_memory="auto", dtype="auto"
+        write_long(ram_path, **wide, num_hidden_layers=28), device_memory="6MB", host_memory="auto"
     )
     assert runtime_of(model).pipeline.lends_whole_blocks
-    prompts = random_prompts(60, 60, 70)
-    hidden = sum(map(len, prompts)) * 256 * 4
+    prompts = random_prompts(12, 60, 70)
+    hidden = sum(map(len, prompts)) * 1024 * 4
     generate_batch(model, prompts[:1], max_new_tokens=1)
     simulator.leave_free(2 * hidden)  # Each call holds two such states, and more while it works.
     completions = generate_batch(model, prompts, max_new_tokens=1, **SCORED)

@@ -73,7 +73,7 @@ def test_prefixes_last_through_a_job_whose_cache_does_not_grow(stream, tiny):
         results += [update.result for update in engine.step()]
         sizes.append(engine._cache.table.size)
     assert_greedy(results[::7], reference(tiny), prompts[::7])
-    assert sum(map(sum, calls.values())) < 1.3 * distinct_tokens(prompts)
+    assert sum(map(sum, calls.values())) <= 3 * 60 + sum(len(ids) - 60 for ids in prompts)
     assert sizes[-1] < 1.1 * sizes[3]
 
 

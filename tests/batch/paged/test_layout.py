@@ -24,6 +24,7 @@ def test_a_filled_slot_holds_the_token_of_every_row_that_finds_it(steps, limit):
             if end > filled:
                 content[slot] = tokens[:end]
             assert content[slot] == tokens[:end]
+        assert table.unfilled == len(path) - filled
         table.mark_filled(path)
         held.append((tokens, path))
         assert table.size <= max(limit, table._most_held)

@@ -75,11 +75,11 @@ def test_a_model_that_cannot_says_so(stream, ram_path, caplog):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak from /proc")
 def test_waiting_chunks_hold_neither_masks_nor_scores(stream, tmp_path):
-    """Those would take 200 MB and 400 MB."""
+    """Those would take 250 MB and 500 MB."""
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
     model = stream(write_long(tmp_path, **heads), attn_implementation="eager")
     ids = torch.tensor(random_prompts(1, 10_000, 10_000))
-    found, growth = peak_growth(lambda: greedy(model, ids, 1, prefill_chunk_size=500))
+    found, growth = peak_growth(lambda: greedy(model, ids, 1, prefill_chunk_size=2500))
     assert growth < 170e6
     (completion,) = generate_batch(model, ids, max_new_tokens=1)
     assert completion.token_ids == found[0, -1:].tolist()

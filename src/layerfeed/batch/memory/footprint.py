@@ -66,6 +66,7 @@ class Footprint:
     """What each part of a micro-batch costs. Masks and scores grow with each pair of tokens."""
 
     per_token: Cost
+    per_token_in_attention: int  # What a call holds if it waits there, and not between blocks.
     per_position: int  # A token's id, position, rotary table, and keys' places in masks.
     per_mask_entry: Cost
     per_score: Cost  # For all heads. Nothing, if a fused kernel never stores them.
@@ -124,6 +125,8 @@ def measure_footprint(model: StreamedModel) -> Footprint:
 
     return Footprint(
         per_token=_per_token(model, sizes),
+        per_token_in_attention=(4 * sizes.hidden + 3 * sizes.heads * sizes.head_dim)
+        * sizes.itemsize,
         per_position=4 * sizes.head_dim * sizes.itemsize + 128,
         per_mask_entry=per_mask_entry,
         per_score=per_score,

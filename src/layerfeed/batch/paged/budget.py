@@ -39,7 +39,8 @@ class Budget:
         host = 0 if room.overcommits else measure_host_room(memory.model)
         cache_on_host = int(host * _SHARE_OF_HOST_FOR_CACHE)
         # Inside a block, a call holds tensors that cannot be reached from outside.
-        waiting_on_host = host - cache_on_host if pipeline.lends_whole_blocks else 0
+        saves_passes = pipeline.lends_whole_blocks and pipeline.metrics.transferred_bytes
+        waiting_on_host = host - cache_on_host if saves_passes else 0
         if not pipeline.metrics.streamed_bytes:
             worthwhile = _MOST_CACHE_PER_WEIGHT * pipeline.metrics.transferred_bytes
             cache_on_host = min(cache_on_host, worthwhile)
@@ -90,31 +91,31 @@ class Budget:
 
     def layers_on_host(self, capacity: int) -> int:
         """How many layers of a cache of this many slots the host must keep."""
-        fitting = self.cache // max(1, capacity * self._layer)
-        if fitting >= self.layers:
+        if capacity * self.slot <= self.cache:
             return 0
-        lacking = self.layers - max(0, fitting - _LAYERS_IN_TRANSIT)
-        affordable = min(lacking, self.host // (capacity * self._layer))
-        return affordable if affordable > _LAYERS_IN_TRANSIT or affordable == lacking else 0
+        # Half of the cache's room then goes to waiting calls, if the host can make up for it.
+        layer = capacity * self._layer
+        staying = max(0, self.cache // 2 // layer - _LAYERS_IN_TRANSIT)
+        for_cache = self.cache_on_host if capacity <= self.slots else self.host
+        leaving = min(self.layers - staying, for_cache // layer)
+        return leaving if leaving > _LAYERS_IN_TRANSIT else 0
 
     def tokens_on_device(self, capacity: int, rows: int) -> int:
         """The most tokens in a pass whose activations all wait on the device."""
         footprint = self.memory.footprint
-        unused = max(0, self.cache - capacity * self.slot)
-        logits = rows * footprint.vocabulary * self.memory.model.dtype.itemsize
         per_token = footprint.per_token.waiting
         if self.layers_on_host(capacity):  # Calls then wait inside attention too.
-            per_token += self._layer + footprint.per_token.waiting
+            per_token = max(per_token, footprint.per_token_in_attention)
         kept_mask = min(KEPT_ENTRIES, self.tile_entries) * self.memory.model.dtype.itemsize
         per_token += min(per_token, kept_mask // self.memory.room.tokens_at_once)
-        return max(SMALLEST_CHUNK, rows, (self.waiting + unused - logits) // per_token)
+        return max(SMALLEST_CHUNK, rows, self._for_waiting(capacity, rows) // per_token)
 
     def tokens_with_host(self, capacity: int, rows: int) -> int:
         """The most tokens in a pass whose activations wait on the host."""
         footprint = self.memory.footprint
         on_host = self.waiting_on_host // footprint.per_token.waiting
         # Each call's positions, masks and rotary tables stay on the device.
-        staying = (self.waiting // 2) // footprint.per_position
+        staying = self._for_waiting(capacity, rows) // footprint.per_position
         return max(self.tokens_on_device(capacity, rows), min(on_host, staying))
 
     def holds_call(self, tokens: int, keys: int) -> bool:
@@ -126,6 +127,13 @@ class Budget:
     @property
     def _layer(self) -> int:
         return max(1, self.memory.footprint.cached_per_layer)
+
+    def _for_waiting(self, capacity: int, rows: int) -> int:
+        on_host = self.layers_on_host(capacity)
+        layers = self.layers - on_host + _LAYERS_IN_TRANSIT * bool(on_host)
+        unused = max(0, self.cache - layers * capacity * self._layer)
+        logits = rows * self.memory.footprint.vocabulary * self.memory.model.dtype.itemsize
+        return self.waiting + unused - logits
 
     def _slots_within(self, on_device: int, on_host: int) -> int:
         in_transit = on_device // (_LAYERS_IN_TRANSIT * self._layer)

@@ -35,6 +35,12 @@ class Cache:
         entry.slots = NO_SLOTS
         entry.has_cache = False
 
+    def size_for(self, held: int, expected: int) -> int:
+        """The slots that take memory, once this many are held and room for more is kept."""
+        if self._budget.memory.room.overcommits:  # Memory that is never touched costs nothing.
+            return max(held, self.table.size)
+        return self.store.capacity if held <= self.store.capacity else held + expected
+
     def grow(self, expected: int) -> None:
         """Have the store hold every slot. Growing copies it, so it grows for `expected` more."""
         needed = self.table.size

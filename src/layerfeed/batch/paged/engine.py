@@ -113,19 +113,21 @@ class PagedEngine(Generic[Result]):
                 self._cache.hold(entry)
 
     def _admit(self) -> None:
-        """Start waiting rows in their order, while the cache has room for them to go on a while."""
+        """Start waiting rows in their order, while the cache and this pass have room for them."""
+        running = self._running
         most_rows = min(self._budget.rows, self._limits.rows)
-        reserved = sum(map(_expected_tokens, self._running.values()))
-        while len(self._running) < most_rows and (entry := self._next_waiting()):
+        reserved = sum(map(_expected_tokens, running.values()))
+        while len(running) < most_rows and (entry := self._next_waiting()):
             reserved += _expected_tokens(entry)
-            needed = self._cache.table.held + self._cache.cost_of(entry) + reserved
-            if needed > self._budget.slots:
-                if self._running:
-                    self._paused.appendleft(entry)
-                    return
-                self._oversize.warn_if_risky(entry.sequence.row, needed * self._budget.slot)
+            slots = self._cache.table.held + self._cache.cost_of(entry)
+            size = self._cache.size_for(slots, reserved)
+            is_pass_full = self._cache.table.unfilled >= self._most_tokens(size, len(running) + 1)
+            if running and (is_pass_full or slots + reserved > self._budget.slots):
+                self._paused.appendleft(entry)
+                return
+            self._oversize.warn_if_risky(entry.sequence.row, (slots + reserved) * self._budget.slot)
             entry.admitted_at = self._steps
-            self._running[entry.sequence.row] = entry
+            running[entry.sequence.row] = entry
             self._cache.hold(entry)
 
     def _next_waiting(self) -> Entry | None:
@@ -170,10 +172,8 @@ class PagedEngine(Generic[Result]):
     def _plan(self) -> tuple[list[Call], bool]:
         """The calls of the pass, and whether their hidden states must wait on the host."""
         entries = list(self._running.values())
-        size = (self._cache.store.capacity, len(entries))
-        on_device = self._budget.tokens_on_device(*size)
-        tokens = self._budget.tokens_with_host(*size) if self._can_spill else on_device
-        tokens = min(tokens, self._limits.tokens_in_a_pass)
+        size = self._cache.size_for(0, 0)
+        tokens = self._most_tokens(size, len(entries))
         calls = plan_pass(
             entries, self._cache.table, self._budget, tokens, self._limits.tokens_in_a_call
         )
@@ -181,7 +181,14 @@ class PagedEngine(Generic[Result]):
         last = calls[-1].segments[-1]
         if last.stop < len(last.entry.slots) and len(last.entry.slots) > planned:
             self._oversize.warn_of_chunks(len(last.entry.slots), planned)
-        return calls, planned > on_device and len(calls) > 1
+        return calls, len(calls) > 1 and planned > self._budget.tokens_on_device(size, len(entries))
+
+    def _most_tokens(self, slots: int, rows: int) -> int:
+        """In a pass, beside a cache of this size."""
+        measure = (
+            self._budget.tokens_with_host if self._can_spill else self._budget.tokens_on_device
+        )
+        return min(measure(slots, rows), self._limits.tokens_in_a_pass)
 
     def _raise_for_the_machine(
         self, calls: list[Call], outcomes: list[Output | BaseException]

@@ -24,6 +24,8 @@ class SlotTable:
         self.size = 0
         """The slots that have ever been used, which are the lowest."""
         self.held = 0
+        self.unfilled = 0
+        """The slots that are held, and have yet to get their keys and values."""
         self._most_held = 0
         self._children: dict[tuple[int, int], int] = {}  # By the parent's slot and the token.
         self._edges: list[tuple[int, int] | None] = []
@@ -51,7 +53,9 @@ class SlotTable:
             edge = (slot, token) if shares else None
             found = self._children.get(edge) if edge else None
             slot = self._new_slot(edge, limit) if found is None else self._reuse(found)
-            self.held += not self._holders[slot]
+            if not self._holders[slot]:
+                self.held += 1
+                self.unfilled += not self._is_filled[slot]
             self._holders[slot] += 1
             added.append(slot)
         self._most_held = max(self._most_held, self.held)
@@ -62,6 +66,7 @@ class SlotTable:
             self._holders[slot] -= 1
             if not self._holders[slot]:
                 self.held -= 1
+                self.unfilled -= not self._is_filled[slot]
                 (self._idle_shared if self._was_shared[slot] else self._idle)[slot] = None
 
     def forget(self, path: Slots) -> None:
@@ -75,6 +80,8 @@ class SlotTable:
         return len(path) if is_filled.all() else int(is_filled.argmin())
 
     def mark_filled(self, slots: Slots) -> None:
+        """Note that these held slots have their keys and values."""
+        self.unfilled -= int((~self._is_filled[slots]).sum())
         self._is_filled[slots] = True
 
     def _reuse(self, slot: int) -> int:

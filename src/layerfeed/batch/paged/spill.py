@@ -126,6 +126,8 @@ class Spiller:
         states.away = [tensor for tensor in alive.values() if tensor.is_contiguous()]
         if not states.away:
             return
+        if states.copied:  # The host then runs at most one block ahead of the device.
+            self._device.host_waits_for(states.copied)
         like = [tensor[None] for tensor in states.away]
         if not (states.home and states.home.reshape(like, 1)):
             if states.home:
