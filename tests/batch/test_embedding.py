@@ -103,6 +103,7 @@ def test_the_files_that_the_library_writes_today(stream, encoder, ram_path):
         ("mpnet", "AutoModel", {"pad_token_id": 1, "max_position_embeddings": 300}),
         ("llama", "AutoModelForCausalLM", {}),
         ("llama", "AutoModelForCausalLM", {"is_causal": False}),
+        ("llama4_text", "AutoModelForCausalLM", {"head_dim": 16, "intermediate_size_mlp": 64}),
         ("t5", "AutoModelForSeq2SeqLM", {"d_kv": 8, "d_ff": 64, "num_decoder_layers": 1}),
         ("bart", "AutoModel", {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "decoder_layers": 1}),
     ],

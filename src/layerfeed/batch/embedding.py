@@ -145,7 +145,9 @@ def _backbone_of(model: PreTrainedModel) -> PreTrainedModel:
     if model.config.is_encoder_decoder and model.config.model_type not in _POOLS_THE_DECODER:
         backbone = model.get_encoder()
     elif backbone is model and model.get_output_embeddings() is not None:
-        backbone = model.get_decoder()  # Its base model goes by another name.
+        # Its base model goes by another name than the class says, as Llama 4's does.
+        inner = [child for child in model.children() if isinstance(child, PreTrainedModel)]
+        backbone = inner[0] if len(inner) == 1 else model.get_decoder()
         if backbone is model:
             raise OptionError(
                 f"{type(model).__name__} cannot be run without its language head, so it cannot "
