@@ -6,6 +6,7 @@ and quantizes the models.
 
 import contextlib
 import os
+import random
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +20,9 @@ from benchmarks.harness import decode, report, run_apart, seconds_per_token
 from benchmarks.light_server import serving
 from benchmarks.shaped_link import ShapedLink
 
-ROUNDS = 3
+ROUNDS = int(os.environ.get("LAYERFEED_BENCH_ROUNDS", "3"))
+# Rows, prompt tokens and new tokens: mostly prompts, mostly wide decoding, and mostly reading.
+JOBS = [(16, 256, 4), (128, 12, 16), (8, 32, 32)]
 
 
 def packed(folder: Path) -> Path:
@@ -131,6 +134,55 @@ def slow_link() -> None:
         check("20 MB/s, 135M in 250MB", url, 4, host_memory="250MB")
 
 
+def price_and_run(source: str, job: list[int], options: dict[str, Any]) -> dict[str, Any]:
+    from layerfeed import AutoModel, generate_batch, plan
+
+    rows, prompt_tokens, new_tokens = job
+    options = {"device": "cpu"} | options
+    began = time.perf_counter()
+    planned = plan(source, rows=rows, prompt_tokens=prompt_tokens, new_tokens=new_tokens, **options)
+    planning = time.perf_counter() - began
+
+    model = AutoModel.from_pretrained(source, **options)
+    tokens = range(100, len(model.tokenizer))
+    generator = random.Random(0)
+    prompts = [generator.choices(tokens, k=prompt_tokens) for _ in range(rows)]
+    began = time.perf_counter()
+    # No id ends a row, so that each has all its tokens without a rule that would take time.
+    replies = generate_batch(model, prompts, max_new_tokens=new_tokens, eos_token_id=None)
+    seconds = time.perf_counter() - began
+    assert all(len(reply.token_ids) == new_tokens for reply in replies)
+    stats = model.feed.stats()
+    real = {"seconds": seconds, "passes": stats.passes, "bytes": stats.bytes_read}
+    return {"planning": planning, "plan": asdict(planned), **real}
+
+
+def job_error_of(found: dict[str, Any]) -> float:
+    return found["plan"]["job_seconds"] / found["seconds"] - 1
+
+
+def check_job(name: str, source: object, job: tuple[int, int, int], **options: Any) -> None:
+    """Report the round whose error is the median. `job` is rows, prompt tokens and new tokens."""
+    rounds = [run_apart(price_and_run, source, job, options) for _ in range(ROUNDS)]
+    rounds.sort(key=job_error_of)
+    found = rounds[ROUNDS // 2]
+    plan, error = found["plan"], job_error_of(found)
+    title = "{}, {} rows of {} + {}: planned, real".format(name, *job)
+    figure = f"{plan['job_seconds']:.1f}, {found['seconds']:.1f} s: {error:+.0%}"
+    report(title, figure, "30%", abs(error) <= 0.3)
+    report("  the errors of all rounds", ", ".join(f"{job_error_of(each):+.0%}" for each in rounds))
+    passes = f"{plan['job_passes']}, {found['passes']} passes"
+    sizes = f"{plan['job_bytes_read'] / 1e9:.2f}, {found['bytes'] / 1e9:.2f} GB"
+    report(
+        f"  {plan['job_bottleneck']}, planned in {found['planning']:.0f} s", f"{passes}; {sizes}"
+    )
+
+
+def jobs(size: str) -> None:
+    for job in JOBS:
+        check_job(size, harness.smollm(size), job, host_memory="100MB")
+
+
 CASES: dict[str, Callable[..., None]] = {
     "local": partial(local, "700MB", 10),
     "local-min": partial(local, "min", 6),
@@ -144,6 +196,8 @@ CASES: dict[str, Callable[..., None]] = {
     "remote-nf4": remote_nf4,
     "granite": granite,
     "slow-link": slow_link,
+    "jobs-135M": partial(jobs, "135M"),
+    "jobs-360M": partial(jobs, "360M"),
 }
 
 if __name__ == "__main__":

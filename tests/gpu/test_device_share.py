@@ -2,10 +2,11 @@
 
 import pytest
 
-from layerfeed import generate_batch
+from layerfeed import generate_batch, plan
 from layerfeed.api.auto_model import open_for_batch
 from layerfeed.batch.memory.estimate import MemoryEstimate
 from layerfeed.pipeline.devices import free_memory
+from layerfeed.planning import workload
 from layerfeed.ray import Predictor
 from tests.support.checkpoints import IDS, greedy, reference, write_llama, write_tokenizer
 
@@ -58,7 +59,7 @@ def test_many_rows_take_memory_from_the_weights(open_with, folder):
 
 
 def test_few_rows_take_only_what_they_lack(open_with):
-    assert 0.3 < share_of(open_with(rows=2)) < 0.7
+    assert 0.3 < share_of(open_with(rows=14)) < 0.7
 
 
 def test_an_explicit_budget_is_kept(open_with):
@@ -75,6 +76,19 @@ def test_weights_are_not_pushed_out_to_storage_for_a_few_more_rows(open_with):
     model = open_with(rows=256, free=48e6, host_memory="20MB")
     assert share_of(model, 48e6) > 0.7
     assert model.feed.stats().streamed_bytes == 0
+
+
+def test_a_job_is_priced_with_the_budget_that_it_would_get(open_with, folder, monkeypatch):
+    stats = open_with(rows=256).feed.stats()
+    open_with(rows=256, device_memory="min")  # It leaves the card free.
+    monkeypatch.setattr(workload, "_BEYOND_CACHES", 1 << 20)
+    monkeypatch.setattr(workload, "_TRANSFER_BYTES", 1 << 20)
+    monkeypatch.setattr(workload, "ENOUGH_SECONDS", 0)
+    monkeypatch.setattr(workload, "_SECONDS_FOR_A_PART", 0)
+    job = {"rows": 256, "prompt_tokens": 4, "new_tokens": 2}
+    planned = plan(folder, device="cuda", host_memory="min", **job)
+    assert planned.device_bytes == pytest.approx(stats.device_bytes, rel=0.05)
+    assert planned.job_bytes_read > planned.job_passes * 0.9 * stats.streamed_bytes
 
 
 def test_the_predictor_opens_for_a_batch(open_with, folder, simulator):

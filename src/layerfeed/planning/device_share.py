@@ -11,17 +11,18 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
-from layerfeed.batch.memory.footprint import Shape
 from layerfeed.checkpoint.source import Source
 from layerfeed.models.settings import Settings
 from layerfeed.pipeline.devices.free_memory import free_bytes
+from layerfeed.planning.job_passes import Capacity, Job
 from layerfeed.planning.unopened import Placement, memory_once_open
 from layerfeed.planning.wide_pass import WidePass
 from layerfeed.weights.module_tree import ModuleTree
 from layerfeed.weights.placement import Limit, fit
 
 log = logging.getLogger("layerfeed")
-_TOKENS_IN_A_ROW = 1000
+_PROMPT_TOKENS = 750
+_NEW_TOKENS = 250
 _LEAST_SHARE_OF_FREE = 0.25
 _STEPS = 4  # Placing a large model takes a while, so only a few budgets are tried.
 _WORTHWHILE_GAIN = 1.1
@@ -37,6 +38,7 @@ class _Choice(NamedTuple):
     settings: Settings
     rows_in_a_pass: float
     rows_per_second: float
+    lacks_room: bool  # For some rows, or for the part of their caches that waits on the host.
 
 
 def leave_room_for_caches(
@@ -50,7 +52,7 @@ def leave_room_for_caches(
     def place(size: int) -> Placement:
         limits = replace(settings.limits, device=Limit(size, explicit=False))
         partition, allocation = fit(tree, limits)
-        return Placement(model, replace(settings, limits=limits), partition.units, allocation)
+        return Placement(model, replace(settings, limits=limits), partition, allocation)
 
     least = int(free_bytes(settings.device) * _LEAST_SHARE_OF_FREE)
     if limit.size <= least:
@@ -61,7 +63,7 @@ def leave_room_for_caches(
 
     choices = [_weigh(usual, source, rows)]
     for step in range(1, _STEPS + 1):
-        if choices[-1].rows_in_a_pass == rows:
+        if not choices[-1].lacks_room:
             break
         size = limit.size - (limit.size - least) * step // _STEPS
         choices.append(_weigh(place(size), source, rows))
@@ -77,13 +79,15 @@ def leave_room_for_caches(
 
 
 def _weigh(placement: Placement, source: Source, rows: int) -> _Choice:
-    memory = memory_once_open(placement)
-    per_row = memory.footprint.cost(Shape(rows=1, prompt=1, new=_TOKENS_IN_A_ROW)).waiting
-    together = min(rows, max(1, memory.room.waiting) / per_row)
+    job = Job(rows, _PROMPT_TOKENS, _NEW_TOKENS)
+    capacity = Capacity(job, memory_once_open(placement))
+    together = min(rows, capacity.fitting_rows)
     one_pass = WidePass.of(placement, max(1, together))
-    copying = one_pass.transferred / _USUAL_TRANSFER
+    from_host = capacity.cache_bytes_copied(together)
+    copying = (one_pass.transferred + from_host) / _USUAL_TRANSFER
     reading = _reading_seconds(one_pass.read, placement, source)
-    return _Choice(placement.settings, together, together / max(copying, reading))
+    lacks_room = together < rows or from_host > 0
+    return _Choice(placement.settings, together, together / max(copying, reading), lacks_room)
 
 
 def _reading_seconds(size: float, placement: Placement, source: Source) -> float:

@@ -16,10 +16,14 @@ from layerfeed.pipeline.devices.choice import warn_of_slow_bfloat16
 from layerfeed.pipeline.devices.interface import as_current
 from layerfeed.pipeline.guessing import NO_ROOM, obstacle_to_guessing
 from layerfeed.pipeline.traffic import Traffic, traffic, traffic_per_token
+from layerfeed.planning.device_share import leave_room_for_caches
+from layerfeed.planning.job_passes import MOST_ACTIVE, Job
+from layerfeed.planning.job_price import JobPrice, JobPricer, Links
 from layerfeed.planning.probes import stored_size
 from layerfeed.planning.stream_timer import StreamTimer
 from layerfeed.planning.streams import Routing, Stream, seconds_if_known_ahead, seconds_with_routing
 from layerfeed.planning.typical_pass import DeviceTimes, TypicalPass, time_device, typical_pass
+from layerfeed.planning.unopened import Placement
 from layerfeed.planning.workload import (
     Workload,
     bfloat16_share,
@@ -62,14 +66,18 @@ class Estimate:
     plain_seconds: float
     seconds_per_token: float
     tokens_per_pass: float
+    job: JobPrice | None
 
     @property
     def bottleneck(self) -> str:
         return max(self.stages, key=self.stages.__getitem__)
 
 
-def estimate(location: Location, settings: Settings) -> Estimate:
-    """Place the weights as opening the model would, and time a sample of the work."""
+def estimate(location: Location, settings: Settings, job: Job | None = None) -> Estimate:
+    """Place the weights as opening the model would, and time a sample of the work.
+
+    With a `job`, they are placed as for a batch, and the job is priced too.
+    """
     with (
         as_current(settings.device),
         contextlib.ExitStack() as cleanup,
@@ -80,7 +88,13 @@ def estimate(location: Location, settings: Settings) -> Estimate:
         model = open_skeleton(source, side_files, settings, adapter).model
         warn_of_slow_bfloat16(settings.device, model.dtype)
         tree = module_tree(model, weights_of(model), settings)
+        if job:
+            rows = min(job.rows, MOST_ACTIVE)
+            settings = leave_room_for_caches(model, tree, source, settings, rows=rows)
         partition, allocation = place(tree, source, settings)
+        placement = Placement(model, settings, partition, allocation)
+        # Now, before the probes take memory and set the disk cache aside.
+        pricer = JobPricer(job, placement, source) if job else None
 
         one_pass = typical_pass(partition, allocation)
         missable = one_pass.experts if one_pass.missed_share else []
@@ -101,6 +115,8 @@ def estimate(location: Location, settings: Settings) -> Estimate:
 
         timer = StreamTimer(source, one_pass, allocation, workload, device, settings)
         dense, experts, link_bytes_per_second = timer.time_streams()
+        links = Links(dense, experts, link_bytes_per_second, device.per_copied_byte)
+        job_price = pricer.price(workload, links) if pricer else None
 
     obstacle = obstacle_to_guessing(one_pass.experts, allocation, read_ahead=settings.read_ahead)
     seconds = seconds_if_known_ahead(dense)
@@ -140,6 +156,7 @@ def estimate(location: Location, settings: Settings) -> Estimate:
         plain_seconds=seconds,
         seconds_per_token=seconds,
         tokens_per_pass=1.0,
+        job=job_price,
     )
     return _with_draft(found, one_pass, *draft_seconds) if draft_seconds else found
 

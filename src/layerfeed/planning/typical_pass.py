@@ -40,6 +40,7 @@ class DeviceTimes:
     converting: float  # The part of both that casts, stacks and dequantizes.
     transfer: float
     expert_transfer: float
+    per_copied_byte: float
 
     @property
     def compute(self) -> float:
@@ -81,4 +82,5 @@ def time_device(
         converting=converting,
         transfer=allocation.transferred_bytes(dense, experts) * copying,
         expert_transfer=allocation.transferred_bytes([], experts) * copying,
+        per_copied_byte=copying,
     )

@@ -19,6 +19,7 @@ from layerfeed.models.running.streamed_model import StreamedModel
 from layerfeed.models.settings import Settings
 from layerfeed.pipeline.budget import Allocation, Budget
 from layerfeed.pipeline.units import Unit, split_experts
+from layerfeed.weights.partition import Partition
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,12 @@ class Placement:
 
     model: PreTrainedModel
     settings: Settings
-    units: list[Unit]
+    partition: Partition
     allocation: Allocation
+
+    @property
+    def units(self) -> list[Unit]:
+        return self.partition.units
 
 
 class _UntouchedPipeline:

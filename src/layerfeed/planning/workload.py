@@ -33,6 +33,8 @@ _BEYOND_CACHES = 256 << 20
 _TRANSFER_BYTES = 64 << 20
 _LARGEST_CONVERSION = 32 << 20
 _TOKENS_AT_ONCE = 64
+_MOST_TOKENS_TIMED = 1024  # From here on, the time of a product grows in step with its tokens.
+_SECONDS_FOR_A_PART = 0.2  # A job's price is the sum of many measurements.
 # What a decoder does beside each product costs about as much as normalising this many times, and
 # lending it a streamed weight as much again.
 _NORMS_PER_MATRIX = 2
@@ -61,6 +63,7 @@ class Workload:
         self._all = torch.full((count, rows, columns), 0.01, dtype=typical.dtype, device=device)
         self._token = torch.ones_like(self._all[0, :1])
         self._matrices = itertools.cycle(self._all)
+        self._seconds_per_byte: dict[int, float] = {}
         self._owed = 0.0  # Matrices are used whole, so the excess counts towards the next call.
 
     def run(self, size: float, *, streamed: bool = False) -> None:
@@ -87,8 +90,17 @@ class Workload:
         seconds = self._median_seconds(lambda: self._linear(tokens, matrix))
         return seconds / _TOKENS_AT_ONCE * size / matrix.nbytes
 
-    def seconds_for_packed(self, recipes: list[Quantized]) -> float:
-        """Measure how long one token takes to go through these matrices, as they are stored.
+    def seconds_per_byte(self, tokens: int) -> float:
+        """How long this many tokens take for each byte of plain weights. It is measured once."""
+        timed = min(tokens, _MOST_TOKENS_TIMED)
+        if timed not in self._seconds_per_byte:
+            x = self._token.repeat(timed, 1)
+            seconds = usual_seconds(lambda: self._linear(x, next(self._matrices)), self._device)
+            self._seconds_per_byte[timed] = seconds / self._all[0].nbytes
+        return self._seconds_per_byte[timed] * tokens / timed
+
+    def seconds_for_packed(self, recipes: list[Quantized], tokens: int = 1) -> float:
+        """Measure how long some tokens take to go through these matrices, as they are stored.
 
         One of the larger ones is made of zeros, and the others are taken to go as fast for their
         size.
@@ -98,22 +110,24 @@ class Workload:
         sample = sorted(recipes, key=lambda recipe: recipe.meta.nbytes)[len(recipes) * 2 // 3]
         size = sum(extent.size for extent in extents_of(sample))
         evaluator = evaluator_for([sample], self._device)
+        timed = min(tokens, _MOST_TOKENS_TIMED)
         matrices = []
-        for _ in range(max(1, min(len(recipes), _BEYOND_CACHES // size))):
+        # The more tokens, the less it matters whether a matrix is in the CPU's caches.
+        for _ in range(max(1, min(len(recipes), _BEYOND_CACHES // size // timed))):
             evaluate = evaluator(_zeros_for(sample, self._device), self._device)
             matrices.append(Placed(StoredMatrix.quantized(sample, evaluate.parts_of(sample))))
         transposed = not (sample.codec.encoding and sample.codec.encoding.rows_are_inputs)
         outputs, inputs = sample.meta.shape if transposed else sample.meta.shape[::-1]
-        token = torch.ones((1, inputs), dtype=sample.meta.dtype, device=self._device)
+        x = torch.ones((timed, inputs), dtype=sample.meta.dtype, device=self._device)
 
         def multiply() -> None:
             for matrix in matrices:
-                self._multiplier.multiply(token, [matrix], outputs, None, transposed=transposed)
+                self._multiplier.multiply(x, [matrix], outputs, None, transposed=transposed)
                 for _ in range(_NORMS_PER_MATRIX):
                     _normalize(self._token)
 
         share = len(matrices) * sample.meta.nbytes / sum(each.meta.nbytes for each in recipes)
-        return self._median_seconds(multiply) / share
+        return self._median_seconds(multiply) / share * tokens / timed
 
     def transfer_bytes_per_second(self) -> float:
         """Measure copying from the host to the device."""
@@ -133,6 +147,15 @@ class Workload:
         while len(times) < 3 or (sum(times) < ENOUGH_SECONDS and len(times) < 40):
             times.append(_seconds(work, self._device))
         return statistics.median(times)
+
+
+def usual_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """The mean time of some work that a job repeats, so that its slow runs count too."""
+    work()  # A kernel is compiled when it is first used.
+    times: list[float] = []
+    while len(times) < 2 or (sum(times) < _SECONDS_FOR_A_PART and len(times) < 100):
+        times.append(_seconds(work, device))
+    return statistics.mean(times)
 
 
 def weights_in(partition: Partition, units: list[Unit]) -> list[torch.Tensor]:
