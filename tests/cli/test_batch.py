@@ -126,7 +126,7 @@ BAD_ROWS = [
     (b'{"custom_id": "\xff"}', None, "not UTF-8"),
     (b"[" * 100_000, None, "not valid JSON"),
     (chat(0), None, "earlier line has the custom_id 'r0'"),
-    (chat(2) | {"url": "/v1/embeddings"}, "r2", '"url" must be'),
+    (chat(2) | {"url": "/v1/moderations"}, "r2", '"url" must be'),
     (chat(3) | {"method": "GET"}, "r3", "POST"),
     (chat(4) | {"body": None}, "r4", '"body" must be'),
     (chat(5, best_of=2), "r5", "'best_of' is not supported"),

@@ -3,20 +3,22 @@
 import sys
 import time
 
-from layerfeed.batch.jobs.input import Input
-from layerfeed.batch.jobs.output import Output
+from layerfeed.batch.jobs.input_files import InputFiles
+from layerfeed.batch.jobs.job import Job
 from layerfeed.common.progress import Bar, wants_progress
 
 _LOG_SECONDS = 60
 _MOST_REASONS = 3
+_BAR_FORMAT = "{percentage:3.0f}%|{bar}| {desc}"
+_BAR_SECONDS = 0.5
 
 
-def describe_files(requests: Input) -> str:
+def describe_files(files: InputFiles, rows: int) -> str:
     """Say what was found in a folder or by a glob, since the user has not seen the list."""
-    names = requests.files.names
+    names = files.names
     found = names[0] if len(names) == 1 else f"{len(names):,} files, {names[0]} to {names[-1]}"
-    line = f"layerfeed: Found {requests.count:,} rows in {found}."
-    left_out = requests.files.left_out
+    line = f"layerfeed: Found {rows:,} rows in {found}."
+    left_out = files.left_out
     if left_out:
         more = f" and {len(left_out) - 1:,} more" if left_out[1:] else ""
         line += f" Left out as hidden: {left_out[0]}{more}."
@@ -26,26 +28,33 @@ def describe_files(requests: Input) -> str:
 class JobProgress:
     """A bar on a terminal, and a line each minute in a log. `choice` is that of `--progress`."""
 
-    def __init__(self, output: Output, choice: bool | None) -> None:
-        self._output = output
-        self._total = len(output.saved)
-        self._resumed = output.count
-        self._began = self._logged = time.monotonic()
+    def __init__(self, job: Job, choice: bool | None) -> None:
+        self._job = job
+        self._output = job.output
+        self._total = len(job.output.saved)
+        self._shown = time.monotonic()
         shows_bar = wants_progress(choice)
         self._logs = choice is None and not shows_bar
         self._bar = Bar(
-            total=self._total, initial=output.count, unit="row", smoothing=0, disable=not shows_bar
+            desc=self._state(),
+            total=self._total,
+            initial=job.output.count,
+            bar_format=_BAR_FORMAT,
+            disable=not shows_bar,
         )
 
     def update(self) -> None:
-        count = self._output.count
-        self._bar.update(count - self._bar.n)
         now = time.monotonic()
-        if self._logs and now - self._logged > _LOG_SECONDS:
-            self._logged = now
-            self._log(count, now - self._began)
+        if now - self._shown < (_LOG_SECONDS if self._logs else _BAR_SECONDS):
+            return
+        self._shown = now
+        if self._logs:
+            print(f"layerfeed: {self._state()}", file=sys.stderr, flush=True)
+        else:
+            self._draw()
 
     def close(self) -> None:
+        self._draw()
         self._bar.close()
 
     def tally(self) -> str:
@@ -59,10 +68,13 @@ class JobProgress:
             for count, message in self._output.reasons.commonest(_MOST_REASONS)
         ]
 
-    def _log(self, count: int, seconds: float) -> None:
-        line = f"layerfeed: {count:,} of {self._total:,} rows"
-        done_now = count - self._resumed
-        if done_now:
-            seconds_left = (self._total - count) * seconds / done_now
-            line += f", {Bar.format_interval(seconds_left)} left"
-        print(line, file=sys.stderr, flush=True)
+    def _draw(self) -> None:
+        self._bar.n = self._output.count
+        self._bar.set_description_str(self._state())
+
+    def _state(self) -> str:
+        meter = self._job.meter
+        state = f"{self._output.count:,} of {self._total:,} rows, {meter.done.total:,} tokens"
+        if meter.seconds_left is not None and not self._job.is_complete:
+            state += f", {Bar.format_interval(meter.seconds_left)} left"
+        return state

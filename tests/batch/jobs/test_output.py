@@ -83,7 +83,7 @@ def test_the_parts_of_two_workers_are_joined_with_each_row_once(s3):
 
 def test_where_a_lock_would_keep_readers_out_it_is_on_another_file(tmp_path, monkeypatch):
     fcntl = pytest.importorskip("fcntl")
-    monkeypatch.setattr("layerfeed.batch.jobs.output._LOCKS_KEEP_READERS_OUT", True)
+    monkeypatch.setattr("layerfeed.batch.jobs.saving.locked_file._LOCKS_KEEP_READERS_OUT", True)
     path = tmp_path / "out.jsonl"
     with opened(path) as first, path.open("rb") as reader:
         first.save([row(0)])
@@ -239,3 +239,46 @@ def test_a_job_that_may_not_delete_says_so_at_its_start_and_finishes(shared, cap
     with opened(shared.url) as rerun:
         rerun.finish()
     assert list(shared.stored()) == ["out.jsonl"]
+
+
+def test_a_retry_keeps_the_lock_and_leaves_each_row_once(tmp_path):
+    pytest.importorskip("fcntl")
+    path = tmp_path / "out.jsonl"
+    path.write_bytes(row(0, "bad") + row(1) + row(2, "bad"))
+    with opened(path) as output:
+        output.retry_failed()
+        assert list(output.saved) == [0, 1, 0]
+        with pytest.raises(LayerfeedError, match="Another process is writing"):
+            opened(path)
+        output.save([row(2), row(0, "worse")])
+    assert path.read_bytes() == row(1) + row(2) + row(0, "worse")
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_two_workers_retry_the_same_rows(shared, s3):
+    s3.put(shared.bucket, "out.jsonl", row(0, "bad") + row(1, "bad") + row(2, "bad"))
+    with opened(shared.url) as one, opened(shared.url) as other:
+        one.retry_failed()
+        other.retry_failed()
+        one.save([row(0), row(1, "worse"), row(2, "worse")])
+        other.save([row(0, "worse")])
+        one.finish()
+        other.save([row(1), row(2, "worse")])
+        other.finish()
+    (joined,) = shared.stored().values()
+    assert sorted(joined.splitlines(keepends=True)) == [row(0), row(1), row(2, "worse")]
+
+
+def test_new_results_are_kept_if_the_output_cannot_be_replaced(shared, s3):
+    s3.put(shared.bucket, "out.jsonl", row(0) + row(1) + row(2, "bad"))
+    denial = error_reply(403, "AccessDenied")
+    shared.proxy.script = lambda request: MOMENTS["it writes the output"](request) and denial
+    with shared.open_slow() as output:
+        output.retry_failed()
+        output.save([row(2)])
+        with pytest.raises(LayerfeedError, match="s3:PutObject"):
+            output.finish()
+    with opened(shared.url) as rerun:
+        rerun.finish()
+    (joined,) = shared.stored().values()
+    assert sorted(joined.splitlines(keepends=True)) == [row(0), row(1), row(2)]

@@ -1,6 +1,8 @@
-"""Resumable jobs over files in OpenAI's Batch format. Start with `job.py`.
+"""Resumable jobs over files of requests, and over tables. Start with `job.py`.
 
-A job takes lines from `input.py`, which reads those of `input_files.py`. It turns them into rows
-and results with `openai.py`, and saves the results with `output.py`. `reasons.py` counts errors.
-`old_prompts.py` tells whether an output that an earlier release began can resume.
+`request_job.py` takes lines from `input.py`, which reads those of `input_files.py`, and turns them
+into rows and results with `openai.py` and `embeddings.py`. `tables/` does the same for a table.
+`flight.py` follows the requests that are running, and `meter.py` counts their tokens. `output.py`
+opens one of the outputs in `saving/`. `old_prompts.py` tells whether an output that an earlier
+release began can resume.
 """

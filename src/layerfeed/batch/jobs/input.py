@@ -14,7 +14,8 @@ from layerfeed.batch.jobs.input_files import InputFiles
 from layerfeed.common import text
 from layerfeed.common.errors import OptionError
 
-_JSON_LIST = "It is a JSON list. Put each item on a line of its own, as `jq -c '.[]'` does."
+JSON_LIST = "It is a JSON list. Put each item on a line of its own, as `jq -c '.[]'` does."
+_TABLE = 'If it is a table, say what to ask of each row, as in --prompt "Summarise: {text}".'
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Line:
     """One row of the input, with its JSON `fields` or with the `fault` that keeps it from running.
 
     `index` counts rows from 0. `number` counts all lines from 1, as an editor does. `file` is
-    set if the input is a folder or a glob.
+    set if the input is a folder or a glob. In a file that has no lines, `number` counts a `unit`.
     """
 
     index: int
@@ -31,11 +32,13 @@ class Line:
     fields: dict[str, Any] = field(default_factory=dict)
     fault: str | None = None
     file: str | None = None
+    unit: str = "line"
 
     @property
     def place(self) -> str:
         """Where the user finds it."""
-        return f"line {self.number} of {self.file}" if self.file else f"line {self.number}"
+        place = f"{self.unit} {self.number}"
+        return f"{place} of {self.file}" if self.file else place
 
 
 class Input:
@@ -56,7 +59,7 @@ class Input:
             for name in self.files.names:
                 id_checksums.extend(self._scan(name))
             if not self._checksums:
-                raise self._no_rows()
+                raise self.files.no_rows()
         except BaseException:
             self.close()
             raise
@@ -75,8 +78,8 @@ class Input:
         rows = ((name, *row) for name in self.files.names for row in self._rows(name))
         seen = 0
         for index, (name, number, row) in enumerate(rows):
-            if index >= self.count or self._checksums[index] != _checksum(row):
-                raise self._changed()
+            if index >= self.count or self._checksums[index] != checksum(row):
+                raise self.files.changed()
             seen += 1
             if skipped[index]:
                 continue
@@ -86,7 +89,7 @@ class Input:
                 line = Line(index, number, fault=fault)
             yield replace(line, file=name)
         if seen < self.count:
-            raise self._changed()
+            raise self.files.changed()
 
     def _scan(self, name: str | None) -> Iterator[int]:
         """Add a file's rows to the digest and the checksums, and yield a checksum of each id."""
@@ -101,13 +104,17 @@ class Input:
                 # The last item of a list that has one on each line would pass for a request.
                 if opens_a_list and row.endswith(("[", ",")):
                     break
+                if row.startswith("PAR1"):  # Parquet, which may be very large.
+                    break
             has_a_request = has_a_request or not (line.fault or _is_result(line))
             self._digest.update(text.encode(row) + b"\n")
-            self._checksums.append(_checksum(row))
+            self._checksums.append(checksum(row))
             # A row without an id repeats no other.
-            yield _checksum(f"row {line.index}" if line.fault else repr(line.custom_id))
+            yield checksum(f"row {line.index}" if line.fault else repr(line.custom_id))
         if first and not has_a_request:
-            raise self._no_requests(name, _JSON_LIST if opens_a_list else _cause_in(first))
+            cause = JSON_LIST if opens_a_list else _cause_in(first)
+            is_table = self.files.suffix_of(name) in (".csv", ".tsv", ".parquet")
+            raise self._no_requests(name, _TABLE if is_table else cause)
 
     def _rows(self, name: str | None) -> Iterator[tuple[int, str]]:
         """The number and the text of each line of a file that is not blank."""
@@ -116,28 +123,17 @@ class Input:
             if row:
                 yield number, row
 
-    def _no_rows(self) -> OptionError:
-        message = f"{self.label} has no rows. Check the name, and that the requests were saved."
-        if self.files.left_out:
-            message += f" Hidden files, such as {self.files.left_out[0]}, count only if named."
-        return OptionError(message)
-
     def _no_requests(self, name: str | None, cause: str) -> OptionError:
         message = f'No line of {self.files.label_of(name)} is a request with a "custom_id". {cause}'
         if name:
             message += " To leave the file out, give a glob such as 'in/part-*.jsonl'."
         return OptionError(message)
 
-    def _changed(self) -> OptionError:
-        return OptionError(
-            f"{self.label} changed while the job ran. Restore it, and run the same command."
-        )
-
 
 def _cause_in(first: Line) -> str:
     """Why a file has no request, going by its first row."""
     if first.fault:
-        return f"Line {first.number}: {first.fault} Each line must be one whole request."
+        return f"Line {first.number}: {first.fault} Each line must be one whole request. {_TABLE}"
     return "It holds the results of a job. Give the requests."
 
 
@@ -146,7 +142,8 @@ def _is_result(line: Line) -> bool:
     return "response" in line.fields and "error" in line.fields and "body" not in line.fields
 
 
-def _checksum(value: str) -> int:
+def checksum(value: str) -> int:
+    """Enough of a row to tell later that it has changed."""
     digest = hashlib.blake2b(text.encode(value), digest_size=8).digest()
     return int.from_bytes(digest, "little")
 

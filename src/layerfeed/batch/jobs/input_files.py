@@ -4,20 +4,21 @@ import contextlib
 import glob
 import gzip
 import io
+import re
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import dropwhile
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import fsspec
 from fsspec.compression import compr
 from fsspec.implementations.local import LocalFileSystem
-from fsspec.spec import AbstractBufferedFile
 from fsspec.utils import infer_compression
 
+from layerfeed.batch.jobs.range_reader import RangeReader
 from layerfeed.common import text
 from layerfeed.common.errors import DeniedError, OptionError, StoreError, UnreachableError
 from layerfeed.storage.backends.fsspec import close_file_system
@@ -26,18 +27,9 @@ from layerfeed.storage.urls import redact
 
 _BLOCK = 4 << 20
 _HIDING_MARKS = (".", "_")  # As in Spark's `_SUCCESS` and `.part-0.crc`.
+# What a job keeps beside its output, whose own name comes before these.
+_BESIDE_OUTPUT = re.compile(r"(\.layerfeed-\w+)?(\.lock|\.unfinished|/.*)?|\.parts/.*")
 _DAMAGE = (UnicodeError, EOFError, gzip.BadGzipFile, zlib.error)
-
-
-class _RangeReader(AbstractBufferedFile):  # type: ignore[misc]
-    """An object in a bucket, whose ranges come from `read_range(start, end)`."""
-
-    def __init__(self, path: str, size: int, read_range: Callable[[int, int], bytes]) -> None:
-        super().__init__(None, path, "rb", _BLOCK, size=size)
-        self._read_range = read_range
-
-    def _fetch_range(self, start: int, end: int) -> bytes:
-        return self._read_range(start, end)
 
 
 def _from_first_wildcard(parts: Iterable[str]) -> list[str]:
@@ -78,16 +70,43 @@ class InputFiles:
     def label_of(self, name: str | None) -> str:
         return f"{name} in {self.label}" if name else self.label
 
+    def no_rows(self) -> OptionError:
+        message = f"{self.label} has no rows. Check the name, and that the rows were saved."
+        if self.left_out:
+            message += f" Hidden files, such as {self.left_out[0]}, count only if named."
+        return OptionError(message)
+
+    def changed(self) -> OptionError:
+        """The error for rows that are not what they were when they were first read."""
+        return OptionError(
+            f"{self.label} changed while the job ran. Restore it, and run the same command."
+        )
+
+    def suffix_of(self, name: str | None) -> str:
+        """What a file's name says that it holds, such as ".csv" for `reviews.CSV.gz`."""
+        path = PurePosixPath(self._own_name(name))
+        if infer_compression(path.name):
+            path = PurePosixPath(path.stem)
+        return path.suffix.lower()
+
     def lines(self, name: str | None) -> Iterator[str]:
-        """The lines of one file, which is decompressed if its name says so."""
-        path = self._paths[name]
-        compression = infer_compression(name or self._url.partition("?")[0])
+        """The lines of one file."""
+        with self.opened(name) as file:
+            yield from text.decode_lines(io.BufferedReader(file, _BLOCK))
+
+    @contextlib.contextmanager
+    def opened(self, name: str | None) -> Iterator[Any]:
+        """One file, for reading bytes. It is decompressed if its name says so."""
+        compression = infer_compression(self._own_name(name))
         with (
             self._explained(self.label_of(name)),
-            self._open(path) as stored,
+            self._open(self._paths[name]) as stored,
             compr[compression](stored, mode="rb") as file,
         ):
-            yield from text.decode_lines(io.BufferedReader(file, _BLOCK))
+            yield file
+
+    def _own_name(self, name: str | None) -> str:
+        return name or self._url.partition("?")[0]
 
     def _open(self, path: str) -> Any:
         self._fs.invalidate_cache()  # A size from an old listing would hide a change.
@@ -99,7 +118,7 @@ class InputFiles:
                 self._call(self._fs.cat_file, path, start=start, end=end, moves=end - start)
             )
 
-        return _RangeReader(path, self._call(self._fs.info, path)["size"], read_range)
+        return RangeReader(path, self._call(self._fs.info, path)["size"], read_range, _BLOCK)
 
     def _call(self, method: Callable[..., Any], path: str, *, moves: int = 0, **named: Any) -> Any:
         """Call the file system, which `moves` some bytes. A bucket gets the patience of a store.
@@ -195,10 +214,11 @@ class InputFiles:
         if fsspec.get_filesystem_class((scheme or "file").lower()) is not type(self._fs):
             return False
         if isinstance(self._fs, LocalFileSystem):
-            local = Path(output).expanduser().resolve()
-            return str(Path(path).resolve()) in (str(local), f"{local}.lock")
-        output = fsspec.core.strip_protocol(output_url)
-        return path == output or path.startswith(f"{output}.parts/")
+            output = Path(output).expanduser().resolve().as_posix()
+            path = Path(path).resolve().as_posix()
+        else:
+            output = fsspec.core.strip_protocol(output_url)
+        return path.startswith(output) and bool(_BESIDE_OUTPUT.fullmatch(path, len(output)))
 
     def _check_is_file(self, path: str) -> None:
         """Refuse a pipe, which could not be read twice."""
@@ -218,7 +238,7 @@ class InputFiles:
         except _DAMAGE as error:
             raise OptionError(
                 f"{label} is damaged, cut short, or not what its name says ({error}). "
-                "Copy it again, or save it as UTF-8 in a file that ends in .jsonl."
+                "Copy it again, or save it as UTF-8 in a file that ends in .jsonl or .csv."
             ) from None
         except FileNotFoundError as error:
             missing = f"{error.filename} does" if error.filename else "it does"

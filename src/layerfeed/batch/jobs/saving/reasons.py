@@ -7,6 +7,7 @@ from typing import Any
 _MOST_KINDS = 1000  # A job of any size keeps no more.
 _MOST_CHARACTERS = 400
 _PARTICULARS = re.compile(r"(?<=custom_id ).*|\d[\d,.]*")
+_FILE = re.compile(r"^(Input \w+ \d+) of .*?: ")
 
 
 class Reasons:
@@ -21,6 +22,8 @@ class Reasons:
         about = error if isinstance(error, dict) else {"message": error}
         message = str(about.get("message"))
         without_file = message.replace(f" of {about.get('file')}: ", ": ", 1)
+        if "file" not in about:  # The error of a table's row is only its message.
+            without_file = _FILE.sub(r"\1: ", message, count=1)
         kind = _PARTICULARS.sub("", without_file[:_MOST_CHARACTERS])
         if kind not in self._counts:
             if len(self._counts) == _MOST_KINDS:

@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
-from layerfeed.batch.jobs.reasons import Reasons
+from layerfeed.batch.jobs.saving.reasons import Reasons
 from layerfeed.common import text
 from layerfeed.common.errors import OptionError
 
@@ -21,11 +23,28 @@ class OtherJobError(OptionError):
         self.job = job
 
 
+@dataclass(frozen=True)
+class Added:
+    """A result that a tally has taken: the `index` of its row, and its `error` if it is one."""
+
+    index: int
+    error: Any
+
+    @property
+    def has_failed(self) -> bool:
+        return self.error is not None
+
+
+def row_id(job: str, index: int) -> str:
+    return f"batch_req_v{VERSION}_{job}_{index}"
+
+
 class Tally:
     """The rows that have been seen in an output, or in its parts.
 
     `saved` has a byte for each row of the input, which is 1 once its result is seen. `count` is
-    the number of those, and `failures` the number of errors among them.
+    the number of those, and `failures` the number of errors among them. A row's first result
+    counts, unless it is an error and a later one is not. `reasons` keeps even such an error.
     """
 
     def __init__(self, label: str, job: str, total: int) -> None:
@@ -35,26 +54,36 @@ class Tally:
         self.count = 0
         self.failures = 0
         self.reasons = Reasons()
+        self._failed = bytearray(total)
 
     @property
     def is_complete(self) -> bool:
         return self.count == len(self.saved)
 
     def row_id(self, index: int) -> str:
-        return f"batch_req_v{VERSION}_{self._job}_{index}"
+        return row_id(self._job, index)
+
+    def forget_failures(self) -> None:
+        """Count the rows that failed as unseen."""
+        for index, has_failed in enumerate(self._failed):
+            if has_failed:
+                self.saved[index] = 0
+        self.count -= self.failures
+        self.failures = 0
+        self.reasons = Reasons()
+        self._failed = bytearray(len(self.saved))
 
     def load_all(self, lines: Iterable[bytes]) -> None:
         for _ in self.load(lines):
             pass
 
-    def load(self, lines: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
-        """Tally stored lines. It yields each whole one, and whether it adds a row."""
+    def load(self, lines: Iterable[bytes]) -> Iterator[tuple[bytes, Added | None]]:
+        """Tally stored lines. It yields each whole one, and the result that it adds."""
         for line in lines:
             row = text.without_mark(line).strip(_PADDING)
             if not line.endswith(b"\n") and self._is_cut(row):
                 return
-            is_new = self.add(row) if row else False
-            yield line, is_new
+            yield line, self.add(row) if row else None
 
     def _is_cut(self, row: bytes) -> bool:
         """Whether it is the start of one of this job's rows, and less than all of it."""
@@ -67,27 +96,33 @@ class Tally:
             return True
         return False
 
-    def add(self, row: bytes) -> bool:
-        """Count a row as saved, and return whether it is new. It raises for any other content."""
+    def add(self, row: bytes) -> Added | None:
+        """Count a row as saved, unless it is a repeat. It raises for any other content."""
         try:
             fields = json.loads(row)
-            row_id = _ROW_ID.fullmatch(fields["id"])
+            id_parts = _ROW_ID.fullmatch(fields["id"])
         except (ValueError, LookupError, TypeError, RecursionError):
-            row_id = None
-        if row_id is None:
+            id_parts = None
+        if id_parts is None:
             raise self.foreign_content()
-        self.check_job(row_id)
-        index = int(row_id["index"])
-        if index >= len(self.saved):
+        self.check_job(id_parts)
+        added = Added(int(id_parts["index"]), fields.get("error"))
+        if added.index >= len(self.saved):
             raise self.foreign_content()
-        if self.saved[index]:
-            return False
-        self.saved[index] = 1
-        self.count += 1
-        if fields.get("error") is not None:
-            self.failures += 1
-            self.reasons.add(fields["error"])
-        return True
+        mends = self._failed[added.index] and not added.has_failed
+        if self.saved[added.index] and not mends:
+            return None
+        self.note(added)
+        return added
+
+    def note(self, added: Added) -> None:
+        """Count a result in place of any that its row had."""
+        self.count += 1 - self.saved[added.index]
+        self.failures += added.has_failed - self._failed[added.index]
+        self.saved[added.index] = 1
+        self._failed[added.index] = added.has_failed
+        if added.has_failed:
+            self.reasons.add(added.error)
 
     def check_job(self, name: re.Match[str]) -> None:
         """Refuse a row's id, or a part's name, that is of another version or another job."""
@@ -95,7 +130,7 @@ class Tally:
         if int(version) != VERSION:
             raise OptionError(f"{self._label} is in format version {version}. Upgrade layerfeed.")
         if name["job"] != self._job:
-            cause = "is the output of a job with another input, model, adapter or dtype"
+            cause = "is of a job with another prompt, or another input, model, adapter or dtype"
             raise OtherJobError(self._refusal(cause), name["job"])
 
     def foreign_content(self) -> OptionError:

@@ -1,0 +1,35 @@
+"""A request from when its rows are handed to the runner until the last of them has ended."""
+
+from typing import Any, Protocol
+
+from layerfeed.batch.jobs.input import Line
+from layerfeed.batch.rows import Row
+
+
+class Request(Protocol):
+    """One line of the input, with its rows. It is the `key` of each of them."""
+
+    @property
+    def line(self) -> Line: ...
+
+    @property
+    def rows(self) -> list[Row]: ...
+
+
+class Flight:
+    """`results` has the result or the exception of each row that has ended.
+
+    `resumed` has the number of tokens that each row brought from an earlier run.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.results: dict[Row, Any] = {}
+        self.resumed = {row: len(row.progress.token_ids) for row in request.rows}
+
+    @property
+    def has_ended(self) -> bool:
+        return len(self.results) == len(self.request.rows)
+
+    def results_in_order(self) -> list[Any]:
+        return [self.results[row] for row in self.request.rows]
