@@ -1,6 +1,8 @@
 """A batch stays within the device's memory, and goes on with less if that runs out."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -97,7 +99,8 @@ def test_a_long_row_is_taken_in_chunks(on_gpu, tmp_path, simulator, caplog, fiel
     assert_batches(
         model, reference(folder), random_prompts(1, 2000, 2000) + random_prompts(3, 5, 50)
     )
-    assert caplog.text.count("A prompt of 2,000 tokens does not fit at once") == 2
+    assert model.feed.stats().passes == 1 + 2
+    assert "does not fit at once" not in caplog.text
     assert RAN_OUT not in caplog.text
 
 
@@ -105,11 +108,11 @@ def test_the_command_takes_a_long_prompt_in_chunks(tmp_path, simulator, capsys):
     arguments = ["generate", str(write_long(tmp_path, **GPT_OSS)), "many words " * 180, "-n", "4"]
     assert main([*arguments, "--device", "cpu"]) == 0
     expected = capsys.readouterr().out
+    trace = str(tmp_path / "trace.json")
     simulator.leave_free(60e6)
-    assert main([*arguments, "--device", "cuda", "--device-memory", "min"]) == 0
-    text, notices = capsys.readouterr()
-    assert text == expected
-    assert "does not fit at once" in notices
+    assert main([*arguments, "--device", "cuda", "--device-memory", "min", "--trace", trace]) == 0
+    assert capsys.readouterr().out == expected
+    assert set(re.findall(r'"pass (\d+)"', Path(trace).read_text())) == {"1", "2", "3", "4"}
 
 
 @pytest.mark.parametrize(
@@ -119,12 +122,12 @@ def test_another_program_takes_the_memory(on_gpu, tmp_path, simulator, caplog, f
     model, lists = on_gpu(write_long(tmp_path, **fields), exact=True), random_prompts(24, 60, 100)
     options = {"max_new_tokens": 4, "min_new_tokens": 4, "temperature": 2.0, "seed": 3}
     expected, calls = generate_batch(model, lists, **options), []
-    little = simulator.state.allocated + 2 * 10**6
+    little = simulator.state.allocated + (1.2e6 if at_call == 4 else 2e6)
 
     def take_memory(*_):
         calls.append(0)
         if len(calls) == at_call:
-            simulator.state.capacity = little
+            simulator.state.capacity = int(little)
 
     simulator.leave_free(60e6)
     model.model.layers[1].register_forward_pre_hook(take_memory)
