@@ -1,6 +1,6 @@
-"""Many prompts that share each read of the model. Start with `runner.py`.
+"""Many prompts that share each read of the model. Start with `engine.py`, and then `runner.py`.
 
-`tokens/` turns what users give into tokens, and new tokens into a reply.
-`generation.py` and `scoring.py` turn prompts into rows, and say what to do with a few of them.
-`admission.py` groups the rows into micro-batches that fit in memory, and the runner runs those.
+`generation.py`, `scoring.py` and `embedding.py` turn prompts into rows, with `tokens/`.
+`paged/` and `threaded/` are the two engines that run rows, within the room that `memory/` finds.
+`replies/` writes a reply token by token, and `jobs/` runs files of requests.
 """
