@@ -159,6 +159,16 @@ def test_the_logprobs_of_an_echo(batch):
         assert top[logprobs["tokens"][place]] == logprobs["token_logprobs"][place]
 
 
+def test_several_choices(batch):
+    drawn = CHAT | {"top_k": 200, "guided_regex": "[a-z]{4}", "max_tokens": 9}
+    both, second = batch({"body": drawn | {"n": 2, "seed": 1}}, {"body": drawn | {"seed": 2}})
+    assert [choice["index"] for choice in both["choices"]] == [0, 1]
+    first_message, second_message = (choice["message"] for choice in both["choices"])
+    assert first_message != second_message == second["choices"][0]["message"]
+    assert both["usage"]["completion_tokens"] == 10
+    assert both["usage"]["prompt_tokens"] == second["usage"]["prompt_tokens"]
+
+
 def test_a_tool_call(batch, copy):
     (copy / "chat_template.jinja").write_text(tool_template(HERMES))
     parameters = {"properties": {"city": {"const": "Łódź"}}, "required": ["city"]}
