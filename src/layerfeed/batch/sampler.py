@@ -158,7 +158,7 @@ def _draw(shifted: Tensor, replies: list[Reply]) -> Tensor:
     times = torch.from_numpy(draws).to(weights.device)
     block = (blocks.sum(-1) / times[:, _BLOCK:]).argmax(-1)
     within = blocks[torch.arange(len(block), device=block.device), block]
-    return block * _BLOCK + (within / times[:, :_BLOCK]).argmax(-1)
+    return torch.add(block * _BLOCK, (within / times[:, :_BLOCK]).argmax(-1))
 
 
 def _exponentials(reply: Reply, count: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The engine that owns the cache of keys and values. Start with `step` in `engine.py`.
+"""The engine that owns the cache of keys and values. Start with `engine.py`.
 
 The cache has a slot for each token. `slots.py` gives rows that begin alike the same slots, and
 `store.py` holds what is in them. For each pass, `planner.py` chooses the tokens and cuts them into

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GradientCheckpointingLayer
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from layerfeed.batch.paged.pinned import PinnedTensors, as_bytes
 from layerfeed.common.nested import leaves
@@ -34,7 +34,7 @@ class _States:
     is_freed: bool = False
 
 
-def blocks_of(model: StreamedModel) -> list[torch.nn.Module]:
+def blocks_of(model: PreTrainedModel) -> list[torch.nn.Module]:
     modules = model.get_decoder().modules()
     return [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
 

@@ -76,7 +76,7 @@ class Store:
 def gather(tensor: Tensor, slots: Tensor) -> Tensor:
     """The states in each bundle's slots, as attention takes them: bundles, heads, keys, width."""
     found = torch.index_select(tensor, 0, slots.flatten())
-    return found.unflatten(0, slots.shape).transpose(1, 2)
+    return found.view(*slots.shape, *tensor.shape[1:]).transpose(1, 2)
 
 
 def _one(_: object) -> int:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from transformers import PreTrainedModel
 
 from layerfeed.common.nested import map_leaves
 from layerfeed.models import compat, traits
@@ -188,7 +189,7 @@ def _fused_attention(
     return attn_mask.attend(attention, (query, key, value), is_eager=False)
 
 
-def _make_eager_attention_take_tiles(model: StreamedModel) -> None:
+def _make_eager_attention_take_tiles(model: PreTrainedModel) -> None:
     """Wrap it in the model's own source files. With any other mask it does what it did."""
     modules = model.get_decoder().modules()
     sources = [sys.modules.get(name) for name in {type(module).__module__ for module in modules}]
