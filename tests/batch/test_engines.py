@@ -9,29 +9,31 @@ from layerfeed.batch.paged.engine import PagedEngine
 from layerfeed.batch.rows import Progress
 from layerfeed.batch.runner import run_in_order
 from layerfeed.batch.threaded.engine import ThreadedEngine
+from layerfeed.models import compat
 from tests.support.checkpoints import reference, write_llama, write_tokenizer
-from tests.support.engine import ENDLESS, RECURRENT, assert_greedy, row
+from tests.support.engine import ENDLESS, GATED_DELTA, assert_greedy, row
 from tests.support.prompts import random_prompts
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PROMPTS = random_prompts(3, 6, 6)
 
 
-@pytest.fixture(params=[PagedEngine, ThreadedEngine], ids=["paged", "threaded"])
-def kind(request):
+@pytest.fixture(params=[{}, GATED_DELTA, {"kind": "bloom"}], ids=["paged", "recurrent", "threaded"])
+def fields(request):
     return request.param
 
 
 @pytest.fixture
-def folder(kind, ram_path):
-    write_tokenizer(write_llama(ram_path, **RECURRENT if kind is ThreadedEngine else {}))
+def folder(fields, ram_path):
+    write_tokenizer(write_llama(ram_path, **fields))
     return ram_path
 
 
-def test_rows_come_and_go_and_report_their_tokens(stream, folder, kind):
+def test_rows_come_and_go_and_report_their_tokens(stream, folder, fields):
     model = stream(folder, host_memory="auto")
     engine = open_engine(MemoryEstimate.of(model), Generating(model, ENDLESS), 8)
-    assert type(engine) is kind
+    is_paged = not fields or (fields is GATED_DELTA and compat.continues_recurrence())
+    assert type(engine) is (PagedEngine if is_paged else ThreadedEngine)
     first, endless, late = row(PROMPTS[0], 6), row(PROMPTS[1], 10**6), row(PROMPTS[2], 3)
     never = row(PROMPTS[2], 3)
     tokens, results = {first: [], endless: [], late: []}, {}

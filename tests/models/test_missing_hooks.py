@@ -18,8 +18,10 @@ from tests.support.checkpoints import (
     reference,
     weight_files,
     write_llama,
+    write_tokenizer,
 )
 from tests.support.drafts import slow_link
+from tests.support.engine import GATED_DELTA
 from tests.support.hooks import assert_told_once, hooks_named, removing_hooks
 from tests.support.quantized import MOE
 
@@ -32,6 +34,7 @@ FOR_CHAINS = ["CHAIN_LOOP", "CROPPABLE", "MAKE_GENERATOR", "GET_CANDIDATES", "UP
 FOR_CHAINS += ["DRAFT_LENGTH", "DRAFT_THRESHOLDS", "STATEFUL_PROCESSORS", "LOOKUP_LENGTH"]
 FOR_BATCHES = ["SPECIAL_TOKENS", "MAKE_PROCESSORS", "ATTENTION_BACKEND"]
 FOR_BATCHES += ["EAGER_ATTENTION"]
+FOR_HYBRIDS = ["RECURRENT_LAYERS"]
 FOR_ADAPTERS = ["ADAPTED_PARAMETER", "DELTA_FACTORS"]
 FOR_GPUS = ["EXPERTS_KERNEL", "EXPERTS_FUNCTIONS", "PREFILL", "IS_ASSISTANT"]  # See tests/gpu too.
 FOR_QUANTIZING = ["HEADS", "SHOULD_CONVERT", "IN_FLOAT32", "CONVERSIONS", "SEPARATED_EXPERTS"]
@@ -51,7 +54,7 @@ def test_each_hook_is_tried_without():
 
     names = {name for name, value in vars(compat).items() if holds_hooks(name, value)}
     groups = (FOR_ALL, FOR_TREES, FOR_CHAINS, FOR_BATCHES, FOR_ADAPTERS, FOR_GPUS, OTHERS)
-    groups += (FOR_QUANTIZING,)
+    groups += (FOR_QUANTIZING, FOR_HYBRIDS)
     assert names == {name for group in groups for name in group}
 
 
@@ -124,6 +127,16 @@ def test_a_batch_gives_the_same_tokens(stream, tiny, without, caplog, name):
     model = stream(tiny, attn_implementation="eager")
     assert generate_batch(model, prompts, **options) == expected
     assert_told_once(caplog)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not compat.continues_recurrence(), reason="It needs transformers 5.27")
+def test_states_of_an_unknown_kind_are_not_merged(stream, ram_path, without, caplog):
+    write_tokenizer(write_llama(ram_path, **GATED_DELTA))
+    expected = generate_batch(stream(ram_path), ["a", "bc"], max_new_tokens=2)
+    without("RECURRENT_LAYERS")
+    assert generate_batch(stream(ram_path), ["a", "bc"], max_new_tokens=2) == expected
+    assert "recurrent layers together is off" in caplog.text
 
 
 def test_a_rule_that_cannot_be_applied_is_an_error(stream, tiny, without):

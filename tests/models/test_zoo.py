@@ -74,8 +74,8 @@ def check_shared_passes(exact, default, loaded):
 
 
 def check_batch(model, lists, alone):
-    """The paged engine takes the prompts in several calls, and computes their prefix once."""
-    is_paged, calls = not traits.obstacle_to_own_masks(model), []
+    """The paged engine takes the prompts in several calls, and then decodes them in one."""
+    is_paged, calls = not traits.obstacle_to_own_cache(model), []
     memory = with_room(model, tokens_at_once=11) if is_paged else None
     options = {"min_new_tokens": SHARED_PASSES, "logprobs": 0}
 
@@ -92,7 +92,8 @@ def check_batch(model, lists, alone):
         assert completion.logprobs == pytest.approx(logprobs.flatten().tolist(), abs=1e-3)
     assert {cache is CallCache for cache, _ in calls} == {is_paged}
     if is_paged:
-        assert [ids.numel() for _, ids in calls] == [11, 11, 3, 3]
+        prefill = [5, 8, 12] if traits.has_recurrence(model) else [11, 11]
+        assert [ids.numel() for _, ids in calls] == [*prefill, 3, 3]
         assert model.feed.stats().passes == passes + SHARED_PASSES
     return is_paged
 

@@ -14,8 +14,8 @@ from tests.support.quantized import MOE
 
 # With this, a reply ends only at its limit.
 ENDLESS = {"eos_token_id": []}
-RECURRENT = {"kind": "falcon_h1", "mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 16}
-RECURRENT |= {"num_hidden_layers": 2, "mamba_chunk_size": 8}
+GATED_DELTA = {"kind": "qwen3_5_text", "head_dim": 16, "linear_key_head_dim": 8}
+GATED_DELTA |= {"linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 KINDS_OF_ATTENTION = {
     "full": {},
     "sliding": {"kind": "mistral", "sliding_window": 9},

@@ -46,7 +46,7 @@ class Generating:
         self._model = model
         self.decoder = ReplyDecoder(model, _end_ids_in(shared))
         self._rules = Rules.with_options(model, shared, self.decoder.end_ids)
-        self.obstacle = traits.obstacle_to_own_masks(model)
+        self.obstacle = traits.obstacle_to_own_cache(model)
         if model.generation_config.guidance_scale not in (None, 1):
             self.obstacle = "the generation config has a guidance_scale"
 

@@ -80,7 +80,7 @@ class Scoring:
 
     def __init__(self, model: StreamedModel, *, needs_cache: bool = False) -> None:
         self._model = model
-        self.obstacle = traits.obstacle_to_own_masks(model) if needs_cache else "it needs no cache"
+        self.obstacle = traits.obstacle_to_own_cache(model) if needs_cache else "it needs no cache"
 
     def start(self, row: Row) -> Sequence[Score]:
         return _Text(row, *(row.options or _Wanted()))

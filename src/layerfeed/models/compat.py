@@ -5,6 +5,7 @@ that needs it says so.
 """
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import importlib
@@ -19,8 +20,10 @@ from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 from transformers import (
     Cache,
+    DynamicCache,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
@@ -125,6 +128,11 @@ FULL_LAYER = _hook("cache_utils.DynamicLayer", "Checking a tree of guesses")
 SLIDING_LAYER = _hook("cache_utils.DynamicSlidingWindowLayer", FULL_LAYER.feature)
 CACHED_STATES = tuple(_hook(name, FULL_LAYER.feature) for name in ("keys", "values"))
 EAGER_ATTENTION = _hook("eager_attention_forward", "Computing eager attention a tile at a time")
+_MERGING_STATES = "Decoding the rows of a model with recurrent layers together"
+RECURRENT_LAYERS = tuple(
+    _hook(f"cache_utils.{name}", _MERGING_STATES)
+    for name in ("LinearAttentionLayer", "LinearAttentionAndFullAttentionLayer", "DummyLayer")
+)
 CROPPABLE = _hook("is_croppable", "Checking a chain of guesses")
 
 
@@ -201,10 +209,58 @@ def can_crop(cache: Cache) -> bool:
     return bool(CROPPABLE.find_or_warn(cache))
 
 
+def continues_recurrence() -> bool:
+    """Whether recurrent layers take several tokens on top of a state. Earlier, some dropped it."""
+    return _release() >= (5, 27)
+
+
+def empty_layers(model: PreTrainedModel) -> list[Any]:
+    """The layers of a new cache for this model."""
+    return list(DynamicCache(config=model.config).layers)
+
+
+def has_mergeable_states(model: PreTrainedModel) -> bool:
+    """Whether its cache has full attention and recurrent states that `join_rows` knows, only."""
+    full = FULL_LAYER.find_or_warn(transformers)
+    linear, both, neither = (hook.find_or_warn(transformers) for hook in RECURRENT_LAYERS)
+    kinds = {type(layer) for layer in empty_layers(model)}
+    has_each = bool(kinds & {full, both} and kinds & {linear, both})
+    return has_each and kinds <= {full, linear, both, neither}
+
+
+def join_rows(parts: list[tuple[list[Any], list[int]]], device: torch.device) -> list[Any]:
+    """New layers with the recurrent states of some rows from each of several caches' layers.
+
+    A layer has its states in dicts, and any other tensor of it only counts tokens.
+    """
+    rows = [torch.tensor(numbers, device=device) for _, numbers in parts]
+    joined = []
+    for number, first in enumerate(parts[0][0]):
+        layer = copy.copy(first)
+        for name, value in vars(first).items():
+            if isinstance(value, Tensor):
+                setattr(layer, name, value.clone())
+            elif isinstance(value, dict):
+                tables = [getattr(layers[number], name) for layers, _ in parts]
+                setattr(layer, name, {key: _join([t[key] for t in tables], rows) for key in value})
+        joined.append(layer)
+    return joined
+
+
+def _join(values: list[Any], rows: list[Tensor]) -> Any:
+    if not isinstance(values[0], Tensor):
+        return values[0]
+    chosen = [value.index_select(0, some) for value, some in zip(values, rows, strict=True)]
+    return chosen[0] if len(chosen) == 1 else torch.cat(chosen)
+
+
 def compresses_sparse_latents() -> bool:
     """Whether sparse latent attention caches its latents. Earlier releases cache whole keys."""
-    release = tuple(map(int, transformers.__version__.split(".")[:2]))
-    return release >= (5, 27)
+    return _release() >= (5, 27)
+
+
+def _release() -> tuple[int, ...]:
+    return tuple(map(int, transformers.__version__.split(".")[:2]))
 
 
 def builds_sliding_masks(model: PreTrainedModel) -> bool:

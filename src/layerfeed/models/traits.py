@@ -57,18 +57,31 @@ def takes_trees(model: PreTrainedModel) -> bool:
 
 
 def obstacle_to_own_masks(model: PreTrainedModel) -> str | None:
-    """Why layerfeed cannot arrange this model's tokens and cache as it likes. None if it can."""
+    """Why layerfeed cannot arrange this model's tokens as it likes. None if it can."""
+    if not model.config.is_encoder_decoder and has_recurrence(model):
+        return "the model has recurrent layers"
+    return obstacle_to_own_cache(model)
+
+
+def obstacle_to_own_cache(model: PreTrainedModel) -> str | None:
+    """Why layerfeed cannot keep this model's cache, and merge those of rows. None if it can."""
     kernel = compat.attention_implementation(model.config.get_text_config(decoder=True))
     if model.config.is_encoder_decoder:
         return "the model has an encoder"
-    if has_recurrence(model):
-        return "the model has recurrent layers"
     if kernel not in ("sdpa", "eager", None):
         return f"{kernel} takes no masks"
     if not type(model).__module__.startswith("transformers."):
         return "the model has code of its own"
-    if not takes_trees(model) or _looks_ahead(model) or not has_linear_head(model):
+    if has_recurrence(model):
+        if not compat.continues_recurrence():
+            return "the model's recurrent layers need transformers 5.27 for that"
+        takes_positions = takes(model, "position_ids") and takes_cache(model)
+        if not (takes_positions and compat.has_mergeable_states(model)) or sliding_window(model):
+            return "the model's recurrent layers are not of the usual kind"
+    elif not takes_trees(model):
         return "the model's attention is not of the usual kind"
+    if _looks_ahead(model) or not has_linear_head(model):
+        return "the model is not a plain decoder"
     if _numbers_positions_its_own_way(model):
         return "the model's positions do not start at 0"
     if stretches_from(model):

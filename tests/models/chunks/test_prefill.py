@@ -12,7 +12,7 @@ from layerfeed.models import compat
 from layerfeed.models.chunks import prefill
 from tests.batch.memory.test_estimate import peak_growth
 from tests.support.checkpoints import greedy, reference, weight_bytes, write_llama
-from tests.support.engine import KINDS_OF_ATTENTION, RECURRENT
+from tests.support.engine import GATED_DELTA, KINDS_OF_ATTENTION
 from tests.support.prompts import random_prompts, write_long
 
 IDS = torch.tensor(random_prompts(2, 45, 45))
@@ -66,7 +66,7 @@ def test_an_error_in_one_chunk_is_raised(stream, tiny):
 @pytest.mark.filterwarnings("ignore")
 def test_a_model_that_cannot_says_so(stream, ram_path, caplog):
     warn_once.cache_clear()
-    folder = write_llama(ram_path, **RECURRENT)
+    folder = write_llama(ram_path, **GATED_DELTA)
     found = greedy(model := stream(folder), IDS, 1, prefill_chunk_size=16)
     assert torch.equal(found, greedy(reference(folder), IDS, 1, prefill_chunk_size=16))
     assert model.feed.stats().passes == 3

@@ -70,7 +70,8 @@ class Footprint:
     per_position: int  # A token's id, position, rotary table, and keys' places in masks.
     per_mask_entry: Cost
     per_score: Cost  # For all heads. Nothing, if a fused kernel never stores them.
-    per_row: int  # Its next logits and its recurrent state.
+    per_row: int  # Its next logits.
+    per_state: int  # A row's state in recurrent layers.
     per_key: int  # The copies of one layer's keys and values that attention makes.
     cached_per_layer: int  # For one token.
     full_layers: int
@@ -95,7 +96,9 @@ class Footprint:
             # A sliding layer keeps a view, and so all that its last pass added.
             in_window = min(length, self.window + shape.width)
             entries = self.full_layers * length + self.sliding_layers * in_window
-            waiting += shape.rows * (entries * self.cached_per_layer + self.per_row)
+            waiting += shape.rows * (
+                entries * self.cached_per_layer + self.per_row + self.per_state
+            )
 
         in_prefill = working + shape.rows * shape.prompt * self.per_key
         at_last_token = shape.rows * length * self.per_key
@@ -130,7 +133,8 @@ def measure_footprint(model: StreamedModel) -> Footprint:
         per_position=4 * sizes.head_dim * sizes.itemsize + 128,
         per_mask_entry=per_mask_entry,
         per_score=per_score,
-        per_row=_per_row(sizes),
+        per_row=sizes.vocabulary * (sizes.itemsize + 2 * _FLOAT32),
+        per_state=_per_state(sizes),
         per_key=_per_key(model, sizes),
         cached_per_layer=cached_per_layer,
         full_layers=caching_layers - sliding_layers,
@@ -175,11 +179,9 @@ def _per_score(model: StreamedModel, sizes: Dimensions, *, is_eager: bool) -> Co
     return Cost(held, max(indexing, softmax))
 
 
-def _per_row(sizes: Dimensions) -> int:
-    logits = sizes.vocabulary * (sizes.itemsize + 2 * _FLOAT32)
+def _per_state(sizes: Dimensions) -> int:
     state_size = sizes.state_size or sizes.get("linear_value_head_dim")
-    recurrent_state = sizes.layers * 2 * sizes.hidden * state_size * _FLOAT32
-    return logits + recurrent_state
+    return sizes.layers * 2 * sizes.hidden * state_size * _FLOAT32
 
 
 def _per_key(model: StreamedModel, sizes: Dimensions) -> int:

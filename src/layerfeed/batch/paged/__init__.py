@@ -2,6 +2,7 @@
 
 The cache has a slot for each token. `slots.py` gives rows that begin alike the same slots, and
 `store.py` holds what is in them. For each pass, `planner.py` chooses the tokens and cuts them into
-calls within `budget.py`, `bundles.py` lays out each call, and `forward.py` runs them. On a GPU,
-`offload.py` and `spill.py` keep on the host what the device has no room for.
+calls within `budget.py`, `bundles.py` lays out each call, and `forward.py` runs them.
+`recurrence.py` plans for a model with recurrent layers. On a GPU, `offload.py` and `spill.py` keep
+on the host what the device has no room for.
 """

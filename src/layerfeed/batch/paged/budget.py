@@ -27,6 +27,7 @@ class Budget:
     layers: int
     cache: int
     cache_on_host: int
+    states: int  # Of recurrent layers.
     waiting: int  # What calls hold while another works. They may use the cache's rest too.
     waiting_on_host: int
     call: int
@@ -46,10 +47,12 @@ class Budget:
             cache_on_host = min(cache_on_host, worthwhile)
         cache = int(room.waiting * _SHARE_FOR_CACHE)
         for_keys = int(room.waiting * _SHARE_FOR_KEYS)
+        states = cache // 2 if footprint.per_state else 0
         return cls(
             memory=memory,
             layers=footprint.full_layers + footprint.sliding_layers,
-            cache=cache,
+            cache=cache - states,
+            states=states,
             cache_on_host=cache_on_host,
             waiting=room.waiting - cache - for_keys,
             waiting_on_host=waiting_on_host,
@@ -78,10 +81,18 @@ class Budget:
 
     @property
     def rows(self) -> int:
-        """The most rows whose next logits fit, beside their tokens."""
+        """The most rows whose next logits fit, and their states before and after a pass."""
         footprint = self.memory.footprint
         logits = footprint.vocabulary * self.memory.model.dtype.itemsize
-        return max(1, self.waiting // (logits + footprint.per_token.waiting))
+        rows = self.waiting // (logits + footprint.per_token.waiting)
+        if footprint.per_state:
+            rows = min(rows, self.states // (2 * footprint.per_state))
+        return max(1, rows)
+
+    @property
+    def tokens_of_a_lone_call(self) -> int:
+        """The most in one call, for a prompt that would take a pass for each further one."""
+        return (self.call + self.waiting) // self.memory.footprint.per_token.working
 
     @property
     def tile_entries(self) -> int:

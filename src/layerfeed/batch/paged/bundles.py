@@ -49,11 +49,12 @@ class Layout:
     key_counts: Numbers
 
     @classmethod
-    def choose(cls, spans: list[Span]) -> "Layout":
+    def choose(cls, spans: list[Span], given: int | None = None) -> "Layout":
+        """The cheapest layout, or that of a `given` width."""
         positions, new_keys = _keys_of_tokens(spans)
         count = len(positions)
         layouts = []
-        for most in (1, *_WIDTHS):
+        for most in (given,) if given else (1, *_WIDTHS):
             bundles = -(-count // most)
             width = -(-count // bundles)
             firsts = np.arange(0, count, width)

@@ -1,7 +1,7 @@
 """The cache of all rows: the slots that each holds, and a store that grows to have them."""
 
 from layerfeed.batch.paged.budget import Budget
-from layerfeed.batch.paged.planner import Entry
+from layerfeed.batch.paged.planner import NO_STATE, Entry
 from layerfeed.batch.paged.slots import NO_SLOTS, SlotTable
 from layerfeed.batch.paged.store import Store
 from layerfeed.pipeline.devices.interface import Device
@@ -33,6 +33,7 @@ class Cache:
     def release(self, entry: Entry) -> None:
         self.table.release(entry.slots)
         entry.slots = NO_SLOTS
+        entry.state = NO_STATE
         entry.has_cache = False
 
     def size_for(self, held: int, expected: int) -> int:

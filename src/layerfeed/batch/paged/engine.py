@@ -18,12 +18,14 @@ from layerfeed.batch.paged.cache import Cache
 from layerfeed.batch.paged.forward import Forward, Output
 from layerfeed.batch.paged.limits import Limits
 from layerfeed.batch.paged.planner import Call, Entry, plan_pass
+from layerfeed.batch.paged.recurrence import Recurrence
 from layerfeed.batch.paged.spill import blocks_of
 from layerfeed.batch.reply import Reply
 from layerfeed.batch.rows import Result, Row
 from layerfeed.batch.sampler import choose_tokens
 from layerfeed.batch.sequence import Sequence
 from layerfeed.common.errors import NonFiniteError, OptionError
+from layerfeed.models import traits
 from layerfeed.models.chunks.masks import Masks
 from layerfeed.models.chunks.shared_pass import SkippedError
 from layerfeed.models.running.feed import runtime_of
@@ -49,6 +51,7 @@ class PagedEngine(Generic[Result]):
         self._limits = Limits(memory.room.tokens_at_once)
         self._cache = Cache(self._budget, self._runtime.pipeline.device)
         self._masks = Masks(memory.model, self._budget.tile_entries)
+        self._recurrence = Recurrence(self._budget) if traits.has_recurrence(self._model) else None
         self._can_spill = bool(self._budget.waiting_on_host and blocks_of(memory.model))
 
         self._added: deque[Row] = deque()
@@ -155,7 +158,7 @@ class PagedEngine(Generic[Result]):
         try:
             self._cache.grow(expected=sum(map(_expected_tokens, self._running.values())))
             calls, spills = self._plan()
-            forward = Forward(self._model, self._masks, self._cache.store, self._budget, calls)
+            forward = Forward(calls, self._budget, self._masks, self._cache.store, self._recurrence)
             outcomes = forward.run(self._cache.table.size, spills=spills)
             self._raise_for_the_machine(calls, outcomes)
             self._take_in_all(calls, outcomes)
@@ -174,12 +177,15 @@ class PagedEngine(Generic[Result]):
         entries = list(self._running.values())
         size = self._cache.size_for(0, 0)
         tokens = self._most_tokens(size, len(entries))
-        calls = plan_pass(
-            entries, self._cache.table, self._budget, tokens, self._limits.tokens_in_a_call
-        )
+        table, in_a_call = self._cache.table, self._limits.tokens_in_a_call
+        if self._recurrence:
+            calls = self._recurrence.plan_pass(entries, table, tokens, in_a_call)
+        else:
+            calls = plan_pass(entries, table, self._budget, tokens, in_a_call)
         planned = sum(call.tokens for call in calls)
         last = calls[-1].segments[-1]
-        if last.stop < len(last.entry.slots) and len(last.entry.slots) > planned:
+        is_cut = last.stop < len(last.entry.slots) and not calls[-1].is_prefix
+        if is_cut and len(last.entry.slots) > planned:
             self._oversize.warn_of_chunks(len(last.entry.slots), planned)
         return calls, len(calls) > 1 and planned > self._budget.tokens_on_device(size, len(entries))
 
@@ -219,6 +225,8 @@ class PagedEngine(Generic[Result]):
             self._cache.table.mark_filled(segment.new_slots)
             entry.has_cache = bool(len(entry.slots))
             entry.runs_apart = entry.shares_nothing
+        if self._recurrence:
+            self._recurrence.take_in(call, output.layers)
         for entry, scores in output.scores.items():
             if any(math.isnan(score.logprob) for score in scores):
                 self._on_non_finite(entry)
@@ -260,6 +268,8 @@ class PagedEngine(Generic[Result]):
         if not self._is_running(entry):
             return
         self._cache.table.forget(entry.slots)
+        if self._recurrence:
+            self._recurrence.forget_prefixes()
         if entry.shares_nothing:
             self._finish(entry, NonFiniteError.of(self._model.dtype))
         else:
@@ -277,6 +287,8 @@ class PagedEngine(Generic[Result]):
             self._oversize.warn_of_shrinking()
         while self._running:
             self._pause(self._running.popitem()[1])
+        if self._recurrence:
+            self._recurrence.forget_prefixes()
         self._cache.close()
         self._cache = Cache(self._budget, self._runtime.pipeline.device)
 

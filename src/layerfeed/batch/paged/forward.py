@@ -10,6 +10,7 @@ from torch import Tensor
 from layerfeed.batch.paged.budget import Budget
 from layerfeed.batch.paged.bundles import Bundles, Numbers
 from layerfeed.batch.paged.planner import Call, Entry
+from layerfeed.batch.paged.recurrence import Recurrence
 from layerfeed.batch.paged.spill import Spiller
 from layerfeed.batch.paged.store import Store, gather
 from layerfeed.batch.rows import TokenScore
@@ -19,7 +20,6 @@ from layerfeed.models.chunks.masks import Masks
 from layerfeed.models.chunks.shared_pass import CallCache, SharedPass
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.logits import deferred_head, whole_logits
-from layerfeed.models.running.streamed_model import StreamedModel
 
 
 class Output(NamedTuple):
@@ -28,6 +28,7 @@ class Output(NamedTuple):
     scores: dict[Entry, list[TokenScore]]
     choosing: list[Entry]
     logits: Tensor | None
+    layers: list[Any]  # With the rows' recurrent states, if the model has any.
 
 
 class _Wanted(NamedTuple):
@@ -44,14 +45,20 @@ class Forward:
     """One pass."""
 
     def __init__(
-        self, model: StreamedModel, masks: Masks, store: Store, budget: Budget, calls: list[Call]
+        self,
+        calls: list[Call],
+        budget: Budget,
+        masks: Masks,
+        store: Store,
+        recurrence: Recurrence | None,
     ) -> None:
-        self._model = model
+        self._model = budget.memory.model
+        self._recurrence = recurrence
         self._masks = masks
         self._store = store
         self._most_logits = budget.memory.room.most_logits
         self._calls = calls
-        self._pass: SharedPass[Output] = SharedPass(model, len(calls))
+        self._pass: SharedPass[Output] = SharedPass(self._model, len(calls))
         self._spiller: Spiller | None = None
 
     def run(self, used_slots: int, *, spills: bool) -> list[Output | BaseException]:
@@ -68,12 +75,16 @@ class Forward:
         return outcomes
 
     def _call(self, number: int) -> Output:
-        wanted = _wanted_by(self._calls[number])
+        call = self._calls[number]
+        wanted = _wanted_by(call)
+        layers = self._recurrence.layers_for(call) if self._recurrence else []
         with self._spiller.call(number) if self._spiller else contextlib.nullcontext():
-            logits = self._through_the_model(number, wanted.for_scores + wanted.for_choosing)
+            logits = self._through_the_model(
+                number, wanted.for_scores + wanted.for_choosing, layers
+            )
         if not wanted.for_scores:
             next_logits = whole_logits(logits)[0] if wanted.choosing else None
-            return Output({}, wanted.choosing, next_logits)
+            return Output({}, wanted.choosing, next_logits, layers)
 
         top_k = max(entry.sequence.top_k for entry, _ in wanted.scored)
         scores, next_logits = score_tokens(logits, wanted.targets, top_k, self._most_logits)
@@ -82,9 +93,9 @@ class Forward:
             entry: scores[end - count : end]
             for (entry, count), end in zip(wanted.scored, ends, strict=True)
         }
-        return Output(by_row, wanted.choosing, next_logits)
+        return Output(by_row, wanted.choosing, next_logits, layers)
 
-    def _through_the_model(self, number: int, picks: list[int]) -> Tensor:
+    def _through_the_model(self, number: int, picks: list[int], layers: list[Any]) -> Tensor:
         """A stand-in for the logits of the tokens at these places."""
         call = self._calls[number]
         device = self._model.device
@@ -110,7 +121,7 @@ class Forward:
             "input_ids": bundles.arrange(ids),
             "position_ids": bundles.positions,
             "attention_mask": self._masks.argument({w: k.visibility for w, k in keys.items()}),
-            compat.cache_argument(): CallCache(update, past),
+            compat.cache_argument(): CallCache(update, past, layers),
         }
         # A model may not take an empty row of logits, and they are computed only when read.
         with deferred_head(torch.tensor(picks or [0], device=device)):

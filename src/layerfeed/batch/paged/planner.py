@@ -19,12 +19,24 @@ _MOST_PADDING = 3
 _FEW_KEYS = 1 << 16
 
 
+class State(NamedTuple):
+    """The recurrent state after a row's first `length` tokens: a `row` of some cache's `layers`."""
+
+    length: int
+    layers: list[Any]
+    row: int
+
+
+NO_STATE = State(0, [], 0)
+
+
 @dataclass(eq=False)
 class Entry:
     """A row in the engine. `slots` has one for each of its tokens that the model is to take in."""
 
     sequence: Sequence[Any]
     slots: Slots = field(default_factory=lambda: NO_SLOTS)
+    state: State = NO_STATE
     admitted_at: int = 0  # The number of the step.
     has_cache: bool = False
     runs_apart: bool = False  # A call of its own will show whether a failure was its fault.
@@ -55,6 +67,7 @@ class Call:
     segments: list[Segment]
     width: int
     after: list[int] = field(default_factory=list)
+    is_prefix: bool = False  # Other rows wait for the recurrent state at its end.
 
     @property
     def tokens(self) -> int:
@@ -86,7 +99,7 @@ def plan_pass(
                 segments.append(segment)
                 tokens -= segment.stop - segment.start
         for part in _cut_evenly(segments, -(-_count(segments) // tokens_in_a_call)):
-            calls += _fit(part, budget)
+            calls += fit_calls(part, budget)
     calls = calls[:MOST_CALLS]
     _find_dependencies(calls, table.size)
     return calls
@@ -103,9 +116,9 @@ def _claim(entry: Entry, filled: int, is_claimed: np.ndarray, most: int) -> Segm
     return Segment(entry, start, stop, first_new)
 
 
-def _fit(segments: list[Segment], budget: Budget) -> list[Call]:
+def fit_calls(segments: list[Segment], budget: Budget, width: int | None = None) -> list[Call]:
     """One call for these segments, or several if their keys take too much room."""
-    layout = Layout.choose([segment.span for segment in segments])
+    layout = Layout.choose([segment.span for segment in segments], width)
     keys = layout.padded_keys
     is_wasteful = keys > max(_FEW_KEYS, _MOST_PADDING * int(layout.key_counts.sum()))
     fits = budget.holds_call(_count(segments), keys) and not is_wasteful
@@ -116,7 +129,7 @@ def _fit(segments: list[Segment], budget: Budget) -> list[Call]:
         return [Call(segments, layout.width)]
     ends = np.cumsum([segment.stop for segment in segments])
     half = min(len(segments) - 1, max(1, int(np.searchsorted(ends, ends[-1] / 2, side="right"))))
-    return _fit(segments[:half], budget) + _fit(segments[half:], budget)
+    return fit_calls(segments[:half], budget, width) + fit_calls(segments[half:], budget, width)
 
 
 def _cut_evenly(segments: list[Segment], count: int) -> list[list[Segment]]:

@@ -19,6 +19,7 @@ class Store:
         self.capacity = 0
         self._layer_count = layer_count
         self._used = 0
+        self._ranks: dict[int, int] = {}  # Not every layer of a model has keys.
         self._on_device: dict[int, list[Tensor]] = {}
         self._on_host = HostLayers(device) if device else None
         self._offloaded: set[int] = set()
@@ -56,6 +57,7 @@ class Store:
         self, layer: int, slots: Tensor, slots_on_device: Tensor, states: list[Tensor]
     ) -> list[Tensor]:
         """Put keys and values into these slots, and return the layer's tensors on the device."""
+        layer = self._ranks.setdefault(layer, len(self._ranks))
         if self._on_host and layer in self._offloaded:
             tensors = self._on_host.open(layer, states, slots)
         elif layer in self._on_device:

@@ -29,10 +29,13 @@ class SkippedError(Exception):
 
 
 class CallCache(Cache):
-    """What the model takes for its cache in one call. `update` does the work."""
+    """What the model takes for its cache in one call. `update` does the work.
 
-    def __init__(self, update: Update, length: int) -> None:
-        super().__init__(layers=[])
+    `layers` are needed only for recurrent states, which a model reads and writes there.
+    """
+
+    def __init__(self, update: Update, length: int, layers: Sequence[Any] = ()) -> None:
+        super().__init__(layers=list(layers))
         self._update = update
         self._length = length
 
