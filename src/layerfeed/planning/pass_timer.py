@@ -17,8 +17,9 @@ from layerfeed.weights.partition import Partition
 # The time in Python, which does not grow with the model's width. So that it follows the machine,
 # it is counted in steps: one is the small operations of a layer on a single token.
 _STEPS_PER_LAYER_CALL = 12
-_STEPS_PER_STREAMED_WEIGHT = 3  # In each call.
-_STEPS_PER_ROW = 2
+_STEPS_PER_STREAMED_WEIGHT = 2  # In each call.
+_STEPS_PER_EXPERT = 5  # For each that a call picks.
+_STEPS_PER_ROW = 4
 
 
 class Computing(NamedTuple):
@@ -79,7 +80,9 @@ class PassTimer:
 
         self._step = self._between_products(1)
         self._streamed_weights = _streamed_weights(placement, one_token.recurring)
-        self._streamed_picks = _streamed_weights(placement, one_token.picked)
+        self._steps_for_picks = _STEPS_PER_STREAMED_WEIGHT * _streamed_weights(
+            placement, one_token.picked
+        ) + _STEPS_PER_EXPERT * len(one_token.picked)
 
         # Only the last token of a prompt meets the head.
         self._head_size = sizes.vocabulary * sizes.hidden * sizes.itemsize
@@ -129,8 +132,8 @@ class PassTimer:
         if not self._picked_share:
             return 0
         times = self._times_one_tokens_picks(tokens)
-        lending = self._streamed_picks * _STEPS_PER_STREAMED_WEIGHT * self._step
-        return times * (self._picks.seconds(max(1, round(tokens / times))) + lending)
+        products = self._picks.seconds(max(1, round(tokens / times)))
+        return times * (products + self._steps_for_picks * self._step)
 
     def _times_one_tokens_picks(self, tokens: float) -> float:
         """The experts that this many tokens pick, for each that one token picks."""
