@@ -15,6 +15,7 @@ from layerfeed.common.errors import NonFiniteError, OptionError
 
 Choice = tuple[int, TokenScore | None] | Exception
 _BLOCK = 256
+_LOGITS_ON_CPU = 1 << 21  # More would leave the caches, and take fresh pages each time.
 _USUAL_NUCLEUS = 256  # Only a row whose `top_p` reaches further has all its tokens sorted.
 _LEAST_TEMPERATURE = 1e-30  # Less would be 0 in float32.
 _NO_TOKEN_LEFT = (
@@ -30,6 +31,8 @@ def choose_tokens(
 
     `dtype` is the one in which the model computes.
     """
+    if logits.is_cpu:
+        rows_at_once = min(rows_at_once, max(1, _LOGITS_ON_CPU // logits.shape[-1]))
     choices: list[Choice] = []
     for start in range(0, len(replies), rows_at_once):
         rows = slice(start, start + rows_at_once)

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layerfeed.batch.paged.bundles import Bundles, Layout, Span
+from layerfeed.batch.paged.gathering import Gatherer
 from layerfeed.batch.paged.slots import NO_SLOTS, SlotTable
 
 TOKENS = st.lists(st.integers(0, 2), min_size=1, max_size=9)
@@ -65,3 +66,11 @@ def test_rows_share_a_bundle_only_where_they_share_keys():
 
     assert layout(0).width == 1
     assert layout(900).padded_keys < 64 * 930 / 10
+
+
+def test_gathered_keys_stay_for_as_long_as_a_model_holds_them():
+    gatherer, states = Gatherer(), torch.arange(24.0).view(4, 2, 3)
+    held = gatherer.gather(states, torch.tensor([[3, 1]]))[0, 1]
+    address = gatherer.gather(states, torch.tensor([[0, 2]])).data_ptr()
+    assert torch.equal(held, states[[3, 1], 1])
+    assert gatherer.gather(states, torch.tensor([[2]])).data_ptr() == address

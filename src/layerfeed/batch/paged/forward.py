@@ -12,7 +12,7 @@ from layerfeed.batch.paged.bundles import Bundles, Numbers
 from layerfeed.batch.paged.planner import Call, Entry
 from layerfeed.batch.paged.recurrence import Recurrence
 from layerfeed.batch.paged.spill import Spiller
-from layerfeed.batch.paged.store import Store, gather
+from layerfeed.batch.paged.store import Store
 from layerfeed.batch.rows import TokenScore
 from layerfeed.batch.token_scores import score_tokens
 from layerfeed.models import compat
@@ -104,6 +104,8 @@ class Forward:
         ids, new_places = _tokens_of(call)
         new_slots = torch.from_numpy(np.concatenate([each.new_slots for each in call.segments]))
         places = torch.from_numpy(new_places).to(device)
+
+        gather = self._store.gatherer.gather
 
         def update(new_keys: Tensor, new_values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
             if self._store.offloads:

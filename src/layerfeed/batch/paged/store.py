@@ -1,8 +1,8 @@
 """The keys and values in each slot of the cache, for every layer."""
 
-import torch
 from torch import Tensor
 
+from layerfeed.batch.paged.gathering import Gatherer
 from layerfeed.batch.paged.offload import HostLayers
 from layerfeed.common.spread import spread
 from layerfeed.pipeline.devices.interface import Device
@@ -17,6 +17,7 @@ class Store:
 
     def __init__(self, layer_count: int, device: Device | None) -> None:
         self.capacity = 0
+        self.gatherer = Gatherer()
         self._layer_count = layer_count
         self._used = 0
         self._ranks: dict[int, int] = {}  # Not every layer of a model has keys.
@@ -71,14 +72,9 @@ class Store:
 
     def close(self) -> None:
         self._on_device.clear()
+        self.gatherer = Gatherer()
         if self._on_host:
             self._on_host.close()
-
-
-def gather(tensor: Tensor, slots: Tensor) -> Tensor:
-    """The states in each bundle's slots, as attention takes them: bundles, heads, keys, width."""
-    found = torch.index_select(tensor, 0, slots.flatten())
-    return found.view(*slots.shape, *tensor.shape[1:]).transpose(1, 2)
 
 
 def _one(_: object) -> int:
