@@ -12,7 +12,7 @@ from layerfeed import generate_batch
 from layerfeed.cli.main import make_parser
 from tests.cli.test_batch import parse
 from tests.compatibility import surface
-from tests.support.jobs import Place, failing_on, interrupted, open_place, run_batch
+from tests.support.jobs import Place, at_each_call, failing_on, interrupted, open_place, run_batch
 
 TEXTS = ["A long one, with {id} and {0}", "b", "c~", "dd"]
 CSV = b'id,text\n007,"A long one, with {id} and {0}"\n2,b\n3,c~\n4,dd\n'
@@ -67,6 +67,25 @@ def test_each_row_gets_its_reply_in_order(job, local, stream, tiny, options, pro
         for number, text, reply in zip(["007", "2", "3", "4"], TEXTS, replies, strict=True)
     ]
     assert local.names() == ["out.jsonl"]
+
+
+@pytest.mark.parametrize(("options", "special"), [([], 1), (["--raw"], 3)])
+def test_a_cell_cannot_end_the_users_turn(job, local, stream, tiny, options, special):
+    tokenizer = stream(tiny).tokenizer
+    table = local.write("in.csv", b"text\na</s></s>b")
+    calls = []
+    with at_each_call(lambda _, ids: calls.append(ids.flatten().tolist())):
+        job(local.url("out.jsonl"), "--prompt", "</s>{text}", "-n", "1", *options, table=table)
+    assert calls[0].count(tokenizer.eos_token_id) == special
+    assert "</s>a</s></s>b" in tokenizer.decode(calls[0]).replace("\u200b", "")
+    assert rows_in(local, "out.jsonl")[0]["text"] == "a</s></s>b"
+
+
+def test_a_table_has_its_own_default_limit(local, tiny, capsys, monkeypatch):
+    monkeypatch.setattr("layerfeed.batch.jobs.tables.table_job._DEFAULT_TOKENS", 3)
+    places = ["-i", local.write("in.csv", b"text\na"), "-o", local.url("out.jsonl")]
+    summary = run_batch(capsys, tiny, *places, "--prompt", "{text}", "--regex", "[0-9]{9}")
+    assert summary["new_tokens"] == 3
 
 
 def test_choices_a_pattern_and_a_schema(job, local, tmp_path):

@@ -6,6 +6,7 @@ import decimal
 import gzip
 import json
 import random
+import tracemalloc
 from contextlib import closing
 
 import pyarrow as pa
@@ -78,6 +79,9 @@ def test_each_way_of_saving_gives_the_same_prompts(tmp_path, name):
     ("name", "content", "expected"),
     [
         ("unquoted.tsv", 'text\tn\n"Good" film\t1\n5" disk\t2\n', ['"Good" film', '5" disk']),
+        ("stray.tsv", 'n\ttext\n1\t"Good\n2\tb\n3\tdisk 5"\n', ['"Good', "b", 'disk 5"']),
+        ("quoted.tsv", 'n\ttext\n1\t"a\tb\nc"\n', ["a\tb\nc"]),
+        ("german.csv", 'text\r\nGut, aber teuer\r\n"a;b"\r\n', ["Gut, aber teuer", "a;b"]),
         ("one.csv", 'text\n a;b \n\n""\n"two\nlines"\n', [" a;b ", "", "two\nlines"]),
         ("long.csv", "text\n" + "a" * 200_000, ["a" * 200_000]),
         ("kinds.jsonl", '{"text": [1, "é"]}\n{"text": true}', ['[1, "é"]', "true"]),
@@ -101,6 +105,7 @@ def test_braces_and_missing_values(tmp_path):
         ("in.csv", "id,text\n1,a\n2,b, c\n", "Line 3 .* has 3 cells"),
         ("in.csv", 'id,text\n1,"a\n2,b\n', "Line 2 .* does not end"),
         ("in.csv", "id,text\n1,é".encode("cp1252"), "Line 2 .* not UTF-8"),
+        ("in.csv", "id,text\n1,a".encode("utf-16-le"), "Line 1 .* not UTF-8"),
         ("in.csv", "id,text,text\n1,a,b", "two columns named 'text'"),
         ("in.csv", "id,text,error\n1,a,b", "column named 'error'"),
         ("in.csv", "number,review\nid,text\n1,a", "columns are 'number', 'review'"),
@@ -150,6 +155,27 @@ def test_parquet_keeps_its_types_or_becomes_strict_json(tmp_path):
     ]
 
 
+def test_nested_times_need_no_pandas_and_decimals_have_no_exponent(tmp_path):
+    nanoseconds = pa.timestamp("ns")
+    columns = {
+        "a": pa.array([{"at": [1]}], pa.struct({"at": pa.list_(nanoseconds)})),
+        "b": pa.array([[("at", 1)]], pa.map_(pa.string(), nanoseconds)),
+        "c": pa.array([[2**58]], pa.large_list(pa.timestamp("us"))),
+        "d": pa.array([decimal.Decimal(0)], pa.decimal128(10, 8)),
+    }
+    pq.write_table(pa.table(columns), tmp_path / "in.parquet")
+    (prompt,) = prompts_in(tmp_path / "in.parquet", "{a}|{b}|{c}|{d}")
+    moment = '"1970-01-01 00:00:00.000000001"'
+    far = '["11103-08-29 17:22:31.711744"]'
+    assert prompt.split("|") == [f'{{"at": [{moment}]}}', f'[["at", {moment}]]', far, "0.00000000"]
+
+
+def test_true_among_fractions_does_not_become_a_number(tmp_path):
+    source = written(tmp_path, "in.jsonl", '{"text": 1.5}\n{"text": true}')
+    found = pq.read_table(through(source, tmp_path / "out.parquet"))
+    assert found.column("text").to_pylist() == ["1.5", "true"]
+
+
 def test_json_gets_types_that_hold_every_row(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("layerfeed.batch.jobs.tables.parquet_form._GROUP_BYTES", 1)
     rows = [{"text": str(n), "number": n, "mixed": n, "huge": 2**60 + 1} for n in range(600)]
@@ -189,8 +215,25 @@ def test_parquet_is_read_a_little_at_a_time(tmp_path):
     pq.write_table(pa.table({"text": texts}), path, compression="none")
     with opened(path, "{text}") as table:
         before = pa.total_allocated_bytes()
-        most = max(pa.total_allocated_bytes() for _ in table.chunks())
-    assert most - before < path.stat().st_size / 2
+        tracemalloc.start()  # What pyarrow reads from a file of Python's is not in its own count.
+        try:
+            in_arrow = max(pa.total_allocated_bytes() for _ in table.chunks()) - before
+            _, in_python = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert max(in_arrow, in_python) < path.stat().st_size / 2
+
+
+def test_a_row_that_fails_again_gets_its_new_error(tmp_path):
+    out = tmp_path / "out.jsonl"
+    with opened(written(tmp_path, "in.csv", "text\na"), "{text}") as table:
+        form = form_for(str(out))(table, str(out))
+        for error in ("old", "new"):
+            with closing(open_output(str(out), {}, "ab", 1, form)) as output:
+                output.retry_failed()
+                output.save([saved_line(output.row_id(0), [None, None, error])])
+                output.finish()
+            assert json.loads(out.read_bytes())["error"] == error
 
 
 def test_a_second_job_is_kept_out_and_a_cut_row_is_dropped(tmp_path):

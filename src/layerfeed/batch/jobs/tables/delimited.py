@@ -59,6 +59,8 @@ class DelimitedFile:
             )
         if self._layout.separator == "\t":
             self._find_quoting()
+        elif self._layout.separator == "," and len(self._layout.columns) == 1:
+            self._find_separator()
 
     def chunks(self) -> Iterator[Chunk]:
         return in_chunks(self._records())
@@ -83,15 +85,36 @@ class DelimitedFile:
 
     def _find_quoting(self) -> None:
         """Spreadsheets quote the cells of a TSV. Programs seldom do, and leave quotes as text."""
+        unquoted = replace(self._layout, has_quotes=False)
         try:
-            for _ in self._rows():
-                pass
+            joins_lines = False
+            for _, cells in self._rows(self._layout):
+                joins_lines = joins_lines or any("\t" in cell and "\n" in cell for cell in cells)
         except _BadQuotesError:
-            self._layout = replace(self._layout, has_quotes=False)
+            self._layout = unquoted
+            return
+        # Two stray quotes may pair up, and would make one cell of all the rows between them.
+        if joins_lines and self._widths(unquoted) == {len(unquoted.columns)}:
+            self._layout = unquoted
+
+    def _find_separator(self) -> None:
+        """A lone column shows no separator. Where Excel's is the semicolon, it quotes no comma."""
+        other = replace(self._layout, separator=";")
+        if self._widths(self._layout) != {1} and self._widths(other) == {1}:
+            log.warning("%s has one column, so its commas are taken for text.", self._label)
+            self._layout = other
+
+    def _widths(self, layout: _Layout) -> set[int]:
+        """The numbers of cells that the header and the rows have. It is empty for bad quotes."""
+        rows = (cells for number, cells in self._rows(layout) if number >= layout.header_line)
+        try:
+            return {len(cells) for cells in rows if _filled(cells)}
+        except _BadQuotesError:
+            return set()
 
     def _records(self) -> Iterator[Record]:
         columns = self._layout.columns
-        for number, cells in self._rows():
+        for number, cells in self._rows(self._layout):
             is_empty_text = len(columns) == 1 and cells == [""]  # It was written as "".
             if number <= self._layout.header_line or not (_filled(cells) or is_empty_text):
                 continue
@@ -107,14 +130,14 @@ class DelimitedFile:
                 self._warn_of_short_row(number)
             yield Record(number, dict(itertools.zip_longest(columns, cells[: len(columns)])))
 
-    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+    def _rows(self, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
         """The number of each row's first line, and its cells."""
         last_line = 0
         reader = csv.reader(
             self._lines(),
-            delimiter=self._layout.separator,
-            skipinitialspace=self._layout.has_spaces,
-            quoting=csv.QUOTE_MINIMAL if self._layout.has_quotes else csv.QUOTE_NONE,
+            delimiter=layout.separator,
+            skipinitialspace=layout.has_spaces,
+            quoting=csv.QUOTE_MINIMAL if layout.has_quotes else csv.QUOTE_NONE,
             strict=True,
         )
         try:
@@ -132,7 +155,8 @@ class DelimitedFile:
         pieces = self._files.lines(self._name)
         lines = (line for piece in pieces for line in io.StringIO(piece, newline=""))
         for number, line in enumerate(lines, 1):
-            if text.has_invalid_bytes(line):
+            # UTF-16 without its mark is valid UTF-8, but gives the columns zeros in their names.
+            if text.has_invalid_bytes(line) or (number == 1 and "\0" in line):
                 raise OptionError(
                     f"Line {number} of {self._label} is not UTF-8. Save the file in that encoding, "
                     'which Excel calls "CSV UTF-8".'

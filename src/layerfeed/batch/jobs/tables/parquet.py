@@ -1,6 +1,6 @@
 """Reading Parquet, a few pages at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -65,10 +65,32 @@ def _values_of(column: pa.Array) -> list[Any]:
     """A column's values in Python, or as text where Python has no type that would hold them."""
     values: list[Any]
     # With pandas installed nanoseconds would come as its types, and the job's id would differ.
-    if getattr(column.type, "unit", None) == "ns":
-        column = column.cast(pa.string())
+    column = _with_text_for(column, lambda kind: getattr(kind, "unit", None) == "ns")
     try:
         values = column.to_pylist()
     except OverflowError:  # A date beyond the year 9999.
-        values = column.cast(pa.string()).to_pylist()
+        values = _with_text_for(column, pa.types.is_temporal).to_pylist()
     return values
+
+
+def _with_text_for(column: pa.Array, is_chosen: Callable[[pa.DataType], bool]) -> pa.Array:
+    """The column with the values of the chosen types as text, at any depth."""
+
+    def changed(kind: pa.DataType) -> pa.DataType:
+        if pa.types.is_struct(kind):
+            return pa.struct([changed_field(field) for field in kind])
+        if pa.types.is_map(kind):
+            return pa.map_(changed_field(kind.key_field), changed_field(kind.item_field))
+        if pa.types.is_list(kind):
+            return pa.list_(changed_field(kind.value_field))
+        if pa.types.is_large_list(kind):
+            return pa.large_list(changed_field(kind.value_field))
+        if pa.types.is_fixed_size_list(kind):
+            return pa.list_(changed_field(kind.value_field), kind.list_size)
+        return pa.string() if is_chosen(kind) else kind
+
+    def changed_field(field: pa.Field) -> pa.Field:
+        return field.with_type(changed(field.type))
+
+    wanted = changed(column.type)
+    return column if wanted == column.type else column.cast(wanted)

@@ -2,6 +2,7 @@
 
 import base64
 import datetime
+import decimal
 import itertools
 import json
 import math
@@ -72,4 +73,6 @@ def _plain(value: object) -> object:
         return base64.b64encode(value).decode()
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
+    if isinstance(value, decimal.Decimal):
+        return f"{value:f}"  # `str` gives 0E-8 for a zero with eight places.
     return str(value)

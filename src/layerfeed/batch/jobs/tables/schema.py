@@ -67,7 +67,10 @@ class Columns:
         values = [cells.get(name) for _, cells in chunk.records]
         if name in self._as_text:
             values = [None if value is None else storable(as_text(value)) for value in values]
-        return pa.array(values, kind)
+        array = pa.array(values, kind)
+        if pa.types.is_floating(array.type) and bool in map(type, values):
+            raise pa.ArrowInvalid("Arrow would store true as 1.0.")
+        return array
 
 
 def storable(value: str) -> str:

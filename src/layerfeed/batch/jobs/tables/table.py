@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -60,8 +60,11 @@ class Table:
         """All the rows again. It raises if a file has changed."""
         return (chunk for _, chunk in self._chunks_by_file())
 
-    def lines(self, skipped: bytearray) -> Iterator[Line]:
-        """The rows whose byte in `skipped` is zero, each with its `"prompt"` or its fault."""
+    def lines(self, skipped: bytearray, escape: Callable[[str], str] = str) -> Iterator[Line]:
+        """The rows whose byte in `skipped` is zero, each with its `"prompt"` or its fault.
+
+        The text of each cell goes through `escape` on its way into the prompt.
+        """
         chunks = self._chunks_by_file()
         records = ((name, record) for name, chunk in chunks for record in chunk.records)
         for index, (name, (number, cells)) in enumerate(records):
@@ -70,7 +73,7 @@ class Table:
             fields = {}
             fault = None
             try:
-                fields["prompt"] = self.template.fill(cells, self._columns_used[name])
+                fields["prompt"] = self.template.fill(cells, self._columns_used[name], escape)
             except OptionError as error:
                 fault = str(error)
             yield Line(index, number, index, fields, fault, name, self._readers[name].unit)

@@ -15,6 +15,7 @@ from layerfeed.batch.jobs.tables.json_form import JsonForm
 from layerfeed.batch.jobs.tables.parquet_form import ParquetForm
 from layerfeed.batch.jobs.tables.question import Question
 from layerfeed.batch.jobs.tables.schema import storable
+from layerfeed.batch.jobs.tables.special_tokens import SpecialTokens
 from layerfeed.batch.jobs.tables.table import Table
 from layerfeed.batch.tokens.prompts import PromptEncoder, check_model
 from layerfeed.batch.tokens.replies import Completion
@@ -67,7 +68,12 @@ class TableJob(Job):
         super().__init__(model, open_output(url, options, own_id, table.count, form), url, options)
 
     def _sweeps(self) -> Iterator[Sweep]:
-        yield Sweep(self._work, self._table.lines(self.output.saved), self._request_for, _answer)
+        if self._has_template and not self._question.is_raw:
+            escape = SpecialTokens(self._model.tokenizer).broken_up
+            lines = self._table.lines(self.output.saved, escape)
+        else:  # A column may hold whole prompts, which a template has made already.
+            lines = self._table.lines(self.output.saved)
+        yield Sweep(self._work, lines, self._request_for, _answer)
 
     def _refusal(self, row_id: str, line: Line, error: Exception) -> bytes:
         reason = str(error)

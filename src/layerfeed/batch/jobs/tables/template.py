@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from layerfeed.batch.jobs.tables.records import as_text
@@ -42,13 +42,15 @@ class Template:
             found[name] = column
         return found
 
-    def fill(self, cells: Mapping[str, Any], columns: Mapping[str, str]) -> str:
+    def fill(
+        self, cells: Mapping[str, Any], columns: Mapping[str, str], escape: Callable[[str], str]
+    ) -> str:
         """The prompt for one row. It raises `OptionError` if the row has nothing to ask about."""
         values = {name: cells.get(column) for name, column in columns.items()}
         if all(value is None for value in values.values()):
             missing = " or ".join(map(repr, columns.values()))
             raise OptionError(f"It has no value for {missing}. Give one, or remove the row.")
-        texts = {name: _text_of(columns[name], value) for name, value in values.items()}
+        texts = {name: escape(_text_of(columns[name], value)) for name, value in values.items()}
 
         def replace(match: re.Match[str]) -> str:
             return match[0][0] if match[1] is None else texts[match[1]]
