@@ -9,8 +9,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 ARCHITECTURES = list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 # Each is two below the count on its release of transformers, and holds until the next one here.
 FLOORS = {
-    "5.17": {"run": 148, "run in bfloat16": 147, "take a draft": 101, "take the paged engine": 1},
-    "5.27": {"run": 168, "run in bfloat16": 168, "take a draft": 119, "take the paged engine": 110},
+    "5.17": {"run": 148, "run in bfloat16": 147, "take a draft": 101, "take the paged engine": 87},
+    "5.27": {"run": 168, "run in bfloat16": 168, "take a draft": 119, "take the paged engine": 109},
 }
 
 

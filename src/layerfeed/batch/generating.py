@@ -28,6 +28,8 @@ _ONE_REPLY = {
     "stop_strings": None,
     "max_time": None,
 }
+# These would show `_choose` tokens that are only guesses.
+_GUESSING = ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
 
 
 def one_reply_options(decoder: ReplyDecoder) -> dict[str, Any]:
@@ -109,6 +111,7 @@ class _Generation:
             eos_token_id=self._replies[0].end_ids or None,
             **_ONE_REPLY,
             **NO_RULES,
+            **{name: None for name in _GUESSING if getattr(model.generation_config, name, None)},
             **chunk_options(self._batch.shape.chunk),
         )
         for reply in self._unfinished.values():

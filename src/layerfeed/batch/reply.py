@@ -31,6 +31,7 @@ class Reply(Sequence[Completion]):
         grammar = self.sampling.grammar
         self.constraint = grammar.start() if grammar else None
         self.end_ids = decoder.end_ids
+        self._bans = rules.bans
         self._decoder = decoder
         self._completion = Completion(text="", token_ids=[], finish_reason="length")
 
@@ -59,8 +60,9 @@ class Reply(Sequence[Completion]):
         """Add the tokens that the grammar leaves no choice of, which need no pass."""
         while self.wants_token and self.constraint and (forced := self.constraint.forced()):
             for token in forced:
-                if self.wants_token:
-                    self.append(token)
+                if not self.wants_token or self._is_banned(token):
+                    return
+                self.append(token)
 
     def end(self) -> None:
         """End where it is, as some rule of the model's own has decided."""
@@ -73,6 +75,9 @@ class Reply(Sequence[Completion]):
 
     def result(self) -> Completion:
         return self._decoder.with_scores(self.row, self._completion, self.scores)
+
+    def _is_banned(self, token: int) -> bool:
+        return bool(self.rules) and self._bans(self.rules, self.history + self.new, token)
 
     def _extend(self, tokens: Iterable[int]) -> None:
         for token in tokens:

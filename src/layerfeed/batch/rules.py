@@ -33,6 +33,7 @@ class Rules:
             raise ValueError(f"{penalty!r} is not a number above 0.")
         self.repetition_penalty = float(penalty or 1)
         self._device = model.device
+        self._vocabulary = getattr(model.get_output_embeddings(), "out_features", 0)
         self._config = copy.deepcopy(config)
         for name in (*_LEFT_OUT, "guidance_scale"):  # Only `generate` can do guidance.
             setattr(self._config, name, None)
@@ -70,3 +71,9 @@ class Rules:
             input_ids_seq_length=history,
             encoder_input_ids=torch.tensor([row.ids], device=self._device),
         )
+
+    def bans(self, processors: Any, history: list[int], token: int) -> bool:
+        """Whether a row's processors keep this token from coming next."""
+        ids = torch.tensor([history], device=self._device)
+        scores = torch.zeros((1, self._vocabulary), device=self._device)
+        return bool(processors(ids, scores)[0, token] == -torch.inf)

@@ -19,7 +19,6 @@ NAMES = (
 )
 # These values leave the model's distribution as it is. Giving any of the names turns sampling on.
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
-_FROM_CHECKPOINT = ("temperature", "top_p", "top_k")
 _UNSET = {"presence_penalty": 0, "frequency_penalty": 0, "logit_bias": {}, "stop": ()}
 _MOST_BIAS = 100
 
@@ -53,7 +52,7 @@ class Sampling:
         """
         given = {name: options[name] for name in NAMES if options.get(name) is not None}
         samples = _flag(given, "do_sample", default=any(name in given for name in _NEUTRAL))
-        checkpoints = {name: getattr(defaults, name, None) for name in _FROM_CHECKPOINT}
+        checkpoints = {name: getattr(defaults, name, None) for name in _NEUTRAL}
         fields = _NEUTRAL | _UNSET | {name: value for name, value in checkpoints.items() if value}
         fields.update(given)
 

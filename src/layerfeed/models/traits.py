@@ -8,6 +8,9 @@ from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
 from layerfeed.models import compat
 
+HEAD_AT_OPEN = "_layerfeed_head"  # A model's attribute for the head that can pick tokens.
+# With these, attention depends on the number of keys that it is given, masked or not.
+_COUNTS_KEYS = ("attn_temperature_tuning", "keep_window_size")
 _LENGTH = "max_position_embeddings"
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 
@@ -32,7 +35,10 @@ def takes_cache(model: PreTrainedModel) -> bool:
 
 def ignores_padding(model: PreTrainedModel) -> bool:
     """Whether a row's numbers are the same beside longer rows. If unsure, it says no."""
-    return model.config.is_encoder_decoder or (obeys_mask(model) and not stretches_from(model))
+    if model.config.is_encoder_decoder:
+        return True
+    counts_keys = any(setting(model.config.get_text_config(), name) for name in _COUNTS_KEYS)
+    return obeys_mask(model) and not (counts_keys or stretches_from(model))
 
 
 def takes_chunks(model: PreTrainedModel) -> bool:
@@ -65,7 +71,8 @@ def obstacle_to_own_masks(model: PreTrainedModel) -> str | None:
 
 def obstacle_to_own_cache(model: PreTrainedModel) -> str | None:
     """Why layerfeed cannot keep this model's cache, and merge those of rows. None if it can."""
-    kernel = compat.attention_implementation(model.config.get_text_config(decoder=True))
+    config = model.config.get_text_config(decoder=True)
+    kernel = compat.attention_implementation(config)
     if model.config.is_encoder_decoder:
         return "the model has an encoder"
     if kernel not in ("sdpa", "eager", None):
@@ -78,10 +85,13 @@ def obstacle_to_own_cache(model: PreTrainedModel) -> str | None:
         takes_positions = takes(model, "position_ids") and takes_cache(model)
         if not (takes_positions and compat.has_mergeable_states(model)) or sliding_window(model):
             return "the model's recurrent layers are not of the usual kind"
-    elif not takes_trees(model):
+    elif not takes_trees(model) or any(setting(config, name) for name in _COUNTS_KEYS):
         return "the model's attention is not of the usual kind"
     if _looks_ahead(model) or not has_linear_head(model):
         return "the model is not a plain decoder"
+    head = model.get_output_embeddings()
+    if vars(model).get(HEAD_AT_OPEN, head) is not head:
+        return "the model's head has been wrapped or replaced"
     if _numbers_positions_its_own_way(model):
         return "the model's positions do not start at 0"
     if stretches_from(model):
@@ -95,6 +105,12 @@ def has_linear_head(model: PreTrainedModel) -> bool:
     """Whether its logits come from a layer that treats each token by itself."""
     head = model.get_output_embeddings()
     return isinstance(head, torch.nn.Module) and type(getattr(head, "out_features", None)) is int
+
+
+def without_router_loss(model: PreTrainedModel) -> dict[str, bool]:
+    """The argument that turns it off, if a fine-tune left it on. It fails on our own masks."""
+    name = "output_router_logits"
+    return {name: False} if setting(model.config.get_text_config(decoder=True), name) else {}
 
 
 def is_blank(name: str, value: Any) -> bool:

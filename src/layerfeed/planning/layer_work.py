@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 
 from layerfeed.batch.memory.dimensions import Dimensions
 from layerfeed.batch.paged.bundles import Layout, Span
-from layerfeed.batch.paged.store import gather
+from layerfeed.batch.paged.gathering import Gatherer
 from layerfeed.planning.workload import usual_seconds
 
 # A sample is cut to these, and its time is scaled up.
@@ -69,6 +69,8 @@ class LayerWork:
             num_key_value_groups=sizes.heads // sizes.key_heads, is_causal=True
         )
         attend = AttentionInterface()["sdpa"]
+
+        gather = Gatherer().gather
 
         def work() -> None:
             attend(module, query, gather(stored[0], slots), gather(stored[1], slots), mask)

@@ -10,6 +10,7 @@ from layerfeed.batch.engine_choice import open_engine
 from layerfeed.batch.generating import Generating
 from layerfeed.batch.generation import generate_within
 from layerfeed.batch.memory.estimate import MemoryEstimate
+from layerfeed.batch.oversize import TooLargeError
 from layerfeed.batch.paged.budget import Budget
 from layerfeed.batch.runner import Runner
 from layerfeed.common.errors import NonFiniteError
@@ -191,3 +192,15 @@ def test_a_store_that_fails_ends_the_batch_and_not_the_model(stream, copy):
 def test_rules_that_leave_no_token_are_an_error(stream, tiny):
     with pytest.raises(LayerfeedError, match="leave no token"):
         generate_batch(stream(tiny), [[5]], max_new_tokens=2, suppress_tokens=[*range(320)])
+
+
+@pytest.mark.parametrize("prompt_length", [300, 195], ids=["in its prompt", "in its reply"])
+def test_a_row_that_runs_out_of_memory_part_way_fails_alone(stream, tmp_path, prompt_length):
+    def refuse_late_positions(_, args, inputs):
+        torch.empty(1 << 55 if inputs["position_ids"].max() >= 200 else 1)
+
+    model = stream(write_long(tmp_path), host_memory="auto")
+    model.model.register_forward_pre_hook(refuse_late_positions, with_kwargs=True)
+    long, short = run(model, [row([7] * prompt_length, 9), row([5, 6], 3)])
+    assert isinstance(long, TooLargeError)
+    assert_greedy([short], reference(tmp_path), [[5, 6]])

@@ -168,9 +168,6 @@ class PagedEngine(Generic[Result]):
             outcomes = []
             free_activations(error)
             self._start_again_with_less(calls, error)
-        else:
-            self._limits.note_success()
-            self._oversize.note_success()
 
     def _plan(self) -> tuple[list[Call], bool]:
         """The calls of the pass, and whether their hidden states must wait on the host."""
@@ -252,9 +249,12 @@ class PagedEngine(Generic[Result]):
                 self._count_tokens(entry, before)
 
     def _retire(self) -> None:
-        for entry in list(self._running.values()):
-            if entry.sequence.is_done:
-                self._finish(entry, entry.sequence.result())
+        done = [entry for entry in self._running.values() if entry.sequence.is_done]
+        for entry in done:
+            self._finish(entry, entry.sequence.result())
+        if done:
+            self._limits.note_finished(len(done))
+            self._oversize.note_success()
 
     def _blame(self, call: Call, error: Exception) -> None:
         """Fail the row of a call that had only one. Otherwise each gets a call of its own."""

@@ -15,7 +15,8 @@ from layerfeed.batch.paged.spill import Spiller
 from layerfeed.batch.paged.store import Store
 from layerfeed.batch.rows import TokenScore
 from layerfeed.batch.token_scores import score_tokens
-from layerfeed.models import compat
+from layerfeed.common.errors import UnsupportedError
+from layerfeed.models import compat, traits
 from layerfeed.models.chunks.masks import Masks
 from layerfeed.models.chunks.shared_pass import CallCache, SharedPass
 from layerfeed.models.running.feed import runtime_of
@@ -124,10 +125,16 @@ class Forward:
             "position_ids": bundles.positions,
             "attention_mask": self._masks.argument({w: k.visibility for w, k in keys.items()}),
             compat.cache_argument(): CallCache(update, past, layers),
+            **traits.without_router_loss(self._model),
         }
         # A model may not take an empty row of logits, and they are computed only when read.
         with deferred_head(torch.tensor(picks or [0], device=device)):
             logits: Tensor = self._model(**inputs, use_cache=True, return_dict=True).logits
+        if logits.shape[:-1] != (1, len(picks) or 1):
+            raise UnsupportedError(
+                "A hook on the model's head gives logits for other tokens than the head was given. "
+                "Remove the hook, or call model.generate."
+            )
         return logits
 
 

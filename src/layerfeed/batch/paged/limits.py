@@ -4,7 +4,9 @@ import sys
 
 from layerfeed.batch.memory.estimate import SMALLEST_CHUNK
 
-_REGROWTH = 1 + 1 / 16  # For each pass that ends well.
+# For each roomful of rows that ends well. A pass that ends well proves nothing, since a row may run
+# out of memory only at its end, again and again.
+_REGROWTH = 1 / 4
 _UNLIMITED = float(sys.maxsize >> 16)
 
 
@@ -28,10 +30,11 @@ class Limits:
     def tokens_in_a_call(self) -> int:
         return int(self._now[2])
 
-    def note_success(self) -> None:
+    def note_finished(self, rows: int) -> None:
         self._is_second_try = False
-        rows, in_a_pass, in_a_call = map(min, self._most, (now * _REGROWTH for now in self._now))
-        self._now = (rows, in_a_pass, in_a_call)
+        growth = 1 + _REGROWTH * min(1, rows / self._now[0])
+        most_rows, in_a_pass, in_a_call = map(min, self._most, (now * growth for now in self._now))
+        self._now = (most_rows, in_a_pass, in_a_call)
 
     def shrink(self, rows: int, calls: list[int]) -> bool:
         """Halve a pass that had this many rows, and calls of these sizes.

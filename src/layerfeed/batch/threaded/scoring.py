@@ -5,6 +5,7 @@ from collections.abc import Sequence as List
 from typing import Any
 
 import torch
+from torch.nn import functional
 from transformers import DynamicCache
 
 from layerfeed.batch.rows import MicroBatch, TokenScore
@@ -37,10 +38,9 @@ def score_micro_batch(
         columns = slice(start, start + chunk)
         inputs = {"input_ids": ids[:, columns].to(model.device), **caching}
         targets = next_ids[:, columns]
-        scores = _one_pass(model, inputs, targets.flatten().tolist(), top_k, batch.most_logits)
-        width = targets.shape[1]
-        for number, row_scores in enumerate(by_row):
-            row_scores += scores[number * width : (number + 1) * width]
+        scores = _one_pass(model, inputs, targets, top_k, batch.most_logits)
+        for row_scores, more in zip(by_row, scores, strict=True):
+            row_scores += more
 
     wanted = [
         scores[sequence.unscored.start : sequence.unscored.stop]
@@ -53,13 +53,20 @@ def score_micro_batch(
 
 
 def _one_pass(
-    model: StreamedModel, inputs: dict[str, Any], targets: list[int], top_k: int, most_logits: int
-) -> list[TokenScore]:
+    model: StreamedModel,
+    inputs: dict[str, Any],
+    targets: torch.Tensor,
+    top_k: int,
+    most_logits: int,
+) -> list[list[TokenScore]]:
     """Run the model, and then its head a tile at a time, in the same pass."""
     runtime = runtime_of(model)
     with runtime.turn(), runtime.one_pass(model, inputs):
         with deferred_head():
             logits = model(**inputs).logits
-        scores, _ = score_tokens(logits, targets, top_k, most_logits)
+        width = logits.shape[1]
+        virtual = width - targets.shape[1]  # Prompt tuning puts tokens of its own first.
+        padded = functional.pad(targets, (virtual, 0)).flatten().tolist()
+        scores, _ = score_tokens(logits, padded, top_k, most_logits)
         del logits  # Another request has the turn before this function returns.
-    return scores
+    return [scores[start + virtual : start + width] for start in range(0, len(scores), width)]

@@ -73,7 +73,8 @@ class _InChunks:
 
     def __call__(self, **inputs: Any) -> Any:
         width = inputs["input_ids"].shape[1]
-        if width <= self._chunk:
+        # Phi-3 drops its cache for a prompt that is longer than its original context.
+        if width <= self._chunk or inputs.get(compat.cache_argument()) is None:
             return self._model(**inputs)
         # Each call takes a thread, so there is a limit to their number.
         chunk = max(self._chunk, math.ceil(width / MOST_CALLS))
@@ -136,6 +137,7 @@ class _ChunkedCall:
                 attention_mask=self._masks.argument(visibility),
                 use_cache=True,
                 return_dict=True,
+                **traits.without_router_loss(self._model),
                 **{compat.cache_argument(): CallCache(update, self._past + chunk.start)},
             )
         if number < len(self._chunks) - 1:

@@ -120,6 +120,7 @@ def make_head_deferrable(model: PreTrainedModel) -> None:
     if traits.has_linear_head(model):
         head = model.get_output_embeddings()
         vars(head)["forward"] = partial(_project, head, head.forward)
+        vars(model)[traits.HEAD_AT_OPEN] = head
 
 
 def _project(head: Any, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
