@@ -190,3 +190,7 @@ def test_a_model_that_only_embeds(job, local, ram_path):
     error, answer = parse(local.read("out.jsonl"))
     assert "does not generate text" in error["error"]["message"]
     assert len(vectors_of(answer)) == 1
+
+    edit_json(encoder / "1_Pooling/config.json", pooling_mode="cls")
+    rows = [ROWS[0], embedding("one", "a")]
+    assert "another" in job(local.url("out.jsonl"), source=encoder, rows=rows, status=1)["errors"]

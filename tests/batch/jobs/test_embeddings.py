@@ -10,8 +10,8 @@ from openai.types import CreateEmbeddingResponse
 
 from layerfeed import AutoModel, embed
 from layerfeed.batch.embedding import Embedding
-from layerfeed.batch.jobs.embeddings import answer, is_embedding, parse_request
-from layerfeed.batch.jobs.input import Line
+from layerfeed.batch.jobs.embeddings import answer, parse_request
+from layerfeed.batch.jobs.input import Line, is_embedding
 from layerfeed.batch.runner import run_in_order
 from layerfeed.common.errors import OptionError
 from tests.support.sentences import write_backbone, write_old_files

@@ -33,15 +33,6 @@ class EmbeddingRequest:
     rows: list[Row] = field(default_factory=list, repr=False)
 
 
-def is_embedding(line: Line) -> bool:
-    """Whether a line asks for embeddings. Without a `url`, its body tells."""
-    if url := line.fields.get("url"):
-        path = str(url).partition("?")[0]
-        return path.rstrip("/").rpartition("/")[2] == "embeddings"
-    body = line.fields.get("body")
-    return isinstance(body, dict) and "input" in body
-
-
 def parse_request(embedding: Embedding, line: Line, model_name: str) -> EmbeddingRequest:
     """Turn a line of the input into rows to run, or raise `OptionError` if it is a bad one.
 

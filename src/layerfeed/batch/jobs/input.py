@@ -41,6 +41,15 @@ class Line:
         return f"{place} of {self.file}" if self.file else place
 
 
+def is_embedding(line: Line) -> bool:
+    """Whether a line asks for embeddings. Without a `url`, its body tells."""
+    if url := line.fields.get("url"):
+        path = str(url).partition("?")[0]
+        return path.rstrip("/").rpartition("/")[2] == "embeddings"
+    body = line.fields.get("body")
+    return isinstance(body, dict) and "input" in body
+
+
 class Input:
     """The requests of a job, in files that may be larger than memory.
 
@@ -52,6 +61,7 @@ class Input:
     def __init__(self, url: str, options: Mapping[str, Any], output_url: str | None = None) -> None:
         self.files = InputFiles(url, options, output_url)
         self.label = self.files.label
+        self.has_embeddings = False
         self._digest = hashlib.sha256()
         self._checksums = array("Q")
         id_checksums = array("Q")
@@ -107,6 +117,7 @@ class Input:
                 if row.startswith("PAR1"):  # Parquet, which may be very large.
                     break
             has_a_request = has_a_request or not (line.fault or _is_result(line))
+            self.has_embeddings = self.has_embeddings or is_embedding(line)
             self._digest.update(text.encode(row) + b"\n")
             self._checksums.append(checksum(row))
             # A row without an id repeats no other.

@@ -1,5 +1,6 @@
 """A job over requests in OpenAI's Batch format."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from layerfeed.batch.embedding import Embedding
 from layerfeed.batch.generating import Generating
 from layerfeed.batch.jobs import embeddings, openai
-from layerfeed.batch.jobs.input import Input, Line
+from layerfeed.batch.jobs.input import Input, Line, is_embedding
 from layerfeed.batch.jobs.job import PROMPTS_VERSION, Job, Sweep, job_id, lines_of_kind
 from layerfeed.batch.jobs.old_prompts import OldPrompts
 from layerfeed.batch.jobs.output import open_output
@@ -15,6 +16,7 @@ from layerfeed.batch.jobs.saving.results import Output
 from layerfeed.batch.jobs.saving.tally import OtherJobError
 from layerfeed.batch.tokens.prompts import PromptEncoder, check_model
 from layerfeed.common.errors import CheckpointError, OptionError, UnsupportedError
+from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.streamed_model import StreamedModel
 from layerfeed.storage.urls import redact
 
@@ -37,7 +39,7 @@ class RequestJob(Job):
         try:
             check_model(model)
         except OptionError as error:
-            if not any(map(embeddings.is_embedding, requests.lines(bytearray(requests.count)))):
+            if not requests.has_embeddings:
                 raise
             self._generating = error
             self._embedding = Embedding(model)  # A model that can do neither fails now.
@@ -64,7 +66,7 @@ class RequestJob(Job):
         yield Sweep(self._generating, lines, parse, openai.answer)
 
     def _sweep_that_embeds(self) -> Iterator[Sweep]:
-        lines = lines_of_kind(self._requests.lines(self.output.saved), embeddings.is_embedding)
+        lines = lines_of_kind(self._requests.lines(self.output.saved), is_embedding)
         if lines is None:
             return
         try:
@@ -89,14 +91,23 @@ class RequestJob(Job):
 
 
 def _generates(line: Line) -> bool:
-    return not embeddings.is_embedding(line)
+    return not is_embedding(line)
+
+
+def _digest_of_recipe(model: StreamedModel) -> bytes:
+    """The same weights give other vectors with another pooling, prompt or length."""
+    digest = hashlib.sha256()
+    for name, content in sorted(runtime_of(model).side_files.sentence_files().items()):
+        digest.update(name.encode() + hashlib.sha256(content).digest())
+    return digest.digest()
 
 
 def _open_output(
     model: StreamedModel, requests: Input, url: str, options: Mapping[str, Any]
 ) -> Output:
     """Open the output under this job's id, or under the one that version 1 gave the job."""
-    own_id = job_id(model, requests.digest, model.tokenizer.chat_template, PROMPTS_VERSION)
+    digest = requests.digest + (_digest_of_recipe(model) if requests.has_embeddings else b"")
+    own_id = job_id(model, digest, model.tokenizer.chat_template, PROMPTS_VERSION)
     try:
         return open_output(url, options, own_id, requests.count)
     except OtherJobError as error:
