@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -228,7 +229,10 @@ def tenfold_input() -> None:
 PARTS: dict[str, Callable[..., None]] = {
     "prefix": shared_prefix,
     "ragged": ragged_endings,
-    "peers": engine_peers.compare,
+    "transformers": partial(engine_peers.compare, "transformers"),
+    "accelerate": partial(engine_peers.compare, "accelerate"),
+    "llama.cpp": engine_peers.try_llama_cpp,
+    "continuous": engine_peers.try_continuous,
     "schema": schema,
     "long": long_prompt,
     "kill": engine_kill.compare,

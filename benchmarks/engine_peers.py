@@ -188,18 +188,21 @@ def report_speed(name: str, rows: Rows, run: dict[str, Any]) -> float:
     return speed
 
 
-def try_continuous(folder: Path, rows: Rows) -> None:
-    for size in sizes_of(rows, CONTINUOUS_SHARES):
-        name = f"transformers' continuous batching, {size} at a time"
+def try_continuous(size: str = "360M", count: int = 256, longest: int = 64) -> None:
+    folder = harness.smollm(size)
+    rows = ragged_rows(folder, count, longest)
+    for at_once in sizes_of(rows, CONTINUOUS_SHARES):
+        name = f"transformers' continuous batching, {at_once} at a time"
         try:
-            run = run_apart(continuous, folder, *rows, size, timeout=CONTINUOUS_TIMEOUT)
+            run = run_apart(continuous, folder, *rows, at_once, timeout=CONTINUOUS_TIMEOUT)
         except subprocess.TimeoutExpired:
             report(name, f"not done in {CONTINUOUS_TIMEOUT} s")
         else:
             report_speed(name, rows, run)
 
 
-def try_llama_cpp(size: str, rows: Rows) -> None:
+def try_llama_cpp(size: str = "360M", count: int = 256, longest: int = 64) -> None:
+    rows = ragged_rows(harness.smollm(size), count, longest)
     if not shutil.which("llama-server"):
         report("llama.cpp", "skipped, since `llama-server` is not on PATH")
         return
@@ -208,25 +211,21 @@ def try_llama_cpp(size: str, rows: Rows) -> None:
         report_speed(f"llama.cpp in RAM, {slots} at a time", rows, in_slots(path, rows, slots))
 
 
-def compare(size: str = "360M", count: int = 256, longest: int = 64) -> None:
-    """layerfeed runs on both sides of transformers, since the machine's speed drifts."""
+def compare(peer: str, size: str = "360M", count: int = 256, longest: int = 64) -> None:
+    """layerfeed runs on both sides of the peer, since the machine's speed drifts."""
     folder = harness.smollm(size)
     rows = ragged_rows(folder, count, longest)
+    contender, place, shares, target = {
+        "transformers": (in_ram, "RAM", IN_RAM_SHARES, 1),
+        "accelerate": (offloaded, BUDGET, OFFLOADED_SHARES, 3),
+    }[peer]
 
     def run_ours() -> float:
-        return report_speed(
-            f"layerfeed in {BUDGET}", rows, run_apart(with_own_limits, folder, *rows)
-        )
+        run = run_apart(with_own_limits, folder, *rows)
+        return report_speed(f"layerfeed in {BUDGET}", rows, run)
 
     before = run_ours()
-    run = run_apart(in_ram, folder, *rows, sizes_of(rows, IN_RAM_SHARES))
-    loaded = report_speed(f"transformers in RAM, {run['size']} at a time", rows, run)
-    ours = (before + run_ours()) / 2
-    report("  their mean against transformers", f"{ours / loaded:.2f}x", "1x", ours >= loaded)
-
-    run = run_apart(offloaded, folder, *rows, sizes_of(rows, OFFLOADED_SHARES))
-    theirs = report_speed(f"accelerate in {BUDGET}, {run['size']} at a time", rows, run)
-    report("  layerfeed against accelerate", f"{ours / theirs:.2f}x", "3x", ours >= 3 * theirs)
-
-    try_llama_cpp(size, rows)
-    try_continuous(folder, rows)
+    run = run_apart(contender, folder, *rows, sizes_of(rows, shares))
+    theirs = report_speed(f"{peer} in {place}, {run['size']} at a time", rows, run)
+    ratio = (before + run_ours()) / 2 / theirs
+    report(f"  their mean against {peer}", f"{ratio:.2f}x", f"{target}x", ratio >= target)

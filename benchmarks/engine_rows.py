@@ -127,9 +127,9 @@ def with_one_limit(folder: str, prompts: list[list[int]], limit: int) -> dict[st
 def with_own_limits(folder: str, prompts: list[list[int]], limits: list[int]) -> dict[str, Any]:
     """Run rows as `generate_batch` does, but with a limit for each, as in a job."""
     from layerfeed.batch.generating import Generating
+    from layerfeed.batch.options.sampling import Sampling
     from layerfeed.batch.rows import Row
     from layerfeed.batch.runner import run_in_order
-    from layerfeed.batch.sampling import Sampling
 
     model = open_model(folder)
     greedy = Sampling.parse({})

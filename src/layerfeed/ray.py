@@ -12,15 +12,15 @@ import numpy as np
 import torch
 
 from layerfeed.api.auto_model import open_for_batch
-from layerfeed.batch.aliases import FORMAT_NAMES, with_own_names
+from layerfeed.batch.engines.oversize import TooLargeError
 from layerfeed.batch.generating import Generating
 from layerfeed.batch.grammars import answers
 from layerfeed.batch.jobs.choices import with_json_arguments
-from layerfeed.batch.oversize import TooLargeError
-from layerfeed.batch.requests import NAMES, Asked
+from layerfeed.batch.options.aliases import FORMAT_NAMES, with_own_names
+from layerfeed.batch.options.asked import NAMES, Asked
+from layerfeed.batch.options.sampling import Sampling, token_count
 from layerfeed.batch.rows import Row
 from layerfeed.batch.runner import Runner
-from layerfeed.batch.sampling import Sampling, token_count
 from layerfeed.batch.tokens.prompts import Prompt, PromptEncoder, check_model
 from layerfeed.batch.tokens.replies import Completion
 from layerfeed.common.errors import LayerfeedError, OptionError

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 
 import layerfeed
 from layerfeed import LayerfeedError, generate_batch
-from layerfeed.batch.requests import Asked
+from layerfeed.batch.options.asked import Asked
 from layerfeed.batch.tokens.prompts import PromptEncoder
 from tests.support.chats import template, user
 from tests.support.scripts import open_marked, wanting

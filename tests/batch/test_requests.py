@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from layerfeed import LayerfeedError, generate_batch
+from layerfeed.batch.options.sampling import Sampling
 from layerfeed.batch.rows import Row
-from layerfeed.batch.sampling import Sampling
 from layerfeed.batch.tokens.replies import ReplyDecoder
 from layerfeed.ray import Predictor
 from tests.support.chats import HERMES, template, tool_template, user

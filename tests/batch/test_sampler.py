@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from layerfeed import generate_batch
-from layerfeed.batch.sampler import choose_tokens
-from layerfeed.batch.sampling import Sampling
+from layerfeed.batch.decoding.sampler import choose_tokens
+from layerfeed.batch.options.sampling import Sampling
 from tests.batch.test_generation import LISTS, alone
 from tests.support.checkpoints import edit_json, reference
 from tests.support.engine import ENDLESS

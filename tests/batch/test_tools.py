@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 from layerfeed import LayerfeedError, generate_batch
-from layerfeed.batch.requests import Asked
+from layerfeed.batch.options.asked import Asked
 from layerfeed.batch.tokens.prompts import PromptEncoder
 from layerfeed.batch.tokens.replies import ReplyDecoder
 from tests.support.chats import HERMES, tool_template, user

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from layerfeed import generate_batch
-from layerfeed.batch.engine_choice import open_engine
+from layerfeed.batch.engines.choice import open_engine
+from layerfeed.batch.engines.paged.budget import Budget
 from layerfeed.batch.generating import Generating
 from layerfeed.batch.generation import generate_within
 from layerfeed.batch.memory.estimate import MemoryEstimate
-from layerfeed.batch.paged.budget import Budget
 from layerfeed.models.running.feed import runtime_of
 from tests.support.checkpoints import reference
 from tests.support.engine import (

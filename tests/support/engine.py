@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 
 from layerfeed.batch.memory.estimate import MemoryEstimate
+from layerfeed.batch.options.sampling import Sampling
 from layerfeed.batch.rows import Row
-from layerfeed.batch.sampling import Sampling
 from tests.support.prompts import GPT_OSS
 from tests.support.quantized import MOE
 

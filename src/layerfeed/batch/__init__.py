@@ -1,6 +1,6 @@
-"""Many prompts that share each read of the model. Start with `engine.py`, and then `runner.py`.
+"""Many prompts that share each read of the model. Start with `runner.py`.
 
-`generation.py`, `scoring.py` and `embedding.py` turn prompts into rows, with `tokens/`.
-`paged/` and `threaded/` are the two engines that run rows, within the room that `memory/` finds.
-`replies/` writes a reply token by token, and `jobs/` runs files of requests.
+`generation.py`, `scoring.py` and `embedding.py` turn prompts into rows, with `options/` and
+`tokens/`. The runner gives those to one of the `engines/`, which keep within what `memory/` finds.
+`decoding/` chooses each row's tokens, and `jobs/` runs files of requests and tables.
 """

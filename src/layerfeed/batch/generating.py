@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from layerfeed.batch.decoding.reply import Reply
+from layerfeed.batch.decoding.rules import NO_RULES, Rules
+from layerfeed.batch.decoding.sampler import choose_tokens
+from layerfeed.batch.engines.threaded.scoring import score_micro_batch
 from layerfeed.batch.memory.estimate import chunk_options
-from layerfeed.batch.reply import Reply
 from layerfeed.batch.rows import MicroBatch, Progress, Row
-from layerfeed.batch.rules import NO_RULES, Rules
-from layerfeed.batch.sampler import choose_tokens
-from layerfeed.batch.threaded.scoring import score_micro_batch
 from layerfeed.batch.tokens.replies import Completion, ReplyDecoder, end_ids_of
 from layerfeed.common.errors import NonFiniteError, OptionError
 from layerfeed.models import traits

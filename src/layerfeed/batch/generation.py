@@ -5,7 +5,7 @@ from typing import Any
 
 from layerfeed.batch.generating import Generating
 from layerfeed.batch.memory.estimate import MemoryEstimate
-from layerfeed.batch.requests import NAMES, Asked
+from layerfeed.batch.options.asked import NAMES, Asked
 from layerfeed.batch.runner import run_in_order
 from layerfeed.batch.tokens.prompts import PromptEncoder, check_model
 from layerfeed.batch.tokens.replies import Completion

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, Self
 
 from layerfeed.batch.backlog import Backlog
-from layerfeed.batch.engine import Engine
-from layerfeed.batch.engine_choice import can_be_paged, open_engine
+from layerfeed.batch.engines.choice import can_be_paged, open_engine
+from layerfeed.batch.engines.interface import Engine
+from layerfeed.batch.engines.oversize import TooLargeError
+from layerfeed.batch.engines.threaded.engine import MOST_THREADS
 from layerfeed.batch.memory.estimate import MemoryEstimate
 from layerfeed.batch.memory.heap import HeapTrimmer
-from layerfeed.batch.oversize import TooLargeError
 from layerfeed.batch.rows import Finished, Result, Row, Work, shape_of
-from layerfeed.batch.threaded.engine import MOST_THREADS
 from layerfeed.common.errors import LayerfeedError
 from layerfeed.models.running.streamed_model import StreamedModel
 

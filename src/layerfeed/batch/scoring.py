@@ -6,11 +6,11 @@ from itertools import pairwise
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from layerfeed.batch.decoding.sequence import Sequence
+from layerfeed.batch.engines.threaded.scoring import score_micro_batch
 from layerfeed.batch.memory.estimate import MemoryEstimate
 from layerfeed.batch.rows import MicroBatch, Row, shape_of, shared_length
 from layerfeed.batch.runner import run_in_order
-from layerfeed.batch.sequence import Sequence
-from layerfeed.batch.threaded.scoring import score_micro_batch
 from layerfeed.batch.tokens.pairs import encode_for_scoring
 from layerfeed.batch.tokens.prompts import PromptEncoder, check_model
 from layerfeed.common.errors import OptionError

@@ -103,8 +103,8 @@ def _row(
     model: "StreamedModel", prompt: str, system: str | None, max_new_tokens: int, *, raw: bool
 ) -> "Row":
     """Encode the prompt, through the chat template if there is one and it is wanted."""
+    from layerfeed.batch.options.sampling import Sampling
     from layerfeed.batch.rows import Row
-    from layerfeed.batch.sampling import Sampling
     from layerfeed.batch.tokens.prompts import PromptEncoder
 
     given: object = prompt

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from layerfeed.batch.engines.paged.budget import Budget
 from layerfeed.batch.memory.estimate import MemoryEstimate
 from layerfeed.batch.memory.footprint import Shape
-from layerfeed.batch.paged.budget import Budget
 from layerfeed.common.errors import OptionError
 from layerfeed.common.sizes import format_size
 from layerfeed.models import traits

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface
 
+from layerfeed.batch.engines.paged.bundles import Layout, Span
+from layerfeed.batch.engines.paged.gathering import Gatherer
 from layerfeed.batch.memory.dimensions import Dimensions
-from layerfeed.batch.paged.bundles import Layout, Span
-from layerfeed.batch.paged.gathering import Gatherer
 from layerfeed.planning.workload import usual_seconds
 
 # A sample is cut to these, and its time is scaled up.

@@ -10,12 +10,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from layerfeed.batch.engines.oversize import TooLargeError
 from layerfeed.batch.jobs.flight import Flight, Request
 from layerfeed.batch.jobs.input import Line
 from layerfeed.batch.jobs.meter import Meter
 from layerfeed.batch.jobs.saving.results import Output
 from layerfeed.batch.jobs.saving.tokens import Running, SavedTokens
-from layerfeed.batch.oversize import TooLargeError
 from layerfeed.batch.rows import Finished, Row, Work
 from layerfeed.batch.runner import Runner
 from layerfeed.common.errors import LayerfeedError, OptionError

@@ -5,10 +5,10 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from layerfeed.batch.aliases import FORMAT_NAMES, with_own_names
 from layerfeed.batch.jobs.choices import chat_choice, text_choice
 from layerfeed.batch.jobs.input import Line
-from layerfeed.batch.requests import Asked
+from layerfeed.batch.options.aliases import FORMAT_NAMES, with_own_names
+from layerfeed.batch.options.asked import Asked
 from layerfeed.batch.rows import Row
 from layerfeed.batch.tokens.prompts import PromptEncoder
 from layerfeed.batch.tokens.replies import Completion
@@ -130,7 +130,7 @@ def _token_limit(
     if needed > room:
         raise OptionError(
             f"{prompt_tokens} tokens of prompt and {needed} more exceed the model's context of "
-            f"{context}. Shorten the prompt, or lower max_tokens."
+            f"{context}. Shorten the prompt, or ask for fewer new tokens."
         )
     return min(limit, room)
 

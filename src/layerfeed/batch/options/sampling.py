@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from transformers import GenerationConfig
 
-from layerfeed.batch.constraint import Grammar
+from layerfeed.batch.decoding.constraint import Grammar
 from layerfeed.batch.tools.reader import CallReader
 from layerfeed.common.errors import OptionError
 

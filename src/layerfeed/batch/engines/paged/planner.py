@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerfeed.batch.paged.budget import Budget
-from layerfeed.batch.paged.bundles import Layout, Span
-from layerfeed.batch.paged.slots import NO_SLOTS, Slots, SlotTable
-from layerfeed.batch.sequence import Sequence
+from layerfeed.batch.decoding.sequence import Sequence
+from layerfeed.batch.engines.paged.budget import Budget
+from layerfeed.batch.engines.paged.bundles import Layout, Span
+from layerfeed.batch.engines.paged.slots import NO_SLOTS, Slots, SlotTable
 from layerfeed.models.chunks.shared_pass import MOST_CALLS
 
 _NOBODY = -1

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from layerfeed.batch.paged.budget import Budget
-from layerfeed.batch.paged.planner import Call, Entry, Segment, State, fit_calls
-from layerfeed.batch.paged.slots import SlotTable
+from layerfeed.batch.engines.paged.budget import Budget
+from layerfeed.batch.engines.paged.planner import Call, Entry, Segment, State, fit_calls
+from layerfeed.batch.engines.paged.slots import SlotTable
 from layerfeed.batch.rows import shared_length
 from layerfeed.models import compat
 from layerfeed.models.chunks.shared_pass import MOST_CALLS

@@ -2,13 +2,13 @@
 
 import pytest
 
-from layerfeed.batch.engine_choice import open_engine
+from layerfeed.batch.engines.choice import open_engine
+from layerfeed.batch.engines.paged.engine import PagedEngine
+from layerfeed.batch.engines.threaded.engine import ThreadedEngine
 from layerfeed.batch.generating import Generating
 from layerfeed.batch.memory.estimate import MemoryEstimate
-from layerfeed.batch.paged.engine import PagedEngine
 from layerfeed.batch.rows import Progress
 from layerfeed.batch.runner import run_in_order
-from layerfeed.batch.threaded.engine import ThreadedEngine
 from layerfeed.models import compat
 from tests.support.checkpoints import reference, write_llama, write_tokenizer
 from tests.support.engine import ENDLESS, GATED_DELTA, assert_greedy, row

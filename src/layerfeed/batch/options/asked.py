@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from layerfeed.batch import sampling
-from layerfeed.batch.constraint import Grammar
+from layerfeed.batch.decoding.constraint import Grammar
 from layerfeed.batch.grammars import answers
 from layerfeed.batch.grammars.lark import ReplyRules
+from layerfeed.batch.options.sampling import Sampling
 from layerfeed.batch.rows import Row
-from layerfeed.batch.sampling import Sampling
 from layerfeed.batch.tokens.markers import TOKENS_OF_A_MARKER, Stage, has_reasoning_field
 from layerfeed.batch.tokens.prompts import Prompt, PromptEncoder
 from layerfeed.batch.tokens.replies import default_end_ids

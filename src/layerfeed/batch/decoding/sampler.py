@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from layerfeed.batch.reply import Reply
+from layerfeed.batch.decoding.reply import Reply
+from layerfeed.batch.decoding.token_scores import score_tokens
 from layerfeed.batch.rows import TokenScore
-from layerfeed.batch.token_scores import score_tokens
 from layerfeed.common.errors import NonFiniteError, OptionError
 
 Choice = tuple[int, TokenScore | None] | Exception

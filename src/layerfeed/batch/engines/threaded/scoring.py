@@ -8,9 +8,9 @@ import torch
 from torch.nn import functional
 from transformers import DynamicCache
 
+from layerfeed.batch.decoding.sequence import Sequence
+from layerfeed.batch.decoding.token_scores import score_tokens
 from layerfeed.batch.rows import MicroBatch, TokenScore
-from layerfeed.batch.sequence import Sequence
-from layerfeed.batch.token_scores import score_tokens
 from layerfeed.common.errors import NonFiniteError
 from layerfeed.models import compat
 from layerfeed.models.running.feed import runtime_of

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from layerfeed.batch.paged.gathering import Gatherer
-from layerfeed.batch.paged.offload import HostLayers
+from layerfeed.batch.engines.paged.gathering import Gatherer
+from layerfeed.batch.engines.paged.offload import HostLayers
 from layerfeed.common.spread import spread
 from layerfeed.pipeline.devices.interface import Device
 

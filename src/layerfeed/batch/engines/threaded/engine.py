@@ -6,13 +6,13 @@ import time
 from collections import deque
 from typing import Generic
 
-from layerfeed.batch.engine import Reporter, Update
-from layerfeed.batch.failures import may_be_fault_of_a_row
+from layerfeed.batch.engines.failures import may_be_fault_of_a_row
+from layerfeed.batch.engines.interface import Reporter, Update
+from layerfeed.batch.engines.oversize import Oversize, TooLargeError
+from layerfeed.batch.engines.threaded.admission import PADDING_SHARE, Admission
 from layerfeed.batch.memory.estimate import MemoryEstimate
 from layerfeed.batch.memory.heap import HeapTrimmer
-from layerfeed.batch.oversize import Oversize, TooLargeError
 from layerfeed.batch.rows import Finished, MicroBatch, Result, Row, Work
-from layerfeed.batch.threaded.admission import PADDING_SHARE, Admission
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.weights.compat import free_activations, is_out_of_memory
 

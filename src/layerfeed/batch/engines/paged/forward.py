@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layerfeed.batch.paged.budget import Budget
-from layerfeed.batch.paged.bundles import Bundles, Numbers
-from layerfeed.batch.paged.planner import Call, Entry
-from layerfeed.batch.paged.recurrence import Recurrence
-from layerfeed.batch.paged.spill import Spiller
-from layerfeed.batch.paged.store import Store
+from layerfeed.batch.decoding.token_scores import score_tokens
+from layerfeed.batch.engines.paged.budget import Budget
+from layerfeed.batch.engines.paged.bundles import Bundles, Numbers
+from layerfeed.batch.engines.paged.planner import Call, Entry
+from layerfeed.batch.engines.paged.recurrence import Recurrence
+from layerfeed.batch.engines.paged.spill import Spiller
+from layerfeed.batch.engines.paged.store import Store
 from layerfeed.batch.rows import TokenScore
-from layerfeed.batch.token_scores import score_tokens
 from layerfeed.common.errors import UnsupportedError
 from layerfeed.models import compat, traits
 from layerfeed.models.chunks.masks import Masks
@@ -112,8 +112,9 @@ class Forward:
             if self._store.offloads:
                 self._pass.keep_in_step(number)
             with self._pass.layer(number, call.after):
-                by_token = [each.transpose(1, 2).flatten(0, 1) for each in (new_keys, new_values)]
-                new = [each.index_select(0, places) for each in by_token]
+                new = [each.transpose(1, 2).flatten(0, 1) for each in (new_keys, new_values)]
+                if len(places) < len(new[0]):
+                    new = [each.index_select(0, places) for each in new]
                 all_keys, all_values = self._store.write(layer, new_slots, slots_on_device, new)
                 slots = keys[self._masks.window_of(layer)].slots
                 return gather(all_keys, slots), gather(all_values, slots)

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from layerfeed.batch.decoding.rules import Rules
+from layerfeed.batch.decoding.sequence import Sequence
+from layerfeed.batch.options.sampling import Sampling
 from layerfeed.batch.rows import Progress, Row, TokenScore
-from layerfeed.batch.rules import Rules
-from layerfeed.batch.sampling import Sampling
-from layerfeed.batch.sequence import Sequence
 from layerfeed.batch.tokens.replies import Completion, ReplyDecoder
 
 

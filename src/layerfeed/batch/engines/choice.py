@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Protocol, TypeGuard, runtime_checkable
 
-from layerfeed.batch.engine import Engine
+from layerfeed.batch.decoding.sequence import Sequence
+from layerfeed.batch.engines.interface import Engine
+from layerfeed.batch.engines.oversize import Oversize
+from layerfeed.batch.engines.paged.engine import PagedEngine
+from layerfeed.batch.engines.threaded.engine import ThreadedEngine
 from layerfeed.batch.generating import Generating
 from layerfeed.batch.memory.estimate import MemoryEstimate
-from layerfeed.batch.oversize import Oversize
-from layerfeed.batch.paged.engine import PagedEngine
 from layerfeed.batch.rows import Result, Row, Work
-from layerfeed.batch.sequence import Sequence
-from layerfeed.batch.threaded.engine import ThreadedEngine
 from layerfeed.common.hooks import warn_once
 from layerfeed.models.running.feed import runtime_of
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from layerfeed import LayerfeedError, generate_batch
-from layerfeed.batch.engine_choice import open_engine
+from layerfeed.batch.engines.choice import open_engine
+from layerfeed.batch.engines.oversize import TooLargeError
+from layerfeed.batch.engines.paged.budget import Budget
 from layerfeed.batch.generating import Generating
 from layerfeed.batch.generation import generate_within
 from layerfeed.batch.memory.estimate import MemoryEstimate
-from layerfeed.batch.oversize import TooLargeError
-from layerfeed.batch.paged.budget import Budget
 from layerfeed.batch.runner import Runner
 from layerfeed.common.errors import NonFiniteError
 from tests.support.checkpoints import (
@@ -114,7 +114,7 @@ def test_a_prompt_that_no_pass_holds_takes_several(stream, tmp_path, caplog):
 
 
 def test_rows_that_outgrow_the_cache_pause_and_go_on(stream, tmp_path, monkeypatch):
-    monkeypatch.setattr("layerfeed.batch.paged.engine._EXPECTED_TOKENS", 2)
+    monkeypatch.setattr("layerfeed.batch.engines.paged.engine._EXPECTED_TOKENS", 2)
     model, prompts = stream(write_long(tmp_path), host_memory="auto"), random_prompts(6, 8, 8)
     calls, memory = watch_calls(model), with_room(model, waiting=80_000)
     assert 6 * 10 < Budget.of(memory).slots < 6 * 28

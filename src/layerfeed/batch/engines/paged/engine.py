@@ -8,22 +8,22 @@ from typing import Generic, cast
 
 import torch
 
-from layerfeed.batch.engine import Reporter, Update
-from layerfeed.batch.failures import may_be_fault_of_a_row
+from layerfeed.batch.decoding.reply import Reply
+from layerfeed.batch.decoding.sampler import choose_tokens
+from layerfeed.batch.decoding.sequence import Sequence
+from layerfeed.batch.engines.failures import may_be_fault_of_a_row
+from layerfeed.batch.engines.interface import Reporter, Update
+from layerfeed.batch.engines.oversize import Oversize
+from layerfeed.batch.engines.paged.budget import Budget
+from layerfeed.batch.engines.paged.cache import Cache
+from layerfeed.batch.engines.paged.forward import Forward, Output
+from layerfeed.batch.engines.paged.limits import Limits
+from layerfeed.batch.engines.paged.planner import Call, Entry, plan_pass
+from layerfeed.batch.engines.paged.recurrence import Recurrence
+from layerfeed.batch.engines.paged.spill import blocks_of
 from layerfeed.batch.memory.estimate import MemoryEstimate
 from layerfeed.batch.memory.footprint import Shape
-from layerfeed.batch.oversize import Oversize
-from layerfeed.batch.paged.budget import Budget
-from layerfeed.batch.paged.cache import Cache
-from layerfeed.batch.paged.forward import Forward, Output
-from layerfeed.batch.paged.limits import Limits
-from layerfeed.batch.paged.planner import Call, Entry, plan_pass
-from layerfeed.batch.paged.recurrence import Recurrence
-from layerfeed.batch.paged.spill import blocks_of
-from layerfeed.batch.reply import Reply
 from layerfeed.batch.rows import Result, Row
-from layerfeed.batch.sampler import choose_tokens
-from layerfeed.batch.sequence import Sequence
 from layerfeed.common.errors import NonFiniteError, OptionError
 from layerfeed.models import traits
 from layerfeed.models.chunks.masks import Masks

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerfeed.batch.paged.slots import Slots
+from layerfeed.batch.engines.paged.slots import Slots
 from layerfeed.batch.rows import shared_length
 from layerfeed.models.chunks.masks import Visibility
 

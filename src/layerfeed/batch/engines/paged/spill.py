@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
-from layerfeed.batch.paged.pinned import PinnedTensors, as_bytes
+from layerfeed.batch.engines.paged.pinned import PinnedTensors, as_bytes
 from layerfeed.common.nested import leaves
 from layerfeed.models.chunks.shared_pass import SharedPass
 from layerfeed.models.running.streamed_model import StreamedModel

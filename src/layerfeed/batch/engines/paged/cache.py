@@ -1,9 +1,9 @@
 """The cache of all rows: the slots that each holds, and a store that grows to have them."""
 
-from layerfeed.batch.paged.budget import Budget
-from layerfeed.batch.paged.planner import NO_STATE, Entry
-from layerfeed.batch.paged.slots import NO_SLOTS, SlotTable
-from layerfeed.batch.paged.store import Store
+from layerfeed.batch.engines.paged.budget import Budget
+from layerfeed.batch.engines.paged.planner import NO_STATE, Entry
+from layerfeed.batch.engines.paged.slots import NO_SLOTS, SlotTable
+from layerfeed.batch.engines.paged.store import Store
 from layerfeed.pipeline.devices.interface import Device
 
 _GROWTH = 1.5

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from layerfeed.batch.paged.pinned import PinnedTensors, as_bytes
+from layerfeed.batch.engines.paged.pinned import PinnedTensors, as_bytes
 from layerfeed.pipeline.devices.interface import Device, Event
 
 

@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Iterable
 
+from layerfeed.batch.engines.oversize import Oversize, TooLargeError
 from layerfeed.batch.memory.estimate import SMALLEST_CHUNK, MemoryEstimate
 from layerfeed.batch.memory.footprint import Cost, Shape
 from layerfeed.batch.memory.room import BYTES_PER_LOGIT
-from layerfeed.batch.oversize import Oversize, TooLargeError
 from layerfeed.batch.rows import MicroBatch, Row, shape_of
 from layerfeed.models import traits
 

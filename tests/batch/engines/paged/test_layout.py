@@ -5,9 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from layerfeed.batch.paged.bundles import Bundles, Layout, Span
-from layerfeed.batch.paged.gathering import Gatherer
-from layerfeed.batch.paged.slots import NO_SLOTS, SlotTable
+from layerfeed.batch.engines.paged.bundles import Bundles, Layout, Span
+from layerfeed.batch.engines.paged.gathering import Gatherer
+from layerfeed.batch.engines.paged.slots import NO_SLOTS, SlotTable
 
 TOKENS = st.lists(st.integers(0, 2), min_size=1, max_size=9)
 

@@ -1,0 +1,4 @@
+"""Running rows with shared passes over the weights. Start with `interface.py`.
+
+`choice.py` picks `paged/` where the model allows it, and otherwise `threaded/`.
+"""
