@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from layerfeed.batch import sampling
 from layerfeed.batch.decoding.constraint import Grammar
 from layerfeed.batch.grammars import answers
 from layerfeed.batch.grammars.lark import ReplyRules
+from layerfeed.batch.options import sampling
 from layerfeed.batch.options.sampling import Sampling
 from layerfeed.batch.rows import Row
 from layerfeed.batch.tokens.markers import TOKENS_OF_A_MARKER, Stage, has_reasoning_field
