@@ -31,17 +31,17 @@ def kill_after(feed: "Feed", passes: int) -> None:
 
 def run_until_killed(passes: int, arguments: list[str]) -> None:
     """Run the command in this process, since its passes cannot be counted from outside."""
-    from layerfeed import AutoModel
+    from layerfeed.api import auto_model
     from layerfeed.cli.main import main
 
-    from_pretrained = AutoModel.from_pretrained
+    open_for_batch = auto_model.open_for_batch
 
     def open_and_watch(*args: Any, **kwargs: Any) -> Any:
-        model = from_pretrained(*args, **kwargs)
+        model = open_for_batch(*args, **kwargs)
         threading.Thread(target=kill_after, args=(model.feed, passes), daemon=True).start()
         return model
 
-    with mock.patch.object(AutoModel, "from_pretrained", open_and_watch):
+    with mock.patch.object(auto_model, "open_for_batch", open_and_watch):
         main(arguments)
 
 

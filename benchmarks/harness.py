@@ -59,12 +59,13 @@ def run_apart(
     module = sys.modules[contender.__module__].__spec__.name  # type: ignore[union-attr]
     code = (
         f"{setup}\nimport json, sys, {module} as m; "
-        f"print('\\n' + json.dumps(m.{contender.__name__}(*json.loads(sys.argv[1]))))"
+        f"print('\\n' + json.dumps(m.{contender.__name__}(*json.load(sys.stdin))))"
     )
     python = peer_python() if peer else sys.executable
-    command = [python, "-c", code, json.dumps(arguments, default=str)]
+    command = [python, "-c", code]
+    given = json.dumps(arguments, default=str)
     done = subprocess.run(
-        command, cwd=ROOT, capture_output=True, text=True, timeout=timeout, check=False
+        command, input=given, cwd=ROOT, capture_output=True, text=True, timeout=timeout, check=False
     )
     if done.returncode:
         raise SystemExit(f"{contender.__name__} failed:\n{done.stderr[-3000:]}")

@@ -12,7 +12,7 @@ from layerfeed.batch.generating import Generating
 from layerfeed.batch.generation import generate_within
 from layerfeed.batch.memory.estimate import MemoryEstimate
 from layerfeed.models.running.feed import runtime_of
-from tests.support.checkpoints import reference
+from tests.support.checkpoints import greedy, reference
 from tests.support.engine import (
     ENDLESS,
     KINDS_OF_ATTENTION,
@@ -116,3 +116,18 @@ def test_hidden_states_wait_on_the_host(on_gpu, ram_path, simulator, caplog):
     assert simulator.state.bytes_received > 2 * hidden
     assert simulator.state.pageable_bytes_sent < 2 * hidden
     assert "ran out of memory" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["full", "sinks and experts"])
+def test_waiting_chunks_hold_no_copies_of_keys(on_gpu, ram_path, simulator, kind):
+    """Each waits for the output projection. Together they would hold 15 copies of a layer."""
+    fields = KINDS_OF_ATTENTION[kind] | {"num_hidden_layers": 1, "num_key_value_heads": 4}
+    model = on_gpu(write_long(ram_path, **fields | {"layer_types": ["full_attention"]}))
+    (ids,), held = random_prompts(1, 960, 960), []
+    attention = model.model.layers[0].self_attn
+    attention.o_proj.register_forward_hook(lambda *_: held.append(simulator.state.allocated))
+    before, layer = simulator.state.allocated, 960 * 2 * 64 * 4
+    generate_within(model, [ids], 1, {}, with_room(model, tokens_at_once=32))
+    greedy(model, torch.tensor([ids]), 1, prefill_chunk_size=32)
+    assert len(held) == 2 * 30
+    assert max(held) - before < 14 * layer

@@ -1,7 +1,9 @@
 """What we rely on in torch's private parts, and what happens when one of them is gone."""
 
 import contextlib
+import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import Tensor
@@ -223,3 +225,13 @@ def test_untracked_gives_the_callers_mode_back(mode):
         with untracked():
             assert present_mode() == (False, False)
         assert present_mode() == before
+
+
+def test_a_view_lets_go_of_its_memory():
+    array = np.zeros(6)
+    is_alive = weakref.ref(array)
+    view = torch.from_numpy(array).view(2, 3)[1]
+    del array
+    assert is_alive() is not None
+    compat.let_go_of_memory(view)
+    assert is_alive() is None

@@ -64,6 +64,8 @@ class Request:
     place: Place = _READY
     condition: Callable[[], bool] | None = None  # It cannot have the turn until this holds.
 
+    before_parking: Callable[[], None] | None = None  # It frees what it need not hold meanwhile.
+
     question: Any = None  # What it brings to a rendezvous.
     answer: Any = None
     is_answered: bool = False
@@ -287,6 +289,8 @@ class Scheduler:
                 if stays:
                     request.ticket = None
             if not stays:
+                if request.before_parking:
+                    request.before_parking()
                 self._hooks.on_pause()
                 with self._mutex:
                     self._pass_on(request)

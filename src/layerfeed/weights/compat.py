@@ -89,6 +89,13 @@ def shares_memory(one: Tensor, other: Tensor) -> bool:
     return bool(IS_ALIAS.require(torch)(one, other))
 
 
+def let_go_of_memory(tensor: Tensor) -> None:
+    """Make a tensor empty, and the one that it is a view of, since it keeps that alive."""
+    for each in (tensor, getattr(tensor, "_base", None)):
+        if each is not None:
+            each.data = each.new_empty(0)
+
+
 def subclasses_off() -> AbstractContextManager[None]:
     """Let operations pass by the `__torch_function__` of tensor subclasses."""
     context: AbstractContextManager[None] = SUBCLASSES_OFF.require(torch)()

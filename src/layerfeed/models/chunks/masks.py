@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 
 from layerfeed.common.nested import map_leaves
 from layerfeed.models import compat, traits
+from layerfeed.models.chunks.used_keys import UsedKeys
 from layerfeed.models.running.streamed_model import StreamedModel
 from layerfeed.weights import compat as torch_compat
 
@@ -87,30 +88,31 @@ class Masks:
         is_full = self._kinds and self._kinds[layer] == "full_attention"
         return None if is_full else self._window
 
-    def argument(self, by_window: dict[int | None, Visibility]) -> Tensor | dict[str, Tensor]:
+    def argument(
+        self, by_window: dict[int | None, Visibility], used: UsedKeys
+    ) -> Tensor | dict[str, Tensor]:
         """The mask, or one for each kind of layer, given the visibility for each of `windows`."""
-        masks = {window: self._mask(each) for window, each in by_window.items()}
+        masks: dict[int | None, Tensor] = {
+            window: _LazyMask(each, self._dtype, self._most_entries, used)
+            for window, each in by_window.items()
+        }
         if len(masks) == 1:
             return masks.popitem()[1]
         return {"full_attention": masks[None], "sliding_attention": masks[self._window]}
-
-    def _mask(self, visibility: Visibility) -> Tensor:
-        _, _, queries, _ = visibility.shape
-        if queries == 1:
-            return visibility.mask(self._dtype)
-        mask: Tensor = _LazyMask(visibility, self._dtype, self._most_entries)
-        return mask
 
 
 class _LazyMask(Tensor):
     """The stand-in. Any operation but attention gets the whole mask."""
 
     @staticmethod
-    def __new__(cls: Any, visibility: Visibility, dtype: torch.dtype, most_entries: int) -> Any:
+    def __new__(cls: Any, visibility: Visibility, dtype: torch.dtype, *_: object) -> Any:
         like = torch.empty(visibility.shape, dtype=dtype, device="meta")
         return torch_compat.tensor_without_data(cls, like, visibility.key_positions.device)
 
-    def __init__(self, visibility: Visibility, dtype: torch.dtype, most_entries: int) -> None:
+    def __init__(
+        self, visibility: Visibility, dtype: torch.dtype, most_entries: int, used: UsedKeys
+    ) -> None:
+        self._used = used
         self._visibility = visibility
         self._most_entries = most_entries
         self._kept: Tensor | None = None
@@ -144,14 +146,27 @@ class _LazyMask(Tensor):
         is_eager: bool,
     ) -> Tensor:
         """Run `attention(query, key, value, mask)` on each tile. Heads come before tokens."""
-        query, key, value = states
+        result = self._attend(attention, *states, is_eager=is_eager)
+        self._used.note_used(*states[1:])
+        return result
+
+    def _attend(
+        self,
+        attention: Callable[..., Tensor],
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        is_eager: bool,
+    ) -> Tensor:
         _, heads, _, width = query.shape
         entries = self._most_entries
         if query.is_cpu:
             entries = min(entries, _SCORES_ON_CPU // heads if is_eager else _SCORES_ON_CPU)
         # Each tile goes through all keys, which must not take longer than its scores.
         fewest_queries = width // 2 if is_eager else _FEWEST_FUSED_QUERIES
-        if self.numel() <= min(KEPT_ENTRIES, entries):
+        # With one token in a row, transformers may have folded the heads into the queries.
+        if self._visibility.shape[2] == 1 or self.numel() <= min(KEPT_ENTRIES, entries):
             return attention(query, key, value, self.whole())
         result = None
         for tile in self._tiles(entries, fewest_queries):

@@ -118,14 +118,14 @@ class _ChunkedCall:
         return output
 
     def _call(self, number: int) -> Any:
-        chunk = self._chunks[number]
+        chunk, used = self._chunks[number], self._pass.used_keys[number]
         visibility = {window: self._visibility(chunk, window) for window in self._masks.windows}
 
         def update(keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
             with self._pass.layer(number, after=range(number)[-1:]):
                 keys, values = self._cache.update(keys, values, layer)
             count = visibility[self._masks.window_of(layer)].shape[-1]
-            return keys[:, :, -count:], values[:, :, -count:]
+            return used.note_given(keys[:, :, -count:], values[:, :, -count:])
 
         ids = self._ids[:, chunk]
         rows, width = ids.shape
@@ -134,7 +134,7 @@ class _ChunkedCall:
             output = self._model(
                 input_ids=ids,
                 position_ids=self._positions[:, chunk],
-                attention_mask=self._masks.argument(visibility),
+                attention_mask=self._masks.argument(visibility, used),
                 use_cache=True,
                 return_dict=True,
                 **traits.without_router_loss(self._model),

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from layerfeed.models.chunks.used_keys import UsedKeys
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.streamed_model import StreamedModel
 from layerfeed.weights.compat import free_activations
@@ -55,6 +56,7 @@ class SharedPass(Generic[Result]):
         self._model = model
         self._runtime = runtime_of(model)
         self._scheduler = self._runtime.pipeline.scheduler
+        self.used_keys = [UsedKeys() for _ in range(count)]
         self._layers_done = [0] * count
         self._outcomes: dict[int, Result | BaseException] = {}
         self._cancelled = threading.Event()
@@ -132,6 +134,9 @@ class SharedPass(Generic[Result]):
             self._outcomes.setdefault(number, error)
 
     def _attempt(self, call: Callable[[int], Result], number: int) -> None:
+        request = self._scheduler.running()
+        assert request
+        request.before_parking = self.used_keys[number].free
         try:
             self._outcomes[number] = call(number)
         except Exception as error:
@@ -139,6 +144,8 @@ class SharedPass(Generic[Result]):
                 raise
             free_activations(error)  # Before the next call has its turn.
             self._outcomes[number] = error
+        finally:
+            request.before_parking = None
 
 
 def _modes_of_this_thread(device: torch.device) -> Callable[[], AbstractContextManager[None]]:

@@ -204,3 +204,12 @@ def test_a_row_that_runs_out_of_memory_part_way_fails_alone(stream, tmp_path, pr
     long, short = run(model, [row([7] * prompt_length, 9), row([5, 6], 3)])
     assert isinstance(long, TooLargeError)
     assert_greedy([short], reference(tmp_path), [[5, 6]])
+
+
+def test_short_replies_under_a_high_limit_make_room_for_more_rows(stream, tmp_path):
+    model = stream(write_long(tmp_path), host_memory="auto")
+    calls, memory = watch_calls(model), with_room(model, waiting=500_000)
+    ends_at_once = {"sequence_bias": [[[2], 100.0]]}
+    generate_within(model, [[n] for n in range(3, 53)], 1000, ends_at_once, memory)
+    assert calls[0] == [2]
+    assert calls[1][0] > 30

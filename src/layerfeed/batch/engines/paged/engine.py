@@ -31,9 +31,10 @@ from layerfeed.models.chunks.shared_pass import SkippedError
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.weights.compat import free_activations, is_out_of_memory
 
-# A row is admitted with room for this many new tokens. Most end long before their limit, and one
-# that finds no room later only has its cache computed again.
+# A row is admitted with room for up to this many new tokens. Most end long before their limit, and
+# one that finds no room later only has its cache computed again.
 _EXPECTED_TOKENS = 256
+_FEWEST_EXPECTED = 8
 
 
 class PagedEngine(Generic[Result]):
@@ -61,6 +62,8 @@ class PagedEngine(Generic[Result]):
         self._reporter = Reporter()
         self._stopped = threading.Event()
         self._steps = 0
+        self._longest_reply = 0
+        self._has_a_row_ended = False
 
     @property
     def is_idle(self) -> bool:
@@ -119,9 +122,9 @@ class PagedEngine(Generic[Result]):
         """Start waiting rows in their order, while the cache and this pass have room for them."""
         running = self._running
         most_rows = min(self._budget.rows, self._limits.rows)
-        reserved = sum(map(_expected_tokens, running.values()))
+        reserved = sum(map(self._expected_tokens, running.values()))
         while len(running) < most_rows and (entry := self._next_waiting()):
-            reserved += _expected_tokens(entry)
+            reserved += self._expected_tokens(entry)
             slots = self._cache.table.held + self._cache.cost_of(entry)
             size = self._cache.size_for(slots, reserved)
             is_pass_full = self._cache.table.unfilled >= self._most_tokens(size, len(running) + 1)
@@ -132,6 +135,13 @@ class PagedEngine(Generic[Result]):
             entry.admitted_at = self._steps
             running[entry.sequence.row] = entry
             self._cache.hold(entry)
+
+    def _expected_tokens(self, entry: Entry) -> int:
+        """Where all replies turn out to be short, as labels are, many more rows fit."""
+        expected = _EXPECTED_TOKENS
+        if self._has_a_row_ended:
+            expected = min(expected, max(_FEWEST_EXPECTED, 2 * self._longest_reply))
+        return min(entry.sequence.row.tokens_left, expected)
 
     def _next_waiting(self) -> Entry | None:
         """The next row that needs a pass. Those before it that need none get their results."""
@@ -156,7 +166,7 @@ class PagedEngine(Generic[Result]):
         """Run one pass. If memory runs out, the rows start again from their tokens."""
         calls: list[Call] = []
         try:
-            self._cache.grow(expected=sum(map(_expected_tokens, self._running.values())))
+            self._cache.grow(expected=sum(map(self._expected_tokens, self._running.values())))
             calls, spills = self._plan()
             forward = Forward(calls, self._budget, self._masks, self._cache.store, self._recurrence)
             outcomes = forward.run(self._cache.table.size, spills=spills)
@@ -188,9 +198,8 @@ class PagedEngine(Generic[Result]):
 
     def _most_tokens(self, slots: int, rows: int) -> int:
         """In a pass, beside a cache of this size."""
-        measure = (
-            self._budget.tokens_with_host if self._can_spill else self._budget.tokens_on_device
-        )
+        budget = self._budget
+        measure = budget.tokens_with_host if self._can_spill else budget.tokens_on_device
         return min(measure(slots, rows), self._limits.tokens_in_a_pass)
 
     def _raise_for_the_machine(
@@ -247,12 +256,14 @@ class PagedEngine(Generic[Result]):
                 except OptionError as error:
                     self._finish(entry, error)
                 self._count_tokens(entry, before)
+                self._longest_reply = max(self._longest_reply, len(reply.new))
 
     def _retire(self) -> None:
         done = [entry for entry in self._running.values() if entry.sequence.is_done]
         for entry in done:
             self._finish(entry, entry.sequence.result())
         if done:
+            self._has_a_row_ended = True
             self._limits.note_finished(len(done))
             self._oversize.note_success()
 
@@ -306,10 +317,6 @@ class PagedEngine(Generic[Result]):
 
     def _count_tokens(self, entry: Entry, before: int) -> None:
         self._runtime.pipeline.metrics.count_tokens(len(entry.sequence.tokens) - before)
-
-
-def _expected_tokens(entry: Entry) -> int:
-    return min(entry.sequence.row.tokens_left, _EXPECTED_TOKENS)
 
 
 def _shape_of(entry: Entry) -> Shape:

@@ -106,7 +106,7 @@ class Forward:
         new_slots = torch.from_numpy(np.concatenate([each.new_slots for each in call.segments]))
         places = torch.from_numpy(new_places).to(device)
 
-        gather = self._store.gatherer.gather
+        gather, used = self._store.gatherer.gather, self._pass.used_keys[number]
 
         def update(new_keys: Tensor, new_values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
             if self._store.offloads:
@@ -117,14 +117,16 @@ class Forward:
                     new = [each.index_select(0, places) for each in new]
                 all_keys, all_values = self._store.write(layer, new_slots, slots_on_device, new)
                 slots = keys[self._masks.window_of(layer)].slots
-                return gather(all_keys, slots), gather(all_values, slots)
+                return used.note_given(gather(all_keys, slots), gather(all_values, slots))
 
         slots_on_device = new_slots.to(device)
         past = max(segment.start for segment in call.segments)
         inputs: dict[str, Any] = {
             "input_ids": bundles.arrange(ids),
             "position_ids": bundles.positions,
-            "attention_mask": self._masks.argument({w: k.visibility for w, k in keys.items()}),
+            "attention_mask": self._masks.argument(
+                {w: k.visibility for w, k in keys.items()}, used
+            ),
             compat.cache_argument(): CallCache(update, past, layers),
             **traits.without_router_loss(self._model),
         }
