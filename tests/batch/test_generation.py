@@ -4,8 +4,10 @@ import _thread
 import platform
 import random
 import signal
+import sys
 import threading
 from collections import Counter
+from functools import partial
 
 import psutil
 import pytest
@@ -271,3 +273,16 @@ def test_a_batch_gives_freed_memory_back(stream, tiny):
     model.register_forward_hook(leave_gaps)
     score(model, LISTS[:1])
     assert psutil.Process().memory_info().rss < sizes[0] - 200e6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It is GNU's OpenMP that counts idle threads")
+def test_the_callers_idle_threads_leave_the_cores_to_the_batch(stream, tiny, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    model, process = stream(tiny), psutil.Process()
+    torch.set_num_threads(5)
+    before = {thread.id for thread in process.threads()}
+    torch.ones(1 << 20).sum()
+    team = {thread.id for thread in process.threads()} - before
+    assert team
+    generate_batch(model, [[5]], max_new_tokens=1)
+    assert not team & {thread.id for thread in process.threads()}

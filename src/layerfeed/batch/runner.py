@@ -15,10 +15,11 @@ from layerfeed.batch.engines.interface import Engine
 from layerfeed.batch.engines.oversize import TooLargeError
 from layerfeed.batch.engines.threaded.engine import MOST_THREADS
 from layerfeed.batch.memory.estimate import MemoryEstimate
-from layerfeed.batch.memory.heap import HeapTrimmer
 from layerfeed.batch.rows import Finished, Result, Row, Work, shape_of
 from layerfeed.common.errors import LayerfeedError
+from layerfeed.common.heap import HeapTrimmer
 from layerfeed.models.running.streamed_model import StreamedModel
+from layerfeed.weights.kernels.cpu.threads import dismiss_team
 
 _POLL_SECONDS = 0.2
 _REFILL_SECONDS = 0.05  # The next pass waits so long for rows in place of those that have left.
@@ -132,6 +133,7 @@ class _EngineThread(Generic[Result]):
         self._outbox = queue.SimpleQueue()
         self._is_stopped = False
         self._thread = threading.Thread(target=self._run, name="layerfeed-batch", daemon=True)
+        dismiss_team()
         self._thread.start()
 
     def add(self, rows: list[Row]) -> None:

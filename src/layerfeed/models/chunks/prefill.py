@@ -1,12 +1,14 @@
 """`generate(prefill_chunk_size=...)` in one pass, where transformers takes one for each chunk."""
 
 import math
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig
 
+from layerfeed.common.heap import HeapTrimmer
 from layerfeed.common.hooks import warn_once
 from layerfeed.models import compat, traits
 from layerfeed.models.chunks.masks import Masks, Visibility
@@ -89,6 +91,7 @@ class _ChunkedCall:
         self._ids: Tensor = inputs["input_ids"].to(model.device)
         self._cache = inputs[compat.cache_argument()]
         self._past = int(self._cache.get_seq_length())
+        self._heap = HeapTrimmer(room=sys.maxsize)
         self._masks = Masks(model, _ENTRIES_IN_A_TILE)
         rows, width = self._ids.shape
         self._chunks = [slice(start, min(start + chunk, width)) for start in range(0, width, chunk)]
@@ -124,6 +127,7 @@ class _ChunkedCall:
         def update(keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
             with self._pass.layer(number, after=range(number)[-1:]):
                 keys, values = self._cache.update(keys, values, layer)
+            self._heap.trim_if_grown(in_use=8 * keys.nbytes)  # Each chunk copies the layer's cache.
             count = visibility[self._masks.window_of(layer)].shape[-1]
             return used.note_given(keys[:, :, -count:], values[:, :, -count:])
 

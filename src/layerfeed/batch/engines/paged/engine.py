@@ -62,6 +62,7 @@ class PagedEngine(Generic[Result]):
         self._reporter = Reporter()
         self._stopped = threading.Event()
         self._steps = 0
+        self._tokens_in_last_pass = 0
         self._longest_reply = 0
         self._has_a_row_ended = False
 
@@ -71,7 +72,8 @@ class PagedEngine(Generic[Result]):
 
     @property
     def bytes_taken(self) -> int:
-        return self._cache.table.size * self._budget.slot + self._budget.call
+        activations = self._tokens_in_last_pass * self._memory.footprint.per_token.total
+        return self._cache.table.size * self._budget.slot + activations
 
     def add(self, row: Row) -> None:
         self._added.append(row)
@@ -189,7 +191,7 @@ class PagedEngine(Generic[Result]):
             calls = self._recurrence.plan_pass(entries, table, tokens, in_a_call)
         else:
             calls = plan_pass(entries, table, self._budget, tokens, in_a_call)
-        planned = sum(call.tokens for call in calls)
+        planned = self._tokens_in_last_pass = sum(call.tokens for call in calls)
         last = calls[-1].segments[-1]
         is_cut = last.stop < len(last.entry.slots) and not calls[-1].is_prefix
         if is_cut and len(last.entry.slots) > planned:

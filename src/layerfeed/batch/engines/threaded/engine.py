@@ -11,8 +11,8 @@ from layerfeed.batch.engines.interface import Reporter, Update
 from layerfeed.batch.engines.oversize import Oversize, TooLargeError
 from layerfeed.batch.engines.threaded.admission import PADDING_SHARE, Admission
 from layerfeed.batch.memory.estimate import MemoryEstimate
-from layerfeed.batch.memory.heap import HeapTrimmer
 from layerfeed.batch.rows import Finished, MicroBatch, Result, Row, Work
+from layerfeed.common.heap import HeapTrimmer
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.weights.compat import free_activations, is_out_of_memory
 

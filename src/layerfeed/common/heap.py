@@ -1,7 +1,7 @@
 """Giving freed memory back to the system.
 
 glibc keeps what each thread has freed, and small survivors split it into gaps that no tensor fits.
-With a thread for each micro-batch, that comes to several times the memory in use.
+With a thread for each call of a pass, that comes to several times the memory in use.
 """
 
 import ctypes
