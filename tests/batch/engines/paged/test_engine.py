@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from layerfeed import LayerfeedError, generate_batch
+from layerfeed import LayerfeedError, generate_batch, score
 from layerfeed.batch.engines.choice import open_engine
 from layerfeed.batch.engines.oversize import TooLargeError
 from layerfeed.batch.engines.paged.budget import Budget
@@ -213,3 +213,14 @@ def test_short_replies_under_a_high_limit_make_room_for_more_rows(stream, tmp_pa
     generate_within(model, [[n] for n in range(3, 53)], 1000, ends_at_once, memory)
     assert calls[0] == [2]
     assert calls[1][0] > 30
+
+
+def test_bfloat16_calls_come_in_few_sizes(stream, tiny):
+    model, prompts = stream(tiny, dtype="bfloat16", host_memory="auto"), branching(41, 10, 6)
+    calls = watch_calls(model)
+    results = run(model, [row(ids, 1 + n // 2) for n, ids in enumerate(prompts)])
+    assert {size for (size,) in list(calls.values())[1:] if size > 16} == {24, 32, 40}
+    assert calls[0][0] % 16 == 0
+    wholes = [(ids, each.token_ids) for ids, each in zip(prompts, results, strict=True)]
+    for result, scored in zip(results, score(stream(tiny), wholes), strict=True):
+        assert result.logprobs == pytest.approx(scored.logprobs, abs=0.06)

@@ -40,11 +40,15 @@ def test_a_filled_slot_holds_the_token_of_every_row_that_finds_it(steps, limit):
     st.lists(st.tuples(TOKENS, st.integers(0, 8)), min_size=1, max_size=6),
     st.integers(1, 12),
     st.sampled_from([None, 1, 3]),
+    st.integers(0, 2),
 )
-def test_each_token_sees_its_own_row_once_and_nothing_else(rows, width, window):
+def test_each_token_sees_its_own_row_once_and_nothing_else(rows, width, window, blank):
     table = SlotTable()
     spans = [Span(table.extend(NO_SLOTS, ids, 99, shares=True), n % len(ids)) for ids, n in rows]
-    slots, visibility = Bundles(spans, width, torch.device("cpu")).keys(window)
+    count = len(Layout.choose(spans, 1).key_counts)
+    slots, visibility = Bundles(spans, -(-count // width) + blank, width, torch.device("cpu")).keys(
+        window
+    )
     visible = visibility.mask(torch.float32)[:, 0] == 0
     seen = [
         sorted(keys[each].tolist()) for keys, b in zip(slots, visible, strict=True) for each in b

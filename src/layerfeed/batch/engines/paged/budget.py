@@ -16,6 +16,8 @@ _SHARE_OF_FREE_FOR_ONE_ROW = 0.9
 # any number of neighbours could give it.
 _MOST_CACHE_PER_WEIGHT = 4
 _LAYERS_IN_TRANSIT = 2
+_FEW_TOKENS = 16
+_DIGITS_OF_A_SIZE = 4  # Binary ones, so that a large call grows by an eighth at most.
 _BYTES_PER_MASK_ENTRY = 8
 
 
@@ -128,6 +130,17 @@ class Budget:
         # Each call's positions, masks and rotary tables stay on the device.
         staying = self._for_waiting(capacity, rows) // footprint.per_position
         return max(self.tokens_on_device(capacity, rows), min(on_host, staying))
+
+    def padded_size(self, tokens: int) -> int:
+        """The size to which a product of this many tokens is padded, or 0 if any size will do.
+
+        For 16 bits on a CPU, torch compiles a kernel for each size, and keeps up to 700 MB of them.
+        """
+        model = self.memory.model
+        if model.device.type != "cpu" or model.dtype.itemsize != 2 or tokens <= _FEW_TOKENS:
+            return 0
+        step = max(8, 1 << (tokens.bit_length() - _DIGITS_OF_A_SIZE))
+        return tokens + -tokens % step
 
     def holds_call(self, tokens: int, keys: int) -> bool:
         """Whether a call with this many tokens, and keys of all its bundles, can work."""

@@ -49,17 +49,20 @@ class Layout:
     key_counts: Numbers
 
     @classmethod
-    def choose(cls, spans: list[Span], given: int | None = None) -> "Layout":
-        """The cheapest layout, or that of a `given` width."""
+    def choose(cls, spans: list[Span], given: int | None = None, total: int = 0) -> "Layout":
+        """The cheapest layout, or that of a `given` width. With padding, it has `total` tokens."""
         positions, new_keys = _keys_of_tokens(spans)
         count = len(positions)
         layouts = []
         for most in (given,) if given else (1, *_WIDTHS):
-            bundles = -(-count // most)
-            width = -(-count // bundles)
+            width = -(-count // -(-count // most))  # The narrowest for that many bundles.
+            if total:
+                width = next(each for each in range(min(most, total), 0, -1) if total % each == 0)
             firsts = np.arange(0, count, width)
             later_keys = np.add.reduceat(new_keys, firsts) - new_keys[firsts]
-            layouts.append(cls(width, positions[firsts] + 1 + later_keys))
+            keys = positions[firsts] + 1 + later_keys
+            blank = max(0, total // width - len(keys))
+            layouts.append(cls(width, np.pad(keys, (0, blank), constant_values=positions[-1] + 1)))
         return min(layouts, key=cls._cost)
 
     @property
@@ -72,20 +75,22 @@ class Layout:
 
 
 class Bundles:
-    """The tensors for one call. The last bundle is filled up with copies of its last token."""
+    """The tensors for one call. Copies of the last token fill it up to `count` bundles."""
 
-    def __init__(self, spans: list[Span], width: int, device: torch.device) -> None:
+    def __init__(self, spans: list[Span], count: int, width: int, device: torch.device) -> None:
+        self._size = count * width
         self._width = width
         self._device = device
         self._keys = [_keys_of(bundle, width) for bundle in _cut(spans, width)]
+        last = Span(spans[-1].slots, len(spans[-1].slots) - 1)
+        self._keys += [_keys_of([last], width)] * (count - len(self._keys))
         positions = [np.arange(span.start, len(span.slots)) for span in spans]
-        self._positions = np.concatenate(positions)
+        self._positions = self._padded(np.concatenate(positions))
         self.positions = self.arrange(self._positions)
 
     def arrange(self, values: Numbers) -> Tensor:
         """A value for each token, in the shape of the call."""
-        padded = np.pad(values, (0, -len(values) % self._width), mode="edge")
-        return torch.from_numpy(padded.reshape(-1, self._width)).to(self._device)
+        return torch.from_numpy(self._padded(values).reshape(-1, self._width)).to(self._device)
 
     def keys(self, window: int | None) -> Keys:
         """What a layer with this window reads."""
@@ -113,6 +118,9 @@ class Bundles:
             window=window,
         )
         return Keys(slots, visibility)
+
+    def _padded(self, values: Numbers) -> Numbers:
+        return np.pad(values, (0, self._size - len(values)), mode="edge")
 
 
 def _keys_of_tokens(spans: list[Span]) -> tuple[Numbers, Numbers]:

@@ -244,7 +244,7 @@ class PagedEngine(Generic[Result]):
             return
         replies = [cast(Reply, entry.sequence) for entry in output.choosing]
         at_once = self._memory.room.rows_at_once
-        choices = choose_tokens(output.logits, replies, self._model.dtype, at_once)
+        choices = choose_tokens(output.logits[: len(replies)], replies, self._model.dtype, at_once)
         for entry, reply, choice in zip(output.choosing, replies, choices, strict=True):
             if isinstance(choice, NonFiniteError):
                 self._on_non_finite(entry)

@@ -57,6 +57,7 @@ class Forward:
         self._recurrence = recurrence
         self._masks = masks
         self._store = store
+        self._padded_size = budget.padded_size
         self._most_logits = budget.memory.room.most_logits
         self._calls = calls
         self._pass: SharedPass[Output] = SharedPass(self._model, len(calls))
@@ -79,10 +80,11 @@ class Forward:
         call = self._calls[number]
         wanted = _wanted_by(call)
         layers = self._recurrence.layers_for(call) if self._recurrence else []
+        # A model may not take an empty row of logits, and they are computed only when read.
+        picks = wanted.for_scores + wanted.for_choosing or [0]
+        picks += picks[-1:] * (self._padded_size(len(picks)) - len(picks))
         with self._spiller.call(number) if self._spiller else contextlib.nullcontext():
-            logits = self._through_the_model(
-                number, wanted.for_scores + wanted.for_choosing, layers
-            )
+            logits = self._through_the_model(number, picks, layers)
         if not wanted.for_scores:
             next_logits = whole_logits(logits)[0] if wanted.choosing else None
             return Output({}, wanted.choosing, next_logits, layers)
@@ -100,7 +102,9 @@ class Forward:
         """A stand-in for the logits of the tokens at these places."""
         call = self._calls[number]
         device = self._model.device
-        bundles = Bundles([segment.span for segment in call.segments], call.width, device)
+        bundles = Bundles(
+            [segment.span for segment in call.segments], call.bundles, call.width, device
+        )
         keys = {window: bundles.keys(window) for window in self._masks.windows}
         ids, new_places = _tokens_of(call)
         new_slots = torch.from_numpy(np.concatenate([each.new_slots for each in call.segments]))
@@ -130,10 +134,9 @@ class Forward:
             compat.cache_argument(): CallCache(update, past, layers),
             **traits.without_router_loss(self._model),
         }
-        # A model may not take an empty row of logits, and they are computed only when read.
-        with deferred_head(torch.tensor(picks or [0], device=device)):
+        with deferred_head(torch.tensor(picks, device=device)):
             logits: Tensor = self._model(**inputs, use_cache=True, return_dict=True).logits
-        if logits.shape[:-1] != (1, len(picks) or 1):
+        if logits.shape[:-1] != (1, len(picks)):
             raise UnsupportedError(
                 "A hook on the model's head gives logits for other tokens than the head was given. "
                 "Remove the hook, or call model.generate."

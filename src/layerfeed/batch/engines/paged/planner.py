@@ -65,6 +65,7 @@ class Call:
     """One call of the model. It reads keys that the calls `after` write in the same pass."""
 
     segments: list[Segment]
+    bundles: int
     width: int
     after: list[int] = field(default_factory=list)
     is_prefix: bool = False  # Other rows wait for the recurrent state at its end.
@@ -118,15 +119,16 @@ def _claim(entry: Entry, filled: int, is_claimed: np.ndarray, most: int) -> Segm
 
 def fit_calls(segments: list[Segment], budget: Budget, width: int | None = None) -> list[Call]:
     """One call for these segments, or several if their keys take too much room."""
-    layout = Layout.choose([segment.span for segment in segments], width)
+    total = 0 if width else budget.padded_size(_count(segments))
+    layout = Layout.choose([segment.span for segment in segments], width, total)
     keys = layout.padded_keys
     is_wasteful = keys > max(_FEW_KEYS, _MOST_PADDING * int(layout.key_counts.sum()))
     fits = budget.holds_call(_count(segments), keys) and not is_wasteful
     # One row's tokens need its keys however few they are, and `tokens_in_a_call` bounds the rest.
     if len(segments) == 1 and not fits:
-        return [Call(segments, _count(segments))]
+        return [Call(segments, 1, _count(segments))]
     if fits:
-        return [Call(segments, layout.width)]
+        return [Call(segments, len(layout.key_counts), layout.width)]
     ends = np.cumsum([segment.stop for segment in segments])
     half = min(len(segments) - 1, max(1, int(np.searchsorted(ends, ends[-1] / 2, side="right"))))
     return fit_calls(segments[:half], budget, width) + fit_calls(segments[half:], budget, width)

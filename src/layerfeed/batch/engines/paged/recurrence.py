@@ -45,7 +45,7 @@ class Recurrence:
             stop = min(length, first.state.length + min(tokens, longest))
             if stop > first.state.length:
                 segment = Segment(first, first.state.length, stop, filled[first])
-                calls.append(Call([segment], stop - segment.start, is_prefix=True))
+                calls.append(Call([segment], 1, stop - segment.start, is_prefix=True))
                 tokens -= stop - segment.start
             waiting.update(group)
 
