@@ -26,6 +26,7 @@ import transformers
 import layerfeed
 from benchmarks import chart
 from layerfeed.cli.main import main
+from tests.support.chats import HERMES, tool_template
 from tests.support.checkpoints import reference
 from tests.support.hub_server import HubServer
 from tests.support.markdown import Page
@@ -34,7 +35,8 @@ from tests.support.s3_server import KEY, SECRET
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
-MODELS += ["ibm-granite/granite-3.1-1b-a400m-instruct", "sentence-transformers/all-MiniLM-L6-v2"]
+TAKES_TOOLS = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MODELS += [TAKES_TOOLS, "sentence-transformers/all-MiniLM-L6-v2"]
 ADAPTERS = ("french-lora", "legal-lora")
 DATA_LANGUAGES = ("", "text", "json", "jsonl", "toml")
 
@@ -73,6 +75,8 @@ def workplace(target, adapters, tmp_path, monkeypatch):
     """A working folder with the examples' files. transformers too finds the models there."""
     for name in MODELS:
         shutil.copytree(target, tmp_path / name)
+    (tmp_path / TAKES_TOOLS / "chat_template.jinja").write_text(tool_template(HERMES))
+    (tmp_path / "reviews.csv").write_text("text\nGood soup.\n")
     shutil.copytree(adapters, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

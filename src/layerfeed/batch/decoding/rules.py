@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 
 from layerfeed.batch.rows import Row
 from layerfeed.common.errors import OptionError
@@ -27,7 +27,7 @@ NO_RULES: dict[str, Any] = dict.fromkeys((*_OF_TRANSFORMERS, *_LEFT_OUT))
 class Rules:
     """Makes transformers' own logits processors for each row, if the config asks for any."""
 
-    def __init__(self, model: StreamedModel, config: GenerationConfig) -> None:
+    def __init__(self, model: PreTrainedModel, config: GenerationConfig) -> None:
         penalty = config.repetition_penalty
         if penalty is not None and not (isinstance(penalty, int | float) and penalty > 0):
             raise ValueError(f"{penalty!r} is not a number above 0.")

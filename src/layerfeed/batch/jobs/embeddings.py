@@ -9,7 +9,7 @@ from torch import Tensor
 
 from layerfeed.batch.embedding import Embedding
 from layerfeed.batch.jobs.input import Line
-from layerfeed.batch.jobs.openai import output_line
+from layerfeed.batch.jobs.openai import body_of, output_line
 from layerfeed.batch.rows import Row
 from layerfeed.batch.sentences.layers import normalize
 from layerfeed.common.errors import OptionError
@@ -38,7 +38,7 @@ def parse_request(embedding: Embedding, line: Line, model_name: str) -> Embeddin
 
     The answer names the model as `model_name`, unless the request has a name for it.
     """
-    body = _body_of(line)
+    body = _checked_body(line)
     encoding = body.get("encoding_format", "float")
     if encoding not in _FORMATS:
         raise OptionError('"encoding_format" must be "float" or "base64".')
@@ -57,16 +57,8 @@ def parse_request(embedding: Embedding, line: Line, model_name: str) -> Embeddin
     return request
 
 
-def _body_of(line: Line) -> dict[str, Any]:
-    """The fields of the request that are not null."""
-    if line.fault:
-        raise OptionError(line.fault)
-    if str(line.fields.get("method") or "POST").upper() != "POST":
-        raise OptionError('"method" must be "POST".')
-    body = line.fields.get("body")
-    if not isinstance(body, dict):
-        raise OptionError('"body" must be an object.')
-    body = {name: value for name, value in body.items() if value is not None}
+def _checked_body(line: Line) -> dict[str, Any]:
+    body = body_of(line)
     for name in sorted(body.keys() - _KNOWN_FIELDS):
         raise OptionError(f"The field {name[:50]!r} is not supported. Remove it.")
     return body

@@ -60,14 +60,7 @@ def parse_request(encoder: PromptEncoder, line: Line, model_name: str) -> Reques
 
     The answer names the model as `model_name`, unless the request has a name for it.
     """
-    if line.fault:
-        raise OptionError(line.fault)
-    if str(line.fields.get("method") or "POST").upper() != "POST":
-        raise OptionError('"method" must be "POST".')
-    body = line.fields.get("body")
-    if not isinstance(body, dict):
-        raise OptionError('"body" must be an object.')
-    body = {name: value for name, value in body.items() if value is not None}
+    body = body_of(line)
     url = _route(line.fields.get("url"), body)
 
     prompt = _take_messages(body) if url == _CHAT else _take_prompt(body)
@@ -85,6 +78,18 @@ def parse_request(encoder: PromptEncoder, line: Line, model_name: str) -> Reques
     request = Request(line, url, str(body.get("model", model_name)), spelling)
     request.rows.extend(asked.rows(request, encoded, limit))
     return request
+
+
+def body_of(line: Line) -> dict[str, Any]:
+    """The fields of a request that are not null."""
+    if line.fault:
+        raise OptionError(line.fault)
+    if str(line.fields.get("method") or "POST").upper() != "POST":
+        raise OptionError('"method" must be "POST".')
+    body = line.fields.get("body")
+    if not isinstance(body, dict):
+        raise OptionError('"body" must be an object.')
+    return {name: value for name, value in body.items() if value is not None}
 
 
 def _route(url: object, body: dict[str, Any]) -> str:

@@ -48,8 +48,8 @@ def score_micro_batch(
     ]
     if any(math.isnan(score.logprob) for scores in wanted for score in scores):
         raise NonFiniteError.of(model.dtype)
-    for sequence, scores in zip(sequences, wanted, strict=True):
-        sequence.add_scores(scores)
+    for sequence, lacking in zip(sequences, wanted, strict=True):
+        sequence.add_scores(lacking)
 
 
 def _one_pass(
