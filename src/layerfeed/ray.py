@@ -20,7 +20,7 @@ from layerfeed.batch.options.aliases import FORMAT_NAMES, with_own_names
 from layerfeed.batch.options.asked import NAMES, Asked
 from layerfeed.batch.options.sampling import Sampling, token_count
 from layerfeed.batch.rows import Row
-from layerfeed.batch.runner import Runner
+from layerfeed.batch.runner import Runner, in_best_order
 from layerfeed.batch.tokens.prompts import Prompt, PromptEncoder, check_model
 from layerfeed.batch.tokens.replies import Completion
 from layerfeed.common.errors import LayerfeedError, OptionError
@@ -106,9 +106,8 @@ class Predictor:
     def _run(self, rows: list[Row]) -> list[_Result]:
         """The result of each row, in their order."""
         self._encoder.warn_past_context(rows)
-        longest_first = sorted(rows, key=lambda row: -len(row.ids))
         results: dict[Row, Completion | str] = {}
-        with Runner(self._model, self._work, longest_first) as runner:
+        with Runner(self._model, self._work, in_best_order(rows, self._work)) as runner:
             for row, result in itertools.chain.from_iterable(runner):
                 if isinstance(result, TooLargeError):  # The machine's fault, and not the row's.
                     raise result

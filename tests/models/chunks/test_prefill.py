@@ -1,6 +1,7 @@
 """`prefill_chunk_size` in a plain `generate`."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -48,6 +49,17 @@ def test_chunks_go_on_from_a_cache(stream, tiny):
     found = greedy(model, IDS, prefill_chunk_size=10, **cache, **DETAILS)
     assert_same(found, greedy(reference(tiny), IDS, **DETAILS))
     assert model.feed.stats().passes == 1 + 3
+
+
+def test_chunks_that_cannot_all_wait_take_several_passes(stream, tiny, monkeypatch, caplog):
+    warn_once.cache_clear()
+    model, mask = stream(tiny), torch.ones_like(IDS)
+    mask[1, :13] = 0
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=800_000))
+    found = model.generate(IDS, attention_mask=mask, prefill_chunk_size=10, **DETAILS)
+    assert_same(found, reference(tiny).generate(IDS, attention_mask=mask, **DETAILS))
+    assert model.feed.stats().passes == 3 + 2
+    assert "its chunks take several passes" in caplog.text
 
 
 def test_an_error_in_one_chunk_is_raised(stream, tiny):

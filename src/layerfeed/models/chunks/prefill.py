@@ -2,7 +2,7 @@
 
 import math
 import sys
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,12 +14,16 @@ from layerfeed.models import compat, traits
 from layerfeed.models.chunks.masks import Masks, Visibility
 from layerfeed.models.chunks.shared_pass import MOST_CALLS, CallCache, SharedPass, SkippedError
 from layerfeed.models.compat import Method
+from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.guards import refuse_overflow
 from layerfeed.models.running.logits import deferred_head, whole_logits
 from layerfeed.models.running.streamed_model import StreamedModel
+from layerfeed.pipeline.devices.free_memory import free_bytes
 
 _USUAL_INPUTS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep")
 _ENTRIES_IN_A_TILE = 1 << 21
+_SHARE_OF_FREE = 1 / 4  # The cache grows too.
+_INSIDE_A_BLOCK = 6
 
 
 def with_chunks_in_one_pass(prefill: Method) -> Method:
@@ -74,21 +78,42 @@ class _InChunks:
         return getattr(self._model, name)
 
     def __call__(self, **inputs: Any) -> Any:
-        width = inputs["input_ids"].shape[1]
+        rows, width = inputs["input_ids"].shape
         # Phi-3 drops its cache for a prompt that is longer than its original context.
         if width <= self._chunk or inputs.get(compat.cache_argument()) is None:
             return self._model(**inputs)
         # Each call takes a thread, so there is a limit to their number.
         chunk = max(self._chunk, math.ceil(width / MOST_CALLS))
-        output = _ChunkedCall(self._model, inputs, chunk).run()
+        in_a_pass = chunk * max(1, _tokens_that_can_wait(self._model) // (rows * chunk))
+        if in_a_pass < width:
+            warn_once(
+                "The activations of a prompt do not all fit in memory, so its chunks take several "
+                "passes. A smaller budget for the weights would leave them more room."
+            )
+        for start in range(0, width, in_a_pass):
+            columns = slice(start, start + in_a_pass)
+            output = _ChunkedCall(self._model, inputs, columns, chunk).run()
         refuse_overflow(output)
         return output
 
 
+def _tokens_that_can_wait(model: StreamedModel) -> int:
+    """How many tokens' activations fit while their chunks wait for the next weights."""
+    hidden = cast(Tensor, model.get_input_embeddings().weight).shape[-1]
+    elements = 3 * hidden
+    if not runtime_of(model).pipeline.lends_whole_blocks:  # They then wait inside a block.
+        elements *= _INSIDE_A_BLOCK
+    return int(free_bytes(model.device) * _SHARE_OF_FREE) // (elements * model.dtype.itemsize)
+
+
 class _ChunkedCall:
-    def __init__(self, model: StreamedModel, inputs: dict[str, Any], chunk: int) -> None:
+    """One pass, for a `part` of the tokens. The cache has those before it."""
+
+    def __init__(
+        self, model: StreamedModel, inputs: dict[str, Any], part: slice, chunk: int
+    ) -> None:
         self._model = model
-        self._ids: Tensor = inputs["input_ids"].to(model.device)
+        self._ids: Tensor = inputs["input_ids"][:, part].to(model.device)
         self._cache = inputs[compat.cache_argument()]
         self._past = int(self._cache.get_seq_length())
         self._heap = HeapTrimmer(room=sys.maxsize)
@@ -106,8 +131,9 @@ class _ChunkedCall:
         self._end_query = is_token.to(model.device, torch.int32) * chunk  # No query sees padding.
         positions = inputs.get("position_ids")
         if positions is None:
-            positions = columns[None, self._past :].long()
-        self._positions: Tensor = positions.to(model.device)
+            self._positions = columns[None, self._past :].long()
+        else:
+            self._positions = positions[:, part].to(model.device)
 
     def run(self) -> Any:
         """The output of the last chunk, with the logits of its last token."""
