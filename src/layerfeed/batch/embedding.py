@@ -1,6 +1,6 @@
 """One vector for each of many texts: `layerfeed.embed`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import torch
@@ -12,6 +12,7 @@ from layerfeed.batch.rows import MicroBatch, Row
 from layerfeed.batch.runner import run_in_order
 from layerfeed.batch.sentences.recipe import is_causal, read_recipe
 from layerfeed.batch.sentences.texts import TextEncoder, Tokens
+from layerfeed.batch.tokens.prompts import encode_list
 from layerfeed.common.errors import NonFiniteError, OptionError
 from layerfeed.models import compat, traits
 from layerfeed.models.running.feed import runtime_of
@@ -34,15 +35,10 @@ def embed_within(
     model: StreamedModel, texts: Iterable[Any], memory: MemoryEstimate | None
 ) -> Tensor:
     """Do as `embed` does, within the given memory. With None, the memory is measured."""
-    if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
-        raise OptionError("texts must be a list. For a single one, pass [text].")
     embedding = Embedding(model)
-    rows = []
-    for number, text in enumerate(texts):
-        try:
-            rows.append(embedding.row(number, text))
-        except OptionError as error:
-            raise OptionError(f"texts[{number}]: {error}") from None
+    rows = encode_list(texts, "texts", lambda text: embedding.row(None, text))
+    for number, row in enumerate(rows):
+        row.key = number
     if not rows:
         return torch.empty(0, embedding.recipe.width, dtype=torch.float32, device="cpu")
     return torch.stack(run_in_order(model, embedding, rows, memory))

@@ -1,11 +1,11 @@
 """The tokens of texts that are to be scored, of which some have a context that is not."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from layerfeed.batch.rows import shared_length
-from layerfeed.batch.tokens.prompts import PromptEncoder
+from layerfeed.batch.tokens.prompts import PromptEncoder, encode_list
 from layerfeed.common.errors import OptionError
 from layerfeed.models.running.streamed_model import StreamedModel
 
@@ -16,18 +16,12 @@ class Scored(NamedTuple):
 
 
 def encode_for_scoring(model: StreamedModel, encoder: PromptEncoder, texts: object) -> list[Scored]:
-    if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
-        raise OptionError("texts must be a list. For a single one, pass [text].")
-    encoded = []
-    for number, text in enumerate(texts):
-        try:
-            if _is_pair(text):
-                encoded.append(_encode_pair(model, encoder, *text))
-            else:
-                encoded.append(Scored(encoder.encode(text).ids, 1))
-        except OptionError as error:
-            raise OptionError(f"texts[{number}]: {error}") from None
-    return encoded
+    def encode(text: Any) -> Scored:
+        if _is_pair(text):
+            return _encode_pair(model, encoder, *text)
+        return Scored(encoder.encode(text).ids, 1)
+
+    return encode_list(texts, "texts", encode)
 
 
 def _is_pair(text: object) -> bool:

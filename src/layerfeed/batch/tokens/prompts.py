@@ -2,9 +2,9 @@
 
 import functools
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -19,6 +19,7 @@ from layerfeed.common.sizes import format_size
 from layerfeed.models.running.streamed_model import StreamedModel
 from layerfeed.models.traits import context_length
 
+Encoded = TypeVar("Encoded")
 log = logging.getLogger("layerfeed")
 # Tokenizing takes up to 100 times the memory of the text, so the text's size is checked first.
 # Prose has about 4 bytes for each token, so what fits the context is well within the limit.
@@ -33,6 +34,20 @@ class Prompt(NamedTuple):
 
     ids: list[int]
     is_chat: bool
+
+
+def encode_list(items: object, name: str, encode: Callable[[Any], Encoded]) -> list[Encoded]:
+    """Encode each item of a caller's list. An error names the item, as in `texts[3]`."""
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        singular = name.removesuffix("s")
+        raise OptionError(f"{name} must be a list. For a single one, pass [{singular}].")
+    encoded = []
+    for number, item in enumerate(items):
+        try:
+            encoded.append(encode(item))
+        except OptionError as error:
+            raise OptionError(f"{name}[{number}]: {error}") from None
+    return encoded
 
 
 def check_model(model: PreTrainedModel) -> None:
@@ -88,16 +103,7 @@ class PromptEncoder:
         self, prompts: object, name: str, variables: Mapping[str, Any] | None = None
     ) -> list[Prompt]:
         """Encode a list of prompts. `name` is what an error calls the list, such as "texts"."""
-        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-            singular = name.removesuffix("s")
-            raise OptionError(f"{name} must be a list. For a single one, pass [{singular}].")
-        encoded = []
-        for number, prompt in enumerate(prompts):
-            try:
-                encoded.append(self.encode(prompt, variables))
-            except OptionError as error:
-                raise OptionError(f"{name}[{number}]: {error}") from None
-        return encoded
+        return encode_list(prompts, name, lambda prompt: self.encode(prompt, variables))
 
     def encode(self, prompt: object, variables: Mapping[str, Any] | None = None) -> Prompt:
         """Encode a text, a list of token ids, or chat messages with the template's `variables`."""
