@@ -1,0 +1,4 @@
+"""Fine-tuning a streamed model with LoRA.
+
+Start with `job.py`.
+"""
