@@ -3,12 +3,15 @@
 import mmap
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.functional import dropout, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
-from tests.simulated_cuda import UnavailableError, build
+from tests.simulated_cuda import UnavailableError, build, device
 
 
 @pytest.fixture
@@ -95,6 +98,107 @@ def test_the_drivers_refusals(simulator, pages):
         torch.ones(1, device="cuda")
     assert torch.ones(1, device="cuda").item() == 1
     assert cudart.cudaHostUnregister(tensor.data_ptr()) == 0
+
+
+def leaf(*shape):
+    return torch.randn(shape, device="cuda", requires_grad=True)
+
+
+@pytest.mark.parametrize("strays", [False, True])
+def test_backward_has_its_own_thread_whose_streams_are_checked(simulator, strays):
+    values, side, threads = leaf(3), torch.cuda.Stream(), []
+
+    def hook(gradient):
+        threads.append(threading.current_thread())
+        assert torch.cuda.current_stream() == side
+        with torch.cuda.stream(torch.cuda.Stream() if strays else side):
+            gradient.sum()
+
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        result = values.sin().cos()
+    torch.cuda.current_stream().wait_stream(side)
+    values.register_hook(hook)
+    result.sum().backward()
+    torch.cuda.synchronize()
+    assert len(threads) == 1
+    assert threads[0] is not threading.current_thread()
+    assert bool(simulator.take_faults()) is strays
+
+
+@pytest.mark.parametrize("kernel", ["efficient", "flash"])
+def test_fused_attention_is_differentiated_with_no_memory_for_pairs(simulator, kernel):
+    tokens, is_flash = 256, kernel == "flash"
+    simulator.capability = device.H100
+    heads = 2 if is_flash else 4
+    inputs = [leaf(1, 4, tokens, 8), leaf(1, heads, tokens, 8), leaf(1, heads, tokens, 8)]
+    inputs += [] if is_flash else [leaf(1, 1, 1, tokens)]
+    on_cpu = [each.detach().cpu().requires_grad_() for each in inputs]
+    options = {"is_causal": is_flash, "enable_gqa": is_flash}
+    simulator.leave_free(4 * tokens * tokens)
+    with torch.autocast("cuda", torch.float16, enabled=is_flash):
+        result = scaled_dot_product_attention(*inputs, **options)
+    assert result.dtype == (torch.float16 if is_flash else torch.float32)
+    result.sin().sum().backward()
+    scaled_dot_product_attention(*on_cpu, **options).sin().sum().backward()
+    assert simulator.math_attention == 0
+    for ours, theirs in zip(inputs, on_cpu, strict=True):
+        tolerance = 1e-2 if is_flash else 1e-4
+        torch.testing.assert_close(ours.grad.cpu(), theirs.grad, atol=tolerance, rtol=tolerance)
+
+
+def test_attention_drops_the_same_pairs_in_both_passes(simulator):
+    query = leaf(1, 1, 8, 8)
+    identity = torch.eye(8, device="cuda")[None, None].requires_grad_()
+    shares = scaled_dot_product_attention(query, query, identity, dropout_p=0.5)
+    whole = scaled_dot_product_attention(query, query, identity.detach())
+    assert 0 < (shares == 0).sum() < 64
+    gradients = torch.autograd.grad(shares.square().sum(), [query, identity])
+    by_hand = whole * (shares != 0) * 2 @ identity
+    expected = torch.autograd.grad(by_hand.square().sum(), [query, identity])
+    torch.testing.assert_close(gradients, expected)
+
+
+@pytest.mark.parametrize("draw", [torch.rand_like, dropout])
+def test_the_device_has_a_generator_of_its_own(draw):
+    ones = torch.ones(64, device="cuda")
+    torch.cuda.manual_seed(1)
+    on_cpu, on_device = torch.get_rng_state(), torch.cuda.get_rng_state()
+    with torch.random.fork_rng(devices=[0]):
+        first = draw(ones)
+        assert torch.get_rng_state().equal(on_cpu)
+    assert draw(ones).equal(first)
+    assert not draw(ones).equal(first)
+    torch.cuda.set_rng_state(on_device)
+    assert draw(ones).equal(first)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_draws_the_same_masks_again(reentrant):
+    values = leaf(64)
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        result = checkpoint(dropout, values, use_reentrant=reentrant)
+    result.sum().backward()
+    assert values.grad.equal(2.0 * (result != 0))
+
+
+@pytest.mark.parametrize("kind", ["foreach", "fused"])
+def test_a_step_in_mixed_precision_is_that_of_the_cpu(kind):
+    def step(place):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Conv1d(4, 4, 3, groups=4), torch.nn.Linear(6, 2))
+        optimizer = torch.optim.AdamW(model.to(place).parameters(), **{kind: True})
+        scaler = torch.amp.GradScaler(place, init_scale=8)
+        with torch.autocast(place, torch.float16):
+            result = model(torch.randn(3, 4, 8).to(place))
+        assert result.dtype == torch.float16
+        scaler.scale(result.float().square().sum()).backward()
+        scaler.unscale_(optimizer)
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        return norm, model.state_dict()
+
+    torch.testing.assert_close(step("cuda"), step("cpu"), check_device=False, atol=1e-4, rtol=1e-2)
 
 
 def test_a_fault_fails_a_program(simulator):

@@ -2,7 +2,7 @@
 
 import ctypes
 import gc
-from ctypes import POINTER, c_char_p, c_double, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 
 T4, H100 = (7, 5), (9, 0)  # Compute capabilities.
 simulator = None  # The one instance, once it has been loaded.
@@ -44,6 +44,7 @@ class Simulator:
         native.simulated_take_address.argtypes = [c_void_p, POINTER(c_void_p)]
         native.simulated_host_register.argtypes = [c_void_p, c_size_t]
         native.simulated_host_unregister.argtypes = [c_void_p]
+        native.simulated_set_generator.argtypes = [c_int, c_void_p]
         self.native = native
         self.state = native.simulated_state().contents
         self.reset()

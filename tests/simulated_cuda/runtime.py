@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.simulated_cuda import attention
+from tests.simulated_cuda import attention, randomness
 
 _kernels = torch.library.Library("aten", "IMPL")
 _bnb_kernels = torch.library.Library("bitsandbytes", "IMPL")
@@ -20,6 +20,7 @@ def install(simulator):
         with contextlib.suppress(ModuleNotFoundError), warnings.catch_warnings(action="ignore"):
             importlib.import_module(name)
     attention.install(simulator)
+    randomness.install(simulator)
     simulator.native.simulated_register_operators()
     _kernels.impl("mm.dtype", _mm_with_wider_result, "CUDA")
     if "bitsandbytes" in sys.modules:
@@ -27,6 +28,8 @@ def install(simulator):
     vars(torch.cuda).update(
         _devices(simulator) | _streams(simulator) | _memory(simulator) | _description(simulator)
     )
+    for name in ("current_device", "device_count"):  # It imported them by name.
+        setattr(torch.cuda.random, name, getattr(torch.cuda, name))
     torch.backends.cudnn.enabled = False
     torch.UntypedStorage.clone = _clone_storage
 
@@ -50,6 +53,7 @@ def _devices(simulator):
         return before
 
     return {
+        "_initialized": True,  # Or checkpointing would not save the generators' state.
         "_lazy_init": lambda: None,
         "is_available": lambda: True,
         "device_count": lambda: 2,
@@ -57,7 +61,6 @@ def _devices(simulator):
         "set_device": lambda device: switch(_use(simulator, device)),
         "_exchange_device": lambda index: switch(index if index < 0 else _use(simulator, index)),
         "_maybe_exchange_device": switch,
-        "manual_seed_all": lambda seed: None,  # The CPU's generator draws for the device.
     }
 
 

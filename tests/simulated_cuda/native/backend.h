@@ -63,6 +63,13 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
     synchronize_device(device);
   }
 
+  // Autograd calls it for a gradient that passes from one stream to another.
+  void recordDataPtrOnStream(const c10::DataPtr& memory, const Stream& stream) const override {
+    Lock lock(mutex);
+    auto block = blocks.find(memory.get());
+    if (block != blocks.end()) block->second.recorded_streams |= 1u << number_of(stream);
+  }
+
   // An event that was never recorded is null, and counts as passed.
   void record(void** event, const Stream& stream, DeviceIndex, c10::EventFlag) const override {
     Lock lock(mutex);

@@ -15,6 +15,10 @@ int simulated_host_unregister(char* start) { return unregister_range(start); }
 
 void simulated_seed(unsigned seed) { chance.seed(seed); }
 
+void simulated_set_generator(int device, c10::GeneratorImpl* generator) {
+  generators[device] = at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(generator));
+}
+
 // The distinct faults since the last call, one to a line.
 const char* simulated_take_faults() {
   static std::string taken;

@@ -23,6 +23,11 @@ inline const Names kSynchronous = {
     "aten::_local_scalar_dense", "aten::_unique",       "aten::_unique2", "aten::bincount",
     "aten::equal",               "aten::masked_select", "aten::nonzero",  "aten::repeat_interleave",
     "aten::unique_consecutive",  "aten::unique_dim"};
+// They would otherwise choose among kernels that only a CUDA build has.
+inline const Names kConvolutions = {"aten::convolution", "aten::convolution_backward"};
+
+// Each device draws from a CPU generator of its own, which ../randomness.py owns.
+inline auto& generators = *new std::array<at::Generator, kDevices>;
 
 // One call of an operator.
 class Kernel {
@@ -39,6 +44,9 @@ class Kernel {
     }
     TORCH_CHECK(!mixes_cpu_, "Expected all tensors to be on the same device, but found ", *device_,
                 " and cpu (", name_, ")");
+    for (size_t i = 0; i < parameters.size(); i++) {
+      if (parameters[i].name() == "generator") arguments[i] = generators[device_->index()];
+    }
     if (name_ == "aten::histc") arguments[0] = arguments[0].toTensor().to(c10::kFloat);  // CUDA's takes integers.
 
     op_.callBoxed(stack);
@@ -158,8 +166,7 @@ inline void register_operators() {
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     auto op = dispatcher.findSchema(name);
     if (!op || op->hasKernelForDispatchKey(DispatchKey::CUDA)) continue;
-    // A convolution would otherwise choose among kernels that only a CUDA build has.
-    if (!op->hasKernelForDispatchKey(DispatchKey::CPU) && name.name != "aten::convolution") continue;
+    if (!op->hasKernelForDispatchKey(DispatchKey::CPU) && !kConvolutions.contains(name.name)) continue;
     auto kernel = kViews.contains(name.name) ? torch::CppFunction::makeFromBoxedFunction<run_view>()
                                              : torch::CppFunction::makeFromBoxedFunction<run_kernel>();
     library_for(std::string(*name.getNamespace())).impl(c10::toString(name).c_str(), std::move(kernel));

@@ -114,9 +114,7 @@ inline Tensor& copy_(Tensor& to, const Tensor& from, bool non_blocking) {
 }
 
 inline void record_stream(Tensor& tensor, Stream stream) {
-  Lock lock(mutex);
-  auto block = blocks.find(base_of(tensor));
-  if (block != blocks.end()) block->second.recorded_streams |= 1u << Guard::number_of(stream);
+  Guard().recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
 }
 
 }  // namespace simulated
