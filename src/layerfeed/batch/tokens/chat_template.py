@@ -76,21 +76,24 @@ class ChatTemplate:
     ) -> list[int]:
         """The token ids of a chat. The template's `variables` may include its "tools"."""
         fitted = [self.fit(message) for message in messages]
-        try:
-            encoding: Any = self._tokenizer.apply_chat_template(
-                fitted,
-                add_generation_prompt=add_generation_prompt,
-                tokenize=True,  # Some tokenizers' own classes have another default.
-                return_dict=True,
-                tokenizer_kwargs={"verbose": False},
-                **variables,
-            )
-        except MemoryError:
-            raise
-        except Exception as error:
-            reason = f"The model's chat template refuses these messages: {error}"
-            raise OptionError(reason) from None
+        encoding = self._apply(
+            fitted,
+            add_generation_prompt=add_generation_prompt,
+            tokenize=True,  # Some tokenizers' own classes have another default.
+            return_dict=True,
+            tokenizer_kwargs={"verbose": False},
+            **variables,
+        )
         return list(encoding["input_ids"])
+
+    def write(
+        self, fitted: list[Message], *, add_generation_prompt: bool, variables: Mapping[str, Any]
+    ) -> str:
+        """The text that `encode` tokenizes, for messages that have been through `fit`."""
+        text = self._apply(
+            fitted, add_generation_prompt=add_generation_prompt, tokenize=False, **variables
+        )
+        return str(text)
 
     def has_variable(self, name: str) -> bool:
         """Whether the template mentions this name."""
@@ -150,6 +153,15 @@ class ChatTemplate:
         except Exception:
             return None
         return str(prompt)
+
+    def _apply(self, fitted: list[Message], /, **arguments: Any) -> Any:
+        try:
+            return self._tokenizer.apply_chat_template(fitted, **arguments)
+        except MemoryError:
+            raise
+        except Exception as error:
+            reason = f"The model's chat template refuses these messages: {error}"
+            raise OptionError(reason) from None
 
     @functools.cached_property
     def _reserved_names(self) -> set[str]:

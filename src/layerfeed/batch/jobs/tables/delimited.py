@@ -9,8 +9,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
 from layerfeed.batch.jobs.input_files import InputFiles
-from layerfeed.batch.jobs.tables.records import Chunk, Record, in_chunks
-from layerfeed.batch.jobs.tables.template import Template
+from layerfeed.batch.jobs.tables.records import Chunk, Record, WantedColumns, in_chunks
 from layerfeed.common import text
 from layerfeed.common.errors import OptionError
 
@@ -38,20 +37,20 @@ class _BadQuotesError(OptionError):
 
 
 class DelimitedFile:
-    """The header is the first row that has the template's columns, which also tells the separator.
+    """The header is the first row that has the wanted columns, which also tells the separator.
 
     Only titles may come before it: rows that have fewer cells than it has.
     """
 
     unit = "line"
 
-    def __init__(self, files: InputFiles, name: str | None, template: Template) -> None:
+    def __init__(self, files: InputFiles, name: str | None, wanted: WantedColumns) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), _MOST_CELL_CHARACTERS))
         self._files = files
         self._name = name
         self._label = files.label_of(name)
         self._has_warned = False
-        self._layout = self._find_layout(template)
+        self._layout = self._find_layout(wanted)
         if self._layout.has_titles:
             line = self._layout.header_line
             log.warning(
@@ -65,7 +64,7 @@ class DelimitedFile:
     def chunks(self) -> Iterator[Chunk]:
         return in_chunks(self._records())
 
-    def _find_layout(self, template: Template) -> _Layout:
+    def _find_layout(self, wanted: WantedColumns) -> _Layout:
         with closing(self._lines()) as lines:
             head = list(itertools.islice(lines, _MOST_LINES_TO_HEADER))
         usual = "\t" if self._files.suffix_of(self._name) in (".tsv", ".tab") else ","
@@ -73,11 +72,11 @@ class DelimitedFile:
         candidates = [layout for each in separators for layout in _possible_headers(head, each)]
         if not candidates:
             return _Layout(usual)
-        fitting = [layout for layout in candidates if template.fits(layout.columns)]
+        fitting = [layout for layout in candidates if wanted.fits(layout.columns)]
         # Without one that fits, the widest is the likeliest to be the header that the error shows.
         layout = min(fitting, key=lambda each: (each.header_line, -len(each.columns)), default=None)
         layout = layout or max(candidates, key=lambda each: len(each.columns))
-        template.columns_among(layout.columns, self._label)
+        wanted.columns_among(layout.columns, self._label)
         for column in layout.columns:
             if layout.columns.count(column) > 1:
                 raise OptionError(f"{self._label} has two columns named {column!r}. Rename one.")

@@ -6,7 +6,7 @@ import decimal
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
@@ -35,6 +35,15 @@ class TableFile(Protocol):
     unit: str
 
     def chunks(self) -> Iterator[Chunk]: ...
+
+
+class WantedColumns(Protocol):
+    """The columns that a table must have. A CSV's header is found by them."""
+
+    def fits(self, columns: Collection[str]) -> bool: ...
+
+    def columns_among(self, columns: Collection[str], label: str) -> dict[str, str]:
+        """The column for each wanted name. It raises if the file `label` lacks one."""
 
 
 def in_chunks(records: Iterable[Record]) -> Iterator[Chunk]:

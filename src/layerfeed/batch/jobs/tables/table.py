@@ -9,18 +9,10 @@ import pyarrow as pa
 
 from layerfeed.batch.jobs.input import Line, checksum
 from layerfeed.batch.jobs.input_files import InputFiles
-from layerfeed.batch.jobs.tables.delimited import DelimitedFile
-from layerfeed.batch.jobs.tables.json_lines import JsonLinesFile
-from layerfeed.batch.jobs.tables.parquet import ParquetFile
+from layerfeed.batch.jobs.tables.readers import reader_for
 from layerfeed.batch.jobs.tables.records import ADDED_COLUMNS, Chunk, TableFile, as_json
 from layerfeed.batch.jobs.tables.template import Template
-from layerfeed.common import text
 from layerfeed.common.errors import OptionError
-
-_START_BYTES = 256
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_DELIMITED_SUFFIXES = (".csv", ".tsv", ".tab")
-_SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # How .xlsx and .ods begin, and how .xls does.
 
 
 class Table:
@@ -93,7 +85,7 @@ class Table:
             raise self.files.changed()
 
     def _scan(self, name: str | None) -> None:
-        reader = self._reader_for(name)
+        reader = reader_for(self.files, name, self.template)
         columns: dict[str, None] = {}
         schema = None
         count_before = len(self._checksums)
@@ -111,23 +103,6 @@ class Table:
         self.columns.update(columns)
         if schema is not None:
             self.schemas.append(schema)
-
-    def _reader_for(self, name: str | None) -> TableFile:
-        """The suffix tells the kind of a file, and if it is no usual one, the content does."""
-        suffix = self.files.suffix_of(name)
-        with self.files.opened(name) as file:
-            start = file.read(_START_BYTES)
-        if start.startswith(_SPREADSHEETS):
-            label = self.files.label_of(name)
-            raise OptionError(f'{label} is a spreadsheet or an archive. Save it as "CSV UTF-8".')
-        if suffix in _DELIMITED_SUFFIXES:
-            return DelimitedFile(self.files, name, self.template)
-        if suffix == ".parquet" or start.startswith(b"PAR1"):
-            return ParquetFile(self.files, name)
-        opens_json = text.decode(start, errors="replace").lstrip().startswith(("{", "["))
-        if suffix in _JSON_SUFFIXES or opens_json:
-            return JsonLinesFile(self.files, name)
-        return DelimitedFile(self.files, name, self.template)
 
     def _check(self) -> None:
         if not self._checksums:
