@@ -121,5 +121,5 @@ def test_the_public_names():
     assert sorted(layerfeed.__all__) == [
         *("AutoModel", *(f"AutoModelFor{kind}" for kind in kinds)),
         *("Completion", "Feed", "LayerfeedError", "Plan", "Score", "Stats"),
-        *("embed", "generate_batch", "pack", "plan", "quantize", "score"),
+        *("embed", "finetune", "generate_batch", "pack", "plan", "quantize", "score"),
     ]

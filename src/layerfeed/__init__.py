@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         AutoModelForSpeechSeq2Seq,
         AutoModelForTokenClassification,
     )
+    from layerfeed.api.finetuning import finetune
     from layerfeed.api.packing import pack
     from layerfeed.api.planning import Plan, plan
     from layerfeed.api.quantizing import quantize
@@ -49,6 +50,7 @@ __all__ = [
     "Score",
     "Stats",
     "embed",
+    "finetune",
     "generate_batch",
     "pack",
     "plan",
@@ -66,6 +68,7 @@ _MODULE_OF = {
     "Score": "batch.scoring",
     "Stats": "pipeline.stats",
     "embed": "batch.embedding",
+    "finetune": "api.finetuning",
     "generate_batch": "batch.generation",
     "pack": "api.packing",
     "plan": "api.planning",

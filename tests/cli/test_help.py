@@ -28,6 +28,7 @@ def workplace(tmp_path, hub_cache, monkeypatch):
     """A working folder with the examples' requests, and with caches of its own."""
     request = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "Once"}}
     (tmp_path / "in.jsonl").write_text(json.dumps(request))
+    (tmp_path / "train.jsonl").write_text(json.dumps({"text": "Once upon a time"}))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", "http://127.0.0.1:9")
@@ -35,7 +36,7 @@ def workplace(tmp_path, hub_cache, monkeypatch):
 
 
 def test_the_program_lists_its_commands_and_shows_the_first_example(capsys):
-    assert COMMANDS == ["generate", "batch", "plan", "quantize", "pack", "verify", "cache"]
+    assert " ".join(COMMANDS) == "generate batch finetune plan quantize pack verify cache"
     assert example_in_help(capsys) == example_in_help(capsys, "generate")
 
 

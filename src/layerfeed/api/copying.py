@@ -27,13 +27,13 @@ def open_both(
     destination = Destination(dest, options_for(dest, location, dest_options))
     cleanup.callback(destination.close)
     source, side_files = open_source(location, cleanup)
-    _refuse_inside(source, destination)
+    refuse_inside(source, destination)
     destination.look()
     side_files.fetch_sentence_files()  # Where the source cannot be listed, nothing else finds them.
     return source, side_files, destination
 
 
-def _refuse_inside(source: Source, destination: Destination) -> None:
+def refuse_inside(source: Source, destination: Destination) -> None:
     store = source.loop.store.inner
     if isinstance(store, LocalStore) and destination.local:
         inside = destination.local.is_relative_to(store.folder.resolve())

@@ -1,6 +1,7 @@
 """The header of a safetensors file. The reference library can only open whole local files."""
 
 import json
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeGuard
 
 from layerfeed.checkpoint.file_types import BYTES_TO_RECOGNISE, check_file_type
@@ -27,7 +28,23 @@ _DTYPES = {
     "F6_E2M3": ("F6_E2M3", 6),
     "F6_E3M2": ("F6_E3M2", 6),
 }
-DTYPE_CODES = {name: code for code, (name, _) in _DTYPES.items()}
+_DTYPE_CODES = {name: code for code, (name, _) in _DTYPES.items()}
+ALIGNMENT = 8
+
+
+def make_header(
+    tensors: Iterable[tuple[str, str, Sequence[int], int]], metadata: Mapping[str, str]
+) -> bytes:
+    """The start of a file, from each tensor's name, torch dtype, shape and bytes, in order."""
+    table: dict[str, object] = {"__metadata__": metadata}
+    start = 0
+    for name, dtype, shape, size in tensors:
+        code = _DTYPE_CODES[dtype.removeprefix("torch.")]
+        table[name] = {"dtype": code, "shape": shape, "data_offsets": [start, start + size]}
+        start += size
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % ALIGNMENT)
+    return len(text).to_bytes(8, "little") + text
 
 
 async def read_safetensors(store: Store, file: FileInfo) -> dict[str, TensorEntry]:

@@ -4,18 +4,16 @@ All sizes are known beforehand, so a header can go first and no file is ever hel
 """
 
 import functools
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
 
-from layerfeed.checkpoint.safetensors import DTYPE_CODES
+from layerfeed.checkpoint.safetensors import ALIGNMENT, make_header
 from layerfeed.quantizing.formats.interface import Format, Part
 from layerfeed.quantizing.tasks import Task
 
 INDEX = "model.safetensors.index.json"
-_ALIGNMENT = 8
 _MOST_HELD = 64 << 20
 # A kill loses one shard, so they are small, unless there would be very many.
 _SHARD_BYTES = range(256_000_000, 5_000_000_000)
@@ -40,17 +38,9 @@ class Shard:
 
     @functools.cached_property
     def header(self) -> bytes:
-        table: dict[str, object] = {"__metadata__": {"format": "pt"}}
-        start = 0
-        for name in self.order:
-            dtype, shape = part = self.parts[name]
-            code = DTYPE_CODES[str(dtype).removeprefix("torch.")]
-            end = start + part.size
-            table[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
-            start = end
-        text = json.dumps(table, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % _ALIGNMENT)
-        return len(text).to_bytes(8, "little") + text
+        parts = ((name, self.parts[name]) for name in self.order)
+        tensors = ((name, str(part.dtype), part.shape, part.size) for name, part in parts)
+        return make_header(tensors, {"format": "pt"})
 
     @property
     def data_size(self) -> int:
@@ -108,7 +98,7 @@ def index_of(shards: list[Shard]) -> dict[str, object]:
 
 
 def _is_odd(part: Part) -> bool:
-    return part.size % _ALIGNMENT != 0
+    return part.size % ALIGNMENT != 0
 
 
 def _bytes_of(tensor: torch.Tensor) -> bytes:

@@ -32,6 +32,7 @@ from layerfeed.weights.recipes.reading import read_now
 
 log = logging.getLogger("layerfeed")
 CONFIG = "adapter_config.json"
+JOB_RECORD = "layerfeed-finetune.json"
 MARK_OF_METHOD = {
     "LORA": "lora_",
     "ADALORA": "lora_",
@@ -116,6 +117,11 @@ def source_has(source: Source, name: str) -> bool:
 
 
 def _explain_no_adapter(source: Source) -> CheckpointError:
+    if source_has(source, JOB_RECORD):
+        return CheckpointError(
+            f"{source.loop.label} holds a fine-tuning job that is not finished, and so has no "
+            "adapter yet. Run the same `layerfeed finetune` again to finish it."
+        )
     names = source.loop.run(list_if_possible(source.files)) or []
     folder = latest_folder_with(CONFIG, names)
     cure = "Give a folder that PEFT saved."

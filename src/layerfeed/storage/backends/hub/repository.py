@@ -67,6 +67,12 @@ class HubStore:
         self._links: dict[str, Link] = {}
         self._pinning = asyncio.Lock()
 
+    @property
+    def name(self) -> tuple[str, str | None]:
+        """The source that opens it again, and the revision unless that is the default."""
+        source = f"hf://{self.repo}/{self._prefix[:-1]}" if self._prefix else self.repo
+        return source, None if self._revision == "main" else self._revision
+
     async def list(self) -> builtins.list[str]:
         commit = await self._pin()
         if self.record.listing is not None:

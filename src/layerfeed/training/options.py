@@ -1,0 +1,97 @@
+"""The options that decide what a job learns."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Self
+
+from layerfeed.common.errors import OptionError
+
+DEFAULT_RANK = 16
+_MOST_SEED = 2**32 - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hyperparameters:
+    """They are saved with a job, which resumes only with the same ones.
+
+    `rank` and `alpha` are None for a job that goes on from an adapter, which has its own.
+    """
+
+    rank: int | None
+    alpha: float | None
+    target_modules: list[str] | None
+    dropout: float
+    learning_rate: float
+    epochs: int
+    rows_per_step: int
+    seed: int
+
+    @classmethod
+    def checked(cls, **given: Any) -> Self:
+        """Make them from a caller's values. `for_new_adapter` fills in the defaults."""
+        rank, alpha = given["rank"], given["alpha"]
+        return cls(
+            rank=None if rank is None else whole_number("rank", rank),
+            alpha=None if alpha is None else _positive("alpha", alpha),
+            target_modules=_names(given["target_modules"]),
+            dropout=_share("dropout", given["dropout"]),
+            learning_rate=_positive("learning_rate", given["learning_rate"]),
+            epochs=whole_number("epochs", given["epochs"]),
+            rows_per_step=whole_number("rows_per_step", given["rows_per_step"]),
+            seed=_seed(given["seed"]),
+        )
+
+    def for_new_adapter(self) -> Self:
+        rank = self.rank or DEFAULT_RANK
+        return type(self)(**vars(self) | {"rank": rank, "alpha": self.alpha or 2.0 * rank})
+
+    def check_for_given_adapter(self) -> None:
+        for name in ("rank", "alpha", "target_modules"):
+            if getattr(self, name) is not None:
+                raise OptionError(f"An adapter that is trained further keeps its {name}. Drop it.")
+
+
+def whole_number(name: str, value: Any) -> int:
+    if not _is(value, Integral) or value < 1:
+        raise OptionError(f"{name}={value!r} must be a whole number above 0.")
+    return int(value)
+
+
+def seconds(name: str, value: Any) -> float:
+    if not (_is(value, Real) and value >= 0):
+        raise OptionError(f"{name}={value!r} must be a number of seconds, 0 or more.")
+    return float(value)
+
+
+def _positive(name: str, value: Any) -> float:
+    if not (_is(value, Real) and 0 < value < math.inf):
+        raise OptionError(f"{name}={value!r} must be a number above 0.")
+    return float(value)
+
+
+def _share(name: str, value: Any) -> float:
+    if not (_is(value, Real) and 0 <= value < 1):
+        raise OptionError(f"{name}={value!r} must be at least 0, and below 1.")
+    return float(value)
+
+
+def _seed(value: Any) -> int:
+    if not (_is(value, Integral) and 0 <= value <= _MOST_SEED):
+        raise OptionError(f"seed={value!r} must be a whole number from 0 to {_MOST_SEED}.")
+    return int(value)
+
+
+def _names(value: Any) -> list[str] | None:
+    if value is None:
+        return None
+    names = [value] if isinstance(value, str) else value
+    is_list = isinstance(names, Sequence | set | frozenset) and len(names) > 0
+    if not (is_list and all(isinstance(name, str) for name in names)):
+        raise OptionError(f'target_modules={value!r} must be a list of names, such as ["q_proj"].')
+    return sorted(set(names))
+
+
+def _is(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
