@@ -22,6 +22,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.drafts import slow_link
 from tests.support.engine import GATED_DELTA
+from tests.support.gradients import add_lora, assert_same_gradients, checkpoint, gradients_of
 from tests.support.hooks import assert_told_once, hooks_named, removing_hooks
 from tests.support.quantized import MOE
 
@@ -39,6 +40,7 @@ FOR_ADAPTERS = ["ADAPTED_PARAMETER", "DELTA_FACTORS"]
 FOR_GPUS = ["EXPERTS_KERNEL", "EXPERTS_FUNCTIONS", "PREFILL", "IS_ASSISTANT"]  # See tests/gpu too.
 FOR_QUANTIZING = ["HEADS", "SHOULD_CONVERT", "IN_FLOAT32", "CONVERSIONS", "SEPARATED_EXPERTS"]
 OTHERS = ["CLASS_FROM_CODE", "TIED_WEIGHTS", "EXPERTS_DECORATOR", "ROUTING", "EXPERTS_LAYOUT"]
+OTHERS += ["CHECKPOINT_FUNCTION"]
 
 
 @pytest.fixture
@@ -182,6 +184,13 @@ def test_the_kernel_of_experts_is_left_to_transformers(tmp_path, without, caplog
     experts = reference(write_llama(tmp_path, **MOE)).model.layers[0].mlp.experts
     without(name)
     assert compat.experts_without_copies(experts) is None
+    assert_told_once(caplog)
+
+
+def test_checkpointed_blocks_are_read_on_demand(stream, tiny, without, caplog):
+    without("CHECKPOINT_FUNCTION")
+    found = gradients_of(checkpoint(add_lora(stream(tiny))))
+    assert_same_gradients(found, gradients_of(add_lora(reference(tiny))))
     assert_told_once(caplog)
 
 

@@ -184,7 +184,16 @@ GUARDS = ["ADDRESS_GUARD", "APPLY"]
 
 def test_each_hook_is_tried_without():
     hooks = {name for name, value in vars(compat).items() if isinstance(value, Hook)}
-    assert hooks == {*ESSENTIAL, *GUARDS, "SUBCLASSES_ON", "SET_DATA", "ASK_FOR_AMX"}
+    others = ["SUBCLASSES_ON", "SET_DATA", "ASK_FOR_AMX", "IN_A_TRANSFORM"]
+    assert hooks == {*ESSENTIAL, *GUARDS, *others}
+
+
+def test_transforms_are_noticed(without, caplog):
+    assert not compat.is_in_a_transform()
+    assert torch.vmap(lambda x: x * compat.is_in_a_transform())(torch.ones(1))
+    without("IN_A_TRANSFORM")
+    assert not compat.is_in_a_transform()
+    assert "is off: it needs" in caplog.text
 
 
 @pytest.mark.parametrize("name", ESSENTIAL)

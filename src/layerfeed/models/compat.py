@@ -730,6 +730,24 @@ class Candidates:
         setattr(self._generator, UPDATE_STRATEGY.name, update_strategy)
 
 
+# Training.
+
+CHECKPOINT_FUNCTION = _hook("_gradient_checkpointing_func", "Reading ahead of checkpointed blocks")
+
+
+def checkpoint_functions(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, Method]]:
+    """Each module that has gradient checkpointing turned on, and the function that it calls."""
+    for module in model.modules():
+        if vars(module).get("gradient_checkpointing") is True and module.training:
+            function = CHECKPOINT_FUNCTION.find_or_warn(module)
+            if function:
+                yield module, function
+
+
+def set_checkpoint_function(module: torch.nn.Module, function: Method) -> None:
+    vars(module)[CHECKPOINT_FUNCTION.name] = function
+
+
 # PEFT.
 
 _FOLDING = "Reading by routing the experts that an adapter changes"

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
+from layerfeed.pipeline.tape import Tape
 from layerfeed.pipeline.units import Unit, Use
 
 
@@ -21,14 +22,19 @@ class Forecast:
 
     def upcoming(self) -> Iterator[Unit]:
         """The rest of this pass, then the next pass."""
-        next_pass = (unit for unit in chain(self._seen, self._remaining) if unit.recurs)
-        return chain(self._remaining, next_pass)
+        return chain(self._remaining, self._next_pass())
 
     def to_read(self, one_off: Sequence[Unit], *, in_pass: bool) -> Iterable[Unit]:
         """What to read ahead, after the `one_off` units. A model that never ran gets no more."""
         if in_pass or self._has_run:
             return chain(one_off, self.upcoming())
         return one_off
+
+    def to_read_with(self, tape: Tape, one_off: Sequence[Unit], *, in_pass: bool) -> Iterable[Unit]:
+        """The same when a backward pass comes before the next pass."""
+        forward = self._remaining if in_pass and not tape.has_begun else ()
+        next_pass = self._next_pass() if in_pass or self._has_run else ()
+        return chain(one_off, forward, tape.upcoming(), next_pass)
 
     def due_before(self, unit: Unit) -> Sequence[Unit]:
         """The units that must be loaded before this one, whatever the model asks for."""
@@ -64,6 +70,9 @@ class Forecast:
         self._skipped = []
         self._remaining = deque(self._last_pass)
 
+    def _next_pass(self) -> Iterator[Unit]:
+        return (unit for unit in chain(self._seen, self._remaining) if unit.recurs)
+
 
 class LoadOrder(Forecast):
     """The forecast for a model that will be resident as a whole.
@@ -81,6 +90,9 @@ class LoadOrder(Forecast):
         if not in_pass:
             return one_off
         return (unit for unit in self._order if self._wants_encoders or unit.use is not Use.ONCE)
+
+    def to_read_with(self, tape: Tape, one_off: Sequence[Unit], *, in_pass: bool) -> Iterable[Unit]:
+        return self.to_read(one_off, in_pass=in_pass)
 
     def due_before(self, unit: Unit) -> Sequence[Unit]:
         if unit.use is Use.ONCE:

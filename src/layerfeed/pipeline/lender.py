@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from layerfeed.pipeline.backward import Tapes
 from layerfeed.pipeline.buffers import WorkBuffers
 from layerfeed.pipeline.forecast import Forecast
 from layerfeed.pipeline.metrics import Metrics
@@ -32,6 +33,7 @@ class Lender:
         units: Sequence[Unit],
         queues: Queues,
         forecast: Forecast,
+        tapes: Tapes,
         residency: Residency,
         scheduler: Scheduler,
         buffers: WorkBuffers,
@@ -45,6 +47,7 @@ class Lender:
         self._queue = queues.dense
         self._positions = {unit: position for position, unit in enumerate(units)}
         self._forecast = forecast
+        self._tapes = tapes
         self._residency = residency
         self._scheduler = scheduler
         self._buffers = buffers
@@ -96,8 +99,9 @@ class Lender:
 
     def release_all(self) -> None:
         """End every loan, so that reading goes on into the next pass."""
-        self._companion = None
-        self.release()
+        if not self._tapes.current.is_rewinding:  # Its next step is likely to need the same unit.
+            self._companion = None
+            self.release()
         if self.experts:
             self.experts.release()
 
@@ -112,6 +116,7 @@ class Lender:
         """Stop the reads and forget all that is not resident, as after an interrupted pass."""
         self._current = self._companion = None
         self._forecast.restart_pass()
+        self._tapes.forget()
         self._queue.reset()
         if self.experts:
             self.experts.reset()
@@ -122,9 +127,19 @@ class Lender:
 
     def _wait_for_others(self, unit: Unit, *, is_one_off: bool) -> None:
         """Let the other requests finish with the unit in hand. Every loan of this one may end."""
-        if not self._is_companion_in_hand(unit):
-            in_order = unit.recurs and not is_one_off and self._scheduler.in_pass()
-            self._scheduler.wait_for(unit, Place(in_order, self._positions[unit]))
+        request = self._scheduler.running()
+        is_dense = unit.use is not Use.ROUTED
+        if request and request.lent is not None and is_dense and not is_one_off:
+            request.lent[unit] = None
+        if self._is_companion_in_hand(unit):
+            return
+        position = self._positions[unit]
+        tape = self._tapes.current
+        if tape.is_rewinding and is_dense:
+            tape.advance(unit)
+            position = len(self._positions) + tape.progress
+        in_order = unit.recurs and not is_one_off and self._scheduler.in_pass()
+        self._scheduler.wait_for(unit, Place(in_order, position))
 
     def _load_those_due_before(self, unit: Unit) -> None:
         if self._scheduler.in_pass():
@@ -133,13 +148,14 @@ class Lender:
                     self._load(earlier)
 
     def _load(self, unit: Unit, one_off: Sequence[Unit] | None = None) -> Loaded:
-        """Take a unit from the queue, after its companion."""
-        companion = unit.companion
+        """Take a unit from the queue, after its companion unless a tape says when that is due."""
+        is_backward = self._tapes.current.has_begun
+        companion = None if is_backward else unit.companion
         if companion and not (
             companion in self._residency or self._is_companion_in_hand(companion)
         ):
             self._load(companion)
-        if one_off is None and self._scheduler.in_pass():
+        if one_off is None and self._scheduler.in_pass() and not is_backward:
             self._forecast.advance(unit)
 
         used = self._take_back()
@@ -173,5 +189,9 @@ class Lender:
     def _upcoming(self, one_off: Sequence[Unit]) -> Iterator[Unit]:
         if not self._reads_ahead:
             return iter(())
-        units = self._forecast.to_read(one_off, in_pass=self._scheduler.in_pass())
+        tape, in_pass = self._tapes.current, self._scheduler.in_pass()
+        if tape.is_blank:
+            units = self._forecast.to_read(one_off, in_pass=in_pass)
+        else:
+            units = self._forecast.to_read_with(tape, one_off, in_pass=in_pass)
         return (unit for unit in units if unit not in self._residency)

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 
 from layerfeed.common.errors import LayerfeedError
+from layerfeed.pipeline.backward import Tapes
 from layerfeed.pipeline.buffers import WorkBuffers
 from layerfeed.pipeline.devices.interface import Device, Event, as_current
 from layerfeed.pipeline.forecast import Forecast, LoadOrder
@@ -39,6 +40,7 @@ class Lifecycle:
         scheduler: Scheduler,
         lender: Lender,
         forecast: Forecast,
+        tapes: Tapes,
         residency: Residency,
         buffers: WorkBuffers,
         metrics: Metrics,
@@ -48,6 +50,7 @@ class Lifecycle:
         self._scheduler = scheduler
         self._lender = lender
         self._forecast = forecast
+        self._tapes = tapes
         self._residency = residency
         self._buffers = buffers
         self._metrics = metrics
@@ -78,7 +81,11 @@ class Lifecycle:
             scheduler.step_away()
             return
         request = Request()
-        with as_current(self._device.torch_device if self._device else torch.device("cpu")):
+        with (
+            as_current(self._device.torch_device if self._device else torch.device("cpu")),
+            # A backward pass on autograd's own thread would wait for this turn for ever.
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             try:
                 scheduler.arrive(request)
                 yield request
@@ -98,6 +105,7 @@ class Lifecycle:
         assert request
         try:
             is_first = scheduler.join_pass(request)
+            self._tapes.begin_pass()
             if is_first:
                 self._entries = {}
                 self._metrics.begin_pass(self._residency)
@@ -113,6 +121,7 @@ class Lifecycle:
             is_last = scheduler.is_last_in_pass(request)
             if is_last:
                 self._end_pass()
+            self._tapes.end_pass()
             request.in_pass = False
         if is_last:
             self._lender.release_all()

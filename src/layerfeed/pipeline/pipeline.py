@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from layerfeed.checkpoint.source import Source
+from layerfeed.pipeline.backward import Tapes
 from layerfeed.pipeline.budget import Allocation, Budget
 from layerfeed.pipeline.buffers import WorkBuffers
 from layerfeed.pipeline.devices.interface import Device, as_current
@@ -30,7 +31,8 @@ class Pipeline:
 
     The `reader` fills the queues, and the `lender` hands out what they hold. The `residency` knows
     what is in memory for good. The `scheduler` decides which request runs, and the `lifecycle`
-    begins and ends requests and passes. `device` is None when the CPU computes.
+    begins and ends requests and passes. The `tapes` say what backward passes will need. `device` is
+    None when the CPU computes.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class Pipeline:
         dense, experts = split_experts(units)
         all_resident = all(map(self.residency.keeps, dense))
         forecast = LoadOrder(dense) if all_resident else Forecast(dense)
+        self.tapes = Tapes(self.scheduler)
         self.guessing = Guessing(obstacle_to_guessing(experts, allocation, read_ahead=read_ahead))
         self.metrics = Metrics(
             source,
@@ -80,6 +83,7 @@ class Pipeline:
             units,
             self._queues,
             forecast,
+            self.tapes,
             self.residency,
             self.scheduler,
             self.buffers,
@@ -91,6 +95,7 @@ class Pipeline:
             self.scheduler,
             self.lender,
             forecast,
+            self.tapes,
             self.residency,
             self.buffers,
             self.metrics,

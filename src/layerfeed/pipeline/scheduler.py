@@ -20,6 +20,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from layerfeed.common.errors import LayerfeedError
+from layerfeed.pipeline.tape import Tape
+from layerfeed.pipeline.units import Unit
 
 Question = TypeVar("Question")
 Answer = TypeVar("Answer")
@@ -65,6 +67,10 @@ class Request:
     condition: Callable[[], bool] | None = None  # It cannot have the turn until this holds.
 
     before_parking: Callable[[], None] | None = None  # It frees what it need not hold meanwhile.
+    after_parking: Callable[[], None] | None = None
+
+    tape: Tape | None = None  # Its own, while it is in a pass.
+    lent: dict[Unit, None] | None = None  # What it has been lent, while that is watched.
 
     question: Any = None  # What it brings to a rendezvous.
     answer: Any = None
@@ -295,6 +301,8 @@ class Scheduler:
                 with self._mutex:
                     self._pass_on(request)
                 self._await_turn(request)
+                if request.after_parking:
+                    request.after_parking()
         _check_not_cancelled(request)
 
     def _await_turn(self, request: Request) -> None:

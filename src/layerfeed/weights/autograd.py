@@ -1,6 +1,11 @@
-"""The autograd mode in which weights are made."""
+"""The autograd modes in which weights are made and used."""
 
 import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from layerfeed.common.errors import LayerfeedError
+from layerfeed.weights import compat
 
 
 class untracked:
@@ -18,3 +23,20 @@ class untracked:
 
     def __exit__(self, *_: object) -> None:
         self._ordinary.__exit__(None, None, None)
+
+
+def is_tracked(*operands: object) -> bool:
+    """Whether autograd would record an operation on these."""
+    if not torch.is_grad_enabled():
+        return False
+    with compat.subclasses_off():
+        return any(isinstance(each, Tensor) and each.requires_grad for each in operands)
+
+
+def refuse_tangent(x: Tensor) -> None:
+    """Raise for the input of a kernel that is not torch's, which would drop its tangent."""
+    if forward_ad.unpack_dual(x).tangent is not None:
+        raise LayerfeedError(
+            "Forward-mode derivatives do not pass through quantized or 16-bit streamed weights. "
+            "Use backward() or torch.autograd.grad."
+        )

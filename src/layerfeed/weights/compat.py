@@ -41,6 +41,9 @@ PARAMETERS = Hook("torch", "_parameters", _STREAMING)
 BUFFERS = Hook("torch", "_buffers", _STREAMING)
 CHILDREN = Hook("torch", "_modules", _STREAMING)
 APPLY = Hook("torch", "nn.Module._apply", "The guard against moving or casting a streamed model")
+IN_A_TRANSFORM = Hook(
+    "torch", "_C._are_functorch_transforms_active", "The error for torch.func's transforms"
+)
 ASK_FOR_AMX = Hook("torch", "cpu._init_amx", "The kernel for AMX")
 
 # What `to`, `half` and the like become. Despite its name it is in the stable core set of ATen.
@@ -53,13 +56,18 @@ _OUT_OF_MEMORY = re.compile(
 _OF_THE_MACHINE = re.compile(r"alloc|CUDA|CUBLAS|cuDNN|HIP|MPS|XPU")
 _NO_ADDRESS = "Cannot access data pointer of Tensor"
 
-# They take a second tensor, but may return a view of the first or change it.
-_MAY_ALIAS = frozenset(
+# They take a second tensor, but may return a view of the first.
+_MAY_VIEW = frozenset(
     [
-        *("__getitem__", "__setitem__", "to", "type_as", "view_as", "expand_as", "reshape_as"),
+        *("__getitem__", "to", "type_as", "view_as", "expand_as", "reshape_as"),
         *("narrow", "tensor_split", "slice_inverse"),
-        *("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ifloordiv__"),
-        *("__imod__", "__ipow__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"),
+    ]
+)
+_IN_PLACE_OPERATORS = frozenset(
+    [
+        *("__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"),
+        *("__ifloordiv__", "__imod__", "__ipow__", "__iand__", "__ior__", "__ixor__"),
+        *("__ilshift__", "__irshift__"),
     ]
 )
 # As `__torch_function__` receives them: a property arrives as its getter.
@@ -119,6 +127,12 @@ class _Overriding:
         return NotImplemented
 
 
+def is_in_a_transform() -> bool:
+    """Whether torch.func's `grad`, `vmap` or the like is running."""
+    ask = IN_A_TRANSFORM.find_or_warn(torch)
+    return bool(ask and ask())
+
+
 def guard_address(tensor: Tensor) -> None:
     """Make C++ code that asks for its address get an error, and not a null pointer."""
     if guard := ADDRESS_GUARD.find_or_warn(torch):
@@ -150,13 +164,18 @@ def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return written
 
 
-def may_alias_first_argument(function: Callable[..., Any]) -> bool:
-    """Whether a function of torch's Python API may change its first argument, or view it.
+def changes_first_argument(function: Callable[..., Any]) -> bool:
+    """Whether a function of torch's Python API works in place.
 
     These have no schema, so it goes by torch's naming rules.
     """
     name = getattr(function, "__name__", "")
-    return name in _MAY_ALIAS or (name.endswith("_") and not name.endswith("__"))
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def may_alias_first_argument(function: Callable[..., Any]) -> bool:
+    """Whether such a function may change its first argument, or view it."""
+    return getattr(function, "__name__", "") in _MAY_VIEW or changes_first_argument(function)
 
 
 def parameters_of(module: torch.nn.Module) -> TensorDict:

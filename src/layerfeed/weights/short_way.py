@@ -4,6 +4,7 @@ It runs several times in each layer, so it does as little in Python as it can. W
 takes the general way in `streamed.py`.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.nn import functional
 from torch.overrides import has_torch_function_unary
 
 from layerfeed.weights import compat
-from layerfeed.weights.autograd import untracked
+from layerfeed.weights.autograd import is_tracked, untracked
 from layerfeed.weights.kernels.multiplier import Placed
 from layerfeed.weights.provider import Ready
 from layerfeed.weights.recipes.graph import Quantized, Step, aten
@@ -40,7 +41,7 @@ def run(op: Any, args: tuple[Any, ...]) -> Tensor | None:
     if op is functional.linear:
         return _linear(*args)
     if torch.is_grad_enabled():
-        return None
+        return _without_a_graph(run, args, op, args)
     real = list(args)
     for position, weight in enumerate(args):
         if isinstance(weight, WeightView):
@@ -62,8 +63,10 @@ def _forward(layer: torch.nn.Linear, parameters: compat.TensorDict, input: Tenso
 
 
 def _linear(x: Any, weight: Any, bias: Any = None) -> Tensor | None:
-    if not isinstance(weight, WeightView) or isinstance(x, WeightView) or torch.is_grad_enabled():
+    if not isinstance(weight, WeightView) or isinstance(x, WeightView):
         return None
+    if torch.is_grad_enabled():
+        return _without_a_graph(_linear, (x, weight, bias), x, weight, bias)
     if bias is not None and isinstance(bias, WeightView):
         ready = _ready(bias)
         if ready is None:
@@ -82,6 +85,16 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> Tensor | None:
     if not multiplier.accepts(x, bias, inputs, meta.dtype):
         return None
     return multiplier.multiply(x, ready.blocks, outputs, bias, transposed=True)
+
+
+def _without_a_graph(
+    way: Callable[..., Tensor | None], operands: tuple[Any, ...], *args: Any
+) -> Tensor | None:
+    """Resident values are marked as parameters, so autograd must be off where they are used."""
+    if is_tracked(*operands):
+        return None
+    with torch.set_grad_enabled(False):
+        return way(*args)
 
 
 def _on_packed(x: Any, weight: WeightView, bias: Any) -> Tensor | None:

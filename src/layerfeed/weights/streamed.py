@@ -14,8 +14,8 @@ from torch.nn import functional
 from layerfeed.checkpoint.tensors import elements_spanned
 from layerfeed.common.errors import LayerfeedError
 from layerfeed.common.nested import leaves, map_leaves
-from layerfeed.weights import compat, short_way
-from layerfeed.weights.autograd import untracked
+from layerfeed.weights import compat, gradients, short_way
+from layerfeed.weights.autograd import is_tracked, untracked
 from layerfeed.weights.kernels import dispatch
 from layerfeed.weights.lookup import look_up
 from layerfeed.weights.recipes.graph import Constant, Recipe, Step, aten
@@ -53,17 +53,45 @@ class Streamed(WeightView):
                 return func(*args, **kwargs)
             if func in _NEED_STORAGE:
                 return _on_a_copy(func, *args, **kwargs)
+            if func is torch.autograd.grad and (inputs := leaves(args[1:], cls)):
+                raise gradients.frozen_error(inputs[0].state.name)
+            if torch.is_grad_enabled() and is_tracked(*leaves((args, kwargs), Tensor)):
+                return cls._with_gradients(func, args, kwargs)
             if func is Tensor.__getitem__ and (number := _expert_number(*args)) is not None:
                 return args[0]._expert(number)
-            if func is Tensor.__getitem__ and _is_row_lookup(*args):
-                embedding, ids = args
-                ids = ids.where(ids >= 0, ids + len(embedding)).to(embedding.device)
-                return cls._compute(functional.embedding, (ids, embedding), {})
-            if _makes_a_new_tensor(func, args, kwargs):
-                # Here, and not below the dispatcher, torch picks the kernels that it always would.
-                return cls._compute(func, args, kwargs)
-            with untracked():  # Views and in-place changes go on to `__torch_dispatch__`.
-                return func(*args, **kwargs)
+            return cls._without_gradients(func, args, kwargs)
+
+    @classmethod
+    def _without_gradients(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func is Tensor.__getitem__ and _is_row_lookup(*args):
+            embedding, ids = args
+            ids = ids.where(ids >= 0, ids + len(embedding)).to(embedding.device)
+            return cls._compute(functional.embedding, (ids, embedding), {})
+        if _makes_a_new_tensor(func, args, kwargs):
+            # Here, and not below the dispatcher, torch picks the kernels that it always would.
+            return cls._compute(func, args, kwargs)
+        with untracked():  # Views and in-place changes go on to `__torch_dispatch__`.
+            return func(*args, **kwargs)
+
+    @classmethod
+    def _with_gradients(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An operation in which some tensor requires a gradient.
+
+        A weight that does is refused only in the backward pass, since inference may go on with it.
+        """
+        tensors = leaves((args, kwargs), Tensor)
+        thawed = [each for each in tensors if isinstance(each, cls) and each.requires_grad]
+        others_are_tracked = is_tracked(*(each for each in tensors if not isinstance(each, cls)))
+        if others_are_tracked and _makes_a_new_tensor(func, args, kwargs):
+            result = gradients.run_tracked(func, args, kwargs, cls._compute)
+        else:
+            result = cls._without_gradients(func, args, kwargs)
+            is_changed = compat.changes_first_argument(func) and isinstance(
+                args[0], torch.nn.Parameter
+            )
+            if others_are_tracked and is_changed:
+                args[0].requires_grad_()  # As in torch, since it now depends on those others.
+        return gradients.refusing_gradients(result, thawed) if thawed else result
 
     @classmethod
     def _compute(cls, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -195,7 +223,7 @@ def _run_on_values(
 
 
 def _on_a_copy(func: Any, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
-    result = func(weight.clone(), *args, **kwargs)
+    result = func(weight.detach().clone(), *args, **kwargs)
     if hasattr(result, "setflags"):
         result.setflags(write=False)  # A write to this array would be lost.
     return result

@@ -6,8 +6,9 @@ is so for every bfloat16 or grouped-query model, and on any card for grouped hea
 """
 
 import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -21,6 +22,7 @@ from transformers import PreTrainedModel
 # Below this the scores are small, and watching every operation would cost more than it saves.
 _FEWEST_TOKENS = 128
 _INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds")
+_is_watched = contextvars.ContextVar("is_watched", default=False)
 
 
 def fused_attention(device: torch.device, inputs: Mapping[str, Any]) -> AbstractContextManager[Any]:
@@ -29,7 +31,22 @@ def fused_attention(device: torch.device, inputs: Mapping[str, Any]) -> Abstract
         return contextlib.nullcontext()
     given = [inputs[name] for name in _INPUTS if isinstance(inputs.get(name), Tensor)]
     is_short = given and all(each.ndim > 1 and each.shape[1] < _FEWEST_TOKENS for each in given)
-    return contextlib.nullcontext() if is_short else _FusedAttention()
+    return contextlib.nullcontext() if is_short else _watching()
+
+
+def as_attention_is_now() -> Callable[[], AbstractContextManager[Any]]:
+    """A context in which a block that is recomputed gets the kernel that it would get now."""
+    return _watching if _is_watched.get() else contextlib.nullcontext
+
+
+@contextlib.contextmanager
+def _watching() -> Iterator[None]:
+    before = _is_watched.set(True)
+    try:
+        with _FusedAttention():
+            yield
+    finally:
+        _is_watched.reset(before)
 
 
 def keep_attention_fused(model: PreTrainedModel) -> None:

@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from layerfeed.models.compat import ExpertsLayout
+from layerfeed.weights.autograd import is_tracked
+from layerfeed.weights.gradients import through_weight
 from layerfeed.weights.kernels.dispatch import multiply_expert
 from layerfeed.weights.streamed import Streamed
 
@@ -38,6 +40,24 @@ class Routing(NamedTuple):
         return routing
 
 
+class Group(NamedTuple):
+    """The picks of one expert. `places` count through the transposed picks of all tokens."""
+
+    places: Tensor
+    tokens: Tensor
+    weights: Tensor
+
+
+def group_picks(routing: Routing, counts: Mapping[int, int]) -> dict[int, Group]:
+    """The picks by expert, in ascending order. `counts` says how many each has."""
+    numbers = sorted(counts)
+    sizes = [counts[number] for number in numbers]
+    places = routing.picks.T.flatten().argsort(stable=True)[: sum(sizes)]
+    columns = places, places % len(routing.states), routing.weights.T.flatten()[places, None]
+    groups = map(Group, *(column.split(sizes) for column in columns))
+    return dict(zip(numbers, groups, strict=False))
+
+
 def sum_experts(
     module: torch.nn.Module,
     layout: ExpertsLayout,
@@ -47,30 +67,24 @@ def sum_experts(
 ) -> Tensor:
     """The layer's output. `counts` has each expert's picks, and `choose` says which is next."""
     states = routing.states
-    numbers = sorted(counts)
-    sizes = [counts[number] for number in numbers]
-    order = routing.picks.T.flatten().argsort(stable=True)[: sum(sizes)]
-    tokens = dict(zip(numbers, (order % len(states)).split(sizes), strict=False))
-    weights = routing.weights.T.flatten()[order, None]
-    weights_of = dict(zip(numbers, weights.split(sizes), strict=False))
-
-    is_one_token = len(states) == 1 and max(sizes, default=1) == 1
+    groups = group_picks(routing, counts)
+    is_one_token = len(states) == 1 and max(counts.values(), default=1) == 1
     total = torch.zeros_like(states)
-    to_compute = dict.fromkeys(numbers)
-    to_add = deque(numbers)
+    to_compute = dict.fromkeys(groups)
+    to_add = deque(groups)
     outputs: dict[int, Tensor] = {}
     while to_compute:
         number = choose(to_compute)
         del to_compute[number]
-        inputs = states if is_one_token else states.index_select(0, tokens[number])
+        inputs = states if is_one_token else states.index_select(0, groups[number].tokens)
         output = run_expert(module, layout, number, inputs)
-        outputs[number] = (output * weights_of[number]).to(total.dtype)
+        outputs[number] = (output * groups[number].weights).to(total.dtype)
         while to_add and to_add[0] in outputs:
             due = to_add.popleft()
             if is_one_token:
                 total.add_(outputs.pop(due))
             else:
-                total.index_add_(0, tokens[due], outputs.pop(due))
+                total.index_add_(0, groups[due].tokens, outputs.pop(due))
     return total
 
 
@@ -83,19 +97,33 @@ def run_expert(
     as_layers: bool = False,
 ) -> Tensor:
     """One expert's output. `as_layers` is as for `multiply_expert`."""
-    transposed = not layout.is_transposed
 
     def product(x: Tensor, weight_name: str, bias_name: str | None) -> Tensor:
         stack = getattr(module, weight_name)
-        result = None
-        if isinstance(stack, Streamed):
-            result = multiply_expert(stack, number, x, transposed=transposed, as_layers=as_layers)
-        if result is None:
-            weight = stack[number]
-            result = x @ weight if layout.is_transposed else functional.linear(x, weight)
+        result = _multiply(stack, number, x, not layout.is_transposed, as_layers=as_layers)
         if bias_name:
             result = result + getattr(module, bias_name)[number]
         return result
 
     up, down = layout.products
     return product(layout.between(product(x, *up)), *down)
+
+
+def _multiply(
+    stack: Tensor, number: int, x: Tensor, transposed: bool, *, as_layers: bool = False
+) -> Tensor:
+    """`x @ stack[number].T` if `transposed`, and else without the `.T`."""
+    result = None
+    if isinstance(stack, Streamed) and not is_tracked(stack):
+        if is_tracked(x):
+            return through_weight(
+                x,
+                stack,
+                lambda x, _: _multiply(stack, number, x, transposed, as_layers=as_layers),
+                lambda gradient: _multiply(stack, number, gradient, not transposed),
+            )
+        with torch.set_grad_enabled(False):
+            result = multiply_expert(stack, number, x, transposed=transposed, as_layers=as_layers)
+    if result is None:
+        result = functional.linear(x, stack[number]) if transposed else x @ stack[number]
+    return result

@@ -1,22 +1,26 @@
 """Mixtures of experts behind transformers' `ExpertsInterface`, and Llama 4's, read by routing."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from layerfeed.models import compat
 from layerfeed.models.compat import ExpertsLayout, Method
+from layerfeed.models.running.expert_gradients import ExpertGradients
 from layerfeed.models.running.expert_sum import Routing, sum_experts
 from layerfeed.models.running.lookahead import Guess, Lookahead
 from layerfeed.models.running.masked_experts import MaskedStates
+from layerfeed.models.running.recompute import running_block
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.queues.experts import ExpertQueue
 from layerfeed.pipeline.scheduler import Scheduler
 from layerfeed.pipeline.units import Unit
+from layerfeed.weights.autograd import is_tracked
 from layerfeed.weights.copying import UnlessCopied
 from layerfeed.weights.experts import ExpertLayer
 
@@ -37,6 +41,7 @@ def route_experts(
     """Replace the `forward` of each layer. Those without `units` stream whole, or are resident."""
     routed = list(units)
     lookahead = Lookahead(model, units, pipeline)
+    preceding = None
     for layer in layers:
         module = layer.module
         if layer in units:
@@ -54,7 +59,9 @@ def route_experts(
                 units=units[layer],
                 following=units[routed[(position + 1) % len(routed)]],
                 is_last=layer is routed[-1],
+                preceding=preceding,
             )
+            preceding = forward
             vars(module)["forward"] = UnlessCopied(forward, forward.eager)
         elif exact:
             vars(module)["forward"] = compat.eager_experts(module)
@@ -107,9 +114,18 @@ class _RoutedForward:
     units: list[Unit]
     following: list[Unit]
     is_last: bool
+    preceding: "_RoutedForward | None"
     was_crowded: bool = False
+    last_picked: list[Unit] = field(default_factory=list)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if running_block() or is_tracked(*args):
+            is_usual = len(args) == 1 if self.is_masked else Routing.of(args, kwargs)
+            if is_usual:
+                return self._gradients.run(*args)
+        return self._forward(*args, **kwargs)
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
         scheduler = self.pipeline.scheduler
         with self.pipeline.lifecycle.turn():
             if self.is_masked:
@@ -120,9 +136,30 @@ class _RoutedForward:
                 wishes = _Wishes(compat.picked_experts(args, kwargs))
                 scheduler.rendezvous(self, wishes, self._expect)
                 output = self.eager(*args, **kwargs)
-            if not scheduler.others_may_need(self._queue.lent):
-                self._queue.release()
+            self._release()
             return output
+
+    def _release(self) -> None:
+        if not self.pipeline.scheduler.others_may_need(self._queue.lent):
+            self._queue.release()
+
+    @cached_property
+    def _gradients(self) -> ExpertGradients:
+        count, reading = len(self.units), self._reading_again
+        return ExpertGradients(self.module, count, self.layout, self.eager, self._forward, reading)
+
+    @contextlib.contextmanager
+    def _reading_again(self, numbers: Collection[int]) -> Iterator[None]:
+        """Have experts read for the backward pass, in which the layer before is the next."""
+
+        def expect(wishes: list[_Wishes]) -> list[None]:
+            self._queue.expect(self._picked_by(wishes), (self.preceding or self).last_picked)
+            return [None] * len(wishes)
+
+        with self.pipeline.lifecycle.turn():
+            self.pipeline.scheduler.rendezvous(self._gradients, _Wishes(numbers), expect)
+            yield
+            self._release()
 
     @property
     def _queue(self) -> ExpertQueue:
@@ -160,8 +197,7 @@ class _RoutedForward:
 
     def _expect(self, wishes: list[_Wishes]) -> list[bool]:
         """Start the reads, and tell each request whether it is the only one."""
-        numbers = sorted({number for each in wishes for number in each.picks})
-        picked = [self.units[number] for number in numbers if 0 <= number < len(self.units)]
+        picked = self.last_picked = self._picked_by(wishes)
         is_crowded = len(picked) >= _NEARLY_ALL * len(self.units)
         # A prompt's crowded pass is followed by sparse ones, and a large batch's is not.
         stays_crowded = is_crowded and (self.was_crowded or not self.is_last)
@@ -169,8 +205,14 @@ class _RoutedForward:
         guesses = [guess for each in wishes for guess in each.guesses]
         guessed = self.lookahead.advance(self.position, picked, [] if stays_crowded else guesses)
         likely = self._whole_next_layer(guesses) if stays_crowded else []
+        if self.is_last and not self.pipeline.tapes.current.is_blank:
+            likely = picked  # The backward pass begins with them.
         self._queue.expect(picked, likely, guessed)
         return [len(wishes) == 1] * len(wishes)
+
+    def _picked_by(self, wishes: list[_Wishes]) -> list[Unit]:
+        numbers = sorted({number for each in wishes for number in each.picks})
+        return [self.units[number] for number in numbers if 0 <= number < len(self.units)]
 
     def _whole_next_layer(self, guesses: list[Guess]) -> list[Unit]:
         """Those that no token is guessed to pick come last, so that they are seldom begun."""

@@ -27,6 +27,12 @@ class MaskedStates:
         most = max(self._is_picked.sum(dim=0).tolist(), default=0)
         return ranked[:, : max(usual, most)]
 
+    def picked_rows(self) -> dict[int, Tensor]:
+        """For each expert that has any, its rows among those of all experts, one after another."""
+        places = self._is_picked.flatten().nonzero()[:, 0]
+        rows = places.split(self._is_picked.sum(dim=1).tolist())
+        return {number: its_rows for number, its_rows in enumerate(rows) if len(its_rows)}
+
     def run(
         self,
         module: torch.nn.Module,

@@ -5,12 +5,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from transformers import Cache
 
 from layerfeed.common.nested import leaves
 from layerfeed.models.running.callbacks import with_streamer_as_callback
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.guards import refuse_huge_logits, refuse_overflow
+from layerfeed.models.running.recompute import read_ahead_for_checkpoints
 from layerfeed.models.running.streamed_model import StreamedModel
 
 Method = Callable[..., Any]
@@ -29,7 +31,10 @@ def as_one_pass(forward: Method) -> Method:
         inputs = dict(zip(names, args, strict=False)) | kwargs
         refuse_huge_logits(self, inputs)
         is_outermost = scheduler.mine() is None
-        with runtime.turn(), runtime.one_pass(self, inputs):
+        gradients = torch.is_grad_enabled()
+        with runtime.turn(), runtime.one_pass(self, inputs, gradients=gradients):
+            if gradients and self.training:
+                read_ahead_for_checkpoints(self, runtime.pipeline)
             if is_outermost:
                 runtime.module_state.continue_from(_cache_in(inputs))
             output = forward(self, *args, **kwargs)

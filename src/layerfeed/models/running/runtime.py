@@ -18,6 +18,7 @@ from layerfeed.models.running.module_state import ModuleState
 from layerfeed.models.settings import Settings
 from layerfeed.pipeline.scheduler import Request
 from layerfeed.weights import compat
+from layerfeed.weights.gradients import refuse_transforms
 from layerfeed.weights.provider import WeightProvider
 
 if TYPE_CHECKING:
@@ -57,8 +58,13 @@ class Runtime:
         return self.pipeline.lifecycle.turn()
 
     @contextlib.contextmanager
-    def one_pass(self, module: torch.nn.Module, inputs: Mapping[str, Any]) -> Iterator[None]:
-        """One trip through the weights, for a call of the model or a part. It needs the turn."""
+    def one_pass(
+        self, module: torch.nn.Module, inputs: Mapping[str, Any], *, gradients: bool = False
+    ) -> Iterator[None]:
+        """One trip through the weights, for a call of the model or a part. It needs the turn.
+
+        autograd is off in it, unless `gradients` may be wanted.
+        """
         settings = self.settings
         attention: AbstractContextManager[object] = contextlib.nullcontext()
         if not settings.exact:
@@ -66,13 +72,14 @@ class Runtime:
         try:
             with (
                 self.pipeline.lifecycle.one_pass(id(module), whole=module is self._model),
-                torch.no_grad(),
+                torch.set_grad_enabled(gradients),
                 # Below the dispatcher a linear layer is not known as one, and loses its own kernel.
                 compat.subclasses_on(),
                 attention,
             ):
                 yield
         except RuntimeError as error:
+            refuse_transforms()
             explain_missing_address(error)
             raise
         finally:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from layerfeed.weights.autograd import untracked
+from layerfeed.weights.autograd import refuse_tangent, untracked
 from layerfeed.weights.kernels import sliced
 from layerfeed.weights.kernels.multiplier import Placed
 from layerfeed.weights.provider import WeightProvider
@@ -42,12 +42,12 @@ def multiply_expert(
 
     A token uses hundreds of small experts, so this spares each the way through torch's operations.
     None if it must take that way. With `as_layers`, each quantized matrix does to `x` all that a
-    linear layer of its format would, such as rounding it.
+    linear layer of its format would, such as rounding it. autograd must be off.
     """
     state, meta = weight.state, weight.meta
     provider = state.provider
     multiplier = provider.multiplier
-    if not state.is_routed or weight.views or torch.is_grad_enabled():
+    if not state.is_routed or weight.views:
         return None
     outputs, inputs = meta.shape[1:] if transposed else meta.shape[:0:-1]
     cast = multiplier.autocast_dtype()
@@ -57,8 +57,12 @@ def multiply_expert(
         return None
     piece = state.pieces[number]
     if piece.blocks:
-        if not _can_be_joined(piece.blocks, transposed=transposed):
-            return None
+        takes_turns = piece.blocks[0].interleaved
+        are_inputs_mixed = takes_turns and not _share_their_inputs(
+            piece.blocks, transposed=transposed
+        )
+        if are_inputs_mixed:
+            x = x.unflatten(-1, (-1, len(piece.blocks))).mT.flatten(-2)
         blocks = provider.borrow_blocks(piece, piece.blocks)
         product = multiplier.multiply(
             x.to(cast) if cast else x,
@@ -68,7 +72,7 @@ def multiply_expert(
             transposed=transposed,
             rounds_inputs=as_layers,
         )
-        return _in_order(product, piece.blocks)
+        return product if are_inputs_mixed else _in_order(product, piece.blocks)
     if as_layers and (layers := matrices_of(piece.recipe, Quantized)):
         return _by_layers(provider, piece, layers, x, transposed=transposed)
     if provider.exact or cast:
@@ -134,10 +138,6 @@ def _by_layers(
 def _share_their_inputs(blocks: list[Block[Any]], *, transposed: bool) -> bool:
     """Whether each block takes all of the inputs, and gives some of the outputs."""
     return not any(block.column if transposed else block.row for block in blocks)
-
-
-def _can_be_joined(blocks: list[Block[Quantized]], *, transposed: bool) -> bool:
-    return not blocks[0].interleaved or _share_their_inputs(blocks, transposed=transposed)
 
 
 def _in_order(product: Tensor, blocks: list[Block[Any]]) -> Tensor:
@@ -242,7 +242,7 @@ def _is_transposed(weight: WeightView, *, is_whole: bool) -> bool | None:
     view, stored = weight.meta, weight.state.recipe.meta
     if is_whole:
         return view.stride(0) < view.stride(1)
-    if not weight.views:
+    if view.shape == stored.shape and view.stride() == stored.stride():
         return False
     if view.shape == stored.shape[::-1] and view.stride() == stored.stride()[::-1]:
         return True
@@ -253,6 +253,7 @@ def _by_its_library(
     weight: WeightView, linear: QuantizedLinear, x: Tensor, bias: Tensor | None
 ) -> Tensor:
     """Give the format's own kernel the stored parts, a piece at a time."""
+    refuse_tangent(x)
 
     def products() -> Iterator[tuple[slice, Tensor]]:
         pieces = weight.state.pieces

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from layerfeed.common.hooks import warn_once
+from layerfeed.weights.autograd import refuse_tangent
 from layerfeed.weights.kernels.matrix import HALF, Case, Kernel, KernelError, StoredMatrix, Task
 from layerfeed.weights.kernels.table import KERNELS
 from layerfeed.weights.kernels.upcast import IsFaster
@@ -94,6 +95,7 @@ class Multiplier:
 
         With `rounds_inputs`, a format that quantizes activations does so first.
         """
+        refuse_tangent(x)
         inputs = x.shape[-1]
         dtype = dtype or x.dtype
         result = None

@@ -1,0 +1,76 @@
+"""LoRA on any model, and the comparison of its gradients."""
+
+import re
+import zlib
+
+import peft
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from tests.support.checkpoints import IDS
+
+# PEFT refuses these in Mamba's layers, which use their weights without calling them.
+_NEVER_CALLED = re.compile(r"(mixer|mamba)\.(out_proj|dt_proj)$")
+
+
+def add_lora(model, dropout=0.0, only="."):
+    """Adapt each linear layer but the head. Its numbers follow from its name, and are not zero."""
+    head = model.get_output_embeddings()
+    names = [
+        name
+        for name, module in model.named_modules()
+        if type(module) in (torch.nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
+        if module is not head and re.search(only, name) and not _NEVER_CALLED.search(name)
+    ]
+    config = peft.LoraConfig(r=2, lora_dropout=dropout, target_modules="|".join(names))
+    peft.inject_adapter_in_model(config, model)
+    for name, weight in trainable(model).items():
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        weight.data = (torch.randn(weight.shape, generator=generator) * 0.05).to(weight.device)
+    return model
+
+
+def trainable(model):
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def take_gradients(model):
+    found = {
+        name: each.grad.cpu() for name, each in trainable(model).items() if each.grad is not None
+    }
+    model.zero_grad()
+    return found
+
+
+def loss_of(model, ids=IDS, reduction="mean"):
+    ids = ids.to(model.device)
+    logits = model(input_ids=ids, use_cache=False).logits[:, :-1].flatten(0, 1).float()
+    return torch.nn.functional.cross_entropy(logits, ids[:, 1:].flatten(), reduction=reduction)
+
+
+def gradients_of(model, ids=IDS, seed=0):
+    torch.manual_seed(seed)
+    loss_of(model, ids).backward()
+    return take_gradients(model)
+
+
+def assert_same_gradients(found, expected, share=1e-4):
+    """Each is compared at its own scale, unless it is so small that it is only rounding."""
+    assert found.keys() == expected.keys()
+    largest = max(each.abs().max().item() for each in expected.values())
+    assert largest > 0
+    for name, gradient in expected.items():
+        scale = max(gradient.abs().max().item(), largest / 100)
+        torch.testing.assert_close(
+            found[name],
+            gradient,
+            rtol=0,
+            atol=share * scale,
+            msg=lambda why, name=name: f"{name}: {why}",
+        )
+
+
+def checkpoint(model, reentrant=False):
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    (enable or model.gradient_checkpointing_enable)({"use_reentrant": reentrant})
+    return model.train()
