@@ -2,8 +2,8 @@
 
 import bisect
 import functools
+import json
 from collections.abc import Callable, Iterator
-from datetime import datetime
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -16,7 +16,6 @@ from layerfeed.training.data.rows import ChatRow, PlainRow
 from layerfeed.training.data.turns import Span, TurnFinder, shared_length
 
 _CLOCK = "strftime_now"  # The function from which templates have today's date.
-_ANY_DAY = datetime(2000, 1, 1)
 
 
 class Passage(NamedTuple):
@@ -44,7 +43,6 @@ class RowEncoder:
         self._warn = warn
         self._added = getattr(self._tokenizer, "added_tokens_decoder", {})
         self._embedding_size = len(cast(Tensor, model.get_input_embeddings().weight))
-        self._now = datetime.now()
         configured = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         ends = configured if isinstance(configured, list) else [configured]
         self._end_ids = [end for end in (self._tokenizer.eos_token_id, *ends) if end is not None]
@@ -64,16 +62,11 @@ class RowEncoder:
             template.check_variable(name)
         if "tools" in row.variables:
             _ = template.call_format  # It raises if the template leaves tools out.
-        if not template.has_variable(_CLOCK):
-            return Passage(*self.turns.find(*row), is_chat=True)
-        variables = row.variables | {_CLOCK: self._now.strftime}
-        text, spans = self.turns.find(row.messages, row.trained, variables)
-        undated = template.write(
-            [template.fit(message) for message in row.messages],
-            add_generation_prompt=False,
-            variables=row.variables | {_CLOCK: _ANY_DAY.strftime},
-        )
-        return Passage(text, spans, is_chat=True, undated=f"{row.trained}{undated}")
+        text, spans = self.turns.find(*row)
+        undated = None
+        if template.has_variable(_CLOCK):
+            undated = json.dumps([self._tokenizer.chat_template, row], sort_keys=True, default=str)
+        return Passage(text, spans, is_chat=True, undated=undated)
 
     def tokenize(self, passages: list[Passage]) -> Iterator[Tokens]:
         """Each text is tokenized whole. A token that lies partly in a span is a target."""

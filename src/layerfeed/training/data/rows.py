@@ -139,6 +139,8 @@ def _chat_row(prompt: list[Any], completion: list[Any], cells: Mapping[str, Any]
 def _message(item: object) -> Message:
     if isinstance(item, dict) and "from" in item and "role" not in item:
         raise OptionError(_SHAREGPT)
+    if isinstance(item, dict) and item.get("content") is None and item.get("tool_calls") is None:
+        raise OptionError('It has no "content". Give it some, or "tool_calls".')
     message = parse_message(item)
     if message["role"] not in _ROLES:
         raise OptionError(

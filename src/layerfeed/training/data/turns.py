@@ -56,6 +56,7 @@ class TurnFinder:
         warn: Callable[[str], None],
     ) -> None:
         self.template = ChatTemplate(tokenizer)
+        self._tokenizer = tokenizer
         self._warn = warn
         self._markers = Markers.of(tokenizer)
         added = getattr(tokenizer, "added_tokens_decoder", {})
@@ -64,15 +65,15 @@ class TurnFinder:
 
         sample = [self.template.fit(message) for message in _SAMPLE]
         text = self._write(sample)
-        ids = self.template.encode(_SAMPLE, add_generation_prompt=False, variables={})
-        if tokenizer.encode(text, add_special_tokens=False) != ids:
+        if not self._has_tokens_of(text, _SAMPLE, {}):
             raise OptionError(
                 "The model's tokenizer does not make a chat's tokens from its text, so the "
                 'assistant\'s cannot be found. Give "prompt" and "completion" as strings.'
             )
         before, _, ending = text.rpartition(_REPLY)
         prompt = self._write(sample[:1], is_prompt=True)
-        self._stop = self._find_stops([str(tokenizer.decode([end])) for end in end_ids], ending)
+        ends = [str(tokenizer.decode([end], clean_up_tokenization_spaces=False)) for end in end_ids]
+        self._stop = self._find_stops(ends, ending)
         self._rest_of_header = self._find_rest_of_header(prompt, before)
         # Some templates write the next header whether it is asked for or not.
         is_header = ending.strip() and prompt.endswith(ending) and not self._control.search(ending)
@@ -87,6 +88,11 @@ class TurnFinder:
         text = write(fitted)
         if _ANCHOR.search(text):
             raise OptionError("It has a word that layerfeed uses as a marker. Remove that.")
+        escapes = getattr(self._tokenizer, "sanitize_control_tokens", False)
+        if escapes and not self._has_tokens_of(text, messages, variables):
+            raise OptionError(
+                "It has a control token in its text, which this tokenizer would escape. Remove it."
+            )
         chat, whole = _anchored(fitted, text, write)
         self._check_losses(chat, trained, whole)
 
@@ -114,6 +120,10 @@ class TurnFinder:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         return self.template.write(chat, add_generation_prompt=is_prompt, variables=variables or {})
+
+    def _has_tokens_of(self, text: str, chat: list[Message], variables: Mapping[str, Any]) -> bool:
+        ids = self.template.encode(chat, add_generation_prompt=False, variables=variables)
+        return ids == self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _find_stops(self, ends: list[str], ending: str) -> re.Pattern[str]:
         """The tokens that end a turn. A base model's config may not know the template's."""
@@ -148,7 +158,8 @@ class TurnFinder:
         if not overlay.rest:
             return overlay.end
         # A prompt may go on past the header, as when it opens the reasoning. Only that may differ.
-        header = prompt[shared_length(prompt, write(before)) :]
+        without_header = write(before).removesuffix(self._unasked_header)
+        header = prompt[shared_length(prompt, without_header) :]
         if len(overlay.rest) > len(header):
             raise OptionError("The chat template rewrites what comes before it.")
         if whole.startswith(self._rest_of_header, overlay.end):
@@ -216,13 +227,14 @@ class TurnFinder:
                 )
             if lost:
                 self._warn(
-                    f"The chat template leaves out a message of the role {message['role']!r}, so "
-                    "the model does not see its text. Put that in another message."
+                    f"The chat template leaves out the text of a {message['role']!r} message, so "
+                    "the model does not see it. Put it in another message."
                 )
             if index in trained and self._reasoning_of(message) not in whole:
                 self._warn(
                     "The chat template leaves out the reasoning of a message, so that is not "
-                    "trained on. Many keep only the last turn's: give each turn a row of its own."
+                    "trained on. Give each turn a row of its own, since many templates keep the "
+                    'last one\'s, or give "prompt" and "completion" as strings.'
                 )
 
     def _reasoning_of(self, message: Message) -> str:
