@@ -123,7 +123,7 @@ class TurnFinder:
 
     def _has_tokens_of(self, text: str, chat: list[Message], variables: Mapping[str, Any]) -> bool:
         ids = self.template.encode(chat, add_generation_prompt=False, variables=variables)
-        return ids == self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return ids == list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _find_stops(self, ends: list[str], ending: str) -> re.Pattern[str]:
         """The tokens that end a turn. A base model's config may not know the template's."""
