@@ -41,13 +41,14 @@ class Limits:
     """What a placement must respect. `device` is None when the CPU computes.
 
     With `exact`, matrices stay whole. `least_cap` is the size of a unit at the least memory, and
-    by default it follows from the model.
+    by default it follows from the model. With `whole_blocks`, each block is one unit if two fit.
     """
 
     host: Limit
     device: Limit | None = None
     exact: bool = False
     least_cap: int | None = None
+    whole_blocks: bool = False
 
     def leaving(self, taken: int) -> Self:
         """Leave room for `taken` bytes where the computing is."""
@@ -141,6 +142,8 @@ def _spend(
     dense_size = sum(weight.stored_size for weight in tree.dense)
     ring = budgets.ring_size(min(budget.host, budget.device or budget.host), dense_size)
     cap = ring // budgets.UNITS_IN_A_RING
+    if limits.whole_blocks and (placed := _in_whole_blocks(tree, budget, cap, limits)):
+        return placed
     while True:
         partition = finest
         if cap > least_cap:
@@ -152,6 +155,28 @@ def _spend(
         if allocation:
             return partition, allocation
         cap //= 2
+
+
+def _in_whole_blocks(
+    tree: ModuleTree, budget: Budget, cap: int, limits: Limits
+) -> tuple[Partition, Allocation] | None:
+    """Units as large as a block, if that is over the cap and one can be read while one computes.
+
+    A block is then recomputed and differentiated in one loan.
+    """
+    lists = (node for node in tree.dense_root.descendants() if node.is_list)
+    blocks = (block for node in lists for block in node.children)
+    sizes = (sum(w.size for w in block.weights() if not w.is_embedding) for block in blocks)
+    largest = max(sizes, default=0)
+    if largest <= max(cap, _least_cap(tree, limits)):
+        return None
+    partition = Partition(tree, largest, whole_matrices=limits.exact)
+    allocation = budgets.keep_some(partition.units, budget)
+    if allocation is None:
+        return None
+    tier = allocation.device or allocation.host
+    has_room = tier.ring >= 2 * largest or len(tier.resident) == len(partition.units)
+    return (partition, allocation) if has_room else None
 
 
 def _keep_all(partition: Partition, budget: Budget) -> Allocation | None:

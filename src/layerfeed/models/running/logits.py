@@ -9,7 +9,7 @@ import contextvars
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,7 +26,12 @@ _TILE_ON_CPU = 1 << 20
 _TILE_ON_DEVICE = 1 << 26
 _deferring = contextvars.ContextVar("deferring", default=False)
 _picks: contextvars.ContextVar[Tensor | None] = contextvars.ContextVar("picks", default=None)
+_is_strict = contextvars.ContextVar("is_strict", default=False)
 _ITSELF = object()
+
+
+class WholeLogitsError(Exception):
+    """The model does something to its logits that needs all of them at once."""
 
 
 @dataclass
@@ -87,6 +92,8 @@ class _Deferred(Tensor):
         if op in (aten.alias.default, aten.detach.default):
             return cls(pending, logits.shape, logits.dtype)
         if not logits._can_note(op, args, kwargs):
+            if _is_strict.get():
+                raise WholeLogitsError
             args, kwargs = map_leaves((args, kwargs), cls, lambda each: each.pending.whole())
             return op(*args, **kwargs)
         noted = [
@@ -136,16 +143,19 @@ def _project(head: Any, forward: Callable[..., Tensor], *args: Any, **kwargs: An
 
 
 @contextlib.contextmanager
-def deferred_head(picks: Tensor | None = None) -> Iterator[None]:
+def deferred_head(picks: Tensor | None = None, *, strict: bool = False) -> Iterator[None]:
     """Have the head return a stand-in, for all tokens or for one row of those at `picks`.
 
-    `picks` count the tokens through all rows of the call.
+    `picks` count the tokens through all rows of the call. If the model needs the whole logits, they
+    are computed without a graph, or with `strict` a `WholeLogitsError` is raised.
     """
     was_deferring = _deferring.set(True)
     earlier_picks = _picks.set(picks)
+    was_strict = _is_strict.set(strict)
     try:
         yield
     finally:
+        _is_strict.reset(was_strict)
         _picks.reset(earlier_picks)
         _deferring.reset(was_deferring)
 
@@ -161,32 +171,75 @@ def logit_tiles(logits: Tensor, most: int) -> Iterator[tuple[slice, slice, Tenso
     pending = logits.pending if isinstance(logits, _Deferred) else None
     if pending is None or pending.value is not None:
         rows = (pending.whole() if pending else logits).flatten(0, -2)
-        yield from ((tokens, every, rows[tokens]) for tokens in _token_ranges(rows, every, most))
+        yield from ((tokens, every, rows[tokens]) for tokens in token_ranges(rows, every, most))
         return
     hidden = pending.hidden.flatten(0, -2)
     for some, project in _head_slices(pending, every):
-        for tokens in _token_ranges(hidden, some, most):
+        for tokens in token_ranges(hidden, some, most):
             yield tokens, some, pending.finish(project(hidden[tokens]), some)
 
 
 def _head_slices(pending: _Pending, every: slice) -> Iterator[tuple[slice, Callable[..., Tensor]]]:
     """The head in slices. All tokens meet a slice while it is loaded, so it is read once."""
-    head = pending.head
-    weight = head.weight if type(head) is torch.nn.Linear else None
-    if not (isinstance(weight, Streamed) and len(weight.state.pieces) > 1 and not weight.views):
+    if type(pending.head) is not torch.nn.Linear or not _is_sliced(pending.head.weight):
         yield every, pending.project
         return
-    bias = None if head.bias is None else head.bias.clone()
-    for some, part in weight.in_pieces():
-        yield some, partial(_linear, part, None if bias is None else bias[some])
+    for some, weight, bias in LinearHead(pending).slices():
+        yield some, partial(_linear, weight, bias)
 
 
 def _linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     return functional.linear(x, weight, bias)
 
 
-def _token_ranges(rows: Tensor, some: slice, most: int) -> Iterator[slice]:
-    size = _TILE_ON_CPU if rows.is_cpu else _TILE_ON_DEVICE
+class HeadSlice(NamedTuple):
+    """The rows of the head for `some` of the vocabulary."""
+
+    some: slice
+    weight: Tensor
+    bias: Tensor | None
+
+
+class LinearHead:
+    """The parts from which a stand-in's logits are made, where the head is a plain linear layer.
+
+    `hidden` has a row for each token. If the model `has_steps` after the head, `finish` runs them.
+    """
+
+    def __init__(self, pending: _Pending) -> None:
+        self.hidden = pending.hidden.flatten(0, -2)
+        self.has_steps = bool(pending.steps)
+        self.finish = pending.finish
+        self._head = pending.head
+
+    def slices(self) -> Iterator[HeadSlice]:
+        weight = self._head.weight
+        bias = None if self._head.bias is None else self._head.bias.clone()
+        parts = weight.in_pieces() if _is_sliced(weight) else [(slice(0, len(weight)), weight)]
+        for some, part in parts:
+            yield HeadSlice(some, part, None if bias is None else bias[some])
+
+
+def has_plain_head(model: PreTrainedModel) -> bool:
+    """Whether its head is a plain linear layer that can return a stand-in."""
+    head = model.get_output_embeddings()
+    return type(head) is torch.nn.Linear and vars(model).get(traits.HEAD_AT_OPEN) is head
+
+
+def linear_head(logits: Tensor) -> LinearHead | None:
+    """What a stand-in from such a head stands for. None for real logits."""
+    return LinearHead(logits.pending) if isinstance(logits, _Deferred) else None
+
+
+def _is_sliced(weight: Tensor) -> bool:
+    return isinstance(weight, Streamed) and len(weight.state.pieces) > 1 and not weight.views
+
+
+def token_ranges(
+    rows: Tensor, some: slice, most: int, on_cpu: int = _TILE_ON_CPU
+) -> Iterator[slice]:
+    """The rows of each tile for `some` of the vocabulary. `on_cpu` is the best size there."""
+    size = on_cpu if rows.is_cpu else _TILE_ON_DEVICE
     width = some.stop - some.start
     step = max(64, size // width)  # The head is gone through for each step.
     step = max(1, min(step, most // width))
