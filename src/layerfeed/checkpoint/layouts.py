@@ -2,6 +2,8 @@
 
 import re
 
+JOB_RECORD = "layerfeed-finetune.json"
+UNFINISHED_JOB = "Its fine-tuning is not finished. Run the same `layerfeed finetune` to go on."
 _OWN_WEIGHTS = re.compile(
     r"(?:pytorch_)?model(?:\.(?P<variant>[\w-]+))?\.(?:safetensors|bin)"
     r"|(?:pytorch_)?model\.(?:safetensors|bin)\.index(?:\.(?P<sharded>[\w-]+))?\.json"
@@ -45,6 +47,8 @@ _OTHER_FORMATS = {
 
 def explain_layout(names: list[str]) -> str:
     """What to do about a folder with these files, in which the config or the weights are absent."""
+    if JOB_RECORD in names:
+        return UNFINISHED_JOB
     own = _explain_own_weights(names)
     if own:
         return own

@@ -21,7 +21,6 @@ class Interrupts:
     def __init__(self) -> None:
         self.on_signal: Callable[[], object] = lambda: None
         self._received: int | None = None
-        self._has_raised = False
         self._is_held = False
         self._cleanup = contextlib.ExitStack()
         self._handlers_before: dict[int, Any] = {}
@@ -49,15 +48,18 @@ class Interrupts:
             before(signal.SIGTERM, None)
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        """Put a signal off until the end of the block. Only a second Ctrl-C cuts it."""
+    def held(self, *, is_ending: bool = False) -> Iterator[None]:
+        """Put a signal off until the end of the block. Only a second Ctrl-C cuts it.
+
+        An earlier signal is raised again there, since a finalizer may have swallowed it.
+        """
         self._is_held = True
         try:
             yield
         finally:
             self._is_held = False
-        if self._received and not self._has_raised:
-            self._raise(self._received)
+        if self._received and not is_ending:
+            _raise(self._received)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         is_first = self._received is None
@@ -65,11 +67,7 @@ class Interrupts:
         # A launcher may pass on a SIGTERM that its whole group was sent.
         must_raise = not self._is_held if is_first else number == signal.SIGINT
         if must_raise:
-            self._raise(number)
-
-    def _raise(self, number: int) -> None:
-        self._has_raised = True
-        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+            _raise(number)
 
     def _watch(self, listener: socket.socket) -> None:
         with listener:
@@ -78,3 +76,7 @@ class Interrupts:
                     with contextlib.suppress(Exception):  # The main thread tries too, and reports.
                         self.on_signal()
                     return
+
+
+def _raise(number: int) -> None:
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

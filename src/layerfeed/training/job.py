@@ -60,6 +60,7 @@ class Job:
         self._can_save = True
         self._lock = threading.Lock()
 
+    @torch.enable_grad()
     def run(self, base: BaseModel, *, save_every: float, shows_progress: bool | None) -> None:
         try:
             self._resume()
@@ -183,7 +184,7 @@ class Job:
     def _stop(self) -> None:
         """Keep what can be kept of a run that ends early, and say how much that is."""
         try:
-            with self._interrupts.held():
+            with self._interrupts.held(is_ending=True):
                 self._save()
         except LayerfeedError as error:
             log.warning("Step %d could not be saved. %s", self._step, error)

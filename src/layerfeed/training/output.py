@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from layerfeed.checkpoint.layouts import JOB_RECORD
 from layerfeed.common.errors import LayerfeedError, OptionError, StoreError
-from layerfeed.models.loading.adapter import CONFIG, JOB_RECORD
+from layerfeed.models.loading.adapter import CONFIG
 from layerfeed.storage.destination import Destination
 from layerfeed.storage.writing.folder import UNFINISHED_SUFFIX
 from layerfeed.training.optimizer import LossScale

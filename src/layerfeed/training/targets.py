@@ -14,6 +14,14 @@ from layerfeed.models.traits import setting
 _IN_BLOCK = re.compile(r"\.\d+\.")
 _EXPERT = re.compile(r"\.experts\.")
 _TOWER = re.compile(r"vision|visual|image|audio|speech")
+# The fields of a config, and their values, with which attention is not causal.
+_LOOKS_AHEAD = {
+    "is_causal": [False],
+    "causal": [False],
+    "use_bidirectional_attention": [True, "all"],
+    "attn_type": ["bi"],
+    "model_type": ["cpmant"],
+}
 
 
 def check_is_causal(model: PreTrainedModel) -> None:
@@ -21,16 +29,12 @@ def check_is_causal(model: PreTrainedModel) -> None:
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and (
         setting(config, "is_decoder") is False
     )
-    looks_ahead = (
-        is_encoder
-        or setting(config, "is_causal") is False
-        or setting(config, "use_bidirectional_attention") in (True, "all")
-    )
+    is_marked = any(setting(config, name) in values for name, values in _LOOKS_AHEAD.items())
     if model.config.is_encoder_decoder:
         reason = "it has an encoder"
     elif not model.can_generate() or model.get_output_embeddings() is None:
         reason = "it does not predict the next token"
-    elif looks_ahead:
+    elif is_encoder or is_marked:
         reason = "its tokens see those that follow them"
     else:
         return
@@ -88,12 +92,18 @@ def _adaptable_layers(model: PreTrainedModel) -> Iterator[str]:
             continue
         if layer.is_small_and_decisive or _EXPERT.search(path) or _TOWER.search(path):
             continue
-        parent, _, name = path.rpartition(".")
-        if not _is_read_by_kernel(modules[parent], name):
+        if not _defeats_lora(model, path):
             yield path
 
 
-def _is_read_by_kernel(parent: torch.nn.Module, name: str) -> bool:
-    """Mamba's fused kernels take these layers' weights, and so would pass an adapter by."""
+def _defeats_lora(model: PreTrainedModel, path: str) -> bool:
+    parent_path, _, name = path.rpartition(".")
+    parent = model.get_submodule(parent_path)
+    # Mamba's fused kernels take these layers' weights, and so would pass an adapter by.
     is_mamba = hasattr(parent, "A_log") and hasattr(parent, "D")
-    return is_mamba and name in ("x_proj", "dt_proj", "out_proj")
+    is_read_by_kernel = is_mamba and name in ("x_proj", "dt_proj", "out_proj")
+    # DeepSeek-V4 has a layer that is block-diagonal, which LoRA's product does not fit.
+    is_grouped = hasattr(model.get_submodule(path), "n_groups")
+    # As PEFT loads an adapter, transformers' rule for `shared_expert.` garbles these names.
+    is_garbled = model.config.model_type == "laguna" and ".shared_experts." in path
+    return is_read_by_kernel or is_grouped or is_garbled

@@ -12,7 +12,7 @@ import torch
 
 from layerfeed.checkpoint.index import read_checkpoint
 from layerfeed.checkpoint.json_files import read_json
-from layerfeed.checkpoint.layouts import latest_folder_with
+from layerfeed.checkpoint.layouts import JOB_RECORD, UNFINISHED_JOB, latest_folder_with
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source, open_source
 from layerfeed.common.errors import (
@@ -32,7 +32,6 @@ from layerfeed.weights.recipes.reading import read_now
 
 log = logging.getLogger("layerfeed")
 CONFIG = "adapter_config.json"
-JOB_RECORD = "layerfeed-finetune.json"
 MARK_OF_METHOD = {
     "LORA": "lora_",
     "ADALORA": "lora_",
@@ -117,15 +116,12 @@ def source_has(source: Source, name: str) -> bool:
 
 
 def _explain_no_adapter(source: Source) -> CheckpointError:
-    if source_has(source, JOB_RECORD):
-        return CheckpointError(
-            f"{source.loop.label} holds a fine-tuning job that is not finished, and so has no "
-            "adapter yet. Run the same `layerfeed finetune` again to finish it."
-        )
     names = source.loop.run(list_if_possible(source.files)) or []
     folder = latest_folder_with(CONFIG, names)
     cure = "Give a folder that PEFT saved."
-    if folder:
+    if JOB_RECORD in names:
+        cure = UNFINISHED_JOB
+    elif folder:
         cure = f'Its folder {folder} has one: try adapter_kwargs={{"subfolder": "{folder}"}}.'
     elif "config.json" in names:
         cure = "It holds a whole model, so give it as the source."
