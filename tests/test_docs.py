@@ -192,6 +192,10 @@ def test_the_readmes_figures_are_the_benchmarks():
 def test_every_argument_and_field_is_documented():
     arguments = inspect.signature(layerfeed.AutoModel.from_pretrained).parameters.keys()
     expected = [("usage.md", name) for name in arguments - {"options"}]
+    arguments = inspect.signature(layerfeed.finetune).parameters.values()
+    expected += [
+        ("finetuning.md", each.name) for each in arguments if each.kind is each.KEYWORD_ONLY
+    ]
     for page, result in [
         ("usage.md", layerfeed.Stats),
         ("small-machines.md", layerfeed.Plan),

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from layerfeed import pack, quantize
+from layerfeed import finetune, pack, quantize
 from layerfeed.cli.main import main
 from tests.support.checkpoints import IDS, reference, reference_logits, write_tokenizer
+from tests.support.finetuning import weights_of
 from tests.support.hub_server import HubServer
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -97,3 +98,13 @@ def test_quantized_copies_are_reused_and_resumed(stream, tmp_path, hub_cache, ca
         moved = (resumed.get_parameter(name) - weight).float().norm() / weight.float().norm()
         assert 0.08 < moved < 0.11 if "_proj" in name else moved == 0
     assert shards == {path: path.stat().st_mtime_ns for path in shards}
+
+
+def test_a_fine_tuning_job_resumes_and_a_finished_one_is_known(tmp_path, capsys):
+    shutil.unpack_archive(FIXTURES / "finetune-v1" / "job.zip", tmp_path)
+    options = {"rank": 2, "learning_rate": 1e-2, "epochs": 2, "rows_per_step": 2, "device": "cpu"}
+    outputs = tmp_path / "unfinished", tmp_path / "finished"
+    for output, message in zip(outputs, ["Resuming after step 4", "is finished"], strict=True):
+        finetune(tmp_path / "model", tmp_path / "rows.jsonl", output, **options)
+        assert message in capsys.readouterr().err
+    torch.testing.assert_close(*map(weights_of, outputs), rtol=0, atol=1e-4)

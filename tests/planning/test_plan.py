@@ -100,6 +100,8 @@ def test_the_notebook(tmp_path, monkeypatch, capsys):
     names = {}
     for cell in code:
         if not cell.startswith("%"):
-            exec(cell.replace("SmolLM2-1.7B", "SmolLM2-135M"), names)
+            small = cell.replace("SmolLM2-1.7B", "SmolLM2-135M").replace("epochs=10", "epochs=1")
+            exec(small, names)
     assert "Paris" in capsys.readouterr().out
     assert (tmp_path / "trace.json").exists()
+    assert (tmp_path / "my-adapter" / "adapter_config.json").exists()

@@ -55,6 +55,10 @@ def logits_with(adapter, base):
     return peft.PeftModel.from_pretrained(reference(base), adapter)(input_ids=IDS).logits
 
 
+def stop():
+    raise KeyboardInterrupt
+
+
 @contextlib.contextmanager
 def at_update(number, action):
     """Call `action` at the end of the optimizer's update of this number, which counts from 1."""
