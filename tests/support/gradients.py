@@ -1,12 +1,16 @@
 """LoRA on any model, and the comparison of its gradients."""
 
+import copy
 import re
 import zlib
 
 import peft
+import pytest
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from layerfeed.training.example import Example
+from layerfeed.training.step.backprop import Backprop
 from tests.support.checkpoints import IDS
 
 # PEFT refuses these in Mamba's layers, which use their weights without calling them.
@@ -74,3 +78,50 @@ def checkpoint(model, reentrant=False):
     enable = getattr(model, "activation_checkpointing_enable", None)
     (enable or model.gradient_checkpointing_enable)({"use_reentrant": reentrant})
     return model.train()
+
+
+def examples(rows):
+    """Rows of ids, of which each but the first is a target."""
+    return [Example(ids, torch.arange(len(ids)) > 0) for ids in rows]
+
+
+def step_of(model, rows, tokens_at_once=None, seed=0):
+    """The mean loss and the gradients of a step of `finetune`."""
+    step = Backprop(model)
+    step.tokens_at_once = tokens_at_once or step.tokens_at_once
+    targets = sum(int(row.is_target.sum()) for row in rows)
+    loss = step.accumulate(rows, scale=1 / targets, seed=seed)
+    return loss / targets, take_gradients(model)
+
+
+def plain_step_of(loaded, rows):
+    """The same from one row at a time, with all of its logits."""
+    targets = sum(int(row.is_target.sum()) for row in rows)
+    total = 0.0
+    for ids, is_target in rows:
+        loss = loss_of(loaded, ids[None], "none")[is_target[1:].to(loaded.device)].sum() / targets
+        loss.backward()
+        total += loss.item()
+    return total, take_gradients(loaded)
+
+
+def assert_same_step(found, expected, share=1e-4):
+    assert found[0] == pytest.approx(expected[0], rel=share)
+    assert_same_gradients(found[1], expected[1], share)
+
+
+def ragged(*lengths):
+    """Rows of these lengths, with a few tokens here and there that are not targets."""
+    generator = torch.Generator().manual_seed(0)
+    rows = [torch.randint(3, 250, (length,), generator=generator) for length in lengths]
+    return [Example(ids, torch.arange(len(ids)) % 4 > 0) for ids in rows]
+
+
+@torch.no_grad()
+def expanded(model):
+    """A float32 model of transformers' own, which holds the values of a streamed model's weights."""
+    config = copy.deepcopy(model.config)
+    vars(config).pop("quantization_config", None)
+    plain = type(model).__base__(config).float().eval()
+    plain.load_state_dict({name: each.clone().cpu() for name, each in model.state_dict().items()})
+    return plain
