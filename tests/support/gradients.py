@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from layerfeed.training.example import Example
 from layerfeed.training.step.backprop import Backprop
+from layerfeed.training.targets import names_for_peft
 from tests.support.checkpoints import IDS
 
 # PEFT refuses these in Mamba's layers, which use their weights without calling them.
@@ -26,7 +27,7 @@ def add_lora(model, dropout=0.0, only="."):
         if type(module) in (torch.nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
         if module is not head and re.search(only, name) and not _NEVER_CALLED.search(name)
     ]
-    config = peft.LoraConfig(r=2, lora_dropout=dropout, target_modules="|".join(names))
+    config = peft.LoraConfig(r=2, lora_dropout=dropout, target_modules=names_for_peft(model, names))
     peft.inject_adapter_in_model(config, model)
     for name, weight in trainable(model).items():
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))

@@ -29,7 +29,9 @@ def run_tracked(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], compute:
     weights: list[WeightView] = leaves((args, kwargs), WeightView)
     largest = max(weights, key=lambda weight: weight.meta.numel())
     product = None
-    if largest.meta.ndim == 2:
+    # Gemma 3n clamps small matrices in each call, so they change before the backward pass.
+    keeps_changing = largest.state.was_changed and largest.meta.numel() <= _SURELY_SMALL
+    if largest.meta.ndim == 2 and not keeps_changing:
         product = find_product(op, args, kwargs, largest, transposed=False)
     if product and not isinstance(product.other, WeightView):
         return _tracked_product(op, args, kwargs, largest, product, compute)

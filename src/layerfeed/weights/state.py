@@ -28,6 +28,7 @@ class WeightState(SharedRecipe):
         comes_with_block = spec.only_looked_up and not uses & {Use.LOOKUP, None}
         self.is_embedding = spec.is_embedding and not comes_with_block
         self.is_routed = Use.ROUTED in uses
+        self.was_changed = False
         self.needs_grad = spec.is_parameter and spec.recipe.meta.is_floating_point()
 
     def with_piece(self, piece: Piece) -> "WeightState":
@@ -53,9 +54,10 @@ class WeightState(SharedRecipe):
 
     def change(self, recipe: Recipe) -> None:
         """Make an in-place change last, so that no later read undoes it."""
-        pipeline = self.provider.pipeline
-        pipeline.lender.release()
+        self.was_changed = True
         old_pieces = self.pieces
+        if any(piece.unit for piece in old_pieces):
+            self.provider.pipeline.lender.release()
         if recipes := self._recipes_to_replay(recipe):
             for piece, changed in zip(self.pieces, recipes, strict=True):
                 piece.change(changed)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
+from transformers import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from layerfeed.common.errors import UnsupportedError
@@ -71,6 +72,8 @@ def _run_block(
     activations = _activations.get(None)
     if activations is None or running_block():
         return forward(*args, **kwargs)
+    # XLM has a cache whatever it is told, to which the second call would add again.
+    kwargs = {name: None if isinstance(each, Cache) else each for name, each in kwargs.items()}
     block = Recomputed(pipeline, forward, keep=put_away)
     return _Checkpoint(block, activations, device).run(args, kwargs)
 
