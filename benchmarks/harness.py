@@ -38,13 +38,13 @@ def smollm(size: str) -> Path:
     return folder
 
 
-def peer_python() -> str:
+def peer_python(name: str = "peers", packages: str = PEERS) -> str:
     """The peers get an environment of their own, with the same torch."""
-    python = WORK / "peers" / "bin" / "python"
+    python = WORK / name / "bin" / "python"
     if not python.exists():
         torch = "torch==" + importlib.metadata.version("torch").partition("+")[0]
-        subprocess.run([sys.executable, "-m", "venv", WORK / "peers"], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", torch, *PEERS.split()], check=True)
+        subprocess.run([sys.executable, "-m", "venv", WORK / name], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", torch, *packages.split()], check=True)
     return str(python)
 
 
@@ -52,6 +52,7 @@ def run_apart(
     contender: Callable[..., Any],
     *arguments: Any,
     peer: bool = False,
+    python: str = sys.executable,
     setup: str = "",
     timeout: float | None = None,
 ) -> Any:
@@ -61,8 +62,7 @@ def run_apart(
         f"{setup}\nimport json, sys, {module} as m; "
         f"print('\\n' + json.dumps(m.{contender.__name__}(*json.load(sys.stdin))))"
     )
-    python = peer_python() if peer else sys.executable
-    command = [python, "-c", code]
+    command = [peer_python() if peer else python, "-c", code]
     given = json.dumps(arguments, default=str)
     done = subprocess.run(
         command, input=given, cwd=ROOT, capture_output=True, text=True, timeout=timeout, check=False

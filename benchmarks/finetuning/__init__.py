@@ -1,0 +1,1 @@
+"""The benchmarks of `layerfeed.finetune`. Start with `__main__.py`."""
