@@ -1,6 +1,6 @@
 """On a CUDA device: are the logits right, and how fast is a 7B model from RAM and from disk?
 
-It also checks and times one layer of that model in each quantized format.
+It also checks and times one layer of that model in each quantized format, and steps of LoRA.
 
 It needs no network and ends within ten minutes. Each part runs in a process of its own, so one
 that fails or hangs is reported and the others still run.
@@ -8,6 +8,7 @@ that fails or hangs is reported and the others still run.
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -27,11 +28,15 @@ PROMPT = list(range(3, 11))
 
 
 class Size(NamedTuple):
-    """`memory` is what a contender may keep on the device, and in RAM when it reads from disk."""
+    """`memory` is what a contender may keep on the device, and in RAM when it reads from disk.
+
+    `step` is the number of rows in a step of fine-tuning, and their length.
+    """
 
     config: dict[str, int]
     memory: int
     copy_bytes: int
+    step: tuple[int, int]
 
 
 LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8}
@@ -40,12 +45,14 @@ SIZES = {
         LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
         memory=2 * 10**9,
         copy_bytes=1 << 30,
+        step=(8, 512),
     ),
     "tiny": Size(
         LLAMA
         | {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 8, "vocab_size": 320},
         memory=3 * 10**6,
         copy_bytes=1 << 20,
+        step=(2, 8),
     ),
 }
 
@@ -89,6 +96,11 @@ def raw_copy(size: str) -> dict[str, Any]:
     torch.cuda.synchronize()
     rate = 10 * source.nbytes / (time.perf_counter() - began)
     return {"card": torch.cuda.get_device_name(), "rate": rate}
+
+
+def prepare(folder: str, size: str) -> dict[str, Any]:
+    """What the comparisons of speed need: the link's own rate, and a model."""
+    return raw_copy(size) | {"weights": write_checkpoint(folder, size)}
 
 
 def compare_logits(folder: str, size: str) -> float:
@@ -159,6 +171,12 @@ def accelerate(folder: str, size: str, weights: int, from_disk: bool) -> dict[st
         return timed(model, folder, from_disk=from_disk, count_pauses=False)
 
 
+def finetuning(folder: str, size: str, weights: int) -> dict[str, Any]:
+    from benchmarks.finetuning import on_gpu
+
+    return on_gpu.compare(folder, weights, SIZES[size].memory, SIZES[size].step)
+
+
 class Run:
     """Runs the parts within one deadline, and prints their results."""
 
@@ -192,12 +210,12 @@ class Run:
             harness.report(name, figure, target, met)
 
 
-def compare_speed(run: Run, model: list[Any], link: float | None, *, from_disk: bool) -> None:
+def compare_speed(run: Run, model: list[Any], link: float, *, from_disk: bool) -> None:
     place, seconds = ("disk", 130) if from_disk else ("RAM", 90)
     name = f"layerfeed from {place}"
     if ours := run.attempt(name, seconds, layerfeed, *model, from_disk):
         run.report_speed(name, f"{ours['seconds']:.3f} s/token")
-    if ours and link and not from_disk:
+    if ours and not from_disk:
         rate = ours["copied"] / ours["seconds"]
         figure, met = f"{rate / 1e9:.1f} GB/s, {rate / link:.0%}", rate >= SHARE_OF_THE_LINK * link
         run.report_speed("  against the raw copy", figure, f"{SHARE_OF_THE_LINK:.0%}", met)
@@ -217,10 +235,35 @@ def compare_quantized(run: Run, size: str) -> None:
         run.report_speed(f"{name} ({' and '.join(row['kernels'])}) ", figure)
 
 
+def compare_finetuning(run: Run, folder: str, size: str, weights: int) -> None:
+    sides = run.attempt("fine-tuning", 180, finetuning, folder, size, weights) or {}
+    tokens = math.prod(SIZES[size].step)
+    for place, side in sides.items():
+        name = "fine-tuning a loaded model" if place == "loaded" else f"fine-tuning from {place}"
+        if isinstance(side, str):
+            harness.report(name, f"skipped, since {side}")
+            continue
+        run.report_speed(name, f"{tokens / side['seconds']:.0f} tokens/s")
+        harness.report("  peak device memory", f"{side['peak'] / 1e9:.2f} GB")
+        harness.report("  losses", ", ".join(f"{loss:.4f}" for loss in side["losses"]))
+        if place == "disk":
+            reads = side["bytes_read"] / weights
+            harness.report("  reads of the model a step", f"{reads:.2f}")
+
+
+def check_logits(run: Run, size: str) -> None:
+    name = "logits against a loaded model"
+    with tempfile.TemporaryDirectory(dir=harness.WORK) as folder:
+        if (error := run.attempt(name, 90, compare_logits, folder, size)) is not None:
+            harness.report(name, f"identical if exact, else within {error:.1%} of the largest")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="a toy model, to see that it all runs")
-    size = "tiny" if parser.parse_args().tiny else "7B"
+    parser.add_argument("--finetuning", action="store_true", help="only the steps of LoRA")
+    given = parser.parse_args()
+    size = "tiny" if given.tiny else "7B"
     # On a machine without a network, layerfeed may not have been installed.
     paths = [str(harness.ROOT / "src"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -230,19 +273,18 @@ def main() -> None:
     harness.WORK.mkdir(parents=True, exist_ok=True)
     run = Run(ALL_SECONDS)
 
-    if copy := run.attempt("raw copy from pinned memory", 60, raw_copy, size):
-        print(copy["card"])
-        run.report_speed("raw copy from pinned memory", f"{copy['rate'] / 1e9:.1f} GB/s")
-    name = "logits against a loaded model"
+    if not given.finetuning:
+        check_logits(run, size)
+        compare_quantized(run, size)
     with tempfile.TemporaryDirectory(dir=harness.WORK) as folder:
-        if (error := run.attempt(name, 90, compare_logits, folder, size)) is not None:
-            harness.report(name, f"identical if exact, else within {error:.1%} of the largest")
-    compare_quantized(run, size)
-    with tempfile.TemporaryDirectory(dir=harness.WORK) as folder:
-        if weights := run.attempt("writing the model", 150, write_checkpoint, folder, size):
-            for from_disk in (False, True):
-                link = copy and copy["rate"]
-                compare_speed(run, [folder, size, weights], link, from_disk=from_disk)
+        if ready := run.attempt("a raw copy, and writing the model", 180, prepare, folder, size):
+            print(ready["card"])
+            run.report_speed("raw copy from pinned memory", f"{ready['rate'] / 1e9:.1f} GB/s")
+            model = [folder, size, ready["weights"]]
+            if not given.finetuning:
+                for from_disk in (False, True):
+                    compare_speed(run, model, ready["rate"], from_disk=from_disk)
+            compare_finetuning(run, *model)
     if run.failures:
         raise SystemExit(f"{run.failures} part(s) failed.")
 

@@ -15,6 +15,7 @@ from tests import simulated_cuda
 ROWS = ["raw copy", "logits against", "against the raw copy", "layerfeed against it"]
 ROWS += [f"{who} from {where}" for who in ("layerfeed", "accelerate") for where in ("RAM", "disk")]
 ROWS += [f"{name}, 1 token" for name in FORMATS.keys() - LIBRARIES.keys()]
+ROWS += ["fine-tuning a loaded model", "fine-tuning from RAM", "reads of the model a step"]
 
 
 @pytest.mark.timeout(gpu.ALL_SECONDS + 60)
@@ -31,7 +32,8 @@ def test_a_tiny_run_without_s3fs_or_zstandard(tmp_path):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(row in done.stdout for row in ROWS)
-    has_speeds = re.search(r"GB/s|s/token|meets|MISSES", done.stdout) is not None
+    assert "skipped" not in done.stdout
+    has_speeds = re.search(r"GB/s|s/token|tokens/s|meets|MISSES", done.stdout) is not None
     assert has_speeds is not simulated_cuda.is_loaded()
     assert list((tmp_path / "work").iterdir()) == []
 
