@@ -120,7 +120,7 @@ def ragged(*lengths):
 
 @torch.no_grad()
 def expanded(model):
-    """A float32 model of transformers' own, which holds the values of a streamed model's weights."""
+    """A loaded float32 model that holds the values of a streamed model's weights."""
     config = copy.deepcopy(model.config)
     vars(config).pop("quantization_config", None)
     plain = type(model).__base__(config).float().eval()
