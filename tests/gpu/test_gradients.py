@@ -97,7 +97,6 @@ def test_waiting_activations_leave_the_device(on_gpu, ram_path, fields):
     gradients_of_three_layers = 3 * 7 * 2048
     assert peaks[6, 1] - peaks[3, 1] < gradients_of_three_layers + states
     # One that waits inside a block holds what it is computing on, and not the block's graph.
-    print(peaks, states)
     assert (peaks[3, 4] - peaks[3, 1]) / 3 < peaks[3, 1] / 2
 
 
