@@ -186,6 +186,12 @@ def test_the_default_targets(kind, adapted, ram_path, stream, caplog):
     torch.testing.assert_close(found, plain(input_ids=IDS).logits, atol=1e-4, rtol=0)
 
 
+def test_layers_that_cannot_learn_are_refused(rows, ram_path):
+    write_tokenizer(write_shrunken("bart", ram_path / "base"))
+    with pytest.raises(LayerfeedError, match="does not depend on any of the adapted layers"):
+        train(ram_path / "base", rows, ram_path / "out", target_modules=["encoder_attn.k_proj"])
+
+
 def test_a_quantized_source_trains_as_its_expanded_weights_do(small, rows, tmp_path, stream):
     options = {"compression": "4bit", "cache_dir": tmp_path / "cache"}
     quantized = train(small, rows, tmp_path / "quantized", **options, **ONE_STEP)

@@ -272,6 +272,17 @@ def test_a_job_in_a_bucket_outlives_a_fault_of_the_models_store(base, rows, unbr
     assert json.loads(read("adapter_config.json"))["base_model_name_or_path"] == source
 
 
+@pytest.mark.usefixtures("impatient")
+def test_training_goes_on_while_the_output_is_out_of_reach(base, rows, s3, caplog, capsys):
+    with FaultProxy(s3.port) as proxy:
+        outage = error_reply(500, "InternalError")
+        proxy.script = lambda request: outage if "state-000002" in request.target else None
+        options = {"storage_options": {"endpoint_url": proxy.url}, "save_every": 0, "epochs": 1}
+        train(base, rows, f"s3://{s3.new_bucket()}/out", **options)
+    assert "Step 2 is not saved, and training goes on" in caplog.text
+    assert "The adapter is in s3://" in capsys.readouterr().err
+
+
 def test_the_adapter_names_its_base_without_credentials(rows, server, ram_path):
     source = server.url.replace("://", "://user:hunter2@") + "?signature=hunter2"
     train(source, rows, ram_path, epochs=1, rows_per_step=5)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from layerfeed.common.errors import LayerfeedError, NonFiniteError, UnreachableError
+from layerfeed.common.errors import LayerfeedError, NonFiniteError, OptionError, UnreachableError
 from layerfeed.training.data.dataset import Dataset
 from layerfeed.training.example import Example
 from layerfeed.training.interrupts import Interrupts
@@ -116,6 +116,11 @@ class Job:
             loss = self._backprop.accumulate(rows, scale=scale, seed=seed) / targets
             if not math.isfinite(loss):
                 raise self._not_finite(f"The loss of step {self._step + 1:,} is {loss}")
+            if not (self._step or self._optimizer.has_gradients):
+                raise OptionError(
+                    "The loss does not depend on any of the adapted layers. Give other "
+                    "target_modules, or leave the option out."
+                )
             if self._optimizer.clip(1 / (scale * targets) if is_scaled else 1.0):
                 return loss, loss_scale.after_good_step() if is_scaled else loss_scale
             lowered = loss_scale.lowered() if is_scaled else None

@@ -45,6 +45,10 @@ class Optimizer:
         # `foreach` would take a copy of the moments.
         self._adamw = torch.optim.AdamW(parameters.values(), weight_decay=0.0, foreach=False)
 
+    @property
+    def has_gradients(self) -> bool:
+        return any(parameter.grad is not None for parameter in self._parameters.values())
+
     def clip(self, factor: float) -> bool:
         """Multiply the gradients by `factor`, and clip them. Return whether they are finite."""
         for parameter in self._parameters.values():

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Self
 
 from layerfeed.common.errors import OptionError
 
-DEFAULT_RANK = 16
+_DEFAULT_RANK = 16
 _MOST_SEED = 2**32 - 1
 
 
@@ -44,8 +44,8 @@ class Hyperparameters:
         )
 
     def for_new_adapter(self) -> Self:
-        rank = self.rank or DEFAULT_RANK
-        return type(self)(**vars(self) | {"rank": rank, "alpha": self.alpha or 2.0 * rank})
+        rank = self.rank or _DEFAULT_RANK
+        return replace(self, rank=rank, alpha=self.alpha or 2.0 * rank)
 
     def check_for_given_adapter(self) -> None:
         for name in ("rank", "alpha", "target_modules"):

@@ -15,7 +15,7 @@ _IN_BLOCK = re.compile(r"\.\d+\.")
 _EXPERT = re.compile(r"\.experts\.")
 _TOWER = re.compile(r"vision|visual|image|audio|speech")
 # The fields of a config, and their values, with which attention is not causal.
-_LOOKS_AHEAD = {
+_LOOKS_AHEAD: dict[str, list[object]] = {
     "is_causal": [False],
     "causal": [False],
     "use_bidirectional_attention": [True, "all"],
