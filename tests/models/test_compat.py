@@ -22,6 +22,7 @@ from layerfeed.models import compat
 from layerfeed.models.running.expert_sum import Routing, sum_experts
 from tests.models.loading.test_adapter import write_adapter
 from tests.support.checkpoints import IDS, TINY, edit_tensors, greedy, reference, write_llama
+from tests.support.distributed import process_group
 from tests.support.quantized import MOE
 
 ONE = IDS[:1]
@@ -319,3 +320,65 @@ def test_the_names_under_which_peft_saves_whole_weights(tiny, tmp_path):
     assert all(compat.is_saved_copy(name) or "lora_" in name for name in others)
     assert set(map(compat.module_of_saved, saved)) == {"model.embed_tokens", "lm_head"}
     assert list(map(compat.usual_tensor_name, saved)) == list(saved)
+
+
+def test_peft_does_not_upcast_a_marked_model_and_gives_it_plain_layers():
+    model = overriding(build().bfloat16(), compat.NOT_TO_BE_UPCAST)
+    tuned = peft.get_peft_model(peft.prepare_model_for_kbit_training(model), peft.LoraConfig())
+    assert {each.dtype for each in tuned.parameters() if not each.requires_grad} == {torch.bfloat16}
+    assert type(model.model.layers[0].self_attn.q_proj) is peft.tuners.lora.Linear
+    assert list(compat.checkpoint_functions(model.train()))
+
+
+def test_a_marked_model_saves_only_its_adapter(tmp_path):
+    added, wrapped = build(), build()
+    added.add_adapter(peft.LoraConfig())
+    peft.get_peft_model(wrapped, peft.LoraConfig()).save_pretrained(tmp_path / "peft")
+    assert compat.saves_its_adapter(added)
+    assert not compat.saves_its_adapter(wrapped)
+    compat.save_only_the_adapter(wrapped)
+    wrapped.save_pretrained(tmp_path / "own")
+    (found,), (expected,) = ((tmp_path / each).glob("*.safetensors") for each in ("own", "peft"))
+    torch.testing.assert_close(load_file(found), load_file(expected))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "fields", [{"target_modules": ["embed_tokens", "lm_head"]}, {"trainable_token_indices": [5]}]
+)
+def test_peft_saves_the_embeddings_that_are_targeted(fields):
+    tuned = peft.get_peft_model(build(), peft.LoraConfig(**fields))
+    names = [name for name in tuned.state_dict() if ".layers." not in name]
+    targeted = {name for name in names if compat.is_targeted_layer(name.removesuffix("weight"))}
+    assert targeted == set(names) & peft.get_peft_model_state_dict(tuned).keys()
+    assert bool(targeted) is ("target_modules" in fields)
+
+
+def test_trainer_clears_the_gradients_of_a_prepared_model_before_its_first_step(tmp_path):
+    def zero_grad(model):
+        raise InterruptedError(compat.is_prepared_by_accelerate(model))
+
+    model = overriding(build(), {"zero_grad": zero_grad})
+    assert not compat.is_prepared_by_accelerate(model)
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True)
+    with pytest.raises(InterruptedError, match="True"):  # A step would fail on this row.
+        transformers.Trainer(model, arguments, train_dataset=[{}]).train()
+
+
+def test_a_tensor_can_be_kept_from_the_broadcast(tmp_path):
+    def keep(wrapper, *_):
+        if isinstance(wrapper, torch.nn.parallel.DistributedDataParallel):
+            compat.keep_from_broadcast(wrapper, {"bias"})
+
+    class Untouchable(torch.Tensor):
+        def detach(self):
+            raise AssertionError("The broadcast has reached it.")
+
+    layer = torch.nn.Linear(1, 1)
+    layer.bias = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+    layer.bias.__class__ = Untouchable
+    with process_group(tmp_path):
+        with torch.nn.modules.module.register_module_module_registration_hook(keep):
+            torch.nn.parallel.DistributedDataParallel(layer)
+        with pytest.raises(AssertionError, match="has reached it"):
+            torch.nn.parallel.DistributedDataParallel(layer)

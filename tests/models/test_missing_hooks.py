@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import peft
 import pytest
 import torch
 
@@ -20,6 +21,7 @@ from tests.support.checkpoints import (
     write_llama,
     write_tokenizer,
 )
+from tests.support.distributed import process_group
 from tests.support.drafts import slow_link
 from tests.support.engine import GATED_DELTA
 from tests.support.gradients import add_lora, assert_same_gradients, checkpoint, gradients_of
@@ -40,7 +42,7 @@ FOR_ADAPTERS = ["ADAPTED_PARAMETER", "DELTA_FACTORS"]
 FOR_GPUS = ["EXPERTS_KERNEL", "EXPERTS_FUNCTIONS", "PREFILL", "IS_ASSISTANT"]  # See tests/gpu too.
 FOR_QUANTIZING = ["HEADS", "SHOULD_CONVERT", "IN_FLOAT32", "CONVERSIONS", "SEPARATED_EXPERTS"]
 OTHERS = ["CLASS_FROM_CODE", "TIED_WEIGHTS", "EXPERTS_DECORATOR", "ROUTING", "EXPERTS_LAYOUT"]
-OTHERS += ["CHECKPOINT_FUNCTION"]
+OTHERS += ["CHECKPOINT_FUNCTION", "ADAPTER_MARK", "NOT_BROADCAST"]
 
 
 @pytest.fixture
@@ -192,6 +194,21 @@ def test_checkpointed_blocks_are_read_on_demand(stream, tiny, without, caplog):
     found = gradients_of(checkpoint(add_lora(stream(tiny))))
     assert_same_gradients(found, gradients_of(add_lora(reference(tiny))))
     assert_told_once(caplog)
+
+
+def test_an_added_adapter_is_not_saved_with_the_weights(stream, tiny, tmp_path, without, caplog):
+    model = stream(tiny)
+    model.add_adapter(peft.LoraConfig())
+    without("ADAPTER_MARK")
+    with pytest.raises(LayerfeedError, match="cannot be saved"):
+        model.save_pretrained(tmp_path)
+    assert_told_once(caplog)
+
+
+def test_the_weights_are_not_broadcast(stream, tiny, tmp_path, without):
+    without("NOT_BROADCAST")
+    with process_group(tmp_path), pytest.raises(LayerfeedError, match=r"Parallel.*cannot work"):
+        torch.nn.parallel.DistributedDataParallel(add_lora(stream(tiny)))
 
 
 def test_code_of_a_repository_is_refused(stream, copy, without):

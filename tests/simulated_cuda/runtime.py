@@ -23,6 +23,7 @@ def install(simulator):
     randomness.install(simulator)
     simulator.native.simulated_register_operators()
     _kernels.impl("mm.dtype", _mm_with_wider_result, "CUDA")
+    _kernels.impl("addmm.dtype_out", _addmm_into_wider_result, "CUDA")
     if "bitsandbytes" in sys.modules:
         _bnb_kernels.impl("dequantize_4bit.out", _dequantize_4bit_into, "CUDA")
     vars(torch.cuda).update(
@@ -32,6 +33,7 @@ def install(simulator):
         setattr(torch.cuda.random, name, getattr(torch.cuda, name))
     torch.backends.cudnn.enabled = False
     torch.UntypedStorage.clone = _clone_storage
+    vars(torch._C).update(_scatter=_scatter, _gather=_gather)
 
 
 def _index(device=None):
@@ -122,6 +124,7 @@ def _description(simulator):
             major=major,
             minor=minor,
             total_memory=simulator.state.capacity,
+            multi_processor_count=40,
             memory_clock_rate=5_001_000,
             memory_bus_width=256,
         )
@@ -132,6 +135,20 @@ def _description(simulator):
 def _mm_with_wider_result(left, right, out_dtype):
     """It has no CPU kernel to borrow."""
     return left.to(out_dtype) @ right.to(out_dtype)
+
+
+def _addmm_into_wider_result(total, left, right, out_dtype, *, beta=1, alpha=1, out):
+    return out.copy_(beta * total + alpha * _mm_with_wider_result(left, right, out_dtype))
+
+
+def _scatter(tensor, devices, sizes, dim, streams):
+    """For DataParallel, as is `_gather`."""
+    parts = tensor.split(sizes, dim) if sizes else tensor.chunk(len(devices), dim)
+    return [part.to(f"cuda:{index}") for part, index in zip(parts, devices, strict=False)]
+
+
+def _gather(tensors, dim, index):
+    return torch.cat([each.to("cpu" if index == -1 else f"cuda:{index}") for each in tensors], dim)
 
 
 def _dequantize_4bit_into(*arguments):

@@ -29,7 +29,7 @@ _DEFAULT_ONLY = {
     "state_dict": "Weights are read from the source, so save these with `save_pretrained` first",
     "output_loading_info": "Remove it: a missing weight is an error, and an unused one is logged",
     "code_revision": "Remove it, and pass revision=, which the code and the weights both follow",
-    "is_trainable": "Remove it, since the model is for inference",
+    "is_trainable": "Open the base, and give it to peft.PeftModel.from_pretrained with this option",
     "use_flash_attention_2": 'Pass attn_implementation="flash_attention_2" instead',
     **dict.fromkeys(("tp_plan", "tp_size", "device_mesh", "distributed_config"), _ONE_DEVICE),
     **dict.fromkeys(("use_kernels", "kernel_config", "kernels_mode"), _OWN_KERNELS),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from layerfeed.common.hooks import warn_once
 from layerfeed.common.sizes import format_size
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.units import Loaded, Unit
@@ -21,6 +22,7 @@ from layerfeed.weights.recipes.reading import read_now
 from layerfeed.weights.specs import Piece
 
 log = logging.getLogger("layerfeed")
+_MOST_HELD_IN_SILENCE = 256 << 20
 
 
 class _InScratch(NamedTuple):
@@ -54,6 +56,7 @@ class WeightProvider:
         self.device = converter.device
         self.exact = exact
         self._has_warned_of_whole = False
+        self._held: dict[str, int] = {}
         self.multiplier = Multiplier(self.device, pipeline.buffers.tile, upcast_is_faster)
         self._converter = converter
         self._residency = pipeline.residency
@@ -138,6 +141,16 @@ class WeightProvider:
             self._has_warned_of_whole = True
             log.warning(
                 "%s is needed whole, so it takes %s beyond the budget.", what, format_size(size)
+            )
+
+    def note_held(self, name: str, size: int) -> None:
+        """A weight now depends on values in memory. Warn before all of a model comes to."""
+        self._held[name] = max(size, self._held.get(name, 0))
+        if sum(self._held.values()) > _MOST_HELD_IN_SILENCE:
+            warn_once(
+                "Streamed weights are being given new values, which stay in memory beyond the "
+                "budget. Merging an adapter does this, as do PiSSA, OLoRA and LoftQ. Leave the "
+                "adapter unmerged, and keep LoRA's default initialisation."
             )
 
     def close(self) -> None:

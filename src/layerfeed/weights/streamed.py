@@ -145,11 +145,14 @@ class Streamed(WeightView):
 
     def _edit(self, *arguments: Any) -> Self:
         pipeline = self.state.provider.pipeline
+        values = [each for each in leaves(arguments, Tensor) if not isinstance(each, Streamed)]
+        self.state.provider.note_held(self.state.name, sum(each.nbytes for each in values))
         # Another request must not find the model half way through changing its weights.
         with pipeline.lifecycle.turn(), pipeline.scheduler.without_parking(), untracked():
             return super()._edit(*arguments)
 
     def _holding(self, value: Tensor) -> Self:
+        self.state.provider.note_held(self.state.name, value.nbytes)
         return self.of(self.state.with_piece(Piece(Constant(value))))
 
     def _as_argument(self) -> Recipe:

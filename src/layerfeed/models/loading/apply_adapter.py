@@ -37,7 +37,11 @@ def apply_adapter(adapter: Adapter, model: PreTrainedModel) -> None:
         detail = f"it lacks {detail}." if isinstance(error, KeyError) else detail
         raise _misfit(adapter, f"does not fit the model: {detail}") from error
     _check_report(adapter, report)
-    _fold_into_experts(adapter, model)
+    was_folded = _fold_into_experts(adapter, model)
+    if not was_folded:
+        saved = peft.get_peft_model_state_dict(wrapper, save_embedding_layers=False)
+        if adapter.tensors.keys() <= saved.keys():  # Or a part of it would be lost.
+            compat.save_only_the_adapter(model)
     model.eval().requires_grad_(False)
 
 
@@ -122,14 +126,15 @@ def _follow_vocabulary(adapter: Adapter, model: PreTrainedModel) -> None:
     model.config.get_text_config().vocab_size = len(rows)
 
 
-def _fold_into_experts(adapter: Adapter, model: PreTrainedModel) -> None:
-    """Make the adapter's change to experts a step of their recipes.
+def _fold_into_experts(adapter: Adapter, model: PreTrainedModel) -> bool:
+    """Make the adapter's change to experts a step of their recipes, and say whether it has one.
 
     PEFT would add it to all of a layer's experts in every pass, and so read them all.
     """
     adapted = compat.adapted_parameters(model)
     if getattr(adapter.config, "target_parameters", None) and not adapted:
         compat.ADAPTED_PARAMETER.warn()
+    was_folded = False
     for name, wrapper, weight in adapted:
         if not (isinstance(weight, Streamed) and weight.ndim == 3):
             continue
@@ -141,6 +146,8 @@ def _fold_into_experts(adapter: Adapter, model: PreTrainedModel) -> None:
         for piece in state.pieces:
             piece.change(_plus_delta(piece.recipe, piece.rows or range(len(weight)), *delta))
         model.set_submodule(name, wrapper.base_layer)
+        was_folded = True
+    return was_folded
 
 
 def _plus_delta(

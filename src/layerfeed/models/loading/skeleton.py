@@ -185,6 +185,7 @@ def _load_once(
                     generation_config=architecture.generation_config,
                     output_loading_info=True,
                     ignore_mismatched_sizes=True,
+                    use_kernels=False,  # Or `train()` on a GPU would fetch kernels from the Hub.
                     **architecture.class_options,
                     **options,
                 )

@@ -12,13 +12,16 @@ import torch
 from transformers import PreTrainedModel
 
 from layerfeed.common.errors import LayerfeedError
+from layerfeed.models.running.data_parallel import watch_for_wrappers
 from layerfeed.models.running.feed import Feed, runtime_of
 from layerfeed.models.running.generation import decoding_methods
 from layerfeed.models.running.passes import as_one_pass, as_one_request, in_turn
 from layerfeed.models.running.runtime import Runtime
 from layerfeed.models.running.streamed_model import StreamedModel
+from layerfeed.models.running.trainers import let_peft_save_embeddings, training_members
 from layerfeed.pipeline.scheduler import Scheduler
 from layerfeed.weights import compat as torch_compat
+from layerfeed.weights.streamed import Streamed
 
 _FEED = "_layerfeed_feed"
 
@@ -32,6 +35,8 @@ def attach(model: PreTrainedModel, runtime: Runtime) -> StreamedModel:
         if isinstance(module, PreTrainedModel):
             vars(module)[_FEED] = feed
             module.__class__ = _streaming_class(type(module))  # type: ignore[arg-type]
+    let_peft_save_embeddings(model)
+    watch_for_wrappers()
     return cast(StreamedModel, model)
 
 
@@ -47,7 +52,7 @@ def _streaming_class(base: Any) -> Any:
         "tokenizer": _preprocessor("tokenizer"),
         "processor": _preprocessor("processor"),
         "tie_weights": lambda self, *args, **kwargs: None,
-        "save_pretrained": _refusal("saved", "Its checkpoint is unchanged: copy that instead."),
+        **training_members(base),
         "resize_token_embeddings": _refusal(
             "resized", "Resize it with transformers, and save that."
         ),
@@ -87,8 +92,12 @@ def _refusal(action: str, cure: str) -> Callable[..., NoReturn]:
 def _should_convert(
     scheduler: Scheduler, module: torch.nn.Module, convert: torch_compat.Conversion
 ) -> bool:
-    """Whether torch may move or cast a module. It raises if that would change its weights."""
-    weight = next((weight for weight in module.parameters() if weight.is_floating_point()), None)
+    """Whether torch may move or cast a module. It raises if that would change its weights.
+
+    If it would not, the layers that were added to the module are converted here.
+    """
+    weights = (each for each in module.parameters() if isinstance(each, Streamed))
+    weight = next((weight for weight in weights if weight.is_floating_point()), None)
     if weight is None or scheduler.in_pass():  # Some models cast their router as they run.
         return True
     probe = torch.empty(0, dtype=weight.dtype, device=weight.device)
@@ -102,6 +111,18 @@ def _should_convert(
             f"A streamed model cannot be moved or cast: it computes in {probe.dtype} on "
             f"{probe.device}. Open it again with AutoModel.from_pretrained(..., device=, dtype=). "
             "To transformers.pipeline, which moves a model to the first GPU, pass "
-            "device=model.device."
+            "device=model.device. A Trainer moves it there too, unless its arguments have "
+            "use_cpu=True."
         )
+    _convert_added_layers(module, convert)
     return False
+
+
+def _convert_added_layers(module: torch.nn.Module, convert: torch_compat.Conversion) -> None:
+    """Convert each part that has parameters of which none is streamed, such as an adapter's."""
+    for child in module.children():
+        are_streamed = [isinstance(each, Streamed) for each in child.parameters()]
+        if any(are_streamed):
+            _convert_added_layers(child, convert)
+        elif are_streamed:
+            torch_compat.APPLY.require(torch)(child, convert)
