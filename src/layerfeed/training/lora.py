@@ -6,10 +6,12 @@ import logging
 import math
 import re
 import warnings
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import Conv1D, PreTrainedModel
 
 from layerfeed.common.errors import UnsupportedError
@@ -65,6 +67,8 @@ class Lora:
             for name, factor in _factors(path, layer).items():
                 factor.weight = torch.nn.Parameter(factor.weight.detach().float())
                 self.parameters[name] = factor.weight
+            if model.dtype == torch.bfloat16 and not layer.lora_variant:
+                vars(layer)["forward"] = partial(_forward_in_bfloat16, layer)
 
     @classmethod
     def add_to(cls, model: PreTrainedModel, options: Hyperparameters) -> Self:
@@ -138,6 +142,15 @@ class Lora:
             weight = layer.lora_A[_NAME].weight
             drawn = torch.empty(weight.shape, dtype=torch.float32, device="cpu")
             weight.copy_(torch.nn.init.kaiming_uniform_(drawn, math.sqrt(5), generator=generator))
+
+
+def _forward_in_bfloat16(layer: Any, x: Tensor) -> Tensor:
+    """As PEFT's layer computes under autocast. Otherwise it keeps a float32 copy of each input."""
+    output: Tensor = layer.base_layer(x)
+    down, up = (each[_NAME].weight.to(x.dtype) for each in (layer.lora_A, layer.lora_B))
+    low_rank = functional.linear(layer.lora_dropout[_NAME](x), down).reshape(-1, len(down))
+    rows = output.reshape(-1, len(up))
+    return torch.addmm(rows, low_rank, up.T, alpha=layer.scaling[_NAME]).view(output.shape)
 
 
 def _factors(path: str, layer: Any) -> dict[str, Any]:
