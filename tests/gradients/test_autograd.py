@@ -223,9 +223,27 @@ def test_a_change_in_place_cannot_lose_a_gradient(stream, tiny):
         model.get_submodule(UP).weight.mul_(2)
     with pytest.raises(LayerfeedError, match="changed in place after the forward pass"):
         loss.backward()
-    model.model.norm.weight.add_(vectors(64))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda w, v: w.add_(v),
+        lambda w, v: w[:3].add_(v),
+        lambda w, v: w.__setitem__(0, w[0].__iadd__(v)),
+    ],
+)
+def test_a_gradient_cannot_pass_through_a_change_of_a_weight(stream, tiny, change):
+    model = stream(tiny, host_memory="1GB")
+    change(model.get_submodule(UP).weight, vectors(64))
     with pytest.raises(LayerfeedError, match="frozen"):
         loss_of(model).backward()
+
+
+def test_the_layout_of_a_weight_that_requires_a_gradient_may_be_used(stream, tiny):
+    weight, x = stream(tiny).model.norm.weight.requires_grad_(), torch.ones(1)
+    made = x.type_as(weight), x.expand_as(weight), torch.zeros_like(weight), weight.new_ones(2)
+    assert not any(each.requires_grad for each in (x, *made))
 
 
 def test_a_second_derivative_is_refused(pair):

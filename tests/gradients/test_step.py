@@ -36,6 +36,15 @@ KINDS = {
     "capped logits": {"kind": "gemma2", "head_dim": 16, "final_logit_softcapping": 0.5},
     "a head with a bias": {"kind": "phi"},
     "a mixture": MOE,
+    "blocks that share keys": {
+        "kind": "gemma4_text",
+        "head_dim": 16,
+        "global_head_dim": 16,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "vocab_size_per_layer_input": 320,
+        "hidden_size_per_layer_input": 8,
+    },
 }
 
 
@@ -184,12 +193,19 @@ def test_a_model_that_needs_its_logits_whole_says_so(stream, tiny, caplog):
     assert "holds all the logits" in caplog.text
 
 
+def test_a_trainable_head(stream, tiny):
+    models = add_lora(stream(tiny)), add_lora(reference(tiny))
+    for model in models:
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    assert_same_step(step_of(models[0], ROWS), plain_step_of(models[1], ROWS))
+
+
 def test_rows_that_do_not_fit_together_take_more_passes(stream, tiny, caplog):
     model = add_lora(stream(tiny))
     step = Backprop(model)
     step._sizes = replace(step._sizes, room=replace(step._sizes.room, waiting=1_000_000, working=0))
     assert 30 < step._sizes.longest_row < 200
-    step.accumulate(ROWS, scale=1 / 86, seed=0)
+    step.accumulate(ROWS, scale=1 / sum(int(row.is_target.sum()) for row in ROWS), seed=0)
     assert model.feed.stats().passes > 1
     assert "do not all fit in memory" in caplog.text
     assert_same_gradients(take_gradients(model), plain_step_of(add_lora(reference(tiny)), ROWS)[1])

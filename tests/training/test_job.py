@@ -146,6 +146,25 @@ def test_the_output_is_an_ordinary_adapter(small, rows, tmp_path, stream, monkey
     torch.testing.assert_close(automatic(IDS).logits, expected)
 
 
+def test_it_learns_in_inference_mode_too(small, rows, tmp_path):
+    train(small, rows, tmp_path / "plain", **ONE_STEP)
+    with torch.inference_mode():
+        train(small, rows, tmp_path / "inside", **ONE_STEP)
+    assert_same(tmp_path / "inside", tmp_path / "plain")
+
+
+def test_bfloat16_learns_as_float32_does(small, rows, tmp_path):
+    """The adapter's products are then in bfloat16, and not PEFT's own."""
+    options = {"epochs": 3, "learning_rate": 1e-2, "alpha": 64}
+    found = []
+    for dtype in ("float32", "bfloat16"):
+        train(small, rows, tmp_path / dtype, dtype=dtype, **options)
+        tensors = weights_of(tmp_path / dtype)
+        found.append(torch.cat([each.flatten() for key, each in tensors.items() if "_B" in key]))
+    assert found[1].dtype == torch.float32
+    assert torch.cosine_similarity(*found, dim=0) > 0.97
+
+
 def test_the_seed_decides_the_adapter(small, rows, tmp_path):
     outputs = []
     for number, seed in enumerate([1, 1, 2]):

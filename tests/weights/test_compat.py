@@ -179,13 +179,26 @@ def without(monkeypatch):
 
 ESSENTIAL = ["WRAPPER_SUBCLASS", "IS_ALIAS", "SUBCLASSES_OFF", "SCHEMA"]
 ESSENTIAL += ["PARAMETERS", "BUFFERS", "CHILDREN"]
+FORWARD_HOOKS = ["HOOKS_BEFORE", "HOOKS_AFTER"]
 GUARDS = ["ADDRESS_GUARD", "APPLY"]
 
 
 def test_each_hook_is_tried_without():
     hooks = {name for name, value in vars(compat).items() if isinstance(value, Hook)}
-    others = ["SUBCLASSES_ON", "SET_DATA", "ASK_FOR_AMX", "IN_A_TRANSFORM"]
+    others = ["SUBCLASSES_ON", "SET_DATA", "ASK_FOR_AMX", "IN_A_TRANSFORM", *FORWARD_HOOKS]
     assert hooks == {*ESSENTIAL, *GUARDS, *others}
+
+
+@pytest.mark.parametrize("name", FORWARD_HOOKS)
+def test_forward_hooks_are_noticed(without, name):
+    module = torch.nn.ReLU()
+    for register in (module.register_forward_hook, module.register_forward_pre_hook):
+        with register(print):
+            assert compat.has_forward_hooks(module)
+    assert not compat.has_forward_hooks(module)
+    without(name)
+    with pytest.raises(LayerfeedError, match="through experts cannot work"):
+        compat.has_forward_hooks(module)
 
 
 def test_transforms_are_noticed(without, caplog):

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+import torch
+
 from layerfeed.api.copying import refuse_inside
 from layerfeed.api.options import parse_options
 from layerfeed.checkpoint.source import Source
@@ -94,7 +96,7 @@ def finetune(
         chosen.check_for_given_adapter()
     import_peft()
 
-    with Interrupts() as interrupts, contextlib.ExitStack() as cleanup:
+    with Interrupts() as interrupts, torch.inference_mode(False), contextlib.ExitStack() as cleanup:
         # All that can be refused before the model is opened, and perhaps quantized.
         destination = Destination(output, options_for(output, location))
         cleanup.callback(destination.close)

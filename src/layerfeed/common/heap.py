@@ -21,7 +21,7 @@ class HeapTrimmer:
     def __init__(self, room: int) -> None:
         self._most_slack = min(room // 4, _MOST_SLACK)
         self._process = psutil.Process()
-        self._trimmed_to = self._process.memory_info().rss
+        self._at_first = self._trimmed_to = self._process.memory_info().rss
 
     def trim(self) -> None:
         """Give back every free page now."""
@@ -33,4 +33,10 @@ class HeapTrimmer:
         """Trim only after some growth, since pages that were given back are slow to touch again."""
         slack = max(min(in_use // 4, self._most_slack), _LEAST_SLACK)
         if self._process.memory_info().rss > self._trimmed_to + slack:
+            self.trim()
+
+    def trim_if_over(self, allowance: int) -> None:
+        """Trim if the process has grown by more than `allowance`, and also since the last trim."""
+        limit = max(self._at_first + allowance, self._trimmed_to + _LEAST_SLACK)
+        if self._process.memory_info().rss > limit:
             self.trim()

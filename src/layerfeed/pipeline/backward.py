@@ -22,7 +22,7 @@ class Tapes:
     @property
     def current(self) -> Tape:
         request = self._scheduler.running()
-        return (request and request.tape) or self._latest
+        return request.tape if request and request.tape else self._latest
 
     def begin_pass(self) -> None:
         request = self._scheduler.running()
@@ -42,7 +42,7 @@ class Tapes:
         """Note what a step of the backward pass will need. None while a block is recomputed."""
         if not units or self.current.is_rewinding:
             return None
-        if self.current.has_begun:
+        if self.current.has_begun or self.current.is_full:
             self._switch_to(Tape())
         return self.current.note(units)
 
@@ -64,7 +64,8 @@ class Tapes:
         request = self._scheduler.running()
         assert request
         outer = request.lent
-        request.lent = lent = {}
+        lent: dict[Unit, None] = {}
+        request.lent = lent
         try:
             yield lent
         finally:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from layerfeed.pipeline.units import Unit
 
+_MOST_UNITS = 1 << 18  # Parts of a model that are called for ever must not fill the memory.
+
 
 class Tape:
     """It is written, and then rewound. It only guides reading, so it may be wrong."""
@@ -27,6 +29,10 @@ class Tape:
     @property
     def is_blank(self) -> bool:
         return not self._units
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._units) >= _MOST_UNITS
 
     @property
     def progress(self) -> int:

@@ -41,6 +41,9 @@ PARAMETERS = Hook("torch", "_parameters", _STREAMING)
 BUFFERS = Hook("torch", "_buffers", _STREAMING)
 CHILDREN = Hook("torch", "_modules", _STREAMING)
 APPLY = Hook("torch", "nn.Module._apply", "The guard against moving or casting a streamed model")
+_THROUGH_EXPERTS = "A backward pass through experts"
+HOOKS_BEFORE = Hook("torch", "_forward_pre_hooks", _THROUGH_EXPERTS)
+HOOKS_AFTER = Hook("torch", "_forward_hooks", _THROUGH_EXPERTS)
 IN_A_TRANSFORM = Hook(
     "torch", "_C._are_functorch_transforms_active", "The error for torch.func's transforms"
 )
@@ -78,6 +81,7 @@ DESCRIPTIONS = frozenset(
         *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point),
     ]
 )
+SET_REQUIRES_GRAD = (Tensor.requires_grad_, getattr(Tensor, "requires_grad").__set__)  # noqa: B009
 
 
 def tensor_without_data(cls: type[TensorT], like: Tensor, device: torch.device) -> TensorT:
@@ -97,9 +101,14 @@ def shares_memory(one: Tensor, other: Tensor) -> bool:
     return bool(IS_ALIAS.require(torch)(one, other))
 
 
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return getattr(tensor, "_base", None)
+
+
 def let_go_of_memory(tensor: Tensor) -> None:
     """Make a tensor empty, and the one that it is a view of, since it keeps that alive."""
-    for each in (tensor, getattr(tensor, "_base", None)):
+    for each in (tensor, base_of(tensor)):
         if each is not None:
             each.data = each.new_empty(0)
 
@@ -176,6 +185,21 @@ def changes_first_argument(function: Callable[..., Any]) -> bool:
 def may_alias_first_argument(function: Callable[..., Any]) -> bool:
     """Whether such a function may change its first argument, or view it."""
     return getattr(function, "__name__", "") in _MAY_VIEW or changes_first_argument(function)
+
+
+def uses_values_of_all(function: Callable[..., Any]) -> bool:
+    """False for such a function as `type_as`, which takes only the layout of its second tensor."""
+    return getattr(function, "__name__", "") not in _MAY_VIEW
+
+
+def makes_a_like(function: Callable[..., Any]) -> bool:
+    """Whether such a function takes only the layout of its first tensor, as `zeros_like` does."""
+    name = getattr(function, "__name__", "")
+    return name.startswith("new_") or name.endswith("_like")
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return any(hook.require(module) for hook in (HOOKS_BEFORE, HOOKS_AFTER))
 
 
 def parameters_of(module: torch.nn.Module) -> TensorDict:

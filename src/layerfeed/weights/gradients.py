@@ -58,7 +58,7 @@ def through_weight(
     bias: Tensor | None = None,
 ) -> Tensor:
     """`forward(x, bias)`, a product with the weight. `backward` multiplies by its transpose."""
-    result: Tensor = _Product.apply(x, bias, forward, _Transpose(weight, backward))
+    result: Tensor = _Product.apply(x, bias, forward, _Transpose(weight, backward))  # type: ignore[no-untyped-call]
     return result
 
 
@@ -71,23 +71,37 @@ def as_autocast_is_now(device: torch.device) -> Callable[[], AbstractContextMana
     return lambda: torch.autocast(kind, dtype if is_enabled else None, enabled=is_enabled)
 
 
+def watch_for_changes(weights: Sequence[WeightView]) -> Callable[[], None]:
+    """A check for the backward pass, which raises if one of them has been changed in place."""
+    recipes = [(weight.state, weight.state.recipe) for weight in weights]
+
+    def check() -> None:
+        for state, recipe in recipes:
+            if state.recipe is not recipe:
+                raise LayerfeedError(
+                    f"{state.name} was changed in place after the forward pass, so the gradient "
+                    "would be wrong. Call backward() before the change."
+                )
+
+    return check
+
+
 def first_derivative(compute: Callable[..., Sequence[Any]], *inputs: Tensor) -> Sequence[Any]:
     """`compute(*inputs)` in a backward step, with a result that refuses to be differentiated."""
     if not torch.is_grad_enabled():
         return compute(*inputs)
-    results: Sequence[Any] = _FirstDerivative.apply(compute, *inputs)
+    results: Sequence[Any] = _FirstDerivative.apply(compute, *inputs)  # type: ignore[no-untyped-call]
     return results
 
 
-def refusing_gradients(result: Any, weights: Sequence[WeightView]) -> Any:
+def refusing_gradients(result: Any, weights: Sequence[WeightView], *, in_place: bool) -> Any:
     """The result of an operation, which raises if these weights' gradients are asked for."""
 
     def tie(output: Tensor) -> Tensor:
         if isinstance(output, WeightView) or not output.is_floating_point():
             return output
-        for weight in weights:
-            output.add_(_Frozen.apply(weight, weight.state.name))
-        return output
+        zero = sum(_Frozen.apply(weight, weight.state.name) for weight in weights)  # type: ignore[no-untyped-call]
+        return output.add_(zero) if in_place else output + zero
 
     return map_leaves(result, Tensor, tie)
 
@@ -97,7 +111,7 @@ def refuse_transforms() -> None:
     if compat.is_in_a_transform():
         raise LayerfeedError(
             "torch.func's transforms do not work on streamed weights. Use torch.autograd.grad, or "
-            "torch.autograd.functional.jacobian with vectorize=True."
+            "torch.autograd.functional.jacobian."
         )
 
 
@@ -166,7 +180,7 @@ class _Product(torch.autograd.Function):
             ctx.note = _note_use(weight)
             result = forward(x, bias)
         ctx.transpose = transpose
-        ctx.recipe = weight.state.recipe
+        ctx.check_unchanged = watch_for_changes([weight])
         ctx.autocast = as_autocast_is_now(x.device)
         ctx.shapes = x.shape, None if bias is None else bias.shape
         ctx.save_for_backward(x.new_empty(0))
@@ -179,11 +193,7 @@ class _Product(torch.autograd.Function):
         _ = ctx.saved_tensors
         transpose: _Transpose = ctx.transpose
         state = transpose.weight.state
-        if state.recipe is not ctx.recipe:
-            raise LayerfeedError(
-                f"{state.name} was changed in place after the forward pass, so the gradient would "
-                "be wrong. Call backward() before the change."
-            )
+        ctx.check_unchanged()
 
         def multiply(gradient: Tensor) -> tuple[Tensor]:
             pipeline = state.provider.pipeline

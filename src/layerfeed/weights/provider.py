@@ -35,9 +35,13 @@ class _InScratch(NamedTuple):
 
 
 class Ready(NamedTuple):
-    """A resident piece as operations take it. It has `blocks` if our kernels may take it too."""
+    """A resident piece as operations take it. It has `blocks` if our kernels may take it too.
+
+    `value` is marked as a parameter, and `detached` is for where autograd is on.
+    """
 
     value: torch.Tensor
+    detached: torch.Tensor
     blocks: list[Placed] | None
 
 
@@ -55,6 +59,7 @@ class WeightProvider:
         self.pipeline = pipeline
         self.device = converter.device
         self.exact = exact
+        self.has_thawed = False  # Whether any weight has ever been made to require a gradient.
         self._has_warned_of_whole = False
         self._held: dict[str, int] = {}
         self.multiplier = Multiplier(self.device, pipeline.buffers.tile, upcast_is_faster)

@@ -4,7 +4,6 @@ It runs several times in each layer, so it does as little in Python as it can. W
 takes the general way in `streamed.py`.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.nn import functional
 from torch.overrides import has_torch_function_unary
 
 from layerfeed.weights import compat
-from layerfeed.weights.autograd import is_tracked, untracked
+from layerfeed.weights.autograd import untracked
 from layerfeed.weights.kernels.multiplier import Placed
 from layerfeed.weights.provider import Ready
 from layerfeed.weights.recipes.graph import Quantized, Step, aten
@@ -40,15 +39,16 @@ def run(op: Any, args: tuple[Any, ...]) -> Tensor | None:
     """The result of an operation. None if it must take the general way."""
     if op is functional.linear:
         return _linear(*args)
-    if torch.is_grad_enabled():
-        return _without_a_graph(run, args, op, args)
+    is_on = torch.is_grad_enabled()
     real = list(args)
-    for position, weight in enumerate(args):
-        if isinstance(weight, WeightView):
-            ready = _ready(weight)
-            if ready is None or ready.blocks:
+    for position, operand in enumerate(args):
+        if isinstance(operand, WeightView):
+            ready = _ready(operand)
+            if ready is None or ready.blocks or (is_on and operand.state.provider.has_thawed):
                 return None
-            real[position] = ready.value
+            real[position] = ready.detached if is_on else ready.value
+        elif is_on and getattr(operand, "requires_grad", False):
+            return None
     result: Tensor = op(*real)
     return result
 
@@ -65,14 +65,17 @@ def _forward(layer: torch.nn.Linear, parameters: compat.TensorDict, input: Tenso
 def _linear(x: Any, weight: Any, bias: Any = None) -> Tensor | None:
     if not isinstance(weight, WeightView) or isinstance(x, WeightView):
         return None
-    if torch.is_grad_enabled():
-        return _without_a_graph(_linear, (x, weight, bias), x, weight, bias)
-    if bias is not None and isinstance(bias, WeightView):
+    state = weight.state
+    is_on = torch.is_grad_enabled()
+    if is_on and (state.provider.has_thawed or getattr(x, "requires_grad", True)):
+        return None
+    if isinstance(bias, WeightView):
         ready = _ready(bias)
         if ready is None:
             return None
-        bias = ready.value
-    state = weight.state
+        bias = ready.detached if is_on else ready.value
+    elif is_on and bias is not None and bias.requires_grad:
+        return None
     if state.pieces[0].blocks:
         return _on_packed(x, weight, bias)
     ready = _ready(weight)
@@ -80,21 +83,14 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> Tensor | None:
         return None
     multiplier, meta = state.provider.multiplier, weight.meta
     if not (ready.blocks and multiplier.takes_half(x, meta, transposed=True)):
-        return functional.linear(x, ready.value, bias)
+        if not is_on:
+            return functional.linear(x, ready.value, bias)
+        # The mark decides torch's kernel only for an input with gaps.
+        return functional.linear(x, ready.detached, bias) if x.is_contiguous() else None
     outputs, inputs = meta.shape
     if not multiplier.accepts(x, bias, inputs, meta.dtype):
         return None
     return multiplier.multiply(x, ready.blocks, outputs, bias, transposed=True)
-
-
-def _without_a_graph(
-    way: Callable[..., Tensor | None], operands: tuple[Any, ...], *args: Any
-) -> Tensor | None:
-    """Resident values are marked as parameters, so autograd must be off where they are used."""
-    if is_tracked(*operands):
-        return None
-    with torch.set_grad_enabled(False):
-        return way(*args)
 
 
 def _on_packed(x: Any, weight: WeightView, bias: Any) -> Tensor | None:
@@ -140,7 +136,7 @@ def _make_ready(weight: WeightView) -> Ready | None:
         is_matrix = value.ndim == 2 and not provider.exact
         for_kernels = is_matrix and provider.multiplier.may_take_half(value)
         is_dense = for_kernels and (value.is_contiguous() or value.T.is_contiguous())
-        ready = Ready(weight.as_parameter(value), [Placed.half(value)] if is_dense else None)
+        ready = Ready(weight.as_parameter(value), value, [Placed.half(value)] if is_dense else None)
     if piece.unit:  # A constant is not kept, since a model may replace it any number of times.
         provider.ready[piece] = ready
     return ready

@@ -15,7 +15,7 @@ from layerfeed.checkpoint.tensors import elements_spanned
 from layerfeed.common.errors import LayerfeedError
 from layerfeed.common.nested import leaves, map_leaves
 from layerfeed.weights import compat, gradients, short_way
-from layerfeed.weights.autograd import is_tracked, untracked
+from layerfeed.weights.autograd import untracked
 from layerfeed.weights.kernels import dispatch
 from layerfeed.weights.lookup import look_up
 from layerfeed.weights.recipes.graph import Constant, Recipe, Step, aten
@@ -55,7 +55,9 @@ class Streamed(WeightView):
                 return _on_a_copy(func, *args, **kwargs)
             if func is torch.autograd.grad and (inputs := leaves(args[1:], cls)):
                 raise gradients.frozen_error(inputs[0].state.name)
-            if torch.is_grad_enabled() and is_tracked(*leaves((args, kwargs), Tensor)):
+            if func in compat.SET_REQUIRES_GRAD and all((*args[1:], *kwargs.values())):
+                args[0].state.provider.has_thawed = True
+            elif torch.is_grad_enabled() and _requires_grad(leaves((args, kwargs), Tensor)):
                 return cls._with_gradients(func, args, kwargs)
             if func is Tensor.__getitem__ and (number := _expert_number(*args)) is not None:
                 return args[0]._expert(number)
@@ -81,17 +83,26 @@ class Streamed(WeightView):
         """
         tensors = leaves((args, kwargs), Tensor)
         thawed = [each for each in tensors if isinstance(each, cls) and each.requires_grad]
-        others_are_tracked = is_tracked(*(each for each in tensors if not isinstance(each, cls)))
-        if others_are_tracked and _makes_a_new_tensor(func, args, kwargs):
+        others = [each for each in tensors if not isinstance(each, cls)]
+        if _requires_grad(others) and _makes_a_new_tensor(func, args, kwargs):
             result = gradients.run_tracked(func, args, kwargs, cls._compute)
         else:
             result = cls._without_gradients(func, args, kwargs)
-            is_changed = compat.changes_first_argument(func) and isinstance(
-                args[0], torch.nn.Parameter
-            )
-            if others_are_tracked and is_changed:
-                args[0].requires_grad_()  # As in torch, since it now depends on those others.
-        return gradients.refusing_gradients(result, thawed) if thawed else result
+        in_place = compat.changes_first_argument(func)
+        if in_place and isinstance(tensors[0], cls) and _requires_grad(tensors[1:]):
+            tensors[0]._thaw()
+        if not compat.uses_values_of_all(func):
+            thawed = [each for each in thawed if each is tensors[0]]
+        if not thawed or compat.makes_a_like(func):
+            return result
+        return gradients.refusing_gradients(result, thawed, in_place=in_place)
+
+    def _thaw(self) -> None:
+        """Make it require a gradient, as torch would after a change by a tensor that does."""
+        self.state.provider.has_thawed = True
+        for each in (compat.base_of(self), self):
+            if each is not None:
+                each.requires_grad_()
 
     @classmethod
     def _compute(cls, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -223,6 +234,10 @@ def _run_on_values(
 
     args, kwargs = map_leaves((args, kwargs), Streamed, lambda weight: values[id(weight)])
     return map_leaves(op(*args, **kwargs), Tensor, detached)
+
+
+def _requires_grad(tensors: list[Tensor]) -> bool:
+    return any(each.requires_grad for each in tensors)
 
 
 def _on_a_copy(func: Any, weight: Tensor, *args: Any, **kwargs: Any) -> Any:

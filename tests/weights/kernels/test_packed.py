@@ -50,7 +50,7 @@ def test_each_kind_of_product(stream, folder, options):
             assert found.is_contiguous()
             (kernel,) = kernels_used(model)
             if name == "the other way":
-                assert kernel == "the plain path"
+                assert kernel == "expanding"
             else:
                 assert kernel in ("fused", usual)
                 assert name != "linear" or kernel == usual

@@ -15,12 +15,15 @@ import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
 
+from layerfeed.common.errors import LayerfeedError
 from layerfeed.models.compat import ExpertsLayout, Method
 from layerfeed.models.running.expert_sum import Routing, group_picks, run_expert
 from layerfeed.models.running.masked_experts import MaskedStates
 from layerfeed.models.running.recompute import running_block
+from layerfeed.weights import compat
 from layerfeed.weights.autograd import is_tracked
-from layerfeed.weights.gradients import as_autocast_is_now, first_derivative
+from layerfeed.weights.gradients import as_autocast_is_now, first_derivative, watch_for_changes
+from layerfeed.weights.view import WeightView
 
 
 @dataclass
@@ -49,14 +52,29 @@ class ExpertGradients:
             return self.forward(*inputs)
         if not is_tracked(*inputs):
             return output
-        differentiate = self._of_routing if len(inputs) > 1 else self._of_masked_states
-        return _Experts.apply(output.detach, differentiate, *inputs)
+        weights = [each for each in self.module.parameters() if isinstance(each, WeightView)]
+        differentiate = partial(self._differentiate, watch_for_changes(weights))
+        return _Experts.apply(output.detach, differentiate, *inputs)  # type: ignore[no-untyped-call]
 
     def _can_be_recomputed(self) -> bool:
-        """PEFT parametrizes the weights only during the forward call."""
-        dropouts = (each for each in self.module.modules() if isinstance(each, torch.nn.Dropout))
-        is_random = any(each.training and each.p for each in dropouts)
-        return not (is_random or parametrize.is_parametrized(self.module))
+        """A hook may be gone by then, and PEFT parametrizes the weights only during a call."""
+        _, *inner = self.module.modules()
+        is_random = any(isinstance(m, torch.nn.Dropout) and m.training and m.p for m in inner)
+        is_hooked = any(map(compat.has_forward_hooks, inner))
+        return not (is_random or is_hooked or parametrize.is_parametrized(self.module))
+
+    def _differentiate(
+        self, check_unchanged: Callable[[], None], gradient: Tensor, *inputs: Tensor
+    ) -> Sequence[Tensor | None]:
+        check_unchanged()
+        if not self._can_be_recomputed():
+            raise LayerfeedError(
+                "A layer of experts was given a hook after the forward pass, so the gradient would "
+                "be wrong. Call backward() before you add the hook."
+            )
+        of_inputs: Method = self._of_routing if len(inputs) > 1 else self._of_masked_states
+        gradients: Sequence[Tensor | None] = of_inputs(gradient, *inputs)
+        return gradients
 
     def _without_a_graph(self, inputs: Sequence[Tensor]) -> Tensor | None:
         """None if something inside the layer needs a gradient too, so that a graph must stay."""
@@ -70,19 +88,21 @@ class ExpertGradients:
         counts = Counter(picks.flatten().tolist())
         if self.layout:  # A number past the last expert's stands for none.
             counts = Counter({key: size for key, size in counts.items() if key < self.count})
-        of_states = torch.zeros_like(states, dtype=torch.promote_types(states.dtype, torch.float32))
-        of_weights = weights.new_zeros(weights.shape[::-1])
+        of_states = gradient.new_zeros(
+            states.shape, dtype=torch.promote_types(states.dtype, torch.float32)
+        )
+        of_weights = gradient.new_zeros(weights.numel(), dtype=weights.dtype)
         with self.reading(counts):
             for number, group in group_picks(Routing(states, picks, weights), counts).items():
-                found = _differentiate(
+                found = _gradients_of(
                     partial(self._weighted_output, number),
                     gradient.index_select(0, group.tokens),
                     states.index_select(0, group.tokens),
                     group.weights,
                 )
                 of_states.index_add_(0, group.tokens, found[0].to(of_states.dtype))
-                of_weights.view(-1)[group.places] = found[1][:, 0]
-        return of_states.to(states.dtype), None, of_weights.T
+                of_weights.index_add_(0, group.places, found[1][:, 0])
+        return of_states.to(states.dtype), None, of_weights.view(weights.shape[::-1]).T
 
     def _weighted_output(self, number: int, rows: Tensor, weights: Tensor) -> Any:
         if self.layout and number >= 0:
@@ -95,15 +115,15 @@ class ExpertGradients:
         rows_of = MaskedStates(states, self.count).picked_rows()
         flat = states.reshape(-1, states.shape[-1])
         gradient = gradient.reshape(flat.shape)
-        of_states = torch.zeros_like(flat)
+        of_states = gradient.new_zeros(flat.shape, dtype=flat.dtype)
         with self.reading(rows_of):
             for number, rows in rows_of.items():
                 expert = partial(run_expert, self.module, self.layout, number, as_layers=True)
-                (of_states[rows],) = _differentiate(expert, gradient[rows], flat[rows])
+                (of_states[rows],) = _gradients_of(expert, gradient[rows], flat[rows])
         return (of_states.view(states.shape),)
 
 
-def _differentiate(function: Method, gradient: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+def _gradients_of(function: Method, gradient: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
     leaves = [each.detach().requires_grad_() for each in inputs]
     with torch.enable_grad():
         output = function(*leaves)

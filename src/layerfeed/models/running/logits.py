@@ -221,9 +221,10 @@ class LinearHead:
 
 
 def has_plain_head(model: PreTrainedModel) -> bool:
-    """Whether its head is a plain linear layer that can return a stand-in."""
-    head = model.get_output_embeddings()
-    return type(head) is torch.nn.Linear and vars(model).get(traits.HEAD_AT_OPEN) is head
+    """Whether its head is a plain and frozen linear layer, which can return a stand-in."""
+    head: Any = model.get_output_embeddings()
+    is_plain = type(head) is torch.nn.Linear and vars(model).get(traits.HEAD_AT_OPEN) is head
+    return is_plain and not any(each.requires_grad for each in head.parameters())
 
 
 def linear_head(logits: Tensor) -> LinearHead | None:

@@ -43,6 +43,8 @@ class Backprop:
             self._make_logits_whole()
         self.longest_row = self._sizes.longest_row
         self._heap = HeapTrimmer(self._sizes.room.total)
+        self._weights_to_come = self._pipeline.unclaimed().host
+        self._allowance = 0
 
     def accumulate(self, rows: Sequence[Example], *, scale: float, seed: int) -> float:
         """Return the sum of the targets' losses, and set `.grad` to `scale` times its gradient.
@@ -51,12 +53,12 @@ class Backprop:
         or a gradient that is not finite raises no error here.
         """
         self._model.train()
-        with recomputing(self._blocks, self._pipeline, self._device):
+        with recomputing(self._blocks, self._pipeline, self._device, self._trim_heap):
             return self._run(rows, lambda run: run.train(scale), seed, training=True)
 
     def evaluate(self, rows: Sequence[Example]) -> float:
         """The sum of the targets' losses, without dropout. It takes any number of rows."""
-        self._model.eval()
+        self._model.train(False)
         return self._run(rows, MicroBatchRun.evaluate, 0, training=False)
 
     def _run(self, rows: Sequence[Example], work: Work, seed: int, *, training: bool) -> float:
@@ -65,6 +67,7 @@ class Backprop:
             passes = self._sizes.passes(rows, self.tokens_at_once, training=training)
             if training:
                 self._model.zero_grad()
+                self._allowance = self._weights_to_come + self._sizes.heap_allowance(passes)
                 _warn_of_several(passes)
             seeds = random.Random(seed)
             try:
@@ -78,9 +81,19 @@ class Backprop:
                 free_activations(error)
                 if len(passes) == len(rows):
                     raise _too_long(rows) from error
-                self._sizes = self._sizes.scaled(1 / 2)
-                self.tokens_at_once = max(1, self.tokens_at_once // 2)
+                self._take_less(rows, passes, training=training)
                 warn_once("The memory ran out, so the step is run again with fewer rows at once.")
+
+    def _take_less(
+        self, rows: Sequence[Example], failed: list[list[MicroBatch]], *, training: bool
+    ) -> None:
+        """Make the micro-batches smaller, or else let fewer of them share a pass."""
+        wide = [batch for batches in failed for batch in batches if len(batch) > 1]
+        if wide:
+            self.tokens_at_once = max(len(batch) * len(batch[0].ids) for batch in wide) // 2
+            return
+        while len(self._sizes.passes(rows, self.tokens_at_once, training=training)) <= len(failed):
+            self._sizes = self._sizes.scaled(1 / 2)
 
     def _one_pass(self, batches: list[MicroBatch], work: Work, seeds: random.Random) -> float:
         most_logits = None if self._sizes.has_whole_logits else self._sizes.room.most_logits
@@ -100,7 +113,7 @@ class Backprop:
         """Run a micro-batch on its thread. It ends at its next turn if another has failed."""
         request = self._pipeline.scheduler.running()
         assert request
-        state: RandomState
+        state = RandomState(self._device)
 
         def before_parking() -> None:
             nonlocal state
@@ -121,6 +134,10 @@ class Backprop:
             raise
         finally:
             request.before_parking = request.after_parking = None
+
+    def _trim_heap(self) -> None:
+        if self._device.type == "cpu":
+            self._heap.trim_if_over(self._allowance)
 
     def _make_logits_whole(self) -> None:
         self._sizes = replace(self._sizes, has_whole_logits=True)

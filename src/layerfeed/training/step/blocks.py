@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -33,19 +33,23 @@ def find_blocks(module: nn.Module) -> list[nn.Module]:
 
 @contextlib.contextmanager
 def recomputing(
-    blocks: list[nn.Module], pipeline: Pipeline, device: torch.device
+    blocks: list[nn.Module], pipeline: Pipeline, device: torch.device, tidy: Callable[[], None]
 ) -> Iterator[None]:
-    """Have these blocks recomputed, for threads that are inside `saving_to`."""
+    """Have these blocks recomputed, for threads that are inside `saving_to`.
+
+    `tidy` is called each time before a block computes.
+    """
     own_forwards = {block: vars(block).get("forward") for block in blocks}
     try:
         for block in own_forwards:
-            vars(block)["forward"] = partial(_run_block, block, block.forward, pipeline, device)
+            forward = partial(_after, tidy, block.forward)
+            vars(block)["forward"] = partial(_run_block, block, forward, pipeline, device)
         yield
     finally:
-        for block, forward in own_forwards.items():
+        for block, own in own_forwards.items():
             vars(block).pop("forward", None)
-            if forward:
-                vars(block)["forward"] = forward
+            if own:
+                vars(block)["forward"] = own
 
 
 @contextlib.contextmanager
@@ -57,6 +61,11 @@ def saving_to(activations: Activations) -> Iterator[None]:
             yield
     finally:
         _activations.reset(before)
+
+
+def _after(tidy: Callable[[], None], forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+    tidy()
+    return forward(*args, **kwargs)
 
 
 def _run_block(

@@ -86,13 +86,18 @@ class Sizes:
         passes: list[list[MicroBatch]] = []
         costs: list[Cost] = []
         for batch in self._micro_batches(rows, tokens_at_once):
-            cost = self._cost(len(batch), len(batch[0].ids))
+            cost = self._cost_of(batch)
             costs.append(cost if training else cost._replace(kept=0))
             if not passes or len(costs) > MOST_CALLS or not self._holds(costs):
                 passes.append([])
                 del costs[:-1]
             passes[-1].append(batch)
         return passes
+
+    def heap_allowance(self, passes: list[list[MicroBatch]]) -> int:
+        """What the process may take for these. Each thread keeps what it has freed, if it may."""
+        totals = (sum(sum(self._cost_of(batch)) for batch in batches) for batches in passes)
+        return min(self.room.total, self.reserved + max(totals))
 
     def _micro_batches(self, rows: Sequence[Example], tokens_at_once: int) -> list[MicroBatch]:
         batches: list[MicroBatch] = []
@@ -108,8 +113,11 @@ class Sizes:
         tokens = len(batch) * length
         padding = tokens - sum(len(row.ids) for row in batch)
         most_padding = max(_FREE_PADDING, tokens * _MOST_PADDING) if self.may_pad else 0
-        fits = self._holds([self._cost(len(batch), length)])
+        fits = self._holds([self._cost_of(batch)])
         return fits and tokens <= tokens_at_once and padding <= most_padding
+
+    def _cost_of(self, batch: MicroBatch) -> Cost:
+        return self._cost(len(batch), len(batch[0].ids))
 
     def _cost(self, rows: int, length: int) -> Cost:
         tokens = rows * length

@@ -91,10 +91,14 @@ def times_w(x: Tensor, slices: Slices, rows: int, bias: Bias, dtype: Dtype) -> T
     """x @ W. Each slice adds to all of the result, so the sum is kept in float32 or better."""
     if x.shape[-1] != rows:
         raise RuntimeError(f"a tensor of shape {tuple(x.shape)} cannot multiply {rows} rows")
-    total: Any = 0 if bias is None else bias
+    total: Any = None
     for some, value in slices:
         part = x[..., some] @ value
-        total = part.to(torch.promote_types(part.dtype, torch.float32)).add_(total)
+        if total is None:
+            total = part.to(torch.promote_types(part.dtype, torch.float32))
+            total = total if bias is None else total.add_(bias)
+        else:
+            total.add_(part)
     result: Tensor = total.to(dtype or part.dtype)
     return result
 

@@ -80,6 +80,10 @@ def test_any_shape_alignment_and_scale(target, name, shape, tokens, gap, exponen
         tile = guarded(torch.zeros(16 * 4 * len(right), dtype=torch.uint8))
         found = run(products.multiply_expanded, target, matrix, x, tile=tile)
         assert_rounding_alone(found, x, right)
+        # As in a backward pass, with enough tokens that they are summed in parts.
+        other = torch.randn(tokens * 13, right.shape[1], generator=torch.Generator().manual_seed(0))
+        found = run(products.multiply_expanded, target, matrix, other, not transposed, tile=tile)
+        assert_rounding_alone(found, other, right.T)
     assert torch.equal(x, before)
 
 

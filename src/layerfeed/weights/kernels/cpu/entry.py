@@ -28,7 +28,7 @@ _TOKENS_BY_PANELS = range(7, 513)
 def suits_panels(instructions: str, case: Case) -> bool:
     """`instructions` is LLVM's name for those that multiply by the panels."""
     is_native = case.dtype == case.tile_dtype == torch.bfloat16 and target_here() is AVX512
-    fits = case.tokens in _TOKENS_BY_PANELS and expands(case)
+    fits = case.tokens in _TOKENS_BY_PANELS and _is_forwards(case)
     return is_native and fits and has_instructions(instructions)
 
 
@@ -40,17 +40,19 @@ def fuses(case: Case) -> bool:
     if case.tokens > most:
         return False
     if case.is_quantized:
-        return expands(case)
+        return _is_forwards(case)
     # Nobody has measured whether the portable code beats torch's on 16 bits.
     return target in (AVX512, AVX2) and (case.transposed or case.tokens in _TOKENS_DOWN_HALF)
 
 
 def expands(case: Case) -> bool:
-    """A quantized matrix must be multiplied in the direction that its format was made for."""
+    return case.encoding is not None and case.is_quantized
+
+
+def _is_forwards(case: Case) -> bool:
+    """Whether a quantized matrix is multiplied in the direction that its format was made for."""
     encoding = case.encoding
-    if encoding is None or not case.is_quantized:
-        return False
-    return case.transposed != encoding.rows_are_inputs
+    return encoding is not None and expands(case) and case.transposed != encoding.rows_are_inputs
 
 
 def multiply_fused(task: Task) -> Tensor:
