@@ -77,6 +77,7 @@ def workplace(target, adapters, tmp_path, monkeypatch):
         shutil.copytree(target, tmp_path / name)
     (tmp_path / TAKES_TOOLS / "chat_template.jinja").write_text(tool_template(HERMES))
     (tmp_path / "reviews.csv").write_text("text\nGood soup.\n")
+    (tmp_path / "train.jsonl").write_text('{"text": "Good soup."}\n')
     shutil.copytree(adapters, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

@@ -9,10 +9,10 @@ import torch
 from transformers import Cache
 
 from layerfeed.common.nested import leaves
+from layerfeed.models.autograd.recompute import read_ahead_for_checkpoints
 from layerfeed.models.running.callbacks import with_streamer_as_callback
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.guards import refuse_huge_logits, refuse_overflow
-from layerfeed.models.running.recompute import read_ahead_for_checkpoints
 from layerfeed.models.running.streamed_model import StreamedModel
 
 Method = Callable[..., Any]

@@ -12,13 +12,13 @@ import torch
 from transformers import PreTrainedModel
 
 from layerfeed.common.errors import LayerfeedError
-from layerfeed.models.running.data_parallel import watch_for_wrappers
+from layerfeed.models.autograd.data_parallel import watch_for_wrappers
+from layerfeed.models.autograd.trainers import let_peft_save_embeddings, training_members
 from layerfeed.models.running.feed import Feed, runtime_of
 from layerfeed.models.running.generation import decoding_methods
 from layerfeed.models.running.passes import as_one_pass, as_one_request, in_turn
 from layerfeed.models.running.runtime import Runtime
 from layerfeed.models.running.streamed_model import StreamedModel
-from layerfeed.models.running.trainers import let_peft_save_embeddings, training_members
 from layerfeed.pipeline.scheduler import Scheduler
 from layerfeed.weights import compat as torch_compat
 from layerfeed.weights.streamed import Streamed

@@ -12,8 +12,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from transformers import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from layerfeed.models.autograd.recompute import Recomputed, running_block
 from layerfeed.models.compat import Method
-from layerfeed.models.running.recompute import Recomputed, running_block
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.training.step.activations import Activations, Saved, put_away
 from layerfeed.training.step.checkpoints import AsOneNode, WithItsGraph

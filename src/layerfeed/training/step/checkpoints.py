@@ -14,7 +14,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from layerfeed.common.errors import UnsupportedError
 from layerfeed.common.nested import leaves, map_leaves
-from layerfeed.models.running.recompute import Recomputed
+from layerfeed.models.autograd.recompute import Recomputed
 from layerfeed.training.step.activations import Activations, Saved, put_away
 from layerfeed.training.step.randomness import RandomState, leaving_no_trace
 

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from layerfeed.common.hooks import warn_once
 from layerfeed.models import compat
-from layerfeed.models.running.trainers import refuse_empty_training
+from layerfeed.models.autograd.trainers import refuse_empty_training
 from layerfeed.weights.streamed import Streamed
 
 

@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.nn.utils import parametrize
 
 from layerfeed.common.errors import LayerfeedError
+from layerfeed.models.autograd.recompute import running_block
 from layerfeed.models.compat import ExpertsLayout, Method
 from layerfeed.models.running.expert_sum import Routing, group_picks, run_expert
 from layerfeed.models.running.masked_experts import MaskedStates
-from layerfeed.models.running.recompute import running_block
 from layerfeed.weights import compat
 from layerfeed.weights.autograd import is_tracked
 from layerfeed.weights.gradients import as_autocast_is_now, first_derivative, watch_for_changes
