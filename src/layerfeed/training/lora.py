@@ -146,11 +146,12 @@ class Lora:
 
 def _forward_in_bfloat16(layer: Any, x: Tensor) -> Tensor:
     """As PEFT's layer computes under autocast. Otherwise it keeps a float32 copy of each input."""
-    output: Tensor = layer.base_layer(x)
+    rows = x.reshape(-1, x.shape[-1])
+    output: Tensor = layer.base_layer(rows)
     down, up = (each[_NAME].weight.to(x.dtype) for each in (layer.lora_A, layer.lora_B))
-    low_rank = functional.linear(layer.lora_dropout[_NAME](x), down).reshape(-1, len(down))
-    rows = output.reshape(-1, len(up))
-    return torch.addmm(rows, low_rank, up.T, alpha=layer.scaling[_NAME]).view(output.shape)
+    low_rank = functional.linear(layer.lora_dropout[_NAME](rows), down)
+    output.addmm_(low_rank, up.T, alpha=layer.scaling[_NAME])
+    return output.view(*x.shape[:-1], len(up))
 
 
 def _factors(path: str, layer: Any) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from layerfeed.training.step.micro_batch import MicroBatchRun
 from layerfeed.training.step.randomness import RandomState, leaving_no_trace, reseed
 from layerfeed.training.step.sizes import MicroBatch, Sizes
 from layerfeed.weights.compat import free_activations, is_out_of_memory
+from layerfeed.weights.kernels.cpu.threads import dismiss_team
 
 Work = Callable[[MicroBatchRun], Tensor]
 
@@ -119,6 +120,8 @@ class Backprop:
             nonlocal state
             state = RandomState(self._device)
             run.activations.leave_device()
+            if self._device.type == "cpu":
+                dismiss_team()
 
         def after_parking() -> None:
             if failures:
