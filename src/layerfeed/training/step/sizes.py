@@ -16,6 +16,8 @@ from layerfeed.training.example import Example
 
 MicroBatch = list[Example]  # The longest row is first.
 _FEWEST_TOKENS = 512  # With fewer, a product waits for memory more than it computes.
+# On a CPU each thread keeps what it has freed, so smaller micro-batches would save nothing.
+_LEAST_WORKING = 768 << 20
 _MOST_PADDING = 1 / 8
 _FREE_PADDING = 32  # Tokens, which cost less than another micro-batch would.
 _FOR_A_LONG_ROW = 1.5  # A room keeps much in reserve, and a row that needs it may have most.
@@ -66,7 +68,7 @@ class Sizes:
     def tokens_at_once(self) -> int:
         """The most in a micro-batch, unless one row has more."""
         per_token = self._cost(1, 1).working
-        wanted = max(self.room.working // per_token, _FEWEST_TOKENS)
+        wanted = max(max(self.room.working, _LEAST_WORKING) // per_token, _FEWEST_TOKENS)
         return max(1, min(wanted, (self.room.total - self.reserved) // (2 * per_token)))
 
     @property
