@@ -27,7 +27,7 @@ from tests.support.gradients import (
     step_of,
     take_gradients,
 )
-from tests.support.quantized import MOE, write_bnb
+from tests.support.quantized import MOE, write_bnb, write_compressed
 
 ROWS = ragged(30, 7, 29, 2, 18, 30)
 KINDS = {
@@ -152,6 +152,25 @@ def test_the_reads_do_not_depend_on_the_micro_batches(ram_path, fields, budget, 
         reads.append(stats.bytes_read / 2 / weight_bytes(folder))
     assert reads[1] == pytest.approx(reads[0], rel=0.03)
     assert 1.5 < reads[1] < most
+
+
+def test_micro_batches_keep_in_step_while_resident_units_are_first_read(stream, ram_path):
+    """Only the first to reach such a unit is lent it, so the others must not run ahead of it."""
+    folder = write_llama(ram_path, **MOE | {"num_hidden_layers": 4, "num_experts": 16})
+    model, reads = add_lora(stream(folder, host_memory="2.4MB")), []
+    pipeline = runtime_of(model).pipeline
+    assert all(pipeline.residency.keeps(unit) for unit in pipeline.units if unit.recurs)
+    start = pipeline.reader.start
+    pipeline.reader.start = lambda unit, *rest: reads.append(unit.name) or start(unit, *rest)
+    step_of(model, examples(torch.arange(3 * 64).view(3, 64)), 64)
+    counts = [reads.count(name) for name in set(reads) if "experts[" in name]
+    assert sum(counts) <= 2.1 * len(counts)
+
+
+def test_a_micro_batch_that_waits_for_a_block_expands_no_weight(stream, ram_path, caplog):
+    model = add_lora(stream(write_compressed(ram_path, "W4A16"), least_cap=200_000))
+    step_of(model, ROWS, 30)
+    assert "needed whole" not in caplog.text
 
 
 class Largest(TorchDispatchMode):

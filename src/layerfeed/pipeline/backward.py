@@ -60,7 +60,7 @@ class Tapes:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[dict[Unit, None]]:
-        """Collect the dense units that this request is lent, in the order of their first use."""
+        """Collect the streamed units that this request is lent, in the order of their first use."""
         request = self._scheduler.running()
         assert request
         outer = request.lent

@@ -129,7 +129,9 @@ class Lender:
         """Let the other requests finish with the unit in hand. Every loan of this one may end."""
         request = self._scheduler.running()
         is_dense = unit.use is not Use.ROUTED
-        if request and request.lent is not None and is_dense and not is_one_off:
+        # A resident unit is lent only to the first request that uses it, and they must note alike.
+        is_read_again = is_dense and not (is_one_off or self._residency.keeps(unit))
+        if request and request.lent is not None and is_read_again:
             request.lent[unit] = None
         if self._is_companion_in_hand(unit):
             return

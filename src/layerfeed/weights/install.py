@@ -49,7 +49,10 @@ def _wait_before_block(provider: WeightProvider, first: Piece, *_: object) -> No
     if first.unit and residency.converts(first.unit) and first.unit in residency:
         return
     with untracked():
-        provider.borrow(first)
+        if first.blocks:
+            provider.borrow_blocks(first, first.blocks)  # `borrow` would expand it.
+        else:
+            provider.borrow(first)
 
 
 def replace_placeholders(

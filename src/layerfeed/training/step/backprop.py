@@ -10,7 +10,7 @@ from torch import Tensor
 from layerfeed.common.errors import LayerfeedError
 from layerfeed.common.heap import HeapTrimmer
 from layerfeed.common.hooks import warn_once
-from layerfeed.models.chunks.shared_pass import SharedPass, SkippedError
+from layerfeed.models.chunks.shared_pass import MOST_CALLS, SharedPass, SkippedError
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.logits import WholeLogitsError, has_plain_head
 from layerfeed.models.running.streamed_model import StreamedModel
@@ -154,8 +154,9 @@ class Backprop:
 def _warn_of_several(passes: list[list[MicroBatch]]) -> None:
     if len(passes) > 1:
         warn_once(
-            "The rows of a step do not all fit in memory, so some steps read the model more than "
-            "twice. Fewer rows in a step, or a smaller budget for the weights, would avoid that."
+            f"The rows of a step do not all fit in memory, or in {MOST_CALLS} micro-batches, so "
+            "some steps read the model more than twice. Fewer rows in a step would avoid that, and "
+            "so may a smaller budget for the weights."
         )
 
 

@@ -27,16 +27,13 @@ class _Input:
     def __init__(self, tensor: Tensor) -> None:
         self.requires_grad = tensor.requires_grad
         self.gradient: Tensor | None = None
-        self._fetch = put_away(tensor)
+        self.fetch = put_away(tensor)
 
     def get(self) -> Tensor:
         if not self.requires_grad:
-            return self._fetch()
+            return self.fetch()
         tensor: Tensor = _Restored.apply(_anchor(), self)  # type: ignore[no-untyped-call]
         return tensor
-
-    def restore(self) -> Tensor:
-        return self._fetch()
 
 
 class _Restored(torch.autograd.Function):
@@ -45,7 +42,7 @@ class _Restored(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, _: Tensor, kept: _Input) -> Tensor:
         ctx.kept = kept
-        return kept.restore()
+        return kept.fetch()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, None]:
