@@ -214,3 +214,15 @@ def test_sigterm_during_a_write_on_a_frozen_link(tiny, tmp_path, s3, capsys):
     assert "2 of 4 rows are saved, 0 as errors. The work in flight did not stop in time" in errors
     assert main(command) == 0
     assert "4 of 4 rows are saved, 0 as errors. 2 were done now" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("s3")
+@pytest.mark.parametrize("flag", ["-i", "-o"])
+def test_keys_in_an_s3_url_are_not_shown(flag, tiny, tmp_path, capsys):
+    (tmp_path / "in.jsonl").write_text('{"prompt": [1, 2]}\n')
+    places = {"-i": tmp_path / "in.jsonl", "-o": tmp_path / "out.jsonl"}
+    places[flag] = "s3://KEY:hunter2@bucket/rows.jsonl"
+    assert main(["batch", str(tiny), *(str(word) for pair in places.items() for word in pair)]) == 1
+    shown = capsys.readouterr().err
+    assert "An S3 URL cannot hold a key" in shown
+    assert "hunter2" not in shown

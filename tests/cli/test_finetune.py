@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import layerfeed
 from layerfeed.cli.main import main, make_parser
 from tests.support.finetuning import (
@@ -74,3 +76,9 @@ def test_a_job_that_is_killed_twice_ends_with_the_adapter_of_an_unbroken_one(ram
     assert names_in(output) == FINISHED
     assert_same(output, train(base, rows, ram_path / "unbroken", progress=False))
     assert "tokens/s" not in capsys.readouterr().err
+
+
+def test_a_glob_that_the_shell_expanded_gets_a_hint(capsys):
+    with pytest.raises(SystemExit):
+        main(["finetune", "model", "-i", __file__, __file__, "-o", "out"])
+    assert "put a glob in quotes" in capsys.readouterr().err

@@ -1,11 +1,13 @@
 """Training data, a tokenizer for it, and a way to see its targets."""
 
+import contextlib
 import json
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from layerfeed.training.data.dataset import read_dataset
+from layerfeed.training.data.files import find_files
 
 CONTROLS = ["<|start|>", "<|end|>", "<|return|>", "<|channel|>", "<|message|>", "<|user|>"]
 CHATML = (
@@ -42,9 +44,11 @@ def write_rows(path, rows):
     return path
 
 
-def read(data, model, **options):
-    usual = {"max_length": None, "longest_that_fits": 9999, "storage_options": None, "token": None}
-    return read_dataset(data, model, **usual | options)
+def read(data, model, max_length=None, longest_that_fits=9999, **options):
+    with contextlib.closing(find_files(data, **options)) as files:
+        return read_dataset(
+            files, model, max_length=max_length, longest_that_fits=longest_that_fits
+        )
 
 
 def shown(example, tokenizer):

@@ -70,7 +70,6 @@ def test_a_dataset_gives_its_rows_in_any_order_with_their_counts(model, file):
     with read(write_rows(file, MIXED), model) as dataset:
         examples = [dataset[number] for number in reversed(range(len(dataset)))][::-1]
         assert list(dataset.lengths) == [len(example.ids) for example in examples]
-        assert dataset.targets == sum(example.is_target.sum() for example in examples)
     assert (examples[0].ids.dtype, examples[0].is_target.dtype) == (torch.int64, torch.bool)
     assert shown(examples[0], model.tokenizer) == CHAT_SHOWN
     assert shown(examples[3], model.tokenizer) == "glad" + CHAT_SHOWN
@@ -149,6 +148,21 @@ def test_data_is_read_from_a_bucket(model, s3, s3_server, tmp_path):
     options = {"endpoint_url": s3.url}
     found = digest_of("s3://training-data/a.parquet", model, storage_options=options, token="hf_x")
     assert found == digest_of(path, model)
+
+
+def test_white_space_after_the_end_token_brings_no_second_one(model, file):
+    rows = [{"prompt": "Q", "completion": end} for end in ("A<|end|>\n", "A\n")]
+    assert all_shown(write_rows(file, rows), model) == ["Q«A<|end|>»", "Q«A\n</s>»"]
+
+
+def test_a_csv_may_mix_completions_and_text(model, tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,completion,text\nQ,A,\n,,Hi\n")
+    assert all_shown(tmp_path / "a.csv", model) == ["Q«A</s>»", "H«i</s>»"]
+
+
+def test_no_row_is_blamed_if_the_adapter_fills_the_memory(model, file):
+    message = error_of(write_rows(file, [GOOD]), model, longest_that_fits=0)
+    assert re.match("No row fits.*lower rank.*smaller host_memory", message)
 
 
 def test_the_digest_tells_order_targets_and_the_ends_of_rows(model, file):

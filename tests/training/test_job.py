@@ -11,7 +11,6 @@ import transformers
 
 import layerfeed
 from layerfeed import LayerfeedError
-from layerfeed.training.data.dataset import read_dataset
 from layerfeed.training.options import Hyperparameters
 from layerfeed.training.schedule import Schedule
 from tests.support.checkpoints import IDS, edit_tensors, reference, write_model, write_tokenizer
@@ -27,6 +26,7 @@ from tests.support.finetuning import (
     write_rows,
     write_small,
 )
+from tests.support.training_data import read
 from tests.support.zoo import write_shrunken
 
 ATTENTION = ["k_proj", "o_proj", "q_proj", "v_proj"]
@@ -57,8 +57,7 @@ def schedule_of(rows, **fields):
 
 
 def examples_in(path, model):
-    limits = {"max_length": None, "longest_that_fits": 1000}
-    with read_dataset(path, model, **limits, storage_options=None, token=None) as dataset:
+    with read(path, model) as dataset:
         return [dataset[number] for number in range(len(dataset))]
 
 
@@ -235,6 +234,8 @@ def test_a_quantized_source_trains_as_its_expanded_weights_do(small, rows, tmp_p
     [
         {"rank": 0},
         {"rank": 2.5},
+        {"rank": 10**12},
+        {"learning_rate": 1e39},
         {"alpha": -1},
         {"dropout": 1},
         {"learning_rate": math.nan},
@@ -256,6 +257,41 @@ def test_a_bad_option_is_named_before_anything_is_read(option, tmp_path):
     with pytest.raises(LayerfeedError, match=list(option)[-1]):
         layerfeed.finetune(tmp_path / "no-model", tmp_path / "no-data", tmp_path / "out", **option)
     assert names_in(tmp_path) == []
+
+
+def test_held_out_files_are_not_trained_on(small, rows, tmp_path, caplog, capsys):
+    (folder := tmp_path / "data").mkdir()
+    write_rows(folder / "train.jsonl")
+    write_rows(folder / "test.jsonl", ["Unseen."])
+    options = ONE_STEP | {"target_modules": ["all-linear"]}
+    train(small, folder, tmp_path / "out", eval_data=folder / "../data/test.jsonl", **options)
+    assert "Not training on the held-out test.jsonl in" in caplog.text
+    train(small, rows, tmp_path / "out", eval_data=rows, **ONE_STEP)
+    assert "This job is finished" in capsys.readouterr().err  # So the rows were the same.
+    assert f"All of {rows} is in the held-out data too" in caplog.text
+
+
+def test_missing_data_is_found_before_the_model_is_quantized(small, rows, tmp_path):
+    options = {"compression": "4bit", "cache_dir": tmp_path / "cache"}
+    for data, eval_data in [(tmp_path / "typo", None), (rows, tmp_path / "typo*")]:
+        with pytest.raises(LayerfeedError, match="typo"):
+            train(small, data, tmp_path / "out", eval_data=eval_data, **options)
+    assert names_in(tmp_path) == [rows.name]
+
+
+@pytest.mark.usefixtures("s3")
+@pytest.mark.parametrize("start", ["s3://KEY:hunter2", "S3A://KEY:12/hunter2"])
+def test_keys_in_an_s3_url_are_refused_and_not_shown(start, small, rows, tmp_path):
+    places = {"source": small, "data": rows, "output": tmp_path / "out"}
+    for name in places:
+        with pytest.raises(LayerfeedError, match=r"storage_options.*environment") as raised:
+            train(**places | {name: f"{start}@bucket/place"})
+        assert "hunter2" not in str(raised.value)
+
+
+def test_the_network_warning_counts_in_steps(rows, server, tmp_path, caplog):
+    train(server.url, rows, tmp_path / "out", host_memory="min", disk_cache=0, **ONE_STEP)
+    assert "over the network twice in every step" in caplog.text
 
 
 def test_refusals_that_need_the_model_leave_no_output(small, rows, tmp_path):

@@ -7,10 +7,13 @@ import socket
 import threading
 import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load, load_file
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from transformers import BitsAndBytesConfig
 
 from layerfeed import LayerfeedError
 from layerfeed.training import tensor_files
@@ -218,6 +221,74 @@ def test_of_two_runs_the_later_one_has_the_job(base, rows, stopped, unbroken):
     assert_same(train(base, rows, stopped), unbroken)
 
 
+def test_a_later_run_that_saves_nothing_leaves_the_job_to_the_first(base, rows, unbroken, ram_path):
+    def run_another():
+        with pytest.raises(KeyboardInterrupt), at_update(1, stop):
+            train(base, rows, ram_path)
+        assert names_in(ram_path) == []
+
+    with during_step(2, run_another):
+        train(base, rows, ram_path)
+    assert_same(ram_path, unbroken)
+    assert names_in(ram_path) == FINISHED
+
+
+@pytest.mark.parametrize("is_free", [True, False])
+def test_a_state_that_is_gone_is_not_called_saved(is_free, base, rows, stopped, capsys):
+    def empty_and_stop():
+        for path in stopped.iterdir():
+            path.unlink()
+        if not is_free:
+            (stopped / "notes.txt").write_text("Mine.")
+        stop()
+
+    with pytest.raises(KeyboardInterrupt), during_step(2, empty_and_stop):
+        train(base, rows, stopped, save_every=0)
+    assert ("Step 5 of 6 is saved" in capsys.readouterr().err) == is_free
+    assert saved_steps(stopped) == [5] * is_free
+    assert (stopped / RECORD).exists() == is_free
+
+
+def test_another_job_may_take_a_record_that_has_no_state(base, rows, stopped):
+    (state,) = stopped.glob("*state*")
+    state.rename(f"{state}.unfinished")
+    before = rows.read_bytes()
+    (stopped / f"{RECORD}.unfinished").symlink_to(mine := shutil.copy(rows, stopped.parent))
+    train(base, rows, stopped, rank=2, epochs=1, rows_per_step=5)
+    assert names_in(stopped) == FINISHED
+    assert Path(mine).read_bytes() == before
+
+
+def test_an_output_in_the_data_folder_resumes(base, rows, stopped, unbroken):
+    shutil.copy(rows, stopped.parent)
+    assert_same(train(base, stopped.parent, stopped), unbroken)
+
+
+def test_an_adapter_is_not_trained_further_in_its_own_folder(base, rows, unbroken):
+    with pytest.raises(LayerfeedError, match=r"from an adapter is a new job.*another output"):
+        train(base, rows, unbroken, adapter=unbroken, rank=None)
+
+
+@pytest.mark.parametrize(
+    ("options", "cure"),
+    [
+        ({}, "go on with dtype"),
+        ({"quantization_config": BitsAndBytesConfig(load_in_4bit=True)}, "new output with dtype"),
+    ],
+)
+def test_weights_that_are_not_finite_are_not_written(options, cure, base, rows, ram_path):
+    def spoil(optimizer, *_):
+        optimizer.param_groups[0]["params"][0].data.fill_(torch.inf)
+
+    usual = {"epochs": 1, "rows_per_step": 5, "dtype": "float16", "cache_dir": ram_path / "cache"}
+    with (
+        pytest.raises(LayerfeedError, match=f"weights after step 1 are not finite.*{cure}"),
+        register_optimizer_step_post_hook(spoil),
+    ):
+        train(base, rows, ram_path / "out", **usual, **options)
+    assert names_in(ram_path / "out") == []
+
+
 def test_a_loss_that_is_not_finite_stops_the_job_and_leaves_the_last_step(base, rows, ram_path):
     with pytest.raises(LayerfeedError, match=r"loss of step 2 is nan.*lower learning_rate"):
         train(base, rows, ram_path, learning_rate=1e30)
@@ -230,7 +301,9 @@ def test_a_job_that_saved_nothing_leaves_the_output_free(base, rows, ram_path):
     broken = shutil.copytree(base, ram_path / "broken")
     spoil = {"model.norm.weight": torch.full([64], torch.inf)}
     edit_tensors(broken / "model.safetensors", lambda tensors: tensors | spoil)
-    with pytest.raises(LayerfeedError, match=r"held-out loss before training is nan.*verify"):
+    with pytest.raises(
+        LayerfeedError, match=r"held-out loss before training is nan. Check.*verify"
+    ):
         train(broken, rows, ram_path / "out", eval_data=rows)
     assert names_in(ram_path / "out") == []
 

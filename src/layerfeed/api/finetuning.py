@@ -10,6 +10,7 @@ import torch
 
 from layerfeed.api.copying import refuse_inside
 from layerfeed.api.options import parse_options
+from layerfeed.batch.jobs.input_files import InputFiles
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import OptionError
 from layerfeed.models.loading.adapter import Adapter, open_with_adapter
@@ -21,6 +22,7 @@ from layerfeed.storage.backends.local import LocalStore
 from layerfeed.storage.destination import Destination, options_for
 from layerfeed.storage.location import Location
 from layerfeed.training.data.dataset import Dataset, read_dataset
+from layerfeed.training.data.files import find_files, hold_out
 from layerfeed.training.interrupts import Interrupts
 from layerfeed.training.job import Job
 from layerfeed.training.lora import BaseModel, Lora, check_can_continue, import_peft
@@ -82,7 +84,16 @@ def finetune(
     Raises:
         LayerfeedError: With the cause and the cure.
     """
-    chosen = Hyperparameters.checked(**locals())
+    chosen = Hyperparameters.checked(
+        rank=rank,
+        alpha=alpha,
+        target_modules=target_modules,
+        dropout=dropout,
+        learning_rate=learning_rate,
+        epochs=epochs,
+        rows_per_step=rows_per_step,
+        seed=seed,
+    )
     save_every = seconds("save_every", save_every)
     max_length = None if max_length is None else whole_number("max_length", max_length)
     _check_place("data", data)
@@ -109,6 +120,19 @@ def finetune(
             chosen = chosen.for_new_adapter()
         folder.check_job(asdict(chosen))
 
+        def find(place: str | os.PathLike[str]) -> InputFiles:
+            reach = options_for(place, location, location.beside(place).storage_options)
+            files = find_files(place, storage_options=reach, token=location.token, output=output)
+            cleanup.callback(files.close)
+            return files
+
+        data_files = find(data)
+        held_out_files = None if eval_data is None else find(eval_data)
+        if held_out_files:
+            hold_out(data_files, held_out_files)
+
+        # bitsandbytes' copy is of the weights as they are cast, so each dtype has its own.
+        casts_first = settings.compression and settings.compression.format == "bitsandbytes"
         copy, settings = with_compression(location, settings)
         model = open_for_training(copy, replace(settings, progress=False))
         cleanup.enter_context(model.feed)
@@ -123,20 +147,13 @@ def finetune(
             lora = Lora.add_to(model, chosen)
         backprop = Backprop(model, reserved=_COPIES_TO_COME * lora.size)
 
-        def read(place: str | os.PathLike[str]) -> Dataset:
-            own_options = location.beside(place).storage_options
-            dataset = read_dataset(
-                place,
-                model,
-                max_length=max_length,
-                longest_that_fits=backprop.longest_row,
-                storage_options=options_for(place, location, own_options),
-                token=location.token,
-            )
+        def read(files: InputFiles) -> Dataset:
+            longest = backprop.longest_row
+            dataset = read_dataset(files, model, max_length=max_length, longest_that_fits=longest)
             return cleanup.enter_context(dataset)
 
-        rows = read(data)
-        held_out = None if eval_data is None else read(eval_data)
+        rows = read(data_files)
+        held_out = None if held_out_files is None else read(held_out_files)
         folder.claim(identity | {"data": rows.digest} | asdict(chosen))
         if folder.is_finished:
             folder.remove_states()  # A kill may have left one.
@@ -151,6 +168,7 @@ def finetune(
             held_out=held_out,
             options=chosen,
             dtype=model.dtype,
+            can_change_dtype=not casts_first or copy is location,
         )
         job.run(base, save_every=save_every, shows_progress=progress)
 

@@ -60,7 +60,7 @@ def _parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     options, extra = parser.parse_known_args(arguments)
     if extra:
         message = f"unrecognized arguments: {' '.join(extra)}"
-        if options.run is batch.run and all(map(os.path.exists, extra)):
+        if options.run in (batch.run, finetune.run) and all(map(os.path.exists, extra)):
             message += ". -i takes one name, so put a glob in quotes: -i 'in/*.jsonl'"
         parser.error(message)
     return vars(options)

@@ -120,11 +120,15 @@ def open_model(
 
     warn_of_slow_bfloat16(settings.device, model.dtype)
     if remote_bytes:
+        fault = "will be read over the network again for every token"
+        if settings.limits.whole_blocks:  # Only fine-tuning asks for that.
+            fault = "will be read over the network twice in every step"
         log.warning(
-            "%s of %s will be read over the network again for every token, and a bucket may "
-            "charge for each byte. To read less, raise host_memory or disk_cache.",
+            "%s of %s %s, and a bucket may charge for each byte. To read less, raise host_memory "
+            "or disk_cache.",
             format_size(remote_bytes),
             source.loop.label,
+            fault,
         )
     return streamed
 

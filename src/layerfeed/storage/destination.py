@@ -21,7 +21,7 @@ from layerfeed.common.errors import (
 )
 from layerfeed.storage.location import Location
 from layerfeed.storage.protocol import FileInfo
-from layerfeed.storage.urls import redact
+from layerfeed.storage.urls import redact, refuse_s3_keys
 from layerfeed.storage.writing.folder import FolderTarget
 from layerfeed.storage.writing.target import Pieces, Target
 
@@ -243,6 +243,7 @@ def local_path(url: str) -> Path | None:
 
     It raises if no such place can be written to.
     """
+    refuse_s3_keys(url)
     _check_writable(url)
     if _service_of(url) != "file":
         return None

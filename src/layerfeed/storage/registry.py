@@ -13,7 +13,7 @@ from layerfeed.common.errors import OptionError, StoreError
 from layerfeed.storage.backends.local import LocalStore
 from layerfeed.storage.location import SCHEME, Location
 from layerfeed.storage.protocol import Store
-from layerfeed.storage.urls import join, password_in
+from layerfeed.storage.urls import join, password_in, refuse_s3_keys
 
 ENTRY_POINT_GROUP = "layerfeed.stores"
 _URL_START = re.compile(rf"{SCHEME}(://|::.*://)")
@@ -55,7 +55,8 @@ def _open_url(location: Location, url: str, subfolder: str) -> Store:
     """A store that the user registered for the scheme comes before those that are built in."""
     scheme = url.partition(":")[0].lower()
     url = scheme + url[len(scheme) :]
-    _check_password(url, scheme)
+    refuse_s3_keys(url)
+    _check_password(url)
     options = location.storage_options
     factory: Callable[..., Store] | None
     if _is_chained(url, scheme):
@@ -79,13 +80,12 @@ def _open_url(location: Location, url: str, subfolder: str) -> Store:
     return factory(join(url, subfolder), **options)
 
 
-def _check_password(url: str, scheme: str) -> None:
+def _check_password(url: str) -> None:
     """Refuse a password that a library would take for a host or a path, and then print."""
     password = password_in(url)
-    if password and (scheme == "s3" or re.search("[/?#]", password)):
+    if password and re.search("[/?#]", password):
         raise OptionError(
-            "The URL holds a password that cannot be read from it. Percent-encode it, or for S3 "
-            "pass the keys in storage_options."
+            "The URL holds a password that cannot be read from it. Percent-encode it."
         )
 
 

@@ -3,10 +3,13 @@
 import re
 from urllib.parse import urlsplit
 
+from layerfeed.common.errors import OptionError
+
 # A password may hold any character. A port is not one, and `hf://name@revision` has no user.
 _PASSWORD = r"[^/\s:\[]*:(?!:|\d+(?:[/?]|$))\S*@"
 _CREDENTIALS = re.compile(rf"(?<=://){_PASSWORD}|(?<=http://)[^/\s]*@|(?<=https://)[^/\s]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
+_S3_KEYS = re.compile(r"(?:^|::)s3a?://(?!arn:)[^/:@]*(?::(?!:).*)?@", re.IGNORECASE)
 
 
 def redact(text: str) -> str:
@@ -18,6 +21,16 @@ def password_in(url: str) -> str | None:
     """The "user:password@" that a URL begins with, even if it is not percent-encoded."""
     found = re.match(rf"\w+://({_PASSWORD})", url)
     return found and found[1]
+
+
+def refuse_s3_keys(url: str) -> None:
+    """botocore would take keys in a URL for the bucket's name, and print them."""
+    if _S3_KEYS.search(url):
+        raise OptionError(
+            "An S3 URL cannot hold a key or a password. Write s3://BUCKET/PATH, and give the keys "
+            "in storage_options, or in the environment as AWS_ACCESS_KEY_ID and "
+            "AWS_SECRET_ACCESS_KEY."
+        )
 
 
 def origin(url: str) -> tuple[str, str, int]:

@@ -28,6 +28,8 @@ _EVALUATED_AT_ONCE = 16_384  # The rows' tokens are in memory meanwhile.
 class Job:
     """Trains into an output that this run has claimed. `dtype` is that of the model.
 
+    `can_change_dtype` says whether the job would resume with another one.
+
     The adapter and the optimizer change only in `_update`. At any other time they are those of
     the last finished step, so any thread can save them while the next step runs.
     """
@@ -43,6 +45,7 @@ class Job:
         held_out: Dataset | None,
         options: Hyperparameters,
         dtype: torch.dtype,
+        can_change_dtype: bool,
     ) -> None:
         self._lora = lora
         self._backprop = backprop
@@ -51,6 +54,7 @@ class Job:
         self._data = data
         self._held_out = held_out
         self._dtype = dtype
+        self._can_change_dtype = can_change_dtype
         self._schedule = Schedule(len(data), options)
         self._optimizer = Optimizer(lora.parameters)
         self._loss_scale = LossScale()
@@ -139,6 +143,8 @@ class Job:
             self._optimizer.update(self._schedule.learning_rate_of(self._step))
             self._loss_scale = loss_scale
             self._step += 1
+            if not self._optimizer.is_finite:
+                raise self._not_finite(f"The weights after step {self._step:,} are not finite")
             self._can_save = True
 
     def _evaluate(self) -> None:
@@ -160,9 +166,12 @@ class Job:
     def _not_finite(self, fault: str) -> NonFiniteError:
         cures = []
         if self._dtype == torch.float16:
-            cures.append('float16 may be too narrow: go on with dtype="bfloat16" or "float32".')
+            how = "go on" if self._can_change_dtype else "start again in a new output"
+            cures.append(f'float16 may be too narrow: {how} with dtype="bfloat16" or "float32".')
         if self._step:
             cures.append("If training diverged, give a lower learning_rate and a new output.")
+        if not cures and self._dtype == torch.float32:
+            cures.append("Check the model with `layerfeed verify`.")
         if not cures:
             cures.append('Try dtype="float32", and check the model with `layerfeed verify`.')
         return NonFiniteError(f"{fault}. {' '.join(cures)}")
@@ -190,9 +199,13 @@ class Job:
         """Keep what can be kept of a run that ends early, and say how much that is."""
         try:
             with self._interrupts.held(is_ending=True):
+                with self._lock:
+                    if self._saved_step and not self._output.can_resume_at(self._saved_step):
+                        self._saved_step = 0  # So it is saved again, if this run still may.
                 self._save()
         except LayerfeedError as error:
-            log.warning("Step %d could not be saved. %s", self._step, error)
+            if self._step > self._saved_step:
+                log.warning("Step %d could not be saved. %s", self._step, error)
         with self._lock:
             if self._output.is_finished:
                 return

@@ -49,6 +49,13 @@ class Optimizer:
     def has_gradients(self) -> bool:
         return any(parameter.grad is not None for parameter in self._parameters.values())
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether all the parameters are."""
+        return bool(
+            torch.stack([each.isfinite().all() for each in self._parameters.values()]).all()
+        )
+
     def clip(self, factor: float) -> bool:
         """Multiply the gradients by `factor`, and clip them. Return whether they are finite."""
         for parameter in self._parameters.values():

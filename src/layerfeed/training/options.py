@@ -1,6 +1,5 @@
 """The options that decide what a job learns."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
@@ -10,6 +9,8 @@ from layerfeed.common.errors import OptionError
 
 _DEFAULT_RANK = 16
 _MOST_SEED = 2**32 - 1
+_MOST_RANK = 2**14  # As wide as the largest models, so a higher one adds nothing.
+_MOST_FACTOR = 1e30  # AdamW multiplies the learning rate, and the product must fit in float32.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,18 +30,28 @@ class Hyperparameters:
     seed: int
 
     @classmethod
-    def checked(cls, **given: Any) -> Self:
+    def checked(
+        cls,
+        *,
+        rank: object,
+        alpha: object,
+        target_modules: object,
+        dropout: object,
+        learning_rate: object,
+        epochs: object,
+        rows_per_step: object,
+        seed: object,
+    ) -> Self:
         """Make them from a caller's values. `for_new_adapter` fills in the defaults."""
-        rank, alpha = given["rank"], given["alpha"]
         return cls(
-            rank=None if rank is None else whole_number("rank", rank),
-            alpha=None if alpha is None else _positive("alpha", alpha),
-            target_modules=_names(given["target_modules"]),
-            dropout=_share("dropout", given["dropout"]),
-            learning_rate=_positive("learning_rate", given["learning_rate"]),
-            epochs=whole_number("epochs", given["epochs"]),
-            rows_per_step=whole_number("rows_per_step", given["rows_per_step"]),
-            seed=_seed(given["seed"]),
+            rank=None if rank is None else _rank(rank),
+            alpha=None if alpha is None else _factor("alpha", alpha),
+            target_modules=_names(target_modules),
+            dropout=_share("dropout", dropout),
+            learning_rate=_factor("learning_rate", learning_rate),
+            epochs=whole_number("epochs", epochs),
+            rows_per_step=whole_number("rows_per_step", rows_per_step),
+            seed=_seed(seed),
         )
 
     def for_new_adapter(self) -> Self:
@@ -65,9 +76,15 @@ def seconds(name: str, value: Any) -> float:
     return float(value)
 
 
-def _positive(name: str, value: Any) -> float:
-    if not (_is(value, Real) and 0 < value < math.inf):
-        raise OptionError(f"{name}={value!r} must be a number above 0.")
+def _rank(value: Any) -> int:
+    if whole_number("rank", value) > _MOST_RANK:
+        raise OptionError(f"rank={value!r} must be at most {_MOST_RANK}. 8 to 256 is usual.")
+    return int(value)
+
+
+def _factor(name: str, value: Any) -> float:
+    if not (_is(value, Real) and 0 < value <= _MOST_FACTOR):
+        raise OptionError(f"{name}={value!r} must be a number above 0, and at most {_MOST_FACTOR}.")
     return float(value)
 
 
@@ -90,7 +107,7 @@ def _names(value: Any) -> list[str] | None:
     is_list = isinstance(names, Sequence | set | frozenset) and len(names) > 0
     if not (is_list and all(isinstance(name, str) for name in names)):
         raise OptionError(f'target_modules={value!r} must be a list of names, such as ["q_proj"].')
-    return sorted(set(names))
+    return None if set(names) == {"all-linear"} else sorted(set(names))  # PEFT's name for all.
 
 
 def _is(value: object, kind: type) -> bool:

@@ -50,6 +50,7 @@ class Output:
         self._dest = dest
         self._run = secrets.token_hex(4)
         self._job: dict[str, Any] = {}
+        self._own_states: set[str] = set()
         self._record = self._look()
 
     @property
@@ -57,13 +58,13 @@ class Output:
         return CONFIG in self._dest.sizes
 
     def check_job(self, items: Mapping[str, Any]) -> None:
-        """Raise if the place holds a job in which one of these differs."""
-        if self._record is None:
+        """Raise if the place holds saved work of a job in which one of these differs."""
+        if self._record is None or not self._holds_work():
             return
         for name, value in items.items():
             saved = self._record["job"].get(name)
             if saved != value:
-                what = _WHAT_DIFFERS.get(name, f"{name}={saved!r}, and this one has {value!r}")
+                what = _difference(name, saved, value)
                 raise OptionError(
                     f"{self.label} holds a job with {what}. Run the command that began it, or "
                     "give another output."
@@ -75,23 +76,25 @@ class Output:
         self._record = self._look()  # Opening the model may have taken hours.
         self.check_job(job)
         if not self.is_finished:
-            record = {"format": _FORMAT, "version": _VERSION, "run": self._run, "job": job}
-            self._dest.write(JOB_RECORD, [json.dumps(record, indent=1).encode()])
+            self._write_record()
 
     def release(self) -> None:
         """Remove the record if nothing was saved, so that the place is free for another job."""
         with contextlib.suppress(LayerfeedError):  # It would hide why the run ended.
-            self._check_claim()
-            if not self._states():
+            record = self._look()
+            if record and record["run"] == self._run and not (self._states() or self._holds_work()):
                 self._dest.remove(JOB_RECORD)
+
+    def can_resume_at(self, step: int) -> bool:
+        """Whether the record and the state of that step are there now."""
+        self._dest.look()
+        return JOB_RECORD in self._dest.sizes and step in self._whole_states().values()
 
     def latest_state(self, shapes: Mapping[str, tuple[int, ...]]) -> State | None:
         """The last state that is whole. `shapes` has the tensors that it may hold."""
         self._dest.look()
-        states = self._states()
+        states = self._whole_states()
         for name in sorted(states, key=states.__getitem__, reverse=True):
-            if name.endswith(UNFINISHED_SUFFIX):
-                continue
             try:
                 file = TensorFile(self._dest, name)
                 about = json.loads(file.metadata[_FORMAT])
@@ -109,6 +112,7 @@ class Output:
                     f"{self.label}/{name} is the state of another job, or of other layers. Use the "
                     "releases of layerfeed and transformers that began it, or give another output."
                 )
+            self._own_states.add(name)
             return state
         return None
 
@@ -116,6 +120,7 @@ class Output:
         self._check_claim()
         name = f"layerfeed-state-{step:06}-{self._run}.safetensors"
         about = {"step": step, "loss_scale": vars(loss_scale), "job": self._job}
+        self._own_states.add(name)
         write_tensors(self._dest, name, tensors, {_FORMAT: json.dumps(about)})
         self._remove([old for old, old_step in self._states().items() if old_step < step])
 
@@ -135,6 +140,17 @@ class Output:
         matches = map(_STATE.fullmatch, self._dest.sizes)
         return {match[0]: int(match[1]) for match in matches if match}
 
+    def _whole_states(self) -> dict[str, int]:
+        states = self._states().items()
+        return {name: step for name, step in states if not name.endswith(UNFINISHED_SUFFIX)}
+
+    def _holds_work(self) -> bool:
+        return bool(self._whole_states()) or _WEIGHTS in self._dest.sizes or self.is_finished
+
+    def _write_record(self) -> None:
+        record = {"format": _FORMAT, "version": _VERSION, "run": self._run, "job": self._job}
+        self._dest.write(JOB_RECORD, [json.dumps(record, indent=1).encode()])
+
     def _remove(self, names: list[str]) -> None:
         try:
             if names:
@@ -143,19 +159,26 @@ class Output:
             log.warning("An old state is left in %s. %s", self.label, error)
 
     def _check_claim(self) -> None:
-        record = self._look()
-        if record is None or record["run"] != self._run or self.is_finished:
-            what = "was emptied" if record is None else "was taken over by a later run"
+        record = self._look(has_claimed=True)
+        if record is None:  # A later run that ended before its first save has removed it.
+            self._write_record()
+        elif record["run"] != self._run or self.is_finished:
             raise OptionError(
-                f"{self.label} {what}, so this run stops. Use one output for one run at a time."
+                f"{self.label} was taken over by a later run, so this run stops. Use one output "
+                "for one run at a time."
             )
 
-    def _look(self) -> dict[str, Any] | None:
-        """List the files, and read the record. None if the place is empty."""
+    def _look(self, *, has_claimed: bool = False) -> dict[str, Any] | None:
+        """List the files, and read the record. None if the place is empty.
+
+        To a run that `has_claimed` it, its own states and the one it resumed are not foreign.
+        """
         self._dest.look()
         names = self._dest.sizes.keys() - {JOB_RECORD + UNFINISHED_SUFFIX}
         if JOB_RECORD in names:
             return self._read_record()
+        if has_claimed:
+            names -= self._own_states
         if not names:
             return None
         if CONFIG in names:
@@ -181,3 +204,11 @@ class Output:
             if isinstance(record.get("job"), dict) and "run" in record:
                 return record
         raise OptionError(f"{where} is damaged. Restore it, or give another output.")
+
+
+def _difference(name: str, saved: object, value: object) -> str:
+    if name == "rank" and value is None:  # Only a job that goes on from an adapter has none.
+        return "no starting adapter, and going on from an adapter is a new job"
+    if name == "rank" and saved is None:
+        return "a starting adapter, and this one has none"
+    return _WHAT_DIFFERS.get(name, f"{name}={saved!r}, and this one has {value!r}")

@@ -23,7 +23,7 @@ from layerfeed.common import text
 from layerfeed.common.errors import DeniedError, OptionError, StoreError, UnreachableError
 from layerfeed.storage.backends.fsspec import close_file_system
 from layerfeed.storage.retrying_calls import RetryingCalls
-from layerfeed.storage.urls import redact
+from layerfeed.storage.urls import redact, refuse_s3_keys
 
 _BLOCK = 4 << 20
 _HIDING_MARKS = (".", "_")  # As in Spark's `_SUCCESS` and `.part-0.crc`.
@@ -45,9 +45,11 @@ class InputFiles:
     """
 
     def __init__(self, url: str, options: Mapping[str, Any], output_url: str | None = None) -> None:
+        refuse_s3_keys(url)
         self.label = redact(url)
         self.left_out: list[str] = []
         self._url = url
+        self._is_on_web = url.lower().startswith(("http://", "https://"))
         self._paths: dict[str | None, str] = {}
         self._cleanup = contextlib.ExitStack()
         if url in ("", "-"):
@@ -66,6 +68,15 @@ class InputFiles:
 
     def close(self) -> None:
         self._cleanup.close()
+
+    def shared_with(self, other: "InputFiles") -> list[str | None]:
+        """The names of the files that the other input has too, however it spells them."""
+        theirs = set(map(other._address_of, other.names))
+        return [name for name in self.names if self._address_of(name) in theirs]
+
+    def drop(self, names: Iterable[str | None]) -> None:
+        for name in names:
+            del self._paths[name]
 
     def label_of(self, name: str | None) -> str:
         return f"{name} in {self.label}" if name else self.label
@@ -105,6 +116,13 @@ class InputFiles:
         ):
             yield file
 
+    def _address_of(self, name: str | None) -> str:
+        if self._is_on_web:
+            return self._url
+        if isinstance(self._fs, LocalFileSystem):
+            return str(Path(self._paths[name]).resolve())
+        return f"{type(self._fs).__name__}:{self._paths[name]}"
+
     def _own_name(self, name: str | None) -> str:
         return name or self._url.partition("?")[0]
 
@@ -140,7 +158,7 @@ class InputFiles:
         self._cleanup.callback(close_file_system, self._fs)
         self._calls = RetryingCalls(self.label)
         self._cleanup.callback(self._calls.close)
-        if self._url.lower().startswith(("http://", "https://")):
+        if self._is_on_web:
             # A web server need not serve ranges, and may hang up on a slow reader.
             folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="layerfeed-"))
             copy = Path(folder, "input").as_posix()
@@ -226,7 +244,7 @@ class InputFiles:
             raise self._not_a_file(path)
 
     def _not_a_file(self, path: str) -> OptionError:
-        return OptionError(f"The input {path!r} is not a file. Save the requests in one.")
+        return OptionError(f"The input {path!r} is not a file. Save the rows in one.")
 
     @contextlib.contextmanager
     def _explained(self, label: str) -> Iterator[None]:

@@ -43,6 +43,7 @@ class FolderTarget(Target):
         path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_name(path.name + UNFINISHED_SUFFIX)
         try:
+            unfinished.unlink(missing_ok=True)  # A link would be written through.
             with unfinished.open("wb") as file:
                 file.writelines(pieces)
                 file.flush()

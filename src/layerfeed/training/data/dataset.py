@@ -1,10 +1,9 @@
 """The checked and tokenized rows of a user's training data."""
 
 import contextlib
-import os
 import tempfile
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -23,12 +22,17 @@ from layerfeed.training.example import Example
 
 _STORED = np.dtype("<i4")
 _BATCH_CHARACTERS = 200_000
+_SHORTEST_ROW = 2  # A token, and its target.
+_MORE_ROOM = (
+    "A lower rank, fewer target_modules, or a smaller host_memory or device_memory leaves more "
+    "memory for the rows."
+)
 
 
 class Dataset:
     """Rows of tokens, which wait in a temporary file. It is for one thread at a time.
 
-    `lengths` has the tokens of each row, and `targets` counts those that the loss covers.
+    `lengths` has the tokens of each row.
     """
 
     def __init__(self) -> None:
@@ -37,7 +41,6 @@ class Dataset:
         self._lengths = array("q")
         self._digest = xxhash.xxh3_128()
         self.lengths: Sequence[int] = self._lengths
-        self.targets = 0
 
     @property
     def digest(self) -> str:
@@ -77,7 +80,6 @@ class Dataset:
                 "Free some space, or set TMPDIR to another folder."
             ) from None
         self._lengths.append(len(tokens.ids))
-        self.targets += int(tokens.is_target.sum())
         self._digest.update(xxhash.xxh3_128_digest(data if undated is None else undated.encode()))
 
 
@@ -88,21 +90,15 @@ class _Limit(NamedTuple):
 
 
 def read_dataset(
-    data: str | os.PathLike[str],
-    model: StreamedModel,
-    *,
-    max_length: int | None,
-    longest_that_fits: int,
-    storage_options: Mapping[str, Any] | None,
-    token: str | bool | None,
+    files: InputFiles, model: StreamedModel, *, max_length: int | None, longest_that_fits: int
 ) -> Dataset:
     """Read, check and tokenize every row. If any is bad, the error names the first few."""
-    url = os.fspath(data)
-    options = dict(storage_options or {})
-    if url.startswith("hf://") and token is not None:
-        options.setdefault("token", token)
+    if longest_that_fits < _SHORTEST_ROW:
+        raise OptionError(
+            f"No row fits in memory beside the weights and the adapter's state. {_MORE_ROOM}"
+        )
     limits = _limits(max_length, context_length(model), longest_that_fits)
-    with contextlib.closing(InputFiles(url, options)) as files, contextlib.ExitStack() as on_error:
+    with contextlib.ExitStack() as on_error:
         dataset = on_error.enter_context(Dataset())
         _Reading(files, model, limits).fill(dataset)
         on_error.pop_all()
@@ -115,7 +111,7 @@ def _limits(max_length: int | None, context: int | None, longest_that_fits: int)
     if context is not None:
         cure = "Shorten or remove such rows, or use a model with a longer context."
         limits.append(_Limit(context, "the model's context", cure))
-    cure = "Shorten or remove such rows, or give the run more memory."
+    cure = f"Shorten or remove such rows. {_MORE_ROOM}"
     limits.append(_Limit(longest_that_fits, "the most that fits in memory", cure))
     if max_length is not None:
         cure = "Shorten or remove such rows, or raise --max-length (max_length in Python)."

@@ -46,6 +46,7 @@ class RowEncoder:
         configured = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         ends = configured if isinstance(configured, list) else [configured]
         self._end_ids = [end for end in (self._tokenizer.eos_token_id, *ends) if end is not None]
+        self._end_texts = tuple(str(self._added[n]) for n in self._end_ids if n in self._added)
 
     @functools.cached_property
     def turns(self) -> TurnFinder:
@@ -55,6 +56,8 @@ class RowEncoder:
     def write(self, row: PlainRow | ChatRow) -> Passage:
         if isinstance(row, PlainRow):
             text = row.prompt + row.completion
+            if row.completion.rstrip().endswith(self._end_texts):
+                text = text.rstrip()  # Or it would get a second end token.
             return Passage(text, [Span(len(row.prompt), len(text))], is_chat=False)
 
         template = self.turns.template
