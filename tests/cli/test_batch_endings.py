@@ -219,7 +219,7 @@ def test_sigterm_during_a_write_on_a_frozen_link(tiny, tmp_path, s3, capsys):
 @pytest.mark.usefixtures("s3")
 @pytest.mark.parametrize("flag", ["-i", "-o"])
 def test_keys_in_an_s3_url_are_not_shown(flag, tiny, tmp_path, capsys):
-    (tmp_path / "in.jsonl").write_text('{"prompt": [1, 2]}\n')
+    (tmp_path / "in.jsonl").write_bytes(jsonl([text("a")]))
     places = {"-i": tmp_path / "in.jsonl", "-o": tmp_path / "out.jsonl"}
     places[flag] = "s3://KEY:hunter2@bucket/rows.jsonl"
     assert main(["batch", str(tiny), *(str(word) for pair in places.items() for word in pair)]) == 1
