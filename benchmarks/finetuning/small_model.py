@@ -104,14 +104,13 @@ def from_link(work: Workload, rounds: int) -> None:
         url = server.upload(Path(work["folder"]))
         with harness.shaped(server, LINK_RATE) as link:
             own: Sides = {OURS: partial(_counted_at, link, work, url, BUDGET, None)}
-            for count in (1, 4, 8):
+            for count in (4, 8):  # By itself it takes one, if there is room.
                 if count <= rows:
                     name = f"{OURS}, {count} micro-batch{'es' * (count > 1)}"
                     own[name] = partial(_counted_at, link, work, url, BUDGET, rows // count)
             peers: Sides = {
                 _at_once("PEFT in RAM", size): partial(run_apart, peft_loop.in_ram, work, size)
-                for size in (1, 2, 4, 8)
-                if size <= rows
+                for size in (1, 2)  # With more it is slower, and takes several gigabytes more.
             }
             comparison = Comparison(work, own, peers)
             fastest = comparison.run(rounds)

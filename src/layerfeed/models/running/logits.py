@@ -237,10 +237,10 @@ def _is_sliced(weight: Tensor) -> bool:
 
 
 def token_ranges(
-    rows: Tensor, some: slice, most: int, on_cpu: int = _TILE_ON_CPU
+    rows: Tensor, some: slice, most: int, on_cpu: int | None = None
 ) -> Iterator[slice]:
-    """The rows of each tile for `some` of the vocabulary. `on_cpu` is the best size there."""
-    size = on_cpu if rows.is_cpu else _TILE_ON_DEVICE
+    """The rows of each tile for `some` of the vocabulary. `on_cpu` is another size for a CPU."""
+    size = (on_cpu or _TILE_ON_CPU) if rows.is_cpu else _TILE_ON_DEVICE
     width = some.stop - some.start
     step = max(64, size // width)  # The head is gone through for each step.
     step = max(1, min(step, most // width))
