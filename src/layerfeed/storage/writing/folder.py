@@ -43,7 +43,8 @@ class FolderTarget(Target):
         path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_name(path.name + UNFINISHED_SUFFIX)
         try:
-            unfinished.unlink(missing_ok=True)  # A link would be written through.
+            if unfinished.is_symlink():  # It would be written through.
+                unfinished.unlink()
             with unfinished.open("wb") as file:
                 file.writelines(pieces)
                 file.flush()
