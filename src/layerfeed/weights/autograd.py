@@ -1,5 +1,9 @@
 """The autograd modes in which weights are made and used."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -31,6 +35,15 @@ def is_tracked(*operands: object) -> bool:
         return False
     with compat.subclasses_off():
         return any(isinstance(each, Tensor) and each.requires_grad for each in operands)
+
+
+def as_autocast_is_now(device: torch.device) -> Callable[[], AbstractContextManager[Any]]:
+    """A context in which another thread, or a backward step, casts as this thread does now."""
+    kind = device.type
+    if not torch.amp.is_autocast_available(kind):
+        return nullcontext
+    dtype, is_enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    return lambda: torch.autocast(kind, dtype if is_enabled else None, enabled=is_enabled)
 
 
 def refuse_tangent(x: Tensor) -> None:

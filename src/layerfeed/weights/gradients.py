@@ -6,7 +6,6 @@ is copied, which takes no more room than the activations that it meets.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from layerfeed.common.errors import LayerfeedError
 from layerfeed.common.nested import leaves, map_leaves
 from layerfeed.pipeline.tape import Note
 from layerfeed.weights import compat
+from layerfeed.weights.autograd import as_autocast_is_now
 from layerfeed.weights.kernels.sliced import Product, find_product
 from layerfeed.weights.view import WeightView
 
@@ -60,15 +60,6 @@ def through_weight(
     """`forward(x, bias)`, a product with the weight. `backward` multiplies by its transpose."""
     result: Tensor = _Product.apply(x, bias, forward, _Transpose(weight, backward))  # type: ignore[no-untyped-call]
     return result
-
-
-def as_autocast_is_now(device: torch.device) -> Callable[[], AbstractContextManager[Any]]:
-    """A context in which a backward step computes as its forward step did."""
-    kind = device.type
-    if not torch.amp.is_autocast_available(kind):
-        return nullcontext
-    dtype, is_enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-    return lambda: torch.autocast(kind, dtype if is_enabled else None, enabled=is_enabled)
 
 
 def watch_for_changes(weights: Sequence[WeightView]) -> Callable[[], None]:

@@ -21,8 +21,8 @@ from layerfeed.models.compat import ExpertsLayout, Method
 from layerfeed.models.running.expert_sum import Routing, group_picks, run_expert
 from layerfeed.models.running.masked_experts import MaskedStates
 from layerfeed.weights import compat
-from layerfeed.weights.autograd import is_tracked
-from layerfeed.weights.gradients import as_autocast_is_now, first_derivative, watch_for_changes
+from layerfeed.weights.autograd import as_autocast_is_now, is_tracked
+from layerfeed.weights.gradients import first_derivative, watch_for_changes
 from layerfeed.weights.view import WeightView
 
 

@@ -18,6 +18,7 @@ from transformers import Cache
 from layerfeed.models.chunks.used_keys import UsedKeys
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.streamed_model import StreamedModel
+from layerfeed.weights.autograd import as_autocast_is_now
 from layerfeed.weights.compat import free_activations
 
 Result = TypeVar("Result")
@@ -151,16 +152,14 @@ class SharedPass(Generic[Result]):
 def _modes_of_this_thread(device: torch.device) -> Callable[[], AbstractContextManager[None]]:
     """A context in which another thread computes as this one does."""
     is_inference = torch.is_inference_mode_enabled()
-    casts = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    cast_to = torch.get_autocast_dtype(device.type) if casts else None
+    autocast = as_autocast_is_now(device)
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     @contextlib.contextmanager
     def modes() -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode(is_inference))
-            if cast_to:
-                stack.enter_context(torch.autocast(device.type, cast_to))
+            stack.enter_context(autocast())
             if stream:
                 stack.enter_context(torch.cuda.stream(stream))
             yield
