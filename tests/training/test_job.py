@@ -326,7 +326,7 @@ def test_only_a_causal_language_model_is_trained(name, reason, rows, tmp_path):
 
 
 @pytest.mark.hub
-def test_a_real_model_learns_a_fact_that_plain_peft_then_says(tmp_path):
+def test_a_real_model_learns_a_fact_that_plain_peft_then_says(tmp_path, hub_cache):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     system = {"role": "system", "content": "Answer."}  # The default one is longer than the rest.
     question = [system, {"role": "user", "content": "What is the capital of Zorblax?"}]
@@ -334,6 +334,7 @@ def test_a_real_model_learns_a_fact_that_plain_peft_then_says(tmp_path):
     (tmp_path / "fact.jsonl").write_text(json.dumps({"messages": chat}))
     options = {"device": "cpu", "dtype": "float32", "learning_rate": 2e-3, "epochs": 8}
     layerfeed.finetune(name, tmp_path / "fact.jsonl", tmp_path / "out", **options)
+    assert not hub_cache.exists()  # Only the reference is downloaded.
 
     assert config_of(tmp_path / "out")["base_model_name_or_path"] == name
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
