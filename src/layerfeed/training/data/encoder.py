@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from layerfeed.batch.rows import shared_length
 from layerfeed.common.errors import OptionError
 from layerfeed.models.running.streamed_model import StreamedModel
 from layerfeed.training.data.rows import ChatRow, PlainRow
-from layerfeed.training.data.turns import Span, TurnFinder, shared_length
+from layerfeed.training.data.turns import Span, TurnFinder
 
 _CLOCK = "strftime_now"  # The function from which templates have today's date.
 

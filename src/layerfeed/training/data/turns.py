@@ -9,11 +9,12 @@ that both have. A turn starts where the prompt for it ends, and ends where the c
 import functools
 import itertools
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from layerfeed.batch.rows import shared_length
 from layerfeed.batch.tokens.chat_template import ChatTemplate
 from layerfeed.batch.tokens.markers import REASONING_FIELDS, Markers
 from layerfeed.batch.tokens.messages import Message, strings_in
@@ -159,7 +160,8 @@ class TurnFinder:
             return overlay.end
         # A prompt may go on past the header, as when it opens the reasoning. Only that may differ.
         without_header = write(before).removesuffix(self._unasked_header)
-        header = prompt[shared_length(prompt, without_header) :]
+        shared = shared_length(list(map(ord, prompt)), list(map(ord, without_header)))
+        header = prompt[shared:]
         if len(overlay.rest) > len(header):
             raise OptionError("The chat template rewrites what comes before it.")
         if whole.startswith(self._rest_of_header, overlay.end):
@@ -245,12 +247,6 @@ class TurnFinder:
             return ""
         thought, closing, _ = message["content"].partition(self._markers.closing)
         return str(thought).rpartition(self._markers.opening)[2].strip() if closing else ""
-
-
-def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """How many items two sequences begin with alike."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((place for place, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def _any_of(texts: list[str]) -> re.Pattern[str]:
