@@ -8,6 +8,8 @@ import torch
 from layerfeed.training.step.backprop import Backprop
 from tests.support.checkpoints import IDS, reference, weight_bytes, write_llama
 from tests.support.gradients import (
+    BLOCK,
+    DEEP,
     add_lora,
     assert_same_gradients,
     assert_same_step,
@@ -15,6 +17,7 @@ from tests.support.gradients import (
     examples,
     expanded,
     gradients_of,
+    note_reads_on_demand,
     plain_step_of,
     ragged,
     step_of,
@@ -41,6 +44,16 @@ def test_each_way_gives_the_gradients_of_the_cpu(on_gpu, stream, ram_path, name,
     assert_same_gradients(gradients_of(model), expected[1], 2e-3)
     assert_same_step(step_of(model, rows, tokens_at_once=12), expected, 2e-3)
     assert_same_gradients(gradients_of(checkpoint(model)), expected[1], 2e-3)
+
+
+@pytest.mark.parametrize("step", [gradients_of, partial(step_of, rows=examples(IDS))])
+def test_the_backward_pass_is_read_ahead(on_gpu, ram_path, monkeypatch, step):
+    on_demand, folder = note_reads_on_demand(monkeypatch), write_llama(ram_path, **DEEP)
+    budget = 6 * BLOCK
+    model = add_lora(on_gpu(folder, host_memory=budget, device_memory=budget))
+    step(model)
+    assert 1.5 < model.feed.stats().bytes_read / weight_bytes(folder) < 2.1
+    assert on_demand == ["model.layers.0"]
 
 
 def test_a_backward_pass_inside_a_pass(on_gpu, tiny):

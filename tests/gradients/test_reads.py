@@ -4,13 +4,18 @@ import pytest
 import torch
 
 from layerfeed.models.running.feed import runtime_of
-from layerfeed.pipeline.queues.host import HostQueue
 from tests.support.checkpoints import reference, weight_bytes, write_llama
-from tests.support.gradients import add_lora, assert_same_gradients, checkpoint, gradients_of
+from tests.support.gradients import (
+    BLOCK,
+    DEEP,
+    add_lora,
+    assert_same_gradients,
+    checkpoint,
+    gradients_of,
+    note_reads_on_demand,
+)
 from tests.support.quantized import MOE
 
-DEEP = {"num_hidden_layers": 32, "vocab_size": 32}
-BLOCK = (3 * 160 + 3 * 64) * 64 * 4
 WAYS = {"plain": None, "checkpointed": False, "reentrant": True}
 
 
@@ -21,16 +26,7 @@ def deep(ram):
 
 @pytest.fixture
 def on_demand(monkeypatch):
-    """The names of the units that were asked for before their read had been started."""
-    names, get = [], HostQueue.get
-
-    def noting(queue, unit, *others):
-        if unit not in queue._reads:
-            names.append(unit.name)
-        return get(queue, unit, *others)
-
-    monkeypatch.setattr(HostQueue, "get", noting)
-    return names
+    return note_reads_on_demand(monkeypatch)
 
 
 def train(model, way, steps=3):

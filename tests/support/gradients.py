@@ -9,11 +9,15 @@ import pytest
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from layerfeed.pipeline.queues.host import HostQueue
 from layerfeed.training.example import Example
 from layerfeed.training.step.backprop import Backprop
 from layerfeed.training.targets import names_for_peft
 from tests.support.checkpoints import IDS
 
+# A Llama that is nearly all blocks, and the bytes of one of them.
+DEEP = {"num_hidden_layers": 32, "vocab_size": 32}
+BLOCK = (3 * 160 + 3 * 64) * 64 * 4
 # PEFT refuses these in Mamba's layers, which use their weights without calling them.
 _NEVER_CALLED = re.compile(r"(mixer|mamba)\.(out_proj|dt_proj)$")
 
@@ -79,6 +83,19 @@ def checkpoint(model, reentrant=False):
     enable = getattr(model, "activation_checkpointing_enable", None)
     (enable or model.gradient_checkpointing_enable)({"use_reentrant": reentrant})
     return model.train()
+
+
+def note_reads_on_demand(monkeypatch):
+    """A list that gets the name of each unit that is asked for before its read has been started."""
+    names, get = [], HostQueue.get
+
+    def noting(queue, unit, *others):
+        if unit not in queue._reads:
+            names.append(unit.name)
+        return get(queue, unit, *others)
+
+    monkeypatch.setattr(HostQueue, "get", noting)
+    return names
 
 
 def examples(rows):
