@@ -160,6 +160,10 @@ def test_a_csv_may_mix_completions_and_text(model, tmp_path):
     assert all_shown(tmp_path / "a.csv", model) == ["Q«A</s>»", "H«i</s>»"]
 
 
+def test_an_empty_list_of_messages_counts_as_absent(model, file):
+    assert all_shown(write_rows(file, [{"messages": [], "text": "Hi"}]), model) == ["H«i</s>»"]
+
+
 def test_no_row_is_blamed_if_the_adapter_fills_the_memory(model, file):
     message = error_of(write_rows(file, [GOOD]), model, longest_that_fits=0)
     assert re.match("No row fits.*lower rank.*smaller host_memory", message)

@@ -1,8 +1,10 @@
 """What `finetune` learns, and the adapter that it writes."""
 
+import contextlib
 import json
 import math
 import re
+import zipfile
 
 import peft
 import pytest
@@ -11,6 +13,7 @@ import transformers
 
 import layerfeed
 from layerfeed import LayerfeedError
+from layerfeed.training.data.files import find_files, hold_out
 from layerfeed.training.options import Hyperparameters
 from layerfeed.training.schedule import Schedule
 from tests.support.checkpoints import IDS, edit_tensors, reference, write_model, write_tokenizer
@@ -271,6 +274,31 @@ def test_held_out_files_are_not_trained_on(small, rows, tmp_path, caplog, capsys
     assert f"All of {rows} is in the held-out data too" in caplog.text
 
 
+def test_the_same_name_in_another_archive_is_not_held_out(rows, tmp_path):
+    def archive(name, *members):
+        with zipfile.ZipFile(tmp_path / name, "w") as file:
+            for member in members:
+                file.write(rows, member)
+        return contextlib.closing(find_files(f"zip://*.jsonl::{tmp_path / name}"))
+
+    with archive("train.zip", "0.jsonl", "1.jsonl") as data, archive("test.zip", "0.jsonl") as test:
+        hold_out(data, test)
+        assert data.names == ["0.jsonl", "1.jsonl"]
+        with contextlib.closing(find_files(f"zip://0.jsonl::{tmp_path / 'train.zip'}")) as first:
+            hold_out(data, first)
+        assert data.names == ["1.jsonl"]
+
+
+@pytest.mark.parametrize("scheme", ["s3", "S3", "s3a"])
+def test_an_output_in_a_bucket_of_data_is_left_out(scheme, rows, s3):
+    bucket = s3.new_bucket()
+    for name in ("rows.jsonl", "out/notes.jsonl"):
+        s3.put(bucket, f"data/{name}", rows.read_bytes())
+    files = find_files(f"s3://{bucket}/data", output=f"{scheme}://{bucket}/data/out")
+    with contextlib.closing(files):
+        assert files.names == ["rows.jsonl"]
+
+
 def test_missing_data_is_found_before_the_model_is_quantized(small, rows, tmp_path):
     options = {"compression": "4bit", "cache_dir": tmp_path / "cache"}
     for data, eval_data in [(tmp_path / "typo", None), (rows, tmp_path / "typo*")]:
@@ -280,7 +308,7 @@ def test_missing_data_is_found_before_the_model_is_quantized(small, rows, tmp_pa
 
 
 @pytest.mark.usefixtures("s3")
-@pytest.mark.parametrize("start", ["s3://KEY:hunter2", "S3A://KEY:12/hunter2"])
+@pytest.mark.parametrize("start", ["s3://KEY:hunter2", "S3A://KEY:12/hunter2", "s3:/KEY:hunter2"])
 def test_keys_in_an_s3_url_are_refused_and_not_shown(start, small, rows, tmp_path):
     places = {"source": small, "data": rows, "output": tmp_path / "out"}
     for name in places:

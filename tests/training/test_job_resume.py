@@ -257,19 +257,65 @@ def test_a_state_that_is_gone_is_not_called_saved(is_free, base, rows, stopped, 
     assert (stopped / RECORD).exists() == is_free
 
 
-def test_another_job_may_take_a_record_that_has_no_state(base, rows, stopped):
+@pytest.mark.parametrize("upload", ["layerfeed-state", "adapter_model"])
+def test_another_job_is_refused_during_the_first_upload(upload, base, rows, s3):
+    """The bucket shows nothing of it yet, and the adapter would end up under the other's record."""
+    bucket, refusals = s3.new_bucket(), []
+    output = f"s3://{bucket}/out"
+
+    def start_another(request):
+        if request.is_write and upload in request.target and not refusals:
+            try:
+                refusals.append(train(base, rows, output, rank=8, rows_per_step=5))
+            except LayerfeedError as error:
+                refusals.append(error)
+
+    with FaultProxy(s3.port) as proxy:
+        proxy.script = start_another
+        options = {"storage_options": {"endpoint_url": proxy.url}, "rows_per_step": 5}
+        train(base, rows, output, save_every=0 if "state" in upload else 300, **options)
+    assert "holds a job with rank=4" in str(refusals[0])
+    record = s3.client.get_object(Bucket=bucket, Key=f"out/{RECORD}")["Body"].read()
+    assert json.loads(record)["job"]["rank"] == 4
+
+
+def test_a_job_that_was_killed_in_its_first_save(base, rows, stopped, unbroken):
+    with pytest.raises(LayerfeedError, match=r"give another output\.$"):
+        train(base, rows, stopped, rank=2)
     (state,) = stopped.glob("*state*")
     state.rename(f"{state}.unfinished")
+    with pytest.raises(LayerfeedError, match=r"saved nothing.*you can empty the folder"):
+        train(base, rows, stopped, rank=2)
+
     before = rows.read_bytes()
     (stopped / f"{RECORD}.unfinished").symlink_to(mine := shutil.copy(rows, stopped.parent))
-    train(base, rows, stopped, rank=2, epochs=1, rows_per_step=5)
+    assert_same(train(base, rows, stopped), unbroken)
     assert names_in(stopped) == FINISHED
     assert Path(mine).read_bytes() == before
 
 
-def test_an_output_in_the_data_folder_resumes(base, rows, stopped, unbroken):
-    shutil.copy(rows, stopped.parent)
-    assert_same(train(base, stopped.parent, stopped), unbroken)
+def test_a_record_that_is_removed_is_written_again(base, rows, stopped, unbroken):
+    with during_step(2, (stopped / RECORD).unlink):
+        train(base, rows, stopped, save_every=0)
+    assert_same(stopped, unbroken)
+    assert names_in(stopped) == FINISHED
+
+
+def test_a_run_that_was_taken_over_leaves_the_later_ones_record(base, rows, ram_path):
+    def take_over():
+        edit_json(ram_path / RECORD, run="later")
+
+    with pytest.raises(LayerfeedError, match="taken over"), at_update(1, take_over):
+        train(base, rows, ram_path, save_every=0)
+    assert names_in(ram_path) == [RECORD]
+
+
+def test_outputs_in_the_data_folder_are_not_data(base, rows, stopped, unbroken):
+    folder = stopped.parent
+    shutil.copy(rows, folder)
+    shutil.copytree(unbroken, folder / "finished")
+    shutil.copytree(stopped, folder / "another")
+    assert_same(train(base, folder, stopped), unbroken)
 
 
 def test_an_adapter_is_not_trained_further_in_its_own_folder(base, rows, unbroken):

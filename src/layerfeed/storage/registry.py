@@ -40,6 +40,7 @@ def register_store(scheme: str, factory: Callable[..., Store]) -> None:
 def open_store(location: Location) -> Store:
     """Open the store that serves a location. Call it on the event loop that will use the store."""
     source = os.fspath(location.source)
+    refuse_s3_keys(source)
     steps = location.subfolder.replace("\\", "/").split("/")
     subfolder = "/".join(step for step in steps if step not in ("", "."))
     if _URL_START.match(source):
@@ -55,7 +56,6 @@ def _open_url(location: Location, url: str, subfolder: str) -> Store:
     """A store that the user registered for the scheme comes before those that are built in."""
     scheme = url.partition(":")[0].lower()
     url = scheme + url[len(scheme) :]
-    refuse_s3_keys(url)
     _check_password(url)
     options = location.storage_options
     factory: Callable[..., Store] | None

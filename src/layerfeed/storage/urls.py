@@ -9,7 +9,8 @@ from layerfeed.common.errors import OptionError
 _PASSWORD = r"[^/\s:\[]*:(?!:|\d+(?:[/?]|$))\S*@"
 _CREDENTIALS = re.compile(rf"(?<=://){_PASSWORD}|(?<=http://)[^/\s]*@|(?<=https://)[^/\s]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
-_S3_KEYS = re.compile(r"(?:^|::)s3a?://(?!arn:)[^/:@]*(?::(?!:).*)?@", re.IGNORECASE)
+# A `Path` leaves one of the two slashes.
+_S3_KEYS = re.compile(r"(?:^|::)s3a?://?(?!arn:|/)[^/:@]*(?::(?!:).*)?@", re.IGNORECASE)
 
 
 def redact(text: str) -> str:

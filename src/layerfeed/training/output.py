@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import posixpath
 import re
 import secrets
 from collections.abc import Iterator, Mapping
@@ -25,8 +26,14 @@ _WEIGHTS = "adapter_model.safetensors"
 _STATE = re.compile(rf"layerfeed-state-(\d+)-\w+\.safetensors({re.escape(UNFINISHED_SUFFIX)})?")
 _WHAT_DIFFERS = {
     "model": "another model (its weights, quantization or starting adapter differ)",
-    "data": "other data (its rows, or their tokens, differ)",
+    "data": "other data (its rows, their tokens or the files held out of it differ)",
 }
+
+
+def is_job_file(path: str) -> bool:
+    """Whether it has the name of a file that a job writes."""
+    name = posixpath.basename(path).removesuffix(UNFINISHED_SUFFIX)
+    return name in (JOB_RECORD, CONFIG, _WEIGHTS) or bool(_STATE.fullmatch(name))
 
 
 class State(NamedTuple):
@@ -58,17 +65,20 @@ class Output:
         return CONFIG in self._dest.sizes
 
     def check_job(self, items: Mapping[str, Any]) -> None:
-        """Raise if the place holds saved work of a job in which one of these differs."""
-        if self._record is None or not self._holds_work():
+        """Raise if the place holds a job in which one of these differs.
+
+        One that has saved nothing counts too: it may be running, with its first write on the way.
+        """
+        if self._record is None:
             return
         for name, value in items.items():
             saved = self._record["job"].get(name)
             if saved != value:
+                cure = "Run the command that began it, or give another output."
+                if not self._holds_work():
+                    cure += " It has saved nothing, so if it has ended, you can empty the folder."
                 what = _difference(name, saved, value)
-                raise OptionError(
-                    f"{self.label} holds a job with {what}. Run the command that began it, or "
-                    "give another output."
-                )
+                raise OptionError(f"{self.label} holds a job with {what}. {cure}")
 
     def claim(self, job: dict[str, Any]) -> None:
         """Take the job for this run, unless it is finished. That proves that it can write, too."""

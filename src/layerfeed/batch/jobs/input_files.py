@@ -29,6 +29,8 @@ _BLOCK = 4 << 20
 _HIDING_MARKS = (".", "_")  # As in Spark's `_SUCCESS` and `.part-0.crc`.
 # What a job keeps beside its output, whose own name comes before these.
 _BESIDE_OUTPUT = re.compile(r"(\.layerfeed-\w+)?(\.lock|\.unfinished|/.*)?|\.parts/.*")
+# The parts of a URL that fsspec takes out of the path. "fo" is the file of an archive.
+_OPTIONS_OF_PLACE = ("fo", "host", "port", "account_name")
 _DAMAGE = (UnicodeError, EOFError, gzip.BadGzipFile, zlib.error)
 
 
@@ -121,7 +123,8 @@ class InputFiles:
             return self._url
         if isinstance(self._fs, LocalFileSystem):
             return str(Path(self._paths[name]).resolve())
-        return f"{type(self._fs).__name__}:{self._paths[name]}"
+        place = [self._fs.storage_options.get(option) for option in _OPTIONS_OF_PLACE]
+        return f"{type(self._fs).__name__}:{place}:{self._paths[name]}"
 
     def _own_name(self, name: str | None) -> str:
         return name or self._url.partition("?")[0]
@@ -229,13 +232,14 @@ class InputFiles:
     def _is_of_output(self, path: str, output_url: str) -> bool:
         """Whether it is the job's output or a part of that, which may lie beside the requests."""
         scheme, output = fsspec.core.split_protocol(output_url)
-        if fsspec.get_filesystem_class((scheme or "file").lower()) is not type(self._fs):
+        scheme = (scheme or "file").lower()
+        if fsspec.get_filesystem_class(scheme) is not type(self._fs):
             return False
         if isinstance(self._fs, LocalFileSystem):
             output = Path(output).expanduser().resolve().as_posix()
             path = Path(path).resolve().as_posix()
         else:
-            output = fsspec.core.strip_protocol(output_url)
+            output = fsspec.core.strip_protocol(f"{scheme}://{output}")
         return path.startswith(output) and bool(_BESIDE_OUTPUT.fullmatch(path, len(output)))
 
     def _check_is_file(self, path: str) -> None:

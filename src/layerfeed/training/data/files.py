@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from layerfeed.batch.jobs.input_files import InputFiles
+from layerfeed.training.output import is_job_file
 
 log = logging.getLogger("layerfeed")
 
@@ -17,12 +18,13 @@ def find_files(
     token: str | bool | None = None,
     output: str | os.PathLike[str] | None = None,
 ) -> InputFiles:
-    """List the files that `data` names, apart from those in the job's `output`."""
+    """List the files that `data` names, apart from this job's `output` and other jobs' files."""
     url = os.fspath(data)
     options = dict(storage_options or {})
     if url.startswith("hf://") and token is not None:
         options.setdefault("token", token)
     files = InputFiles(url, options, None if output is None else os.fspath(output))
+    files.drop([name for name in files.names if name and is_job_file(name)])
     if not files.names:
         files.close()
         raise files.no_rows()

@@ -55,6 +55,8 @@ def parse_row(cells: Mapping[str, Any]) -> PlainRow | ChatRow:
     given = {name: cell for name, cell in cells.items() if cell is not None}
     if given.get("messages") == "":  # A CSV has no other way to leave it out.
         del given["messages"]
+    if given.get("messages") == [] and _form_among(given.keys() - {"messages"}):
+        del given["messages"]
     if given.get("completion") == "" and given.get("text"):
         del given["completion"]
     form = _form_among(given)
