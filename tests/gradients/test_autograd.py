@@ -70,6 +70,10 @@ def test_torch_func_is_refused(stream, tiny):
     ):
         with pytest.raises(LayerfeedError, match=r"Use torch\.autograd\.grad"):
             torch.func.grad(function)(torch.ones(1, 2, 64))
+    mlp, x = model.model.layers[0].mlp, torch.ones(2, 64)
+    for transform in (lambda: torch.vmap(mlp)(x), lambda: torch.func.jvp(mlp, (x,), (x,))):
+        with pytest.raises(LayerfeedError, match=r"Use torch\.autograd\.grad"):
+            transform()
 
 
 def test_a_block_alone(pair):
@@ -204,6 +208,15 @@ def test_a_base_weight_has_no_gradient(pair, name):
     for result in (loss, weight.float().square().sum(), (weight[:2] * 2).sum()):
         with pytest.raises(LayerfeedError, match=f"{name} is streamed, so it is frozen"):
             result.backward()
+
+
+def test_what_is_made_of_a_weight_that_requires_a_gradient(stream, tiny):
+    weight = stream(tiny, dtype="bfloat16").model.norm.weight.requires_grad_()
+    assert weight.sum().dtype == torch.bfloat16
+    rows = torch.zeros(2, 64)
+    rows[0] = weight
+    with pytest.raises(LayerfeedError, match="frozen"):
+        (rows * vectors(2, 64)).sum().backward()
 
 
 def test_the_cure_for_a_frozen_weight_works(pair):

@@ -3,6 +3,7 @@
 import peft
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 
 from layerfeed import LayerfeedError
 from tests.gradients.test_autograd import assert_agree, vectors
@@ -40,6 +41,45 @@ def test_a_hook_inside_the_experts(pair):
     assert_agree(pair, gradient)
 
 
+def with_a_global_hook(model, x):
+    activation = experts_of(model).act_fn
+    with register_module_forward_hook(lambda each, _, out: out * 3 if each is activation else out):
+        return model(inputs_embeds=x)
+
+
+def with_a_backward_hook(model, x):
+    with experts_of(model).act_fn.register_full_backward_hook(lambda _, of_x, __: (of_x[0] * 5,)):
+        return model(inputs_embeds=x)
+
+
+def with_other_weights(model, x):
+    weights = {"model.layers.0.mlp.experts.down_proj": experts_of(model).down_proj.clone() * 3}
+    return torch.func.functional_call(model, weights, kwargs={"inputs_embeds": x})
+
+
+@pytest.mark.parametrize("call", [with_a_global_hook, with_a_backward_hook, with_other_weights])
+def test_what_is_there_only_during_the_forward_pass(pair, call):
+    def gradient(model):
+        x = vectors(1, 4, 128)
+        return torch.autograd.grad(call(model, x).logits.std(), x)[0]
+
+    assert_agree(pair, gradient)
+
+
+def test_recomputing_casts_as_the_forward_pass_did(stream, folder):
+    def activation(x):
+        dtypes.add(x.dtype)
+        return x.tanh()
+
+    model, dtypes = stream(folder), set()
+    experts_of(model).act_fn.forward = activation
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = model(inputs_embeds=vectors(1, 4, 128)).logits.std()
+    dtypes.clear()
+    loss.backward()
+    assert dtypes == {torch.bfloat16}
+
+
 def test_a_trainable_parameter_inside_the_experts(pair):
     for model in pair:
         experts_of(model).act_fn = torch.nn.PReLU()
@@ -75,6 +115,9 @@ def test_a_vectorized_jacobian(pair):
     [
         (lambda experts: experts.down_proj.mul_(5), "changed in place"),
         (lambda experts: experts.act_fn.register_forward_hook(print), "given a hook"),
+        (lambda experts: setattr(experts, "act_fn", torch.nn.Tanh()), "was replaced"),
+        (lambda experts: setattr(experts.act_fn, "forward", torch.tanh), "was replaced"),
+        (lambda experts: setattr(experts.down_proj, "data", experts.down_proj * 3), "was replaced"),
     ],
 )
 def test_a_change_before_the_backward_pass_is_refused(stream, folder, change, message):
@@ -83,3 +126,11 @@ def test_a_change_before_the_backward_pass_is_refused(stream, folder, change, me
     change(experts_of(model))
     with pytest.raises(LayerfeedError, match=message):
         loss.backward()
+
+
+@pytest.mark.parametrize("part", [lambda stack: stack[3], lambda stack: stack[3][:2]])
+def test_a_gradient_cannot_pass_through_a_change_of_an_expert(stream, folder, part):
+    model = stream(folder)
+    part(experts_of(model).down_proj).add_(vectors(128))
+    with pytest.raises(LayerfeedError, match="frozen"):
+        model(inputs_embeds=vectors(1, 32, 128)).logits.std().backward()

@@ -14,9 +14,10 @@ from layerfeed.models.running.feed import runtime_of
 from layerfeed.training.step import backprop, micro_batch
 from layerfeed.training.step.backprop import Backprop
 from layerfeed.training.step.opening import open_for_training
-from tests.gradients.test_reads import BLOCK, DEEP
 from tests.support.checkpoints import reference, weight_bytes, write_confident, write_llama
 from tests.support.gradients import (
+    BLOCK,
+    DEEP,
     add_lora,
     assert_same_gradients,
     assert_same_step,
@@ -242,6 +243,25 @@ def test_a_step_that_runs_out_of_memory_begins_again(stream, tiny, caplog):
     most = 29
     with pytest.raises(LayerfeedError, match="single row, of up to 30 tokens"):
         step_of(model, ROWS)
+
+
+def test_a_step_whose_rows_do_not_fit_together_takes_more_passes(stream, tiny, monkeypatch):
+    def fail_if_many(step, batches, *others):
+        if sum(map(len, batches)) > 3:
+            raise torch.OutOfMemoryError("out of memory")
+        return one_pass(step, batches, *others)
+
+    one_pass = Backprop._one_pass
+    monkeypatch.setattr(Backprop, "_one_pass", fail_if_many)
+    expected = plain_step_of(add_lora(reference(tiny)), ROWS)
+    assert_same_step(step_of(add_lora(stream(tiny)), ROWS, 200), expected)
+
+
+def test_a_step_ignores_the_callers_autocast(stream, tiny):
+    model = add_lora(stream(tiny))
+    with torch.autocast("cpu", torch.bfloat16):
+        found = step_of(model, ROWS, 30)
+    assert_same_step(found, plain_step_of(add_lora(reference(tiny)), ROWS))
 
 
 def test_a_failure_ends_the_other_micro_batches(stream, tiny):

@@ -179,26 +179,35 @@ def without(monkeypatch):
 
 ESSENTIAL = ["WRAPPER_SUBCLASS", "IS_ALIAS", "SUBCLASSES_OFF", "SCHEMA"]
 ESSENTIAL += ["PARAMETERS", "BUFFERS", "CHILDREN"]
-FORWARD_HOOKS = ["HOOKS_BEFORE", "HOOKS_AFTER"]
 GUARDS = ["ADDRESS_GUARD", "APPLY"]
 
 
 def test_each_hook_is_tried_without():
     hooks = {name for name, value in vars(compat).items() if isinstance(value, Hook)}
-    others = ["SUBCLASSES_ON", "SET_DATA", "ASK_FOR_AMX", "IN_A_TRANSFORM", *FORWARD_HOOKS]
+    others = ["SUBCLASSES_ON", "SET_DATA", "ASK_FOR_AMX", "IN_A_TRANSFORM"]
     assert hooks == {*ESSENTIAL, *GUARDS, *others}
 
 
-@pytest.mark.parametrize("name", FORWARD_HOOKS)
-def test_forward_hooks_are_noticed(without, name):
-    module = torch.nn.ReLU()
-    for register in (module.register_forward_hook, module.register_forward_pre_hook):
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+def test_a_modules_hooks_are_noticed(kind, monkeypatch):
+    module, everywhere = torch.nn.ReLU(), torch.nn.modules.module
+    monkeypatch.setattr(everywhere, "_global_is_full_backward_hook", None)  # Registering sets it.
+    for register in (
+        getattr(module, f"register_{kind}_hook"),
+        getattr(everywhere, f"register_module_{kind}_hook"),
+    ):
         with register(print):
-            assert compat.has_forward_hooks(module)
-    assert not compat.has_forward_hooks(module)
-    without(name)
+            assert compat.has_hooks(module)
+        assert not compat.has_hooks(module)
+
+
+@pytest.mark.parametrize("name", ["OWN_HOOKS", "GLOBAL_HOOKS"])
+def test_without_a_table_of_hooks(name, monkeypatch):
+    *others, last = getattr(compat, name)
+    gone = Hook(last.library, f"{last.name}_gone", last.feature)
+    monkeypatch.setattr(compat, name, (*others, gone))
     with pytest.raises(LayerfeedError, match="through experts cannot work"):
-        compat.has_forward_hooks(module)
+        compat.has_hooks(torch.nn.ReLU())
 
 
 def test_transforms_are_noticed(without, caplog):

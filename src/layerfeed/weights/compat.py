@@ -42,8 +42,12 @@ BUFFERS = Hook("torch", "_buffers", _STREAMING)
 CHILDREN = Hook("torch", "_modules", _STREAMING)
 APPLY = Hook("torch", "nn.Module._apply", "The guard against moving or casting a streamed model")
 _THROUGH_EXPERTS = "A backward pass through experts"
-HOOKS_BEFORE = Hook("torch", "_forward_pre_hooks", _THROUGH_EXPERTS)
-HOOKS_AFTER = Hook("torch", "_forward_hooks", _THROUGH_EXPERTS)
+_KINDS_OF_HOOK = ("forward_pre", "forward", "backward_pre", "backward")
+OWN_HOOKS = tuple(Hook("torch", f"_{kind}_hooks", _THROUGH_EXPERTS) for kind in _KINDS_OF_HOOK)
+GLOBAL_HOOKS = tuple(
+    Hook("torch", f"nn.modules.module._global_{kind}_hooks", _THROUGH_EXPERTS)
+    for kind in _KINDS_OF_HOOK
+)
 IN_A_TRANSFORM = Hook(
     "torch", "_C._are_functorch_transforms_active", "The error for torch.func's transforms"
 )
@@ -198,8 +202,10 @@ def makes_a_like(function: Callable[..., Any]) -> bool:
     return name.startswith("new_") or name.endswith("_like")
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return any(hook.require(module) for hook in (HOOKS_BEFORE, HOOKS_AFTER))
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether a call of it, or the backward step of that, would run any hook."""
+    has_own = any(hook.require(module) for hook in OWN_HOOKS)
+    return has_own or any(hook.require(torch) for hook in GLOBAL_HOOKS)
 
 
 def parameters_of(module: torch.nn.Module) -> TensorDict:

@@ -91,7 +91,8 @@ def refusing_gradients(result: Any, weights: Sequence[WeightView], *, in_place: 
     def tie(output: Tensor) -> Tensor:
         if isinstance(output, WeightView) or not output.is_floating_point():
             return output
-        zero = sum(_Frozen.apply(weight, weight.state.name) for weight in weights)  # type: ignore[no-untyped-call]
+        zeros = [_Frozen.apply(weight, weight.state.name) for weight in weights]  # type: ignore[no-untyped-call]
+        zero = torch.stack(zeros).sum().to(output.dtype)
         return output.add_(zero) if in_place else output + zero
 
     return map_leaves(result, Tensor, tie)

@@ -32,6 +32,8 @@ _INDEX_DTYPES = (torch.int32, torch.int64)
 class Streamed(WeightView):
     """Catches each operation on a weight, and runs it on the weight's real value."""
 
+    _stack: "Streamed | None" = None  # An expert's base, which torch does not know of.
+
     def __init__(self, *_: object) -> None:
         compat.guard_address(self)
 
@@ -61,7 +63,11 @@ class Streamed(WeightView):
                 return cls._with_gradients(func, args, kwargs)
             if func is Tensor.__getitem__ and (number := _expert_number(*args)) is not None:
                 return args[0]._expert(number)
-            return cls._without_gradients(func, args, kwargs)
+            try:
+                return cls._without_gradients(func, args, kwargs)
+            except RuntimeError:
+                gradients.refuse_transforms()  # torch's own message names no cure.
+                raise
 
     @classmethod
     def _without_gradients(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -95,14 +101,17 @@ class Streamed(WeightView):
             thawed = [each for each in thawed if each is tensors[0]]
         if not thawed or compat.makes_a_like(func):
             return result
+        if func is Tensor.__setitem__:  # It returns nothing.
+            gradients.refusing_gradients(args[0], thawed, in_place=True)
         return gradients.refusing_gradients(result, thawed, in_place=in_place)
 
     def _thaw(self) -> None:
         """Make it require a gradient, as torch would after a change by a tensor that does."""
         self.state.provider.has_thawed = True
-        for each in (compat.base_of(self), self):
-            if each is not None:
-                each.requires_grad_()
+        for base in (compat.base_of(self), self._stack):
+            if isinstance(base, Streamed):
+                base._thaw()
+        self.requires_grad_()
 
     @classmethod
     def _compute(cls, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -152,7 +161,9 @@ class Streamed(WeightView):
     def _expert(self, number: int) -> Self:
         """`self[number]`, without the way through torch's dispatcher that other views take."""
         step = Step(aten.select.int, (0, number), {})
-        return type(self)(self.state, (step,), self.meta[number], self.state.provider.device)
+        expert = type(self)(self.state, (step,), self.meta[number], self.state.provider.device)
+        expert._stack = self
+        return expert
 
     def _edit(self, *arguments: Any) -> Self:
         pipeline = self.state.provider.pipeline

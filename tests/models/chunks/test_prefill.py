@@ -43,6 +43,15 @@ def test_padded_chunks_take_one_pass(stream, ram_path, monkeypatch, kind):
     assert model.feed.stats().bytes_read < 3.6 * weight_bytes(folder)
 
 
+def test_each_chunk_computes_under_the_callers_autocast(stream, tiny):
+    model, dtypes = stream(tiny), []
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: dtypes.append(out.dtype))
+    with torch.autocast("cpu", torch.bfloat16):
+        greedy(model, IDS, 1, prefill_chunk_size=15)
+    assert dtypes == [torch.bfloat16] * 3
+    assert model.feed.stats().passes == 1
+
+
 def test_chunks_go_on_from_a_cache(stream, tiny):
     model, cache = stream(tiny), {compat.cache_argument(): DynamicCache()}
     model(IDS[:, :20], **cache)

@@ -53,20 +53,39 @@ class ExpertGradients:
         if not is_tracked(*inputs):
             return output
         weights = [each for each in self.module.parameters() if isinstance(each, WeightView)]
-        differentiate = partial(self._differentiate, watch_for_changes(weights))
+        differentiate = partial(self._differentiate, watch_for_changes(weights), self._parts())
         return _Experts.apply(output.detach, differentiate, *inputs)  # type: ignore[no-untyped-call]
 
     def _can_be_recomputed(self) -> bool:
         """A hook may be gone by then, and PEFT parametrizes the weights only during a call."""
         _, *inner = self.module.modules()
         is_random = any(isinstance(m, torch.nn.Dropout) and m.training and m.p for m in inner)
-        is_hooked = any(map(compat.has_forward_hooks, inner))
-        return not (is_random or is_hooked or parametrize.is_parametrized(self.module))
+        is_hooked = any(map(compat.has_hooks, inner))
+        # Nothing tells of a change to a tensor that the user has put in place of a weight.
+        is_streamed = all(isinstance(each, WeightView) for each in self.module.parameters())
+        is_parametrized = parametrize.is_parametrized(self.module)
+        return is_streamed and not (is_random or is_hooked or is_parametrized)
+
+    def _parts(self) -> list[object]:
+        """The objects that decide what the layer computes."""
+        _, *inner = self.module.modules()
+        methods = [vars(each).get("forward") for each in inner]
+        states = [getattr(each, "state", None) for each in self.module.parameters()]
+        return [*inner, *methods, *states]
 
     def _differentiate(
-        self, check_unchanged: Callable[[], None], gradient: Tensor, *inputs: Tensor
+        self,
+        check_unchanged: Callable[[], None],
+        parts: list[object],
+        gradient: Tensor,
+        *inputs: Tensor,
     ) -> Sequence[Tensor | None]:
         check_unchanged()
+        if list(map(id, parts)) != list(map(id, self._parts())):
+            raise LayerfeedError(
+                "A part of a layer of experts was replaced after the forward pass, so the gradient "
+                "would be wrong. Call backward() before the change."
+            )
         if not self._can_be_recomputed():
             raise LayerfeedError(
                 "A layer of experts was given a hook after the forward pass, so the gradient would "

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from layerfeed.common.errors import LayerfeedError
@@ -72,7 +73,9 @@ class Backprop:
                 _warn_of_several(passes)
             seeds = random.Random(seed)
             try:
-                with leaving_no_trace(self._device):
+                # The loss needs a deferred head, which autocast does not allow.
+                no_autocast = torch.autocast(self._device.type, enabled=False)
+                with leaving_no_trace(self._device), no_autocast:
                     return sum(self._one_pass(batches, work, seeds) for batches in passes)
             except WholeLogitsError:
                 self._make_logits_whole()
