@@ -78,7 +78,8 @@ def quantize_compressed(plain, folder, preset, **weights):
         if hasattr(module, "input_global_scale"):
             module.input_global_scale.data.fill_(100)
     compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
+    with torch.compiler.set_stance("force_eager"):  # Compiling its FP4 functions takes seconds.
+        compressor.compress_model(model)
     model.save_pretrained(folder)
     compressor.update_config(folder)
     return folder

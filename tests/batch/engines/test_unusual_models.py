@@ -3,6 +3,7 @@
 import peft
 import pytest
 import torch
+import transformers
 
 from layerfeed import LayerfeedError, generate_batch, score
 from tests.batch.test_generation import alone
@@ -28,7 +29,11 @@ TUNED_TEMPERATURE |= {"floor_scale": 4, "attn_scale": 1.0, "no_rope_layers": [1,
 def assert_right(model, loaded):
     completions = generate_batch(model, PROMPTS, max_new_tokens=3, logprobs=0, **ENDLESS)
     assert_greedy(completions, loaded, PROMPTS)
-    assert torch.equal(greedy(model, prefill_chunk_size=5), greedy(loaded))
+    # In 5.17, transformers' own `generate` fails in the router's loss at the second token.
+    fails = transformers.__version__.startswith("5.17.")
+    count = 1 if fails and getattr(loaded.config, "output_router_logits", False) else 4
+    found = greedy(model, count=count, prefill_chunk_size=5)
+    assert torch.equal(found, greedy(loaded, count=count))
 
 
 @pytest.mark.parametrize(

@@ -54,10 +54,7 @@ def test_long_prompts_run_within_the_room(stream, tmp_path, leave_free, caplog, 
     completions, growth = peak_growth(lambda: generate_batch(model, lists, max_new_tokens=1))
     assert growth < 0.6 * 2 * GB
     assert completions[3].token_ids == alone(reference(tmp_path), lists[3], 1)
-    # An older torch stores the scores of grouped heads, so such a prompt takes several passes.
-    is_in_chunks = torch.__version__ < "2.9" and not fields
-    notices = [record.message for record in caplog.records if record.name == "layerfeed"]
-    assert ["passes" in notice for notice in notices] == ([True] if is_in_chunks else [])
+    assert [record.message for record in caplog.records if record.name == "layerfeed"] == []
 
 
 def test_a_row_that_would_get_the_process_killed_is_not_tried(stream, tmp_path, leave_free):
