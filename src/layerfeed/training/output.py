@@ -169,7 +169,7 @@ class Output:
             log.warning("An old state is left in %s. %s", self.label, error)
 
     def _check_claim(self) -> None:
-        record = self._look(has_claimed=True)
+        record = self._look()
         if record is None:  # A later run that ended before its first save has removed it.
             self._write_record()
         elif record["run"] != self._run or self.is_finished:
@@ -178,17 +178,16 @@ class Output:
                 "for one run at a time."
             )
 
-    def _look(self, *, has_claimed: bool = False) -> dict[str, Any] | None:
+    def _look(self) -> dict[str, Any] | None:
         """List the files, and read the record. None if the place is empty.
 
-        To a run that `has_claimed` it, its own states and the one it resumed are not foreign.
+        This run's own states, and the one that it resumed, are not foreign.
         """
         self._dest.look()
         names = self._dest.sizes.keys() - {JOB_RECORD + UNFINISHED_SUFFIX}
         if JOB_RECORD in names:
             return self._read_record()
-        if has_claimed:
-            names -= self._own_states
+        names -= self._own_states
         if not names:
             return None
         if CONFIG in names:
