@@ -1,12 +1,14 @@
 """PEFT, Trainer and TRL on `cuda`, where autograd has a thread of its own."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from layerfeed import LayerfeedError
 from layerfeed.common.hooks import warn_once
 from tests.simulated_cuda import device
-from tests.support.checkpoints import reference, weight_bytes
+from tests.support.checkpoints import reference
 from tests.support.trainers import (
     TOOLS,
     USUAL_WARNINGS,
@@ -39,17 +41,7 @@ def one_gpu(monkeypatch):
 
 @pytest.fixture
 def compare(bases, on_gpu, tmp_path, one_gpu):
-    def run(kind, train, *, half=False, **options):
-        model = on_gpu(bases[kind], dtype="auto", **options)
-        loaded = bases.loaded(kind, on_gpu(bases[kind], dtype="auto"))
-        assert not getattr(model, "use_kernels", False)  # `train()` would fetch them from the Hub.
-        expected = train(loaded, tmp_path / "loaded")
-        before = recipes(model)
-        assert_same(train(model, tmp_path / "streamed"), expected, half=half or kind == "bfloat16")
-        assert recipes(model) == before
-        return model.feed.stats().bytes_read / weight_bytes(bases[kind])
-
-    return run
+    return partial(bases.compare, partial(on_gpu, dtype="auto"), tmp_path)
 
 
 @pytest.mark.parametrize(

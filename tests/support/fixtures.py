@@ -76,6 +76,14 @@ def tiny(ram):
     return folder
 
 
+@pytest.fixture(scope="module")
+def shared_model(tiny):
+    """`tiny` on the CPU, which the tests of one file share."""
+    model = AutoModel.from_pretrained(tiny, device="cpu")
+    with model.feed:
+        yield model
+
+
 @pytest.fixture(scope="session")
 def target(ram):
     return write_confident(ram / "target")

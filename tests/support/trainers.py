@@ -8,7 +8,7 @@ import trl
 from safetensors.torch import load_file
 
 from layerfeed.weights.streamed import Streamed
-from tests.support.checkpoints import reference, write_llama, write_tokenizer
+from tests.support.checkpoints import reference, weight_bytes, write_llama, write_tokenizer
 from tests.support.quantized import MOE, WIDE, write_bnb, write_compressed
 
 WORDS = ["soup is hot", "the sky is blue today", "ice melts", "cats sleep a lot"] * 2
@@ -51,6 +51,17 @@ class Bases:
         model.load_state_dict({name: each.clone() for name, each in streamed.state_dict().items()})
         model.config.name_or_path = streamed.name_or_path  # TRL finds the tokenizer by it.
         return model.to(streamed.device)
+
+    def compare(self, open_model, folder, kind, train, *, half=False, edits=False, **options):
+        """Runs `train(model, folder)` on both models. Gives the streamed one's reads of it."""
+        model = open_model(self[kind], **options)
+        assert not getattr(model, "use_kernels", False)  # `train()` would fetch them from the Hub.
+        expected = train(self.loaded(kind, open_model(self[kind])), folder / "loaded")
+        before = recipes(model)
+        found = train(model, folder / "streamed")
+        assert_same(found, expected, half=half or kind == "bfloat16")
+        assert edits or recipes(model) == before
+        return model.feed.stats().bytes_read / weight_bytes(self[kind])
 
     def _write(self, kind, folder):
         if kind == "nf4":

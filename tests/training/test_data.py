@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from layerfeed import AutoModel, LayerfeedError
+from layerfeed import LayerfeedError
 from tests.support.chats import user, with_tool_call
 from tests.support.training_data import CHATML, assistant, make_tokenizer, read, shown, write_rows
 
@@ -31,18 +31,13 @@ MIXED = [
 ]
 
 
-@pytest.fixture(scope="module")
-def opened(tiny):
-    model = AutoModel.from_pretrained(tiny, device="cpu")
-    with model.feed:
-        yield model
-
-
 @pytest.fixture
-def model(opened):
-    opened.tokenizer = make_tokenizer("{{ mood }}" + CHATML)
-    opened.generation_config.eos_token_id = opened.tokenizer.convert_tokens_to_ids("<|end|>")
-    return opened
+def model(shared_model):
+    shared_model.tokenizer = make_tokenizer("{{ mood }}" + CHATML)
+    shared_model.generation_config.eos_token_id = shared_model.tokenizer.convert_tokens_to_ids(
+        "<|end|>"
+    )
+    return shared_model
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import re
 import pytest
 from transformers import AddedToken, ByT5Tokenizer
 
-from layerfeed import AutoModel, LayerfeedError
+from layerfeed import LayerfeedError
 from tests.support.chats import parts, template, user, with_tool_call
 from tests.support.training_data import (
     CHATML,
@@ -64,10 +64,8 @@ ALWAYS_PROMPTS = each("<|start|>{{ m.role }}:{{ m.content }}<|end|>") + "<|start
 
 
 @pytest.fixture(scope="module")
-def model(tiny):
-    model = AutoModel.from_pretrained(tiny, device="cpu")
-    with model.feed:
-        yield model
+def model(shared_model):
+    return shared_model
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """PEFT, Trainer and TRL train a streamed model as they train a loaded one."""
 
 import json
+from functools import partial
 
 import peft
 import pytest
@@ -10,7 +11,7 @@ from safetensors.torch import load_file
 from layerfeed import LayerfeedError
 from layerfeed.common.hooks import warn_once
 from tests.models.loading.test_adapter import write_adapter
-from tests.support.checkpoints import IDS, reference, weight_bytes
+from tests.support.checkpoints import IDS, reference
 from tests.support.distributed import process_group
 from tests.support.trainers import (
     ADAPTER,
@@ -37,18 +38,7 @@ def bases(ram):
 
 @pytest.fixture
 def compare(bases, stream, tmp_path):
-    """Runs `train(model, folder)` on both models. Gives the streamed one's reads of the model."""
-
-    def run(kind, train, *, half=False, edits=False, **options):
-        model = stream(bases[kind], **options)
-        expected = train(bases.loaded(kind, stream(bases[kind])), tmp_path / "loaded")
-        before = recipes(model)
-        found = train(model, tmp_path / "streamed")
-        assert_same(found, expected, half=half or kind == "bfloat16")
-        assert edits or recipes(model) == before
-        return model.feed.stats().bytes_read / weight_bytes(bases[kind])
-
-    return run
+    return partial(bases.compare, stream, tmp_path)
 
 
 @pytest.mark.parametrize(
