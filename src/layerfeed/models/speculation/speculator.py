@@ -25,6 +25,7 @@ from layerfeed.models.speculation.drafters import (
     ModelDrafter,
     vocabulary_size,
 )
+from layerfeed.models.speculation.grower import TreeGrower
 from layerfeed.models.speculation.policy import DraftPolicy
 from layerfeed.models.speculation.timer import PassTimer
 from layerfeed.models.speculation.tree import TreeCache
@@ -36,6 +37,7 @@ log = logging.getLogger("layerfeed")
 _OWN_RULES = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 _DOES_NOT_PAY = "it does not pay here, and is only tried now and then"
 _USUAL_LOOKUP_LENGTH = 10
+_MOST_LOGITS = 1 << 26
 
 
 class Speculator:
@@ -121,6 +123,12 @@ class Speculator:
         if candidates:
             self._chain.steer(candidates)
 
+    def grower(self, model: PreTrainedModel, *, sampling: bool) -> TreeGrower:
+        """What guesses for one sequence."""
+        drafter = self._drafter(model, sampling=sampling)
+        most_nodes = _MOST_LOGITS // vocabulary_size(model)
+        return TreeGrower(drafter, self._timer, self._backoff, most_nodes)
+
     def _why_not_alone(self, decoding: Decoding) -> str | None:
         request = self._scheduler.mine()
         if len(decoding.ids) > 1 or (request and request.is_micro_batch):
@@ -147,10 +155,8 @@ class Speculator:
         if tree_cache is None:
             return None
         length_before = tree_cache.cache.get_seq_length()
-        drafter = self._drafter(model, sampling=bool(decoding.config.do_sample))
-        decoder = TreeDecoder(
-            decoding, tree_cache, drafter, self._timer, self._backoff, is_verified=self._obeys_trees
-        )
+        grower = self.grower(model, sampling=bool(decoding.config.do_sample))
+        decoder = TreeDecoder(decoding, tree_cache, grower, is_verified=self._obeys_trees)
         try:
             decoder.decode()
         except BaseException as error:
