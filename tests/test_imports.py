@@ -13,7 +13,7 @@ FILES = sorted(ROOT.rglob("*.py"))
 # Each imports only from those before it.
 ORDER = [
     *("common", "storage", "checkpoint", "pipeline", "weights", "models"),
-    *("batch", "training", "quantizing", "planning", "api", "cli", "ray"),
+    *("batch", "serving", "training", "quantizing", "planning", "api", "cli", "ray"),
 ]
 FIRST_TO_IMPORT = {"torch": "pipeline", "transformers": "models"}
 # The documented methods of named tuples, despite their underscore.

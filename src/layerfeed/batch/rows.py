@@ -36,7 +36,8 @@ class Row:
     """One prompt of a batch. `key` is for its owner to know it by, and `options` for the work.
 
     The engine replaces `progress` after each pass, so any thread may read it. A row that is given
-    some before it starts goes on from there.
+    some before it starts goes on from there. The engine also counts the `reused_tokens` of its
+    prompt, which were in the cache, and the `computed_tokens` that went through the model for it.
     """
 
     key: Any
@@ -45,6 +46,8 @@ class Row:
     options: Any = None
     is_chat: bool = False
     progress: Progress = field(default_factory=Progress)
+    reused_tokens: int = 0
+    computed_tokens: int = 0
 
     @property
     def length(self) -> int:

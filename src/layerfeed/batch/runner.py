@@ -1,29 +1,24 @@
-"""Running many rows through an engine, which steps in a thread of its own.
-
-So the passes go on while the caller tokenizes prompts and saves results.
-"""
+"""Running many rows through an engine, while the caller tokenizes prompts and saves results."""
 
 import queue
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Generic, Self
 
 from layerfeed.batch.backlog import Backlog
 from layerfeed.batch.engines.choice import can_be_paged, open_engine
-from layerfeed.batch.engines.interface import Engine
+from layerfeed.batch.engines.interface import Update
 from layerfeed.batch.engines.oversize import TooLargeError
+from layerfeed.batch.engines.thread import EngineThread
 from layerfeed.batch.engines.threaded.engine import MOST_THREADS
 from layerfeed.batch.memory.estimate import MemoryEstimate
 from layerfeed.batch.rows import Finished, Result, Row, Work, shape_of
 from layerfeed.common.errors import LayerfeedError
 from layerfeed.common.heap import HeapTrimmer
 from layerfeed.models.running.streamed_model import StreamedModel
-from layerfeed.weights.kernels.cpu.threads import dismiss_team
 
 _POLL_SECONDS = 0.2
-_REFILL_SECONDS = 0.05  # The next pass waits so long for rows in place of those that have left.
-_STOP_SECONDS = 5.0
 _MOST_TOKENS = 4_000_000  # Of the rows that have been drawn. Their ids take about 150 MB.
 
 
@@ -61,7 +56,9 @@ class Runner(Generic[Result]):
         self._ready: deque[Row] = deque()
         self._active = 0
         self._tokens = 0  # Of the rows that are ready or active.
-        self._thread: _EngineThread[Result] | None = None
+        self._thread: EngineThread[Result] | None = None
+        self._reports: queue.SimpleQueue[list[Finished[Result]] | BaseException]
+        self._reports = queue.SimpleQueue()
 
     def __enter__(self) -> Self:
         return self
@@ -89,7 +86,17 @@ class Runner(Generic[Result]):
 
     def collect(self, timeout: float = 0) -> tuple[list[Finished[Result]], BaseException | None]:
         """The rows that have finished since the last time, and any error that ends the batch."""
-        finished, failure = self._thread.collect(timeout) if self._thread else ([], None)
+        finished: list[Finished[Result]] = []
+        failure = None
+        while not failure:
+            try:
+                report = self._reports.get(timeout=0 if finished else timeout)
+            except queue.Empty:
+                break
+            if isinstance(report, BaseException):
+                failure = report
+            else:
+                finished += report
         self._active -= len(finished)
         self._tokens -= sum(len(row.ids) for row, _ in finished)
         return finished, failure
@@ -110,7 +117,8 @@ class Runner(Generic[Result]):
         self._active += count
         if rows and not self._thread:
             engine = open_engine(self._memory, self._work, self._max_active, self._name_of)
-            self._thread = _EngineThread(engine)
+            report = partial(_put_finished, self._reports.put)
+            self._thread = EngineThread(lambda: engine, report, self._reports.put)
         if self._thread and (rows or is_awaited):
             self._thread.add(rows)
 
@@ -122,66 +130,12 @@ class Runner(Generic[Result]):
         return size if size > self._memory.room.total / 2 else 0
 
 
-class _EngineThread(Generic[Result]):
-    """Steps an engine for as long as it has rows."""
-
-    def __init__(self, engine: Engine[Result]) -> None:
-        self.bytes_taken = 0
-        self._engine = engine
-        self._inbox: queue.SimpleQueue[list[Row]] = queue.SimpleQueue()
-        self._outbox: queue.SimpleQueue[list[Finished[Result]] | BaseException]
-        self._outbox = queue.SimpleQueue()
-        self._is_stopped = False
-        self._thread = threading.Thread(target=self._run, name="layerfeed-batch", daemon=True)
-        dismiss_team()
-        self._thread.start()
-
-    def add(self, rows: list[Row]) -> None:
-        self._inbox.put(rows)
-
-    def collect(self, timeout: float) -> tuple[list[Finished[Result]], BaseException | None]:
-        finished: list[Finished[Result]] = []
-        while True:
-            try:
-                report = self._outbox.get(timeout=0 if finished else timeout)
-            except queue.Empty:
-                return finished, None
-            if isinstance(report, BaseException):
-                return finished, report
-            finished += report
-
-    def stop(self) -> None:
-        """A pass that waits for a stalled read ends by itself later."""
-        self._is_stopped = True
-        self._engine.stop()
-        self._inbox.put([])
-        self._thread.join(_STOP_SECONDS)
-
-    def _run(self) -> None:
-        try:
-            finished: list[Finished[Result]] = []
-            while not self._is_stopped:
-                self._take_rows(_REFILL_SECONDS if finished else 0)
-                updates = [] if self._engine.is_idle else self._engine.step()
-                self.bytes_taken = self._engine.bytes_taken
-                finished = [(row, result) for row, _, result in updates if result is not None]
-                if finished:
-                    self._outbox.put(finished)
-        except BaseException as error:
-            self._outbox.put(error)
-        finally:
-            self._engine.close()
-
-    def _take_rows(self, timeout: float) -> None:
-        patience = None if self._engine.is_idle else timeout
-        while not self._is_stopped:
-            try:
-                rows = self._inbox.get(timeout=patience)
-            except queue.Empty:
-                return
-            patience = 0
-            for row in rows:
-                self._engine.add(row)
+def _put_finished(
+    put: Callable[[list[Finished[Result]]], None], updates: list[Update[Result]]
+) -> None:
+    finished = [(row, result) for row, _, result in updates if result is not None]
+    if finished:
+        put(finished)
 
 
 def run_in_order(

@@ -7,7 +7,8 @@ from layerfeed.batch.decoding.sequence import Sequence
 from layerfeed.batch.engines.interface import Engine
 from layerfeed.batch.engines.oversize import Oversize
 from layerfeed.batch.engines.paged.engine import PagedEngine
-from layerfeed.batch.engines.threaded.engine import ThreadedEngine
+from layerfeed.batch.engines.paged.retention import Retention
+from layerfeed.batch.engines.threaded.engine import MOST_THREADS, ThreadedEngine
 from layerfeed.batch.generating import Generating
 from layerfeed.batch.memory.estimate import MemoryEstimate
 from layerfeed.batch.rows import Result, Row, Work
@@ -46,3 +47,13 @@ def open_engine(
             f"The rows run in micro-batches, which share no prefixes, because {work.obstacle}."
         )
     return ThreadedEngine(memory, work, oversize, max_active)
+
+
+def open_serving_engine(
+    memory: MemoryEstimate, work: Work[Result], retention: Retention | None
+) -> Engine[Result]:
+    """The engine for rows that keep coming from unrelated senders."""
+    oversize = Oversize(memory, gives_up=False)
+    if not can_be_paged(work):
+        return ThreadedEngine(memory, work, oversize, MOST_THREADS * memory.room.rows_at_once)
+    return PagedEngine(memory, work.start, oversize, retention)

@@ -24,9 +24,17 @@ class Oversize:
     """Each `Shape` here is that of one row, with the new tokens that it has reached.
 
     With `name_of`, which says what a row is called, one that may end the job is named in the log.
+    If it `gives_up`, repeated failures end the tries. A server does not, as memory may come back.
     """
 
-    def __init__(self, memory: MemoryEstimate, name_of: Callable[[Row], str] | None = None) -> None:
+    def __init__(
+        self,
+        memory: MemoryEstimate,
+        name_of: Callable[[Row], str] | None = None,
+        *,
+        gives_up: bool = True,
+    ) -> None:
+        self._gives_up = gives_up
         self._memory = memory
         self._device = memory.model.device
         self._name_of = name_of
@@ -38,7 +46,7 @@ class Oversize:
 
     def refusal(self, shape: Shape, *, fits: bool) -> TooLargeError | None:
         """The error for a row that cannot fit, or is no smaller than those that keep failing."""
-        if self._last_failure and self._failures >= _MOST_FAILURES:
+        if self._gives_up and self._last_failure and self._failures >= _MOST_FAILURES:
             failed, message = self._last_failure
             if shape.prompt >= failed.prompt and shape.new >= failed.new:
                 return TooLargeError(message)

@@ -2,6 +2,7 @@
 
 from layerfeed.batch.engines.paged.budget import Budget
 from layerfeed.batch.engines.paged.planner import NO_STATE, Entry
+from layerfeed.batch.engines.paged.retention import Retention
 from layerfeed.batch.engines.paged.slots import NO_SLOTS, SlotTable
 from layerfeed.batch.engines.paged.store import Store
 from layerfeed.pipeline.devices.interface import Device
@@ -12,8 +13,10 @@ _GROWTH = 1.5
 class Cache:
     """`device` is None when the CPU computes."""
 
-    def __init__(self, budget: Budget, device: Device | None) -> None:
-        self.table = SlotTable()
+    def __init__(self, budget: Budget, device: Device | None, retention: Retention | None) -> None:
+        self.table = SlotTable(retention.slots if retention else None)
+        self.limit = budget.cache // budget.slot if retention else budget.slots
+        """The size beyond which the table gives up ended rows' slots. They stay off the host."""
         self.store = Store(budget.layers, device)
         self._budget = budget
 
@@ -27,8 +30,8 @@ class Cache:
     def hold(self, entry: Entry) -> None:
         """Give a row slots for the tokens that have none."""
         tokens = entry.sequence.tokens[len(entry.slots) : entry.sequence.length]
-        limit = self._budget.slots
-        entry.slots = self.table.extend(entry.slots, tokens, limit, shares=not entry.shares_nothing)
+        shares = not entry.shares_nothing
+        entry.slots = self.table.extend(entry.slots, tokens, self.limit, shares=shares)
 
     def release(self, entry: Entry) -> None:
         self.table.release(entry.slots)

@@ -20,6 +20,7 @@ from layerfeed.batch.engines.paged.forward import Forward, Output
 from layerfeed.batch.engines.paged.limits import Limits
 from layerfeed.batch.engines.paged.planner import Call, Entry, plan_pass
 from layerfeed.batch.engines.paged.recurrence import Recurrence
+from layerfeed.batch.engines.paged.retention import Retention
 from layerfeed.batch.engines.paged.spill import blocks_of
 from layerfeed.batch.memory.estimate import MemoryEstimate
 from layerfeed.batch.memory.footprint import Shape
@@ -38,21 +39,30 @@ _FEWEST_EXPECTED = 8
 
 
 class PagedEngine(Generic[Result]):
-    """An `Engine` in which a step is one pass for all rows. `start` makes a row's sequence."""
+    """An `Engine` in which a step is one pass for all rows. `start` makes a row's sequence.
+
+    With a `retention`, later rows find the tokens of ended ones.
+    """
 
     def __init__(
-        self, memory: MemoryEstimate, start: Callable[[Row], Sequence[Result]], oversize: Oversize
+        self,
+        memory: MemoryEstimate,
+        start: Callable[[Row], Sequence[Result]],
+        oversize: Oversize,
+        retention: Retention | None = None,
     ) -> None:
         self._model = memory.model
         self._runtime = runtime_of(memory.model)
         self._memory = memory
         self._start = start
         self._oversize = oversize
+        self._retention = retention
         self._budget = Budget.of(memory)
         self._limits = Limits(memory.room.tokens_at_once)
-        self._cache = Cache(self._budget, self._runtime.pipeline.device)
+        self._cache = Cache(self._budget, self._runtime.pipeline.device, self._retention)
         self._masks = Masks(memory.model, self._budget.tile_entries)
-        self._recurrence = Recurrence(self._budget) if traits.has_recurrence(self._model) else None
+        is_recurrent = traits.has_recurrence(self._model)
+        self._recurrence = Recurrence(self._budget, retention) if is_recurrent else None
         self._can_spill = bool(self._budget.waiting_on_host and blocks_of(memory.model))
 
         self._added: deque[Row] = deque()
@@ -81,6 +91,7 @@ class PagedEngine(Generic[Result]):
 
     def cancel(self, row: Row) -> None:
         if row in self._running:
+            self._keep_state(self._running[row])
             self._cache.release(self._running.pop(row))
         elif row in self._added:
             self._added.remove(row)
@@ -230,6 +241,10 @@ class PagedEngine(Generic[Result]):
         """Note what a call has cached and scored, and choose the next tokens of its rows."""
         for segment in call.segments:
             entry = segment.entry
+            row = entry.sequence.row
+            if not row.computed_tokens:
+                row.reused_tokens = min(segment.start, len(row.ids))
+            row.computed_tokens += segment.stop - segment.start
             self._cache.table.mark_filled(segment.new_slots)
             entry.has_cache = bool(len(entry.slots))
             entry.runs_apart = entry.shares_nothing
@@ -263,11 +278,16 @@ class PagedEngine(Generic[Result]):
     def _retire(self) -> None:
         done = [entry for entry in self._running.values() if entry.sequence.is_done]
         for entry in done:
+            self._keep_state(entry)
             self._finish(entry, entry.sequence.result())
         if done:
             self._has_a_row_ended = True
             self._limits.note_finished(len(done))
             self._oversize.note_success()
+
+    def _keep_state(self, entry: Entry) -> None:
+        if self._recurrence and self._retention and self._retention.states:
+            self._recurrence.keep(entry)
 
     def _blame(self, call: Call, error: Exception) -> None:
         """Fail the row of a call that had only one. Otherwise each gets a call of its own."""
@@ -303,7 +323,7 @@ class PagedEngine(Generic[Result]):
         if self._recurrence:
             self._recurrence.forget_prefixes()
         self._cache.close()
-        self._cache = Cache(self._budget, self._runtime.pipeline.device)
+        self._cache = Cache(self._budget, self._runtime.pipeline.device, self._retention)
 
     def _is_running(self, entry: Entry) -> bool:
         return entry.sequence.row in self._running

@@ -68,7 +68,7 @@ class Call:
     bundles: int
     width: int
     after: list[int] = field(default_factory=list)
-    is_prefix: bool = False  # Other rows wait for the recurrent state at its end.
+    is_prefix: bool = False  # The recurrent state at its end is kept for other rows.
 
     @property
     def tokens(self) -> int:

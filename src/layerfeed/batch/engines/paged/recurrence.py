@@ -11,6 +11,7 @@ from typing import Any
 
 from layerfeed.batch.engines.paged.budget import Budget
 from layerfeed.batch.engines.paged.planner import Call, Entry, Segment, State, fit_calls
+from layerfeed.batch.engines.paged.retention import Retention
 from layerfeed.batch.engines.paged.slots import SlotTable
 from layerfeed.batch.rows import shared_length
 from layerfeed.models import compat
@@ -21,12 +22,18 @@ _MOST_PREFIXES = 16
 
 
 class Recurrence:
-    """Plans the passes of such a model, and keeps the states at the ends of shared prefixes."""
+    """Plans the passes of such a model, and keeps the states at the ends of shared prefixes.
 
-    def __init__(self, budget: Budget) -> None:
+    With a `retention`, it also keeps those from which a conversation may go on.
+    """
+
+    def __init__(self, budget: Budget, retention: Retention | None) -> None:
         self._budget = budget
+        self._retention = retention
         self._prefixes: OrderedDict[tuple[int, ...], State] = OrderedDict()
         self._most_prefixes = max(1, min(_MOST_PREFIXES, budget.rows // 4))
+        if retention:
+            self._most_prefixes = max(1, retention.states)
 
     def plan_pass(
         self, entries: list[Entry], table: SlotTable, tokens: int, tokens_in_a_call: int
@@ -49,19 +56,23 @@ class Recurrence:
                 tokens -= stop - segment.start
             waiting.update(group)
 
-        alike: dict[tuple[int, bool, int], list[Segment]] = defaultdict(list)
+        alike: dict[tuple[int, bool, bool, int], list[Segment]] = defaultdict(list)
         for entry in sorted(entries, key=lambda entry: len(entry.slots) - entry.state.length):
             start = entry.state.length
-            width = min(len(entry.slots) - start, tokens, longest)
+            checkpoint = self._checkpoint_ahead(entry)
+            width = min((checkpoint or len(entry.slots)) - start, tokens, longest)
             if width and entry not in waiting:
                 segment = Segment(entry, start, start + width, filled[entry])
-                alike[width, bool(start), id(entry) if entry.runs_apart else 0].append(segment)
+                apart = id(entry) if entry.runs_apart else 0
+                alike[width, segment.stop == checkpoint, bool(start), apart].append(segment)
                 tokens -= width
-        for (width, _, _), segments in alike.items():
+        for (width, is_prefix, _, _), segments in alike.items():
             segments.sort(key=lambda segment: segment.stop)
             count = max(1, tokens_in_a_call // width)
             for number in range(0, len(segments), count):
-                calls += fit_calls(segments[number : number + count], self._budget, width)
+                for call in fit_calls(segments[number : number + count], self._budget, width):
+                    call.is_prefix = is_prefix
+                    calls.append(call)
         return calls[:MOST_CALLS]
 
     def layers_for(self, call: Call) -> list[Any]:
@@ -80,12 +91,28 @@ class Recurrence:
             entry.state = State(segment.stop, layers, row)
             if call.is_prefix:
                 entry.has_cache = False  # It may share more with some of its group.
-                self._prefixes[tuple(entry.sequence.tokens[: segment.stop])] = entry.state
-                if len(self._prefixes) > self._most_prefixes:
-                    self._prefixes.popitem(last=False)
+                self.keep(entry)
+
+    def keep(self, entry: Entry) -> None:
+        """Let later rows that begin with the same tokens start from this row's state."""
+        length, layers, row = entry.state
+        if not length:
+            return
+        own = compat.join_rows([(layers, [row])], self._budget.memory.model.device)
+        tokens = tuple(entry.sequence.tokens[:length])
+        self._prefixes[tokens] = State(length, own, 0)
+        self._prefixes.move_to_end(tokens)
+        if len(self._prefixes) > self._most_prefixes:
+            self._prefixes.popitem(last=False)
 
     def forget_prefixes(self) -> None:
         self._prefixes.clear()
+
+    def _checkpoint_ahead(self, entry: Entry) -> int:
+        """Where the row's prompt must stop to have its state kept, or 0."""
+        checkpoint = self._retention.checkpoint_of(entry.sequence.row) if self._retention else 0
+        is_worth_it = checkpoint - entry.state.length >= _SHORTEST_PREFIX
+        return checkpoint if is_worth_it and checkpoint <= len(entry.slots) else 0
 
     def _start_from_a_prefix(self, entry: Entry, filled: int) -> None:
         most = min(filled, entry.sequence.first_with_logits)

@@ -18,9 +18,13 @@ class SlotTable:
     A slot that no row holds keeps its token until another needs the room, so a later row finds it.
     Those that several rows have used go last. Within each kind the oldest goes first, and that is
     always a leaf, since a row lets go of its path from the end.
+
+    With `most_kept`, every slot counts as shared, since a later turn may want any. Up to that many
+    then stay before the oldest goes.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most_kept: int | None = None) -> None:
+        self._most_kept = most_kept
         self.size = 0
         """The slots that have ever been used, which are the lowest."""
         self.held = 0
@@ -91,8 +95,10 @@ class SlotTable:
         return slot
 
     def _new_slot(self, edge: tuple[int, int] | None, limit: int) -> int:
-        # Shared prefixes may double the cache, so that its size does not grow with the job's.
-        may_grow = self.size < limit and len(self._idle_shared) <= max(self._most_held, _FEW_SHARED)
+        most_kept = self._most_kept
+        if most_kept is None:  # Prefixes may double the cache, whatever the size of the job.
+            most_kept = max(self._most_held, _FEW_SHARED)
+        may_grow = self.size < limit and len(self._idle_shared) <= most_kept
         if self._idle:
             slot, _ = self._idle.popitem(last=False)
         elif self._idle_shared and not may_grow:
@@ -101,7 +107,8 @@ class SlotTable:
             slot = self._grow()
         self._unlink(slot)
         self._edges[slot] = edge
-        self._was_shared[slot] = self._is_filled[slot] = False
+        self._was_shared[slot] = self._most_kept is not None
+        self._is_filled[slot] = False
         if edge:
             self._children[edge] = slot
         return slot

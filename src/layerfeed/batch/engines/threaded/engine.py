@@ -99,6 +99,7 @@ class ThreadedEngine(Generic[Result]):
             if report:
                 row, result = report
                 batch.unfinished.discard(row)
+                row.computed_tokens = row.length - bool(row.progress.token_ids)
                 self._results[row] = result
                 continue
 
