@@ -62,6 +62,28 @@ def test_the_example_of_cache_runs(workplace, tiny, s3, capsys):
     assert not list(workplace.rglob("*.range"))
 
 
+def options_of(capsys, command):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    usage, _ = capsys.readouterr().out.split("\n\n", 1)
+    return set(re.findall(r"\[(-[\w-]+)", usage))
+
+
+@pytest.mark.parametrize("command", sorted({*COMMANDS} - {"quantize", "pack", "verify", "cache"}))
+def test_a_command_that_opens_a_model_takes_the_options_of_generate(command, capsys):
+    of_a_reply = {"-n", "--raw", "--system", "--sample", "--temperature", "--top-p", "--top-k"}
+    expected = options_of(capsys, "generate") - of_a_reply - {"--seed"}
+    assert {"--revision", "--host-memory", "--draft", "--trace"} < expected
+    of_no_use = {"finetune": {"--draft", "--trace"}, "plan": {"--progress", "--trace"}}
+    assert expected - options_of(capsys, command) == of_no_use.get(command, set())
+
+
+def test_a_batch_saves_its_timeline(workplace, tiny):
+    arguments = ["batch", str(tiny), "-i", "in.jsonl", "-o", "out.jsonl", "--trace", "trace.json"]
+    assert main(arguments) == 0
+    assert '"pass 1"' in (workplace / "trace.json").read_text()
+
+
 def test_help_does_not_import_torch():
     command = [sys.executable, "-X", "importtime", "-m", "layerfeed", "generate", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)

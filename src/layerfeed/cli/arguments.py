@@ -1,11 +1,12 @@
 """The arguments that several commands share, and the parsers of their values."""
 
 import json
-from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
+from argparse import Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Callable
 from typing import Any
 
 CACHE_DIR_HELP = "default: layerfeed in the user's cache folder"
+SAMPLING = ("temperature", "top_p", "top_k")
 _SIZE_HELP = 'bytes, "4GB", "512MiB", "auto" (the default) or "min"'
 
 
@@ -49,6 +50,31 @@ def add_model(parser: ArgumentParser) -> None:
     )
     add("--adapter", metavar="SOURCE", help="a PEFT adapter, such as LoRA")
     add("--attn-implementation", metavar="NAME", help="as in transformers")
+
+
+def add_reply(add: Callable[..., Action], default_tokens: int) -> None:
+    """Add the options that shape a reply, with the `add_argument` of the command's own group."""
+    temperature = number(float, lambda t: t >= 0, "0 or more")
+    probability = number(float, lambda p: 0 < p <= 1, "above 0, up to 1")
+    add("--system", metavar="TEXT", help="a system message")
+    add("-n", "--max-new-tokens", type=count, metavar="N", help=f"default: {default_tokens}")
+    add("--temperature", type=temperature, metavar="T", help="this or the next two sample")
+    add("--top-p", type=probability, metavar="P")
+    add("--top-k", type=count, metavar="K")
+    add("--seed", type=int, help="makes sampling repeatable")
+
+
+def add_sample(add: Callable[..., Action]) -> None:
+    add("--sample", action="store_true", help="sample, by default with the model's own settings")
+
+
+def take_sampling(options: dict[str, Any]) -> dict[str, Any]:
+    """Remove `--sample` and its settings, and return them under transformers' names."""
+    samples = options.pop("sample", False)
+    given = {name: options.pop(name) for name in SAMPLING if name in options}
+    if given.get("temperature") == 0:
+        return {"do_sample": False}
+    return {"do_sample": samples or bool(given), **given}
 
 
 def add_draft(parser: ArgumentParser) -> None:

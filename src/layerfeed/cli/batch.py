@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from layerfeed.cli import arguments, table_options
 from layerfeed.cli.stop_signals import StopSignals
+from layerfeed.cli.trace import add_trace, saving_trace
 from layerfeed.common.errors import LayerfeedError
 from layerfeed.storage.location import Location
 from layerfeed.storage.urls import redact
@@ -51,6 +52,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     table_options.add_arguments(parser)
     arguments.add_model(parser)
+    add_trace(parser)
     arguments.add_draft(parser)
     arguments.add_progress(parser)
     arguments.add_trust_remote_code(parser)
@@ -65,6 +67,7 @@ def _add_abbreviations(parser: ArgumentParser) -> None:
     add("--p", "--pr", "--pro", dest="progress", action="store_true")
     add("--r", "--re", dest="revision")
     add("--to", dest="token")
+    add("--tr", dest="trust_remote_code", action="store_true")
 
 
 def run(source: str, input_urls: list[str], output_url: str, **options: Any) -> None:
@@ -84,6 +87,7 @@ def _run(
     max_active: int = _MAX_ACTIVE,
     retry_failed: bool = False,
     prints_json: bool = False,
+    trace: str | None = None,
     **options: Any,
 ) -> None:
     from layerfeed.api.auto_model import open_for_batch
@@ -97,6 +101,7 @@ def _run(
             _say(describe_files(rows.files, rows.count))
         model = open_for_batch(source, options, rows=min(rows.count, max_active))
         feed = cleanup.enter_context(model.feed)
+        cleanup.enter_context(saving_trace(feed, trace))
         job = make_job(model)
         cleanup.callback(job.close)
         if retry_failed:

@@ -1,6 +1,5 @@
 """`layerfeed generate`."""
 
-import contextlib
 import io
 import sys
 import time
@@ -8,6 +7,7 @@ from argparse import ArgumentParser
 from typing import TYPE_CHECKING, Any
 
 from layerfeed.cli import arguments
+from layerfeed.cli.trace import add_trace, saving_trace
 from layerfeed.common import text
 from layerfeed.common.errors import OptionError
 
@@ -20,28 +20,19 @@ if TYPE_CHECKING:
 SUMMARY = "continue a prompt, token by token"
 EXAMPLE = 'layerfeed generate HuggingFaceTB/SmolLM2-135M-Instruct "Tell me a joke" -n 20'
 _MAX_NEW_TOKENS = 64
-_SAMPLING = ("temperature", "top_p", "top_k")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_source(parser)
     parser.add_argument("prompt", metavar="PROMPT", help='the text, or "-" for standard input')
 
-    count = arguments.count
-    temperature = arguments.number(float, lambda t: t >= 0, "0 or more")
-    probability = arguments.number(float, lambda p: 0 < p <= 1, "above 0, up to 1")
     add = parser.add_argument_group("generation").add_argument
-    add("-n", "--max-new-tokens", type=count, metavar="N", help=f"default: {_MAX_NEW_TOKENS}")
     add("--raw", action="store_true", help="skip the chat template")
-    add("--system", metavar="TEXT", help="a system message")
-    add("--sample", action="store_true", help="sample; the three options below imply it")
-    add("--temperature", type=temperature, metavar="T")
-    add("--top-p", type=probability, metavar="P")
-    add("--top-k", type=count, metavar="K")
-    add("--seed", type=int, help="makes sampling repeatable")
+    arguments.add_reply(add, _MAX_NEW_TOKENS)
+    arguments.add_sample(add)
 
     arguments.add_model(parser)
-    parser.add_argument("--trace", metavar="FILE", help="write a timeline for ui.perfetto.dev")
+    add_trace(parser)
     arguments.add_draft(parser)
     arguments.add_progress(parser)
     arguments.add_trust_remote_code(parser)
@@ -54,7 +45,6 @@ def run(
     max_new_tokens: int = _MAX_NEW_TOKENS,
     raw: bool = False,
     system: str | None = None,
-    sample: bool = False,
     seed: int | None = None,
     trace: str | None = None,
     **options: Any,
@@ -64,17 +54,14 @@ def run(
     from layerfeed.api.auto_model import AutoModel
     from layerfeed.batch.tokens.prompts import check_model
 
-    sampling = _take_sampling(options, sample=sample)
+    sampling = arguments.take_sampling(options)
     if prompt == "-":
         prompt = text.read_standard_input()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
 
     model = AutoModel.from_pretrained(source, **options)
-    with model.feed as feed, contextlib.ExitStack() as at_end:
-        if trace:
-            feed.save_trace(trace)  # A bad path should fail now, and not after the run.
-            at_end.callback(feed.save_trace, trace)
+    with model.feed as feed, saving_trace(feed, trace):
         check_model(model)
         row = _row(model, prompt, system, max_new_tokens, raw=raw)
         if seed is not None:
@@ -89,14 +76,6 @@ def run(
     if printer.completion and printer.completion.finish_reason == "length":
         speed = f"The reply was cut at its limit. For more, raise -n. {speed}"
     print(speed, file=sys.stderr)
-
-
-def _take_sampling(options: dict[str, Any], *, sample: bool) -> dict[str, Any]:
-    """Remove the options of sampling, and return them as `generate` takes them."""
-    given = {name: options.pop(name) for name in _SAMPLING if name in options}
-    if given.get("temperature") == 0:
-        return {"do_sample": False}
-    return {"do_sample": sample or bool(given), **given}
 
 
 def _row(

@@ -11,7 +11,6 @@ from layerfeed.common.errors import OptionError
 if TYPE_CHECKING:
     from layerfeed.batch.jobs.tables.question import Question
 
-_SAMPLING = ("temperature", "top_p", "top_k")
 _OTHERS = ("system", "raw", "max_new_tokens", "json_schema", "choices", "regex", "seed")
 
 
@@ -19,28 +18,20 @@ def add_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("tables")
     add = group.add_argument
     add("--prompt", metavar="TEXT", help="what to ask of each row, with {column} for its cells")
-    add("--system", metavar="TEXT", help="a system message")
     add("--raw", action="store_true", help="skip the chat template")
-    add("-n", "--max-new-tokens", type=arguments.count, metavar="N", help="default: 256")
+    arguments.add_reply(add, default_tokens=256)
 
     add_one = group.add_mutually_exclusive_group().add_argument
     add_one("--json-schema", metavar="FILE", help="each reply is JSON that fits this schema")
     add_one("--choices", nargs="+", metavar="TEXT", help="each reply is one of these")
     add_one("--regex", metavar="PATTERN", help="each reply matches this")
 
-    temperature = arguments.number(float, lambda t: t >= 0, "0 or more")
-    probability = arguments.number(float, lambda p: 0 < p <= 1, "above 0, up to 1")
-    add("--temperature", type=temperature, metavar="T", help="this or the next two sample")
-    add("--top-p", type=probability, metavar="P")
-    add("--top-k", type=arguments.count, metavar="K")
-    add("--seed", type=int, help="makes sampling repeatable")
-
 
 def take_question(options: dict[str, Any], *, has_prompt: bool) -> "Question":
     """Remove these options, which are an error without `--prompt`."""
     from layerfeed.batch.jobs.tables.question import Question
 
-    given = {name: options.pop(name) for name in (*_OTHERS, *_SAMPLING) if name in options}
+    given = {name: options.pop(name) for name in (*_OTHERS, *arguments.SAMPLING) if name in options}
     if given and not has_prompt:
         flag = "--" + next(iter(given)).replace("_", "-")
         raise OptionError(
@@ -55,7 +46,7 @@ def take_question(options: dict[str, Any], *, has_prompt: bool) -> "Question":
         choices=given.get("choices"),
         regex=given.get("regex"),
         seed=given.get("seed"),
-        sampling={name: given[name] for name in _SAMPLING if name in given},
+        sampling={name: given[name] for name in arguments.SAMPLING if name in given},
     )
 
 
