@@ -76,8 +76,7 @@ def workplace(target, adapters, tmp_path, monkeypatch):
     for name in MODELS:
         shutil.copytree(target, tmp_path / name)
     (tmp_path / TAKES_TOOLS / "chat_template.jinja").write_text(tool_template(HERMES))
-    (tmp_path / "reviews.csv").write_text("text\nGood soup.\n")
-    (tmp_path / "train.jsonl").write_text('{"text": "Good soup."}\n')
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copytree(adapters, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -198,8 +197,8 @@ def test_every_argument_and_field_is_documented():
         ("finetuning.md", each.name) for each in arguments if each.kind is each.KEYWORD_ONLY
     ]
     for page, result in [
-        ("usage.md", layerfeed.Stats),
-        ("small-machines.md", layerfeed.Plan),
+        ("statistics.md", layerfeed.Stats),
+        ("planning.md", layerfeed.Plan),
         ("batch.md", layerfeed.Completion),
         ("batch.md", layerfeed.Score),
     ]:
@@ -219,7 +218,7 @@ def test_troubleshooting_quotes_real_messages():
 
 
 def test_the_example_store_passes_the_conformance_suite(tmp_path):
-    blocks = PAGES["storage.md"].section("Writing a store")
+    blocks = PAGES["writing-a-store.md"].blocks
     code = [block.code for block in blocks if block.language == "python"]
     (tmp_path / "test_store.py").write_text("\n".join(code))
     environment = os.environ | {

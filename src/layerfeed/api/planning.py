@@ -22,7 +22,7 @@ _MOST = 10**12
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """What a run would take. It prints as a table; docs/small-machines.md defines each field."""
+    """What a run would take. It prints as a table; docs/planning.md defines each field."""
 
     source: str
     model_class: str

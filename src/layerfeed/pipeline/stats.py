@@ -9,7 +9,7 @@ NO_EXPERTS = "off: no experts are read again"
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """Totals since the model was opened. docs/usage.md defines each field."""
+    """Totals since the model was opened. docs/statistics.md defines each field."""
 
     passes: int
     tokens: int
