@@ -38,6 +38,7 @@ FOR_CHAINS += ["DRAFT_LENGTH", "DRAFT_THRESHOLDS", "STATEFUL_PROCESSORS", "LOOKU
 FOR_BATCHES = ["SPECIAL_TOKENS", "MAKE_PROCESSORS", "ATTENTION_BACKEND"]
 FOR_BATCHES += ["EAGER_ATTENTION"]
 FOR_HYBRIDS = ["RECURRENT_LAYERS"]
+FOR_ROLLBACKS = ["STATE_LAYER", "RECORDING"]
 FOR_ADAPTERS = ["ADAPTED_PARAMETER", "DELTA_FACTORS"]
 FOR_GPUS = ["EXPERTS_KERNEL", "EXPERTS_FUNCTIONS", "PREFILL", "IS_ASSISTANT"]  # See tests/gpu too.
 FOR_QUANTIZING = ["HEADS", "SHOULD_CONVERT", "IN_FLOAT32", "CONVERSIONS", "SEPARATED_EXPERTS"]
@@ -58,7 +59,7 @@ def test_each_hook_is_tried_without():
 
     names = {name for name, value in vars(compat).items() if holds_hooks(name, value)}
     groups = (FOR_ALL, FOR_TREES, FOR_CHAINS, FOR_BATCHES, FOR_ADAPTERS, FOR_GPUS, OTHERS)
-    groups += (FOR_QUANTIZING, FOR_HYBRIDS)
+    groups += (FOR_QUANTIZING, FOR_HYBRIDS, FOR_ROLLBACKS)
     assert names == {name for group in groups for name in group}
 
 
@@ -141,6 +142,16 @@ def test_states_of_an_unknown_kind_are_not_merged(stream, ram_path, without, cap
     without("RECURRENT_LAYERS")
     assert generate_batch(stream(ram_path), ["a", "bc"], max_new_tokens=2) == expected
     assert "recurrent layers together is off" in caplog.text
+
+
+@pytest.mark.skipif(not compat.continues_recurrence(), reason="It needs transformers 5.27")
+@pytest.mark.parametrize("name", FOR_ROLLBACKS)
+def test_recurrent_layers_go_without_the_draft(stream, ram_path, without, caplog, name):
+    folder = write_llama(ram_path, **GATED_DELTA)
+    without(name)
+    model = stream(folder, draft="lookup")
+    assert torch.equal(greedy(model, ONE), greedy(reference(folder), ONE))
+    assert_told_once(caplog)
 
 
 def test_a_rule_that_cannot_be_applied_is_an_error(stream, tiny, without):

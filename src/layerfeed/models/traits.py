@@ -62,6 +62,29 @@ def takes_trees(model: PreTrainedModel) -> bool:
     )
 
 
+def obstacle_to_rollback(model: PreTrainedModel) -> str | None:
+    """Why the last tokens of a call cannot be taken out of this model's cache. None if they can."""
+    name = type(model).__name__
+    if not compat.continues_recurrence():
+        return f"{name} cannot take back a token before transformers 5.27, so upgrade that"
+    if not (takes_cache(model) and compat.can_record_states()):
+        return f"{name} cannot take back a token"
+    if not type(model).__module__.startswith("transformers."):
+        return f"{name} has code of its own, which may not take back a token"
+    if has_recurrence(model):
+        if not compat.reports_past_states(model):
+            return f"transformers cannot roll back the recurrent layers of {name}"
+        if compat.restarts_its_scan(model):
+            return f"{name} forgets its recurrent state in a pass of several tokens"
+        if compat.limits_time_steps(model):
+            return f"{name} has a time_step_limit, which only a pass of several tokens obeys"
+    elif not compat.uses_attention_interface(model):
+        return f"{name} cannot take back a token"
+    if not compat.can_crop(DynamicCache(config=model.config)):
+        return f"the cache of {name} cannot take back a token"
+    return None
+
+
 def obstacle_to_own_masks(model: PreTrainedModel) -> str | None:
     """Why layerfeed cannot arrange this model's tokens as it likes. None if it can."""
     if not model.config.is_encoder_decoder and has_recurrence(model):
@@ -82,6 +105,8 @@ def obstacle_to_own_cache(model: PreTrainedModel) -> str | None:
     if has_recurrence(model):
         if not compat.continues_recurrence():
             return "the model's recurrent layers need transformers 5.27 for that"
+        if compat.restarts_its_scan(model):
+            return "the model forgets its recurrent state in a pass of several tokens"
         takes_positions = takes(model, "position_ids") and takes_cache(model)
         if not (takes_positions and compat.has_mergeable_states(model)) or sliding_window(model):
             return "the model's recurrent layers are not of the usual kind"

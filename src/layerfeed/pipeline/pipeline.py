@@ -9,6 +9,7 @@ from layerfeed.checkpoint.source import Source
 from layerfeed.pipeline.backward import Tapes
 from layerfeed.pipeline.budget import Allocation, Budget
 from layerfeed.pipeline.buffers import WorkBuffers
+from layerfeed.pipeline.devices.free_memory import free_bytes, shares_host_memory
 from layerfeed.pipeline.devices.interface import Device, as_current
 from layerfeed.pipeline.forecast import Forecast, LoadOrder
 from layerfeed.pipeline.guessing import Guessing, obstacle_to_guessing
@@ -131,6 +132,16 @@ class Pipeline:
         if not self.guessing.has_begun:
             to_come += self.allocation.routers
         return Budget(host, to_come) if self.device else Budget(host + to_come)
+
+    def spare_bytes(self, device: torch.device) -> int:
+        """The memory that is free on the device that computes, less what the weights will take."""
+        with self.lifecycle.turn():
+            free = free_bytes(device, unfilled=self.unfilled_host_bytes())
+            unclaimed = self.unclaimed()
+        for_weights = unclaimed.device or 0
+        if device.type == "cpu" or shares_host_memory(device):
+            for_weights += unclaimed.host
+        return max(0, free - for_weights)
 
     def close(self) -> None:
         """Stop reading and free the memory. A pass in another thread ends with an error."""

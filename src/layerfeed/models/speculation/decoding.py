@@ -7,8 +7,9 @@ passes that would have computed them, so greedy text and the distribution of sam
 import torch
 
 from layerfeed.models.compat import Decoding
+from layerfeed.models.speculation.caches import GuessCache
 from layerfeed.models.speculation.grower import TreeGrower
-from layerfeed.models.speculation.tree import Node, TreeCache
+from layerfeed.models.speculation.tree import Node
 
 
 class IgnoresTreesError(Exception):
@@ -19,7 +20,7 @@ class TreeDecoder:
     """Decodes one sequence. Unless `is_verified`, its first pass also tests the model."""
 
     def __init__(
-        self, decoding: Decoding, cache: TreeCache, grower: TreeGrower, *, is_verified: bool
+        self, decoding: Decoding, cache: GuessCache, grower: TreeGrower, *, is_verified: bool
     ) -> None:
         self.is_verified = is_verified
         self.sequence = decoding.ids

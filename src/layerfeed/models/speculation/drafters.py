@@ -2,12 +2,15 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 from typing import Protocol
 
 import torch
 from transformers import PreTrainedModel
 
-from layerfeed.models.speculation.tree import Node, TreeCache
+from layerfeed.models.speculation.caches import GuessCache
+from layerfeed.models.speculation.tree import Node
 
 Guesses = list[tuple[int, float]]
 
@@ -27,6 +30,9 @@ class Drafter(Protocol):
 
     def learn(self, path: list[Node], tokens: list[int]) -> None:
         """Note the token that the model chose after each node of the path."""
+
+    def restart(self, ids: list[int]) -> None:
+        """Turn to another sequence, and forget what does not hold for it."""
 
 
 class Calibration:
@@ -56,8 +62,11 @@ class Calibration:
 class ModelDrafter:
     """Proposes the best tokens of a small model."""
 
-    def __init__(self, draft: PreTrainedModel, calibration: Calibration, vocabulary: int) -> None:
-        self._cache = TreeCache(draft)
+    def __init__(
+        self, draft: PreTrainedModel, cache: GuessCache, calibration: Calibration, vocabulary: int
+    ) -> None:
+        self._cache = cache
+        self._ids: list[int] = []  # The cache holds the first of these.
         self._calibration = calibration
         self._own_vocabulary = vocabulary_size(draft)
         # Models of one family often pad their vocabularies to different sizes.
@@ -68,6 +77,8 @@ class ModelDrafter:
         is_too_long = self._cache.depth_left(ids) < max(node.depth for node in nodes)
         if is_too_long or ids[-1] >= self._own_vocabulary:
             return [[] for _ in nodes]
+        if not self._considered:
+            self._ids = ids[:]
         if self._cache.pending(ids):
             ids = [min(token, self._own_vocabulary - 1) for token in ids]
         self._cache.catch_up(ids)
@@ -84,11 +95,18 @@ class ModelDrafter:
 
     def learn(self, path: list[Node], tokens: list[int]) -> None:
         self._cache.keep(path)
+        if self._considered:
+            self._ids += tokens
         for node, token in zip(path, tokens, strict=True):
             if node in self._considered:
                 logits, considered = self._considered[node]
                 self._calibration.learn(logits, considered == token)
         self._considered.clear()
+
+    def restart(self, ids: list[int]) -> None:
+        self._considered.clear()
+        matches = map(eq, self._ids, ids[:-1])
+        self._cache.rewind(sum(takewhile(bool, matches)))
 
 
 @dataclass
@@ -122,6 +140,11 @@ class LookupDrafter:
                 record, followers = self._proposed[node]
                 record.hits += token in followers
                 record.trials += 1
+        self._proposed.clear()
+
+    def restart(self, ids: list[int]) -> None:
+        self._followers.clear()
+        self._indexed = 1
         self._proposed.clear()
 
     def _after(self, ids: list[int], node: Node) -> Guesses:

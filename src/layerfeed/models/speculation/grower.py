@@ -4,6 +4,7 @@ import time
 from contextlib import AbstractContextManager
 
 from layerfeed.models.speculation.backoff import DraftBackoff
+from layerfeed.models.speculation.chain_limit import ChainLimit
 from layerfeed.models.speculation.drafters import Drafter
 from layerfeed.models.speculation.timer import PassTimer
 from layerfeed.models.speculation.tree import Node
@@ -15,11 +16,20 @@ _PASSED_ON = 0.8  # Of a node's probability, about this much goes to children th
 
 
 class TreeGrower:
-    """Guesses for one sequence. For each pass, `grow` a tree, check it in `timing`, and `learn`."""
+    """Guesses for one sequence. For each pass, `grow` a tree, check it in `timing`, and `learn`.
+
+    With a `chain_limit`, every tree has one branch, and its nodes come in the order of the text.
+    """
 
     def __init__(
-        self, drafter: Drafter, timer: PassTimer, backoff: DraftBackoff, most_nodes: int
+        self,
+        drafter: Drafter,
+        timer: PassTimer,
+        backoff: DraftBackoff,
+        most_nodes: int,
+        chain_limit: ChainLimit | None = None,
     ) -> None:
+        self._chain_limit = chain_limit
         self._drafter = drafter
         self._timer = timer
         self._backoff = backoff
@@ -31,6 +41,8 @@ class TreeGrower:
 
         The pass also takes in the `pending` tokens before the root.
         """
+        if self._chain_limit:
+            most_depth = min(most_depth, self._chain_limit.most_guesses(len(ids), pending))
         is_skipped = self._backoff.skips_this_pass()
         self._began = None if is_skipped or pending else time.perf_counter()
         return self._grow(ids, 0 if is_skipped else min(most_depth, _MOST_DEPTH), pending)
@@ -44,6 +56,15 @@ class TreeGrower:
         if self._began is not None and not is_last:
             seconds = time.perf_counter() - self._began
             self._backoff.judge(len(path), seconds, self._timer.costs.seconds(1))
+
+    def restart(self, ids: list[int]) -> None:
+        """Turn to a later sequence, or back to this one after a pass that failed.
+
+        The draft keeps its cache of the tokens that both share. Recurrent layers keep theirs only
+        if the new sequence goes on from all of the old one.
+        """
+        self._drafter.restart(ids)
+        self._began = None
 
     def _grow(self, ids: list[int], most_depth: int, pending: int) -> list[Node]:
         """Expand the likeliest nodes for as long as that raises the expected tokens a second."""
@@ -72,7 +93,7 @@ class TreeGrower:
         children = []
         proposals = self._drafter.propose(ids, parents)
         for parent, guesses in zip(parents, proposals, strict=True):
-            for token, probability in guesses:
+            for token, probability in guesses[:1] if self._chain_limit else guesses:
                 if parent.probability * probability > _LEAST_PROBABILITY:
                     children.append(parent.add(token, probability))
         if is_timed:

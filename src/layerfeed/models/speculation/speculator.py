@@ -16,7 +16,9 @@ from layerfeed.models import compat, traits
 from layerfeed.models.compat import Decoding
 from layerfeed.models.speculation import eligibility
 from layerfeed.models.speculation.backoff import DraftBackoff
+from layerfeed.models.speculation.caches import ChainCache, GuessCache, TreeCache
 from layerfeed.models.speculation.chain import LONGEST, Chain
+from layerfeed.models.speculation.chain_limit import ChainLimit
 from layerfeed.models.speculation.costs import CostModel
 from layerfeed.models.speculation.decoding import IgnoresTreesError, TreeDecoder
 from layerfeed.models.speculation.drafters import (
@@ -28,7 +30,6 @@ from layerfeed.models.speculation.drafters import (
 from layerfeed.models.speculation.grower import TreeGrower
 from layerfeed.models.speculation.policy import DraftPolicy
 from layerfeed.models.speculation.timer import PassTimer
-from layerfeed.models.speculation.tree import TreeCache
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.scheduler import Request
 
@@ -36,6 +37,7 @@ log = logging.getLogger("layerfeed")
 # They may hold tensors that are where the prompt is.
 _OWN_RULES = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 _DOES_NOT_PAY = "it does not pay here, and is only tried now and then"
+_NO_ROOM = "no memory is free for the recurrent states of a guess, so give the weights less"
 _USUAL_LOOKUP_LENGTH = 10
 _MOST_LOGITS = 1 << 26
 
@@ -64,6 +66,8 @@ class Speculator:
         self.takes_trees: bool | None = None if policy.trees and not exact else False
         self._obeys_trees = False
         self._exact = exact
+        self._pipeline = pipeline
+        self._policy = policy
         self._scheduler = pipeline.scheduler
         self._timer = PassTimer(pipeline, costs)
         self._said: set[str] = set()
@@ -90,7 +94,7 @@ class Speculator:
         ids: Any = args[0] if args else options.get("input_ids", options.get("inputs"))
         is_elsewhere = isinstance(ids, torch.Tensor) and ids.device != model.device
         has_own_rules = len(args) > 1 or any(options.get(name) for name in _OWN_RULES)
-        if not is_elsewhere or has_own_rules or self._can_use_trees(model):
+        if not is_elsewhere or has_own_rules or self._uses_own_loop(model):
             return generate(model, *args, **options)
         args, options = _moved((args, options), model.device)
         output = generate(model, *args, **options)
@@ -104,9 +108,13 @@ class Speculator:
         """Take the place of `plain`, transformers' loop for greedy decoding and sampling."""
         if decoding.config.max_length - decoding.ids.shape[1] < 2:
             return plain()
-        reason = self._why_not_alone(decoding) or eligibility.why_no_draft(model, decoding)
+        reason = (
+            self._why_not_alone(decoding)
+            or self._why_no_rollback(model)
+            or eligibility.why_no_draft(model, decoding)
+        )
         if not reason:
-            output = self._by_trees(model, decoding)
+            output = self._by_own_loop(model, decoding)
             if output is not None:
                 return output
             reason = eligibility.why_no_chains(model, self.draft, decoding)
@@ -123,11 +131,36 @@ class Speculator:
         if candidates:
             self._chain.steer(candidates)
 
+    def why_no_grower(self, model: PreTrainedModel) -> str | None:
+        """The reason why `grower` cannot serve a caller that has its own keys and values, or None.
+
+        That caller obeys any tree's mask, and rolls recurrent states back as `compat` does.
+        """
+        reason = traits.obstacle_to_rollback(model) if traits.has_recurrence(model) else None
+        if not reason and self.draft is not None and not traits.takes_trees(self.draft):
+            reason = traits.obstacle_to_rollback(self.draft)
+        return reason
+
     def grower(self, model: PreTrainedModel, *, sampling: bool) -> TreeGrower:
-        """What guesses for one sequence."""
-        drafter = self._drafter(model, sampling=sampling)
-        most_nodes = _MOST_LOGITS // vocabulary_size(model)
-        return TreeGrower(drafter, self._timer, self._backoff, most_nodes)
+        """What guesses for one sequence: a chain, if the model or the draft can take no tree."""
+        draft = self.draft
+        vocabulary = vocabulary_size(model)
+        needs_chains = traits.has_recurrence(model) or not self._policy.trees
+        drafter: Drafter = LookupDrafter()
+        if draft is not None:
+            cache = TreeCache(draft) if traits.takes_trees(draft) else ChainCache(draft)
+            needs_chains = needs_chains or isinstance(cache, ChainCache)
+            drafter = ModelDrafter(draft, cache, self._calibrations[sampling], vocabulary)
+        limit = self._chain_limit(model) if needs_chains else None
+        return TreeGrower(drafter, self._timer, self._backoff, _MOST_LOGITS // vocabulary, limit)
+
+    def _chain_limit(self, model: PreTrainedModel) -> ChainLimit:
+        given, device = self._policy.spare_bytes, model.device
+
+        def spare_bytes() -> int:
+            return self._pipeline.spare_bytes(device) if given is None else given
+
+        return ChainLimit(model, self.draft, spare_bytes, partial(self.decline, _NO_ROOM))
 
     def _why_not_alone(self, decoding: Decoding) -> str | None:
         request = self._scheduler.mine()
@@ -135,50 +168,68 @@ class Speculator:
             return "a batch shares its passes already"
         return None
 
-    def _can_use_trees(self, model: PreTrainedModel) -> bool:
-        if self.takes_trees is None:
-            models = [model] if self.draft is None else [model, self.draft]
-            self.takes_trees = all(map(traits.takes_trees, models))
-        return self.takes_trees
+    def _models(self, model: PreTrainedModel) -> list[PreTrainedModel]:
+        return [model] if self.draft is None else [model, self.draft]
 
-    def _tree_cache(self, model: PreTrainedModel, given: Cache) -> TreeCache | None:
-        """A cache that does not slide. The caller's own must be filled, and cannot be replaced."""
+    def _has_recurrence(self, model: PreTrainedModel) -> bool:
+        return any(map(traits.has_recurrence, self._models(model)))
+
+    def _why_no_rollback(self, model: PreTrainedModel) -> str | None:
+        """The reason why recurrent layers, in the model or the draft, rule out guesses."""
+        if not self._has_recurrence(model):
+            return None
+        for each in self._models(model):
+            reason = None if traits.takes_trees(each) else traits.obstacle_to_rollback(each)
+            if reason:
+                return reason
+        if self._exact:
+            return "rolling back recurrent layers changes the rounding, which exact=True forbids"
+        return None
+
+    def _uses_own_loop(self, model: PreTrainedModel) -> bool:
+        if self.takes_trees is None:
+            self.takes_trees = all(map(traits.takes_trees, self._models(model)))
+        return self.takes_trees or self._has_recurrence(model)
+
+    def _guess_cache(self, model: PreTrainedModel, given: Cache) -> GuessCache | None:
+        """The model's side of our own loop. None if transformers' loop must check the guesses."""
+        if not self._uses_own_loop(model):
+            return None
+        if not self.takes_trees:
+            return None if traits.obstacle_to_rollback(model) else ChainCache(model, given)
+        # A tree needs a cache that does not slide. The caller's own cannot be replaced.
         if compat.has_plain_layers(given, may_slide=False):
             return TreeCache(model, given)
         if given in self._caches_of_callers or given.get_seq_length():
             return None
         return TreeCache(model)
 
-    def _by_trees(self, model: PreTrainedModel, decoding: Decoding) -> Any:
-        """The output of `generate`. It is None, with the cache unchanged, if trees do not work."""
-        tree_cache = self._tree_cache(model, decoding.cache) if self._can_use_trees(model) else None
-        if tree_cache is None:
+    def _by_own_loop(self, model: PreTrainedModel, decoding: Decoding) -> Any:
+        """The output of `generate`. It is None, with the cache unchanged, if this cannot work."""
+        cache = self._guess_cache(model, decoding.cache)
+        if cache is None:
             return None
-        length_before = tree_cache.cache.get_seq_length()
+        length_before = cache.length
         grower = self.grower(model, sampling=bool(decoding.config.do_sample))
-        decoder = TreeDecoder(decoding, tree_cache, grower, is_verified=self._obeys_trees)
+        is_verified = self._obeys_trees or isinstance(cache, ChainCache)
+        decoder = TreeDecoder(decoding, cache, grower, is_verified=is_verified)
         try:
             decoder.decode()
         except BaseException as error:
-            tree_cache.rewind(length_before)  # The caller's cache must not keep a tree.
+            cache.rewind(length_before)  # The caller's cache must not keep guesses.
             if not isinstance(error, IgnoresTreesError):
                 raise
             self.takes_trees = False
             return None
-        self._obeys_trees = True
+        self._obeys_trees = isinstance(cache, TreeCache)
 
         if decoding.streamer is not None:
             decoding.streamer.end()
         if not decoding.config.return_dict_in_generate:
             return decoder.sequence
         return compat.detailed_output(
-            decoder.sequence, tuple(decoder.scores), tuple(decoder.logits), tree_cache.cache
+            decoder.sequence, tuple(decoder.scores), tuple(decoder.logits), cache.cache
         )
-
-    def _drafter(self, model: PreTrainedModel, *, sampling: bool) -> Drafter:
-        if self.draft is None:
-            return LookupDrafter()
-        return ModelDrafter(self.draft, self._calibrations[sampling], vocabulary_size(model))
 
     def _by_chains(
         self, model: PreTrainedModel, decoding: Decoding, plain: Callable[[], Any]
