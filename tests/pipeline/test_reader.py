@@ -1,15 +1,21 @@
 """The order and the size of the reader's requests."""
 
 import asyncio
+import os
+import threading
 
 import pytest
 
+from layerfeed import LayerfeedError
 from layerfeed.checkpoint.source import Source
-from layerfeed.pipeline.reader import Priority, Reader
+from layerfeed.pipeline.reader import Priority, Reader, fetch
 from layerfeed.pipeline.units import Unit
 from layerfeed.storage import FileInfo, registry
+from layerfeed.storage.backends.direct_io import DirectFile
 from layerfeed.storage.extents import Extent
 from layerfeed.storage.loop import StoreLoop
+from tests.support.checkpoints import assert_right
+from tests.support.stores import opened
 
 MIB = 1 << 20
 FILE = FileInfo("data", 100 * MIB, "1")
@@ -87,3 +93,56 @@ def test_guesses_get_no_connections_that_are_only_on_trial(link):
 def test_awaited_bytes_are_shared_between_the_connections(link, among, requests):
     link.start(0, Priority.URGENT, 4 * MIB, among * MIB)
     assert [size for _, size in link.asked()] == [4 * MIB // requests] * requests
+
+
+@pytest.fixture
+def reading_threads(monkeypatch):
+    """A list that gets the thread of each read from a disk."""
+    threads, fill = [], DirectFile.fill
+
+    def noting(*arguments):
+        threads.append(threading.current_thread())
+        fill(*arguments)
+
+    monkeypatch.setattr(DirectFile, "fill", noting)
+    return threads
+
+
+@pytest.mark.parametrize(
+    ("ranges", "is_read_here"),
+    [([(5, MIB)], True), ([(5, MIB + 1)], False), ([(5, 10), (2 * MIB, 10)], False)],
+)
+def test_the_caller_reads_one_small_range_of_a_disk_itself(
+    tmp_path, reading_threads, ranges, is_read_here
+):
+    data = os.urandom(3 * MIB)
+    (tmp_path / "data").write_bytes(data)
+    with opened(tmp_path) as loop:
+        file, source = loop.run(loop.store.stat("data")), Source(loop)
+        reader, extents = Reader(source), [Extent(file, *each) for each in ranges]
+        loaded = fetch(reader, extents)
+    for extent in extents:
+        assert loaded.bytes_of(extent).numpy().tobytes() == data[extent.offset :][: extent.size]
+    assert (threading.current_thread() in reading_threads) == is_read_here
+    assert (source.requests, source.bytes_read) == (len(ranges), sum(size for _, size in ranges))
+    assert reader.read_seconds > 0
+
+
+def test_the_caller_does_not_read_a_file_that_has_changed_or_been_closed(tmp_path):
+    (tmp_path / "data").write_bytes(b"first")
+    with opened(tmp_path) as loop:
+        source, extent = Source(loop), Extent(loop.run(loop.store.stat("data")), 0, 5)
+        (tmp_path / "data").write_bytes(b"the second")
+        with pytest.raises(LayerfeedError, match="changed"):
+            fetch(Reader(source), [extent])
+    with pytest.raises(LayerfeedError, match="closed"):
+        source.read_now(extent, memoryview(bytearray(5)))
+
+
+@pytest.mark.parametrize(("budget", "is_read_here"), [("min", True), ("500kB", False)])
+def test_a_model_reads_ahead_in_other_threads(stream, tiny, reading_threads, budget, is_read_here):
+    model = stream(tiny, host_memory=budget)
+    reading_threads.clear()
+    assert_right(model, tiny)
+    here = reading_threads.count(threading.current_thread())
+    assert (here > len(reading_threads) / 2) == is_read_here

@@ -4,6 +4,7 @@ A read goes through up to three stages: the decoder of a packed copy, the disk c
 """
 
 import logging
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -14,6 +15,7 @@ from layerfeed.checkpoint.json_files import read_json
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.common.errors import DeniedError, UnreachableError
 from layerfeed.common.timeline import Timeline
+from layerfeed.storage.backends.local import LocalStore
 from layerfeed.storage.extents import Extent
 from layerfeed.storage.files import for_each, stat_if_present
 from layerfeed.storage.location import Location
@@ -49,6 +51,7 @@ class Source:
         self.packed: PackedStore | None = None
         self.bytes_read = 0
         self.requests = 0
+        self._counting = threading.Lock()
         self._cache: DiskCache | None = None
 
     @property
@@ -123,6 +126,20 @@ class Source:
         else:
             await self._read_stored(extent, buffer)
 
+    def can_read_now(self, extent: Extent) -> bool:
+        """Whether the range lies as it is in a folder on this machine's own disk."""
+        is_plain = isinstance(extent.file, LocalFile) and not self.is_packed(extent.file)
+        return is_plain and isinstance(self.loop.store.inner, LocalStore)
+
+    def read_now(self, extent: Extent, buffer: memoryview) -> None:
+        """Do as `read_into` does on the caller's own thread, if `can_read_now`."""
+        store = self.loop.store.inner
+        assert isinstance(store, LocalStore)
+        assert isinstance(extent.file, LocalFile)
+        with self.timeline.span("read", extent.file.name, extent.size):
+            store.read_now(extent.file, extent.offset, buffer)
+        self._count(extent)
+
     async def _read_stored(self, extent: Extent, buffer: memoryview) -> None:
         if self._cache:
             await self._cache.read_into(extent, buffer, self._fetch)
@@ -132,8 +149,12 @@ class Source:
     async def _fetch(self, extent: Extent, buffer: memoryview) -> None:
         with self.timeline.span("read", extent.file.name, extent.size):
             await self.loop.store.read_into(extent.file, extent.offset, buffer)
-        self.bytes_read += extent.size
-        self.requests += 1
+        self._count(extent)
+
+    def _count(self, extent: Extent) -> None:
+        with self._counting:
+            self.bytes_read += extent.size
+            self.requests += 1
 
     async def _find_manifest(self) -> FileInfo | None:
         """Look for a packed copy's manifest, in the caches if the Hub fails or refuses."""

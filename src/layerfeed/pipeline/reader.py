@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from layerfeed.checkpoint.source import Source
-from layerfeed.common.errors import StoreError
+from layerfeed.common.errors import LayerfeedError, StoreError
 from layerfeed.pipeline.devices.host_memory import HostMemory
 from layerfeed.pipeline.units import Loaded, Unit
 from layerfeed.storage.extents import Extent
@@ -25,6 +25,8 @@ _MORE_FOR_EXPERTS = 1.25
 # A disk needs few requests, and each costs a wake-up on cores that are busy computing.
 _DISK_REQUESTS = 4
 _DISK_CHUNK_FACTOR = 4
+# Up to this size, a disk takes about as long for a read as threads take to pass it between them.
+_MOST_READ_NOW = 1 << 20
 
 
 class Priority(IntEnum):
@@ -100,13 +102,13 @@ class Reader:
         self._waiting: dict[_Lane, deque[_Chunk]] = {lane: deque() for lane in lanes}
         self._in_flight = dict.fromkeys(lanes, 0)
         self._reads: set[Read] = set()
-        self._busy: tuple[float, float | None] = (0.0, None)
+        self._busy: tuple[float, float | None] = (0.0, None)  # Only the loop writes it.
+        self._seconds_now = 0.0
 
     @property
     def read_seconds(self) -> float:
         """The time for which at least one request has been in flight."""
-        seconds, since = self._busy
-        return seconds if since is None else seconds + time.perf_counter() - since
+        return self._seconds_on_loop() + self._seconds_now
 
     def start(
         self, unit: Unit, buffer: memoryview, priority: Priority = Priority.AHEAD, among: int = 0
@@ -119,6 +121,32 @@ class Reader:
         parts = list(self._cut(unit, buffer, share if among else self._chunk_size))
         read = Read(len(parts))
         self._loop.call_soon(partial(self._enqueue, read, parts, priority))
+        return read
+
+    def start_awaited(self, unit: Unit, buffer: memoryview, priority: Priority) -> Read:
+        """Begin a read that the caller will wait for, with nothing else to do meanwhile.
+
+        A small one from a disk is done at once on the caller's thread, which saves four wake-ups.
+        """
+        if len(unit.reads) != 1:
+            return self.start(unit, buffer, priority)
+        ((extent, start),) = unit.reads
+        if extent.size > _MOST_READ_NOW or not self._source.can_read_now(extent):
+            return self.start(unit, buffer, priority)
+
+        self._loop.check_usable()
+        read = Read(0)
+        read.bytes_begun = extent.size
+        try:
+            self._source.read_now(extent, buffer[start : start + extent.size])
+        except LayerfeedError as error:
+            read.error = error
+        read.seconds = time.perf_counter() - read.began
+        read.done.set()
+        self._note_stall(read.began)
+        _, busy_since = self._busy
+        if busy_since is None:
+            self._seconds_now += read.seconds
         return read
 
     def hurry(self, read: Read, priority: Priority) -> None:
@@ -160,9 +188,16 @@ class Reader:
                 while not done.wait(0.2):
                     self._loop.check_usable()
             finally:
-                self.stall_seconds += time.perf_counter() - began
-                self._source.timeline.add("wait", "waiting for a read", began)
+                self._note_stall(began)
         self._loop.check_usable()
+
+    def _note_stall(self, began: float) -> None:
+        self.stall_seconds += time.perf_counter() - began
+        self._source.timeline.add("wait", "waiting for a read", began)
+
+    def _seconds_on_loop(self) -> float:
+        seconds, since = self._busy
+        return seconds if since is None else seconds + time.perf_counter() - since
 
     def _cut(
         self, unit: Unit, buffer: memoryview, share: int
@@ -217,7 +252,7 @@ class Reader:
                 chunk.read.tasks.add(task)
                 self._in_flight[lane] += 1
         busy = any(self._in_flight.values())
-        self._busy = self.read_seconds, time.perf_counter() if busy else None
+        self._busy = self._seconds_on_loop(), time.perf_counter() if busy else None
 
     def _finish(self, chunk: _Chunk, lane: _Lane, task: asyncio.Task[None]) -> None:
         self._in_flight[lane] -= 1
@@ -252,6 +287,6 @@ def fetch(reader: Reader, extents: Iterable[Extent]) -> Loaded:
     """Read now, ahead of everything else, into host memory that belongs to the caller."""
     unit = Unit("on demand", extents)
     memory = HostMemory(unit.host_layout.size)
-    read = reader.start(unit, memory.buffer, Priority.URGENT)
+    read = reader.start_awaited(unit, memory.buffer, Priority.URGENT)
     reader.wait(read)
     return Loaded(memory.tensor, unit.host_layout)

@@ -44,7 +44,7 @@ class HostQueue:
         if read is None:  # It was not forecast.
             if unit not in self._resident:
                 self._ring.force(unit, window)
-            self._start(unit, urgent=bool(self._reads))
+            self._start(unit, urgent=bool(self._reads), is_alone=len(window) == 1)
         elif read.error:  # The fault may have passed since.
             self._reader.cancel(read)
             self._start(unit)
@@ -140,7 +140,8 @@ class HostQueue:
                     return
                 self._start(unit)
 
-    def _start(self, unit: Unit, *, urgent: bool = False) -> None:
+    def _start(self, unit: Unit, *, urgent: bool = False, is_alone: bool = False) -> None:
+        """Begin a read. It `is_alone` if it is awaited, and no other is to be begun after it."""
         memory, span = self._find(unit)
         memory.pin(span)
         buffer = memory.buffer[span.start : span.stop]
@@ -148,7 +149,8 @@ class HostQueue:
             self._reads[unit] = self.expert_reads.start(unit, buffer, urgent=urgent)
         else:
             priority = Priority.URGENT if urgent else Priority.AHEAD
-            self._reads[unit] = self._reader.start(unit, buffer, priority)
+            start = self._reader.start_awaited if is_alone else self._reader.start
+            self._reads[unit] = start(unit, buffer, priority)
 
     def _loaded(self, unit: Unit) -> Loaded:
         memory, span = self._find(unit)

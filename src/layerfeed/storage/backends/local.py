@@ -49,6 +49,8 @@ class LocalStore:
         self.folder = Path(folder).absolute()
         self._open: dict[FileInfo, DirectFile] = {}
         self._opening = threading.Lock()
+        self._reading_now = threading.Lock()
+        self._is_closed = False
         self._workers = Workers("layerfeed-disk")
         self._patience = Patience(str(self.folder))
         self._mounts: dict[Path, Mount] = {}
@@ -78,7 +80,19 @@ class LocalStore:
         except OSError as error:
             raise _explain(error, path, mount) from None
 
+    def read_now(self, file: LocalFile, offset: int, buffer: memoryview) -> None:
+        """Read on the caller's own thread, which need not be the loop's."""
+        check_range(file, offset, buffer)
+        with self._reading_now:
+            if self._is_closed:
+                raise StoreError(f"{self.folder} has been closed. Open the model again.")
+            self._read(file, offset, buffer)
+
     async def aclose(self) -> None:
+        self._is_closed = True
+        # A descriptor must not be closed under a read, since its number may be given out again.
+        if self._reading_now.acquire(timeout=_CLOSE_SECONDS):
+            self._reading_now.release()
         if any(mount.is_remote for mount in self._mounts.values()):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._look(self._mounted.close), _CLOSE_SECONDS)
