@@ -15,7 +15,7 @@ from layerfeed.api.auto_model import open_for_batch
 from layerfeed.batch.engines.oversize import TooLargeError
 from layerfeed.batch.generating import Generating
 from layerfeed.batch.grammars import answers
-from layerfeed.batch.jobs.choices import with_json_arguments
+from layerfeed.batch.openai.choices import with_json_arguments
 from layerfeed.batch.options.aliases import FORMAT_NAMES, with_own_names
 from layerfeed.batch.options.asked import NAMES, Asked
 from layerfeed.batch.options.sampling import Sampling, token_count

@@ -10,8 +10,8 @@ from openai.types import CreateEmbeddingResponse
 
 from layerfeed import AutoModel, embed
 from layerfeed.batch.embedding import Embedding
-from layerfeed.batch.jobs.embeddings import answer, parse_request
 from layerfeed.batch.jobs.input import Line, is_embedding
+from layerfeed.batch.jobs.openai import answer, parse_embedding_request
 from layerfeed.batch.runner import run_in_order
 from layerfeed.common.errors import OptionError
 from tests.support.sentences import write_backbone, write_old_files
@@ -31,7 +31,7 @@ def line_of(body, url="/v1/embeddings"):
 
 def respond(model, **body):
     embedding = Embedding(model)
-    request = parse_request(embedding, line_of(body), "tiny")
+    request = parse_embedding_request(embedding, line_of(body), "tiny")
     assert all(row.key is request for row in request.rows)
     vectors = run_in_order(model, embedding, request.rows)
     return json.loads(answer("batch_req_1", request, vectors))["response"]["body"]
@@ -78,7 +78,7 @@ def test_fewer_dimensions_are_normalised_again_and_may_be_base64(model):
 )
 def test_a_bad_row(model, body, message):
     with pytest.raises(OptionError, match=message):
-        parse_request(Embedding(model), line_of(body), "tiny")
+        parse_embedding_request(Embedding(model), line_of(body), "tiny")
 
 
 def test_which_lines_ask_for_embeddings():

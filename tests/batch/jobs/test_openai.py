@@ -8,7 +8,7 @@ from openai.types import Completion, ErrorObject
 from openai.types.chat import ChatCompletion
 from transformers import AutoTokenizer
 
-from layerfeed.batch.jobs.choices import chat_choice
+from layerfeed.batch.openai.choices import chat_choice
 from layerfeed.batch.tokens import replies
 from layerfeed.batch.tokens.spelling import Spelling
 from layerfeed.cli.main import main

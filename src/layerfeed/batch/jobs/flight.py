@@ -1,19 +1,22 @@
 """A request from when its rows are handed to the runner until the last of them has ended."""
 
-from typing import Any, Protocol
+from typing import Any
 
 from layerfeed.batch.jobs.input import Line
+from layerfeed.batch.openai.completions import CompletionRequest
+from layerfeed.batch.openai.embeddings import EmbeddingRequest
 from layerfeed.batch.rows import Row
 
 
-class Request(Protocol):
-    """One line of the input, with its rows. It is the `key` of each of them."""
+class Request:
+    """One line of the input, with what it has `asked` for. It is the `key` of each of its rows."""
 
-    @property
-    def line(self) -> Line: ...
-
-    @property
-    def rows(self) -> list[Row]: ...
+    def __init__(self, line: Line, asked: CompletionRequest | EmbeddingRequest) -> None:
+        self.line = line
+        self.asked = asked
+        self.rows = asked.rows
+        for row in self.rows:
+            row.key = self
 
 
 class Flight:

@@ -7,7 +7,7 @@ from typing import Any
 
 from layerfeed.batch.embedding import Embedding
 from layerfeed.batch.generating import Generating
-from layerfeed.batch.jobs import embeddings, openai
+from layerfeed.batch.jobs import openai
 from layerfeed.batch.jobs.input import Input, Line, is_embedding
 from layerfeed.batch.jobs.job import PROMPTS_VERSION, Job, Sweep, job_id, lines_of_kind
 from layerfeed.batch.jobs.old_prompts import OldPrompts
@@ -74,8 +74,8 @@ class RequestJob(Job):
         except (OptionError, UnsupportedError) as error:
             self._refuse_all(lines, OptionError(str(error)))
             return
-        parse = partial(embeddings.parse_request, work, model_name=self._model_name)
-        yield Sweep(work, lines, parse, embeddings.answer)
+        parse = partial(openai.parse_embedding_request, work, model_name=self._model_name)
+        yield Sweep(work, lines, parse, openai.answer)
 
     def _refuse_all(self, lines: Iterator[Line | None], error: OptionError) -> None:
         """Save an error for each of these lines, which ask for what this model cannot do."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from layerfeed.batch.generating import Generating
 from layerfeed.batch.jobs import openai
+from layerfeed.batch.jobs.flight import Request
 from layerfeed.batch.jobs.input import Line
 from layerfeed.batch.jobs.job import PROMPTS_VERSION, Job, Sweep, job_id
 from layerfeed.batch.jobs.output import open_output
@@ -17,6 +18,7 @@ from layerfeed.batch.jobs.tables.question import Question
 from layerfeed.batch.jobs.tables.schema import storable
 from layerfeed.batch.jobs.tables.special_tokens import SpecialTokens
 from layerfeed.batch.jobs.tables.table import Table
+from layerfeed.batch.openai.errors import describe
 from layerfeed.batch.tokens.prompts import PromptEncoder, check_model
 from layerfeed.batch.tokens.replies import Completion
 from layerfeed.common.errors import OptionError
@@ -76,12 +78,10 @@ class TableJob(Job):
         yield Sweep(self._work, lines, self._request_for, _answer)
 
     def _refusal(self, row_id: str, line: Line, error: Exception) -> bytes:
-        reason = str(error)
-        if not isinstance(error, OptionError):
-            reason = f"The model failed: {type(error).__name__}: {error}"
+        _, _, reason = describe(error)
         return saved_line(row_id, [None, None, storable(f"Input {line.place}: {reason}")])
 
-    def _request_for(self, line: Line) -> openai.Request:
+    def _request_for(self, line: Line) -> Request:
         if line.fault:
             raise OptionError(line.fault)
         prompt = line.fields["prompt"]
@@ -95,6 +95,6 @@ class TableJob(Job):
         return request
 
 
-def _answer(row_id: str, request: openai.Request, completions: list[Completion]) -> bytes:
+def _answer(row_id: str, request: Request, completions: list[Completion]) -> bytes:
     [completion] = completions
     return saved_line(row_id, [storable(completion.text), completion.finish_reason, None])

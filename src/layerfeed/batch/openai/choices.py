@@ -3,11 +3,13 @@
 import json
 from typing import Any
 
+from layerfeed.batch.options.sampling import Sampling
 from layerfeed.batch.tokens.replies import Completion
 from layerfeed.batch.tokens.spelling import Spelling
 from layerfeed.batch.tools.reader import ToolCall
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's value for a token that cannot be. JSON has no infinity.
+_ALL = slice(None)
 
 
 def chat_choice(completion: Completion, spelling: Spelling | None) -> dict[str, Any]:
@@ -18,26 +20,19 @@ def chat_choice(completion: Completion, spelling: Spelling | None) -> dict[str, 
         message["tool_calls"] = [with_json_arguments(call) for call in completion.tool_calls]
     return {
         "message": message,
-        "logprobs": _chat_logprobs(completion, spelling) if spelling else None,
+        "logprobs": chat_logprobs(completion, spelling) if spelling else None,
         "finish_reason": completion.finish_reason,
     }
 
 
 def text_choice(
-    completion: Completion, spelling: Spelling | None, *, has_echo: bool, skips_special: bool
+    completion: Completion, spelling: Spelling | None, options: Sampling
 ) -> dict[str, Any]:
     """The fields of a completion's choice. With a `spelling`, it has the log-probabilities."""
-    logprobs = None
-    if spelling:
-        ids = completion.token_ids
-        logprobs = _text_logprobs(completion, spelling, has_echo=has_echo)
-        logprobs["text_offset"] = spelling.offsets(
-            ids, completion.text, skips_special=skips_special
-        )
     return {
         "text": completion.text,
         **_reasoning(completion),
-        "logprobs": logprobs,
+        "logprobs": text_logprobs(completion, spelling, options) if spelling else None,
         "finish_reason": completion.finish_reason,
     }
 
@@ -52,14 +47,16 @@ def _reasoning(completion: Completion) -> dict[str, Any]:
     return {"reasoning_content": completion.reasoning} if completion.reasoning else {}
 
 
-def _scores(completion: Completion) -> list[tuple[int, float, dict[int, float]]]:
+def _scores(completion: Completion, part: slice) -> list[tuple[int, float, dict[int, float]]]:
     """Each token with its log-probability and its alternatives."""
     logprobs = completion.logprobs or []
     alternatives = completion.top_logprobs or []
-    return list(zip(completion.token_ids, logprobs, alternatives, strict=True))
+    return list(zip(completion.token_ids[part], logprobs[part], alternatives[part], strict=True))
 
 
-def _chat_logprobs(completion: Completion, spelling: Spelling) -> dict[str, Any]:
+def chat_logprobs(completion: Completion, spelling: Spelling, part: slice = _ALL) -> dict[str, Any]:
+    """The `logprobs` of a chat's choice, for this part of its tokens."""
+
     def entry(token_id: int, logprob: float) -> dict[str, Any]:
         data = spelling.bytes_of(token_id)
         token = data.decode(errors="backslashreplace")
@@ -67,14 +64,18 @@ def _chat_logprobs(completion: Completion, spelling: Spelling) -> dict[str, Any]
 
     content = [
         entry(token_id, logprob) | {"top_logprobs": [entry(*each) for each in top.items()]}
-        for token_id, logprob, top in _scores(completion)
+        for token_id, logprob, top in _scores(completion, part)
     ]
     return {"content": content, "refusal": None}
 
 
-def _text_logprobs(completion: Completion, spelling: Spelling, *, has_echo: bool) -> dict[str, Any]:
-    scores = _scores(completion)
-    if has_echo:  # OpenAI writes null for the first token, which its own types refuse.
+def text_logprobs(
+    completion: Completion, spelling: Spelling, options: Sampling, part: slice = _ALL
+) -> dict[str, Any]:
+    """The `logprobs` of a completion's choice, for this part of its tokens."""
+    scores = _scores(completion, part)
+    if options.echo and scores and not part.start:
+        # OpenAI writes null for the first token, which its own types refuse.
         scores[0] = (completion.token_ids[0], 0.0, {})
     tokens = []
     alternatives = []
@@ -86,7 +87,18 @@ def _text_logprobs(completion: Completion, spelling: Spelling, *, has_echo: bool
             by_text.setdefault(_token_text(spelling.bytes_of(other_id)), _finite(other_logprob))
         alternatives.append(by_text)
     logprobs = [_finite(logprob) for _, logprob, _ in scores]
-    return {"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": alternatives}
+    return {
+        "tokens": tokens,
+        "token_logprobs": logprobs,
+        "top_logprobs": alternatives,
+        "text_offset": text_offsets(completion, spelling, options)[part],
+    }
+
+
+def text_offsets(completion: Completion, spelling: Spelling, options: Sampling) -> list[int]:
+    """Where each token starts in the completion's text."""
+    skips = options.skip_special_tokens
+    return spelling.offsets(completion.token_ids, completion.text, skips_special=skips)
 
 
 def _token_text(data: bytes) -> str:
