@@ -23,6 +23,7 @@ from layerfeed.common.errors import OptionError
 
 log = logging.getLogger("layerfeed")
 _WORD = "quokka"
+_MOST_ROLES = 16
 _QUESTION = "Hello"
 # Each has a backslash, which is doubled if the template merely dumps the list that holds it.
 _FIRST = rf"{_WORD}\first"
@@ -203,6 +204,8 @@ class ChatTemplate:
 
     def _content_forms(self, role: str) -> _ContentForms:
         if role not in self._forms_of_role:
+            if len(self._forms_of_role) >= _MOST_ROLES:  # A server's clients may invent any number.
+                self._forms_of_role.clear()
             self._forms_of_role[role] = self._try_content(role)
         return self._forms_of_role[role]
 

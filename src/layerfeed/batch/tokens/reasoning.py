@@ -68,6 +68,7 @@ class ReasoningParser:
         of_prompt = self._held_back_from(prompt)
         texts: list[str] = []
         thoughts: list[str] = []
+        thinks_first = False  # Later thoughts must not change an answer that has been printed.
         for event in events:
             if event["field"] == _HEADER:
                 for recipient in _RECIPIENT.findall(event.get("value", "")):
@@ -78,11 +79,13 @@ class ReasoningParser:
                 pieces.append("\n")
             elif event["type"] == "region_chunk":
                 pieces.append(event["text"].removeprefix(of_prompt.pop(event["field"], "")))
+                if pieces is thoughts and not thinks_first:
+                    thinks_first = not self._special.sub("", "".join(texts)).strip()
         if not (thoughts or self._special.search(reply)):
             return None
         text = self._special.sub(_kept_in_answer, "".join(texts))
         reasoning = self._special.sub("", "".join(thoughts))
-        return Parted(text.lstrip() if thoughts else text, reasoning.strip() or None)
+        return Parted(text.lstrip() if thinks_first else text, reasoning.strip() or None)
 
     def _held_back_from(self, prompt: str) -> dict[str, str]:
         """By field, the end of a prompt that may start a marker. It comes out with the reply."""

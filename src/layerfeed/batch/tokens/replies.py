@@ -16,6 +16,7 @@ from transformers import GenerationConfig
 from layerfeed.batch.rows import Row, TokenScore
 from layerfeed.batch.tokens.markers import TOKENS_OF_A_MARKER, Markers, Parted
 from layerfeed.batch.tokens.reasoning import ReasoningParser
+from layerfeed.batch.tokens.spelling import is_byte_fallback
 from layerfeed.batch.tools.reader import Written
 from layerfeed.models.running.streamed_model import StreamedModel
 
@@ -130,13 +131,22 @@ class ReplyDecoder:
         )
 
     def so_far(self, row: Row, reply: list[int]) -> Parted:
-        """As much of an unfinished reply as later tokens cannot change."""
+        """As much of an unfinished reply as later tokens cannot change.
+
+        Its completion will begin with this, even if the latest token turns out to be its last.
+        """
+        reply = self._settled_tokens(reply)
         text, reasoning = self._part(row, reply, is_whole=False)
-        text = text.rstrip(_PART_OF_A_CHARACTER)
-        beginnings = (stop[:end] for stop in self._stops_of(row) for end in range(1, len(stop)))
-        held_back = max((len(each) for each in beginnings if text.endswith(each)), default=0)
-        reasoning = reasoning and reasoning.rstrip(_PART_OF_A_CHARACTER)
-        return Parted(text[: len(text) - held_back], reasoning)
+        text = _before_any_stop(text.rstrip(_PART_OF_A_CHARACTER), self._stops_of(row))
+        if self._reasoning and text.isspace():  # It is dropped if reasoning follows.
+            text = ""
+        if text and row.options.calls and row.options.skip_special_tokens:
+            # Calls are taken out of the text only if all are sound, which the end will show.
+            written = self._written(row, reply, is_whole=False)
+            words = self._without_markers(row.options.calls.words_before(self._tokenizer, written))
+            shorter, longer = sorted([text.rstrip(), words.strip()], key=len)
+            text = shorter if longer.startswith(shorter) else ""
+        return Parted(text, reasoning and reasoning.rstrip(_PART_OF_A_CHARACTER).rstrip())
 
     @functools.cached_property
     def _markers(self) -> Markers | None:
@@ -148,11 +158,7 @@ class ReplyDecoder:
         has_end_token = bool(ids) and ids[-1] in self.end_ids
         if not (has_end_token or row.options.calls.format):
             return completion  # A response template would take half of a call for a whole one.
-        prompt = self._decode(row.ids, skips=False)
-        answer = self._text_of(row, ids[:-1] if has_end_token else ids, skips=False)
-        if self._markers:  # A call that the model only thinks of is not made.
-            answer = self._markers.split(self._markers.stage_after(prompt), answer).text
-        reply = Written(prompt, self._text_of(row, ids, skips=False), answer)
+        reply = self._written(row, ids, is_whole=True)
         found = row.options.calls.read(self._tokenizer, reply, row.options.seed)
         if found is None:
             return completion
@@ -165,6 +171,31 @@ class ReplyDecoder:
                 text = text.partition(stop)[0]
             text = text.strip()
         return replace(completion, text=text, tool_calls=calls, finish_reason="tool_calls")
+
+    def _written(self, row: Row, ids: list[int], *, is_whole: bool) -> Written:
+        prompt = self._decode(row.ids, skips=False)
+        whole = answer = self._text_of(row, ids, skips=False)
+        if not is_whole:
+            whole = answer = whole.rstrip(_PART_OF_A_CHARACTER)
+        elif ids and ids[-1] in self.end_ids:
+            answer = self._text_of(row, ids[:-1], skips=False)
+        if self._markers:  # A call that the model only thinks of is not made.
+            stage = self._markers.stage_after(prompt)
+            answer = self._markers.split(stage, answer, is_whole=is_whole).text
+        return Written(prompt, whole, answer)
+
+    def _settled_tokens(self, reply: list[int]) -> list[int]:
+        """The reply without an end token, and without a run of byte tokens that may go on.
+
+        If such a run ends in half of a character, decoding spoils every character in it.
+        """
+        end = len(reply) - (bool(reply) and reply[-1] in self.end_ids)
+        for index in reversed(range(end)):
+            if is_byte_fallback(self._tokenizer, reply[index]):
+                end = index
+            elif reply[index] not in self._special:  # Decoding may skip it, and join two runs.
+                break
+        return reply[:end]
 
     def _without_markers(self, answer: str) -> str:
         parted = self._reasoning.part("", answer, is_whole=True) if self._reasoning else None
@@ -220,3 +251,14 @@ class ReplyDecoder:
         recent_ids = reply[-most_tokens - _CONTEXT_TOKENS :]
         recent = self._text_of(row, recent_ids, skips=row.options.skip_special_tokens)
         return any(stop in recent for stop in stops)
+
+
+def _before_any_stop(text: str, stops: tuple[str, ...]) -> str:
+    """The text up to its first stop, or up to an ending that may grow into one."""
+    end = len(text)
+    for stop in stops:
+        if stop in text:
+            end = min(end, text.index(stop))
+        starts = range(max(0, len(text) - len(stop) + 1), end)
+        end = next((start for start in starts if stop.startswith(text[start:])), end)
+    return text[:end]

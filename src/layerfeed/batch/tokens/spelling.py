@@ -70,5 +70,10 @@ class Spelling:
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
 
+def is_byte_fallback(tokenizer: PreTrainedTokenizerBase, token_id: int) -> bool:
+    """Whether the token stands for one byte of a character that the vocabulary lacks."""
+    return bool(_BYTE_FALLBACK.fullmatch(str(tokenizer.convert_ids_to_tokens(token_id))))
+
+
 def _leading_spaces(text: str) -> int:
     return len(text) - len(text.lstrip(" "))

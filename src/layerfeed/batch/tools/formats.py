@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import regex
+
 from layerfeed.batch.grammars.schemas import Schema
 from layerfeed.batch.tools.arguments import (
     Call,
@@ -57,6 +59,11 @@ class CallFormat:
             calls += found
             position = end.end()
         return rest + text[position:], calls
+
+    def before_calls(self, text: str) -> str:
+        """An unfinished text up to its first call, or up to an ending that may grow into one."""
+        start = regex.search(self.start, text, regex.DOTALL, partial=True)
+        return text[: start.start()] if start else text
 
     def enforceable(self) -> "CallFormat":
         """This format, or else the one with a `layout` that stands in for it."""
