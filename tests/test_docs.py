@@ -4,10 +4,12 @@ The blocks of a page run in order, in one namespace, in a folder of their own. A
 stands in for each model that they name, so nothing is downloaded.
 
 A Python block is left out only under a comment `<!-- not run: REASON -->`. In a shell block the
-`layerfeed` commands always run, and any other command needs that comment.
+`layerfeed` commands always run, and any other command needs that comment. A server runs
+until the end of its page, on a free port that stands in for the usual one.
 """
 
 import ast
+import contextlib
 import dataclasses
 import gc
 import inspect
@@ -31,6 +33,7 @@ from tests.support.checkpoints import reference
 from tests.support.hub_server import HubServer
 from tests.support.markdown import Page
 from tests.support.s3_server import KEY, SECRET
+from tests.support.serving import running
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -38,6 +41,7 @@ MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", 
 TAKES_TOOLS = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MODELS += [TAKES_TOOLS, "sentence-transformers/all-MiniLM-L6-v2"]
 ADAPTERS = ("french-lora", "legal-lora")
+USUAL_SERVER = re.compile(r"http://(127\.0\.0\.1|localhost):8000")
 DATA_LANGUAGES = ("", "text", "json", "jsonl", "toml")
 
 
@@ -95,8 +99,9 @@ def services(target, bucket, s3, hub_cache, monkeypatch):
 
 @pytest.fixture
 def namespace():
-    names = {}
-    yield names
+    with contextlib.ExitStack() as servers:
+        names = {"_servers": servers}
+        yield names
     names.clear()
     gc.collect()  # This closes the models that the examples left open.
 
@@ -114,12 +119,18 @@ def is_run(block):
 def run(page, block, names):
     if block.language == "python":
         padding = "\n" * (block.first_line - 1)  # A traceback then shows the page's own lines.
-        code = compile(padding + block.code, page.path, "exec")
+        source = block.code
+        if is_run(block):
+            source = USUAL_SERVER.sub(lambda _: names["_served"].url, source)
+        code = compile(padding + source, page.path, "exec")
         if is_run(block):
             exec(code, names)
     elif block.language == "sh":
         for arguments in runnable_commands(block):
-            assert main(arguments) == 0, f"{page.path}:{block.first_line}"
+            if arguments[0] == "serve":
+                names["_served"] = names["_servers"].enter_context(running(arguments))
+            else:
+                assert main(arguments) == 0, f"{page.path}:{block.first_line}"
     elif block.language == "jsonl":
         Path("requests.jsonl").write_text(block.code)
 

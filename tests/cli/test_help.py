@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from layerfeed.cli.main import main, make_parser
+from tests.support.serving import running
 
 COMMANDS = re.findall(r"^    (\w+) ", make_parser().format_help(), re.MULTILINE)
 
@@ -36,7 +37,7 @@ def workplace(tmp_path, hub_cache, monkeypatch):
 
 
 def test_the_program_lists_its_commands_and_shows_the_first_example(capsys):
-    assert " ".join(COMMANDS) == "generate batch finetune plan quantize pack verify cache"
+    assert " ".join(COMMANDS) == "generate batch serve finetune plan quantize pack verify cache"
     assert example_in_help(capsys) == example_in_help(capsys, "generate")
 
 
@@ -46,7 +47,11 @@ def test_the_example_runs(command, workplace, tiny, capsys):
     name, hub_model = arguments[:2]
     assert name == command
     shutil.copytree(tiny, workplace / hub_model)  # A folder wins over a name on the Hub.
-    assert main(arguments) == 0
+    if command == "serve":
+        with running(arguments) as served:
+            assert served.send("/v1/completions", {"prompt": "Once"}).status == 200
+    else:
+        assert main(arguments) == 0
 
 
 def test_the_example_of_cache_runs(workplace, tiny, s3, capsys):

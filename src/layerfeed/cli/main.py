@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from layerfeed import __version__
-from layerfeed.cli import batch, cache, finetune, generate, pack, plan, quantize, verify
+from layerfeed.cli import batch, cache, finetune, generate, pack, plan, quantize, serve, verify
 from layerfeed.common.errors import LayerfeedError
 from layerfeed.storage.urls import redact
 
 _COMMANDS = {
     "generate": generate,
     "batch": batch,
+    "serve": serve,
     "finetune": finetune,
     "plan": plan,
     "quantize": quantize,
