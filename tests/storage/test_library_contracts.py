@@ -86,7 +86,7 @@ def test_an_upload_that_fails_is_not_published_when_its_file_is_collected(s3, mo
         with pytest.raises(LayerfeedError, match="the source is gone"):
             dest.write("part", pieces())
         gc.collect()
-        published = dest.has_file("part")
+        published = dest.find("part")
     finally:
         dest.close()
     relies = "storage/destination.py must not finish an upload that failed"

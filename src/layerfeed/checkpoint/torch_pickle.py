@@ -1,6 +1,5 @@
 """The tensors of a `torch.save` file, found by ranges. Nothing that the pickle names is run."""
 
-import asyncio
 import io
 import pickle
 import struct
@@ -12,6 +11,7 @@ from layerfeed.checkpoint.sparse_file import SparseFile
 from layerfeed.checkpoint.tensors import TensorEntry, elements_spanned
 from layerfeed.common.errors import CheckpointError, LayerfeedError
 from layerfeed.storage.extents import Extent, read_bytes
+from layerfeed.storage.files import for_each
 from layerfeed.storage.protocol import FileInfo, Store
 
 _ZIP_HEADER = struct.Struct("<4s22xHH")  # Its mark, and the sizes of its name and padding.
@@ -125,18 +125,17 @@ async def _read_zip(store: Store, file: FileInfo) -> tuple[Any, dict[str, int]]:
     pickled = await sparse.parse(lambda: archive.read(members["data.pkl"]))
     unpickler = _Unpickler(io.BytesIO(pickled))
     state = unpickler.load()
-    slots = asyncio.Semaphore(_HEADERS_AT_ONCE)
 
     async def find_start(storage: _Storage) -> int:
         info = members[f"data/{storage.key}"]
-        async with slots:  # The padding before the data is recorded only beside the data.
-            header = await read_bytes(store, file, info.header_offset, _ZIP_HEADER.size)
+        # The padding before the data is recorded only beside the data.
+        header = await read_bytes(store, file, info.header_offset, _ZIP_HEADER.size)
         mark, name_size, padding = _ZIP_HEADER.unpack(header)
         if mark != b"PK\x03\x04" or info.file_size < storage.size:
             raise zipfile.BadZipFile
         return int(info.header_offset + _ZIP_HEADER.size + name_size + padding)
 
-    starts = await asyncio.gather(*map(find_start, unpickler.storages.values()))
+    starts = await for_each(unpickler.storages.values(), find_start, _HEADERS_AT_ONCE)
     return state, dict(zip(unpickler.storages, starts, strict=True))
 
 

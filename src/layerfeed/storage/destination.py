@@ -95,9 +95,6 @@ class Destination:
                 message = f"{self.label}/{name} is a folder. Give the name of a file."
                 raise OptionError(message) from None
 
-    def has_file(self, name: str) -> bool:
-        return self.find(name) is not None
-
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         """Read a range of a file, or to the end of one that `look` has seen.
 

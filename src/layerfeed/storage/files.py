@@ -12,22 +12,25 @@ from layerfeed.common.errors import (
 )
 from layerfeed.storage.protocol import FileInfo, Store
 
+Item = TypeVar("Item")
 T = TypeVar("T")
 _FILES_AT_ONCE = 16
 
 
-async def for_each(names: Iterable[str], call: Callable[[str], Awaitable[T]]) -> list[T]:
-    """Await `call` for each name, several at once, and return the results in order.
+async def for_each(
+    items: Iterable[Item], call: Callable[[Item], Awaitable[T]], at_once: int = _FILES_AT_ONCE
+) -> list[T]:
+    """Await `call` for each item, several at once, and return the results in order.
 
     The first error cancels the calls that are left.
     """
-    slots = asyncio.Semaphore(_FILES_AT_ONCE)
+    slots = asyncio.Semaphore(at_once)
 
-    async def call_in_a_slot(name: str) -> T:
+    async def call_in_a_slot(item: Item) -> T:
         async with slots:
-            return await call(name)
+            return await call(item)
 
-    tasks = [asyncio.create_task(call_in_a_slot(name)) for name in names]
+    tasks = [asyncio.create_task(call_in_a_slot(item)) for item in items]
     try:
         return await asyncio.gather(*tasks)
     finally:

@@ -33,7 +33,11 @@ class Heartbeat:
 current_heartbeat: ContextVar[Heartbeat | None] = ContextVar("heartbeat", default=None)
 
 
+def own_heartbeat() -> Heartbeat:
+    """That of the current attempt. Outside the retry layer, it is one that nobody listens to."""
+    return current_heartbeat.get() or Heartbeat()
+
+
 def report_progress(filled: int) -> None:
-    """Report to the current attempt, if there is one."""
-    if heartbeat := current_heartbeat.get():
-        heartbeat.report(filled)
+    """Report to the current attempt."""
+    own_heartbeat().report(filled)

@@ -48,7 +48,7 @@ class RetryingCalls:
 
     def call(self, what: str, function: Callable[[], T], size: int = 0) -> T:
         """Call a blocking function in a thread. A try that stays silent is left behind."""
-        return self.run(what, lambda: self._workers.run(function, must_wait=lambda: False), size)
+        return self.run(what, lambda: self._workers.run_detached(function), size)
 
     def run(self, what: str, start: Callable[[], Awaitable[T]], size: int = 0) -> T:
         """Run a coroutine on fsspec's loop. A try that stays silent is cancelled."""

@@ -55,6 +55,10 @@ class Workers:
                         await asyncio.wrap_future(job)
             raise
 
+    async def run_detached(self, call: Callable[[], T]) -> T:
+        """Run a call that writes to no memory of the caller's. Cancelling leaves it behind."""
+        return await self.run(call, must_wait=lambda: False)
+
     def close(self) -> None:
         """End the threads. One that is stuck in a call is left behind after a short wait."""
         threads, self._threads = self._threads, []

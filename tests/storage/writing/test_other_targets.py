@@ -220,5 +220,5 @@ def test_a_drive_that_cannot_rename_or_delete(tiny, tmp_path, s3, monkeypatch):
     url = s3.upload(tmp_path / "packed")
     pack(tiny, url)
     with closing(Destination(url, {})) as dest:
-        assert dest.has_file("layerfeed-pack.json")
-        assert not dest.has_file(left)
+        assert dest.find("layerfeed-pack.json")
+        assert not dest.find(left)

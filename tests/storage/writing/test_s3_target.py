@@ -256,4 +256,4 @@ def test_pack_names_a_missing_right_before_it_writes_any_weights(link, tiny, met
     link.proxy.script = lambda request: None
     pack(tiny, link.url)
     with closing(link.open()) as dest:
-        assert dest.has_file("layerfeed-pack.json")
+        assert dest.find("layerfeed-pack.json")

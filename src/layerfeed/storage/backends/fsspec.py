@@ -195,7 +195,7 @@ class FsspecStore:
                 session.slots.release()
 
         try:
-            return await self._workers.run(run_in_session, must_wait=lambda: False)
+            return await self._workers.run_detached(run_in_session)
         except Exception as error:
             raise _classify(error, f"{self._label}/{name}") from None
 

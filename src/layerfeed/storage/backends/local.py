@@ -21,7 +21,7 @@ from layerfeed.common.errors import (
 )
 from layerfeed.storage.backends.direct_io import DirectFile
 from layerfeed.storage.backends.mounted import MountReader, expect_a_slow_answer, version_on_mount
-from layerfeed.storage.heartbeat import Heartbeat, current_heartbeat
+from layerfeed.storage.heartbeat import own_heartbeat
 from layerfeed.storage.mounts import Mount, mount_of
 from layerfeed.storage.network.patience import Patience
 from layerfeed.storage.protocol import FileInfo, LocalFile, MountedFile, check_range
@@ -102,10 +102,10 @@ class LocalStore:
 
     async def _look(self, call: Callable[[], T]) -> T:
         """Run a call that writes to no buffer, and so can be left behind if a mount hangs."""
-        heartbeat = current_heartbeat.get() or Heartbeat()
+        heartbeat = own_heartbeat()
         expect_a_slow_answer(heartbeat, self._patience)
         try:
-            return await self._workers.run(call, must_wait=lambda: False)
+            return await self._workers.run_detached(call)
         finally:
             heartbeat.report(0)  # The Hub's store goes on to ask a server, which gets less time.
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from layerfeed.common.errors import ChangedError
 from layerfeed.storage.backends.direct_io import DirectFile, address_of
-from layerfeed.storage.heartbeat import Heartbeat, current_heartbeat
+from layerfeed.storage.heartbeat import Heartbeat, own_heartbeat
 from layerfeed.storage.mounts import Mount
 from layerfeed.storage.network.patience import Patience
 from layerfeed.storage.protocol import PAGE, MountedFile
@@ -54,7 +54,7 @@ class _Delivery:
         self.filled = 0
         self._buffer: memoryview | None = buffer
         self._patience = patience
-        self._heartbeat = current_heartbeat.get() or Heartbeat()
+        self._heartbeat = own_heartbeat()
         self._lock = threading.Lock()
         expect_a_slow_answer(self._heartbeat, patience)
 
@@ -101,7 +101,7 @@ class MountReader:
         done = self._ending_at[end] = asyncio.get_running_loop().create_future()
         try:
             while before and not before.done():  # That read has a timeout of its own.
-                expect_a_slow_answer(current_heartbeat.get() or Heartbeat(), self._patience)
+                expect_a_slow_answer(own_heartbeat(), self._patience)
                 await asyncio.wait([before], timeout=_TICK_SECONDS)
             delivery = _Delivery(buffer, self._patience)
             await self._workers.run(

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 
 from layerfeed.common.errors import OptionError
-from layerfeed.storage.cache.folder import default_cache_dir
+from layerfeed.storage.cache.folder import cache_root
 from layerfeed.storage.urls import redact
 
 log = logging.getLogger("layerfeed")
@@ -64,7 +64,7 @@ class CopyFolder:
     """Each copy has a folder, and beside it a description and a lock."""
 
     def __init__(self, cache_dir: str | os.PathLike[str] | None) -> None:
-        self.path = Path(cache_dir or default_cache_dir()).expanduser().absolute() / _VERSIONED_NAME
+        self.path = cache_root(cache_dir) / _VERSIONED_NAME
 
     def scan(self) -> list[Copy]:
         """Find the copies, and return the least recently used first."""

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Literal
 
@@ -22,6 +22,7 @@ from layerfeed.storage.cache.folder import (
     room_for,
 )
 from layerfeed.storage.extents import Extent
+from layerfeed.storage.files import for_each
 from layerfeed.storage.protocol import FileInfo, LocalFile, MountedFile, as_formerly_known
 from layerfeed.storage.workers import Workers
 
@@ -167,21 +168,14 @@ class DiskCache:
     async def _fill_tables(self, fetch: Fetch) -> None:
         """Fetch what the tables lack. If this call is cancelled, the next goes on with it."""
 
-        async def fill(chunks: Iterator[tuple[Entry, FileInfo]]) -> None:
-            for chunk, file in chunks:
-                for gap in self._present.gaps(chunk) if self._writable else []:
-                    buffer = memoryview(bytearray(gap.size))
-                    await fetch(Extent(file, gap.offset, gap.size), buffer)
-                    await self._keep(gap, buffer)
+        async def fill(chunk: Entry) -> None:
+            for gap in self._present.gaps(chunk) if self._writable else []:
+                buffer = memoryview(bytearray(gap.size))
+                await fetch(Extent(self._tables[chunk], gap.offset, gap.size), buffer)
+                await self._keep(gap, buffer)
 
         async with self._filling:
-            shared = iter(self._tables.items())
-            tasks = [asyncio.create_task(fill(shared)) for _ in range(_FILLS_AT_ONCE)]
-            try:
-                await asyncio.gather(*tasks)
-            finally:
-                for task in tasks:
-                    task.cancel()
+            await for_each(self._tables, fill, _FILLS_AT_ONCE)
             self._tables = {}
 
     async def _discard(self, entry: Entry) -> None:

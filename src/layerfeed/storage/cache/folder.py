@@ -35,6 +35,11 @@ def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "layerfeed")
 
 
+def cache_root(cache_dir: str | os.PathLike[str] | None) -> Path:
+    """The folder that `cache_dir=` stands for."""
+    return Path(cache_dir or default_cache_dir()).expanduser().absolute()
+
+
 def key_of(source: str, file: FileInfo) -> str:
     """The name of the subfolder for one version of one remote file."""
     identity = json.dumps([source, file.name, file.size, file.version])
@@ -69,7 +74,7 @@ class CacheFolder:
     """A subfolder of entries for each remote file, and a ledger of the bytes that all use."""
 
     def __init__(self, cache_dir: str | os.PathLike[str] | None) -> None:
-        self.path = Path(cache_dir or default_cache_dir()).expanduser().absolute() / _VERSIONED_NAME
+        self.path = cache_root(cache_dir) / _VERSIONED_NAME
         self._threads = threading.Lock()
         self._ledger = self.path / "bytes-in-use"
 

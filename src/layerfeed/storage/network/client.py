@@ -18,7 +18,7 @@ from layerfeed.common.errors import (
     StoreError,
     TransientError,
 )
-from layerfeed.storage.heartbeat import Heartbeat, current_heartbeat
+from layerfeed.storage.heartbeat import own_heartbeat
 from layerfeed.storage.network.connections import Connection, ConnectionPool
 from layerfeed.storage.network.native import NativeReader
 from layerfeed.storage.network.replies import Range, Reply
@@ -39,7 +39,7 @@ class _Exchange:
         self._method = method
         self._url = url
         self._headers = headers
-        self._heartbeat = current_heartbeat.get() or Heartbeat()
+        self._heartbeat = own_heartbeat()
         self._lock = threading.Lock()
         self._socket: socket.socket | None = None
         self._stopped = False

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from layerfeed.storage.heartbeat import Heartbeat, current_heartbeat
+from layerfeed.storage.heartbeat import own_heartbeat
 from layerfeed.storage.network.connections import ConnectionPool
 from layerfeed.storage.network.replies import Range, Reply, version_of
 from layerfeed.storage.urls import origin
@@ -115,7 +115,7 @@ class NativeReader:
         size = len(wanted.buffer)
         store = self._store_for(url, headers)
         usual_seconds = size / statistics.median(rates)
-        (current_heartbeat.get() or Heartbeat()).expect_silence(3 * usual_seconds)
+        own_heartbeat().expect_silence(3 * usual_seconds)
         began = time.perf_counter()
         try:
             # It checks the status and the range itself.

@@ -55,9 +55,8 @@ class PackedStore:
         entries = self.manifest.packed[name].parts
         starts = [0, *accumulate(entry.raw_size for entry in entries)]
         if name not in self._parts:
-            about = {entry.name: (entry, at) for entry, at in zip(entries, starts, strict=False)}
-            parts = await for_each(about, lambda part: Part.open(self._inner, *about[part]))
-            self._parts[name] = parts
+            placed = zip(entries, starts, strict=False)
+            self._parts[name] = await for_each(placed, lambda each: Part.open(self._inner, *each))
         is_local = all(isinstance(part.file, LocalFile) for part in self._parts[name])
         kind = LocalFile if is_local else FileInfo
         return kind(name, starts[-1], self.version)

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from layerfeed.storage.heartbeat import current_heartbeat
+from layerfeed.storage.heartbeat import own_heartbeat
 from layerfeed.storage.protocol import FileInfo
 from layerfeed.storage.retrying_calls import RetryingCalls
 
@@ -83,7 +83,7 @@ class Body(io.RawIOBase):
 
     def __init__(self, data: bytes) -> None:
         self._file = io.BytesIO(data)
-        self._heartbeat = current_heartbeat.get()
+        self._heartbeat = own_heartbeat()
 
     def readable(self) -> bool:
         return True
@@ -96,8 +96,7 @@ class Body(io.RawIOBase):
 
     def read(self, size: int | None = -1) -> bytes:
         piece = self._file.read(size)
-        if self._heartbeat:
-            self._heartbeat.report(self._file.tell())
+        self._heartbeat.report(self._file.tell())
         return piece
 
 

@@ -5,10 +5,9 @@ import builtins
 import contextlib
 import json
 import os
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
 from urllib.parse import quote
 
 from huggingface_hub import constants
@@ -20,13 +19,11 @@ from layerfeed.storage.backends.hub.client import LOG_IN, Content, HubClient, Li
 from layerfeed.storage.backends.local import LocalStore
 from layerfeed.storage.cache.folder import CacheFolder
 from layerfeed.storage.cache.offline import OfflineRecord, RecordedFile
-from layerfeed.storage.heartbeat import current_heartbeat
+from layerfeed.storage.heartbeat import own_heartbeat
 from layerfeed.storage.network.replies import Reply
 from layerfeed.storage.protocol import FileInfo, FileWithAlias, check_range
 from layerfeed.storage.urls import redact
 from layerfeed.storage.workers import Workers
-
-T = TypeVar("T")
 
 
 class HubStore:
@@ -102,8 +99,8 @@ class HubStore:
             try:
                 await self._hub.read_into(self._links[file.name], offset, buffer, may_change=False)
             except BaseException:
-                if heartbeat := current_heartbeat.get():  # The retry asks only for the rest.
-                    self.record.add_range(file.name, offset, buffer[: heartbeat.filled])
+                arrived = buffer[: own_heartbeat().filled]  # The retry asks only for the rest.
+                self.record.add_range(file.name, offset, arrived)
                 raise
             self.record.add_range(file.name, offset, buffer)
         elif not self.record.read_into(file.name, offset, buffer):
@@ -124,13 +121,12 @@ class HubStore:
 
         It returns None if they lack the revision, or if another commit is pinned already.
         """
-        commit, record = await self._in_a_thread(lambda: self._find_offline(needs_weights))
+        commit, record = await self._workers.run_detached(lambda: self._find_offline(needs_weights))
         if commit is None or self.commit not in (None, commit):
             return None
         self.offline = True
         self.record = record or self.record
-        self._snapshots = await self._in_a_thread(lambda: self._hub_cache.snapshots(commit))
-        self.commit = commit
+        await self._use_commit(commit)
         return commit
 
     def _find_offline(self, needs_weights: bool) -> tuple[str | None, OfflineRecord | None]:
@@ -153,8 +149,8 @@ class HubStore:
                 await self.go_offline(needs_weights=False)
             elif self.commit is None:
                 commit = await self._find_commit()
-                self._snapshots = await self._in_a_thread(lambda: self._hub_cache.snapshots(commit))
-                self.commit = self.record.commit = commit
+                await self._use_commit(commit)
+                self.record.commit = commit
             if self.commit is None:
                 raise StoreError(
                     f"{self.repo} is not in the Hub cache, and HF_HUB_OFFLINE or local_files_only "
@@ -163,6 +159,11 @@ class HubStore:
                     "run online with a disk_cache that holds the whole model."
                 )
             return self.commit
+
+    async def _use_commit(self, commit: str) -> None:
+        find_snapshots = partial(self._hub_cache.snapshots, commit)
+        self._snapshots = await self._workers.run_detached(find_snapshots)
+        self.commit = commit
 
     async def _find_commit(self) -> str:
         """The commit that the revision stands for now."""
@@ -211,8 +212,8 @@ class HubStore:
         """The path of a weight file in a cache without blobs, if the Hub says it is the same."""
         if not (content.digest and is_weight_file(name)):
             return ""
-        copies = await self._in_a_thread(lambda: self._hub_cache.copies(self._prefix + name))
-        for commit, path in copies:
+        find_copies = partial(self._hub_cache.copies, self._prefix + name)
+        for commit, path in await self._workers.run_detached(find_copies):
             if await self._stat_of_size(path, content.size):
                 with contextlib.suppress(StoreError):  # The history may have been rewritten.
                     then = await self._hub.resolve(self._address(name, commit), self._where(name))
@@ -261,9 +262,6 @@ class HubStore:
             if COMMIT.fullmatch(info["sha"]):
                 return info["sha"], [file["rfilename"] for file in info.get("siblings", [])]
         raise self._hub.not_a_hub()
-
-    async def _in_a_thread(self, call: Callable[[], T]) -> T:
-        return await self._workers.run(call, must_wait=lambda: False)
 
     def _address(self, name: str, revision: str) -> str:
         path = f"{self.repo}/resolve/{quote(revision, safe='')}/{quote(self._prefix + name)}"
