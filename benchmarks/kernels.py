@@ -22,8 +22,8 @@ SHARE_OF_THE_PEER = 0.75
 
 def copies_of(name: str) -> tuple[list[Any], int]:
     """Matrices that together exceed the caches, in huge pages as in a ring, and their bits."""
+    from layerfeed.common.sizes import round_up
     from layerfeed.pipeline.devices.host_memory import HostMemory
-    from layerfeed.pipeline.units import round_up
     from layerfeed.weights.kernels.matrix import StoredMatrix
     from tests.support.encodings import PLAIN, SMALL_GROUPS, USUAL, random_matrix
 

@@ -14,6 +14,7 @@ from layerfeed.checkpoint.file_names import conflict_error, conflicting_names
 from layerfeed.checkpoint.json_files import read_json
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.common.errors import DeniedError, UnreachableError
+from layerfeed.common.sizes import ceil_div
 from layerfeed.common.timeline import Timeline
 from layerfeed.storage.backends.local import LocalStore
 from layerfeed.storage.extents import Extent
@@ -96,7 +97,7 @@ class Source:
 
     def cut(self, extent: Extent, chunk_size: int) -> Iterator[Extent]:
         """Cut a range into chunks of about equal size, which meet where pages or frames do."""
-        count = -(-extent.size // chunk_size)
+        count = ceil_div(extent.size, chunk_size)
         start = extent.offset
         for number in range(1, count + 1):
             stop = extent.offset + extent.size * number // count

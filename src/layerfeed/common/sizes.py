@@ -1,4 +1,4 @@
-"""Byte counts as people write them."""
+"""Sizes: rounding them up, and writing them as people do."""
 
 import re
 from fractions import Fraction
@@ -6,6 +6,14 @@ from fractions import Fraction
 from layerfeed.common.errors import OptionError
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
 
 
 def parse_size(value: object, option: str) -> int:

@@ -4,15 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from layerfeed.common.sizes import round_up
 from layerfeed.common.spread import spread
-from layerfeed.pipeline.units import (
-    DEVICE_ALIGNMENT,
-    Unit,
-    Use,
-    picked_share,
-    round_up,
-    split_experts,
-)
+from layerfeed.pipeline.units import DEVICE_ALIGNMENT, Unit, Use, picked_share, split_experts
 
 UNITS_IN_A_RING = 4
 _USUAL_RING = 256 << 20

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from layerfeed.common.sizes import round_up
 from layerfeed.storage.extents import Extent
 from layerfeed.storage.protocol import PAGE, PAGE_ALIGNED_FROM
 
@@ -14,10 +15,6 @@ CACHE_LINE = 64
 DEVICE_ALIGNMENT = 256
 _LARGEST_GAP = 512
 _SCALAR = 4
-
-
-def round_up(size: int, step: int) -> int:
-    return -(-size // step) * step
 
 
 class Layout(NamedTuple):

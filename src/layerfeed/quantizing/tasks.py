@@ -8,7 +8,7 @@ from typing import Self
 
 import torch
 
-from layerfeed.pipeline.units import round_up
+from layerfeed.common.sizes import round_up
 from layerfeed.quantizing.formats.interface import ROW_GRANULE, Format, Part, Shape
 from layerfeed.weights.recipes.graph import Recipe, extents_of
 from layerfeed.weights.recipes.rows import row_granule, rows_of

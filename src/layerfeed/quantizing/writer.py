@@ -11,7 +11,7 @@ from torch import Tensor
 
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import CheckpointError
-from layerfeed.pipeline.units import round_up
+from layerfeed.common.sizes import round_up
 from layerfeed.quantizing.formats.interface import ROW_GRANULE, Pieces
 from layerfeed.quantizing.movement import Movement
 from layerfeed.quantizing.parallel import in_parallel

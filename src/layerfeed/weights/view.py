@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from layerfeed.checkpoint.tensors import elements_spanned
+from layerfeed.common.sizes import ceil_div
 from layerfeed.weights.autograd import untracked
 from layerfeed.weights.lookup import look_up
 from layerfeed.weights.recipes.evaluation import private_copy
@@ -84,7 +85,7 @@ class WeightView(Symbolic):
         width = whole.shape[1]
         first, offset = divmod(int(view.storage_offset() - whole.storage_offset()), width)
         end = offset + elements_spanned(tuple(view.shape), view.stride())
-        count = -(-end // width)
+        count = ceil_div(end, width)
         if count == len(whole):
             return None
         rows = look_up(self.state, torch.arange(first, first + count))

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
-from layerfeed.pipeline.units import Layout, Unit, round_up
+from layerfeed.common.sizes import round_up
+from layerfeed.pipeline.units import Layout, Unit
 
 MOST_UNITS = 128
 # A unit that drops out of the forecast is often wanted a step or two later.

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import BitsAndBytesConfig
 
 from layerfeed.common.extras import import_extra
+from layerfeed.common.sizes import ceil_div
 from layerfeed.models.loading.quantizable import Linear, is_skipped
 from layerfeed.quantizing.formats.clipping import divide, search_scales, signed_peaks, tiles_of
 from layerfeed.quantizing.formats.interface import Compare, Format, Part, Pieces, Shape
@@ -67,14 +68,14 @@ class FourBit(_BitsAndBytes):
 
     def parts(self, shape: Shape, dtype: torch.dtype) -> dict[str, Part]:
         count = shape[0] * shape[1]
-        blocks = -(-count // _BLOCK)
+        blocks = ceil_div(count, _BLOCK)
         parts = {
-            "weight": Part(torch.uint8, (-(-count // 2), 1)),
+            "weight": Part(torch.uint8, (ceil_div(count, 2), 1)),
             "weight.absmax": Part(torch.uint8 if self._is_nested else torch.float32, (blocks,)),
             "weight.quant_map": Part(torch.float32, (16,)),
         }
         if self._is_nested:
-            parts["weight.nested_absmax"] = Part(torch.float32, (-(-blocks // _NESTED_BLOCK),))
+            parts["weight.nested_absmax"] = Part(torch.float32, (ceil_div(blocks, _NESTED_BLOCK),))
             parts["weight.nested_quant_map"] = Part(torch.float32, (256,))
         return parts | {self._state_name: Part(torch.uint8, (_STATE_BYTES,))}
 

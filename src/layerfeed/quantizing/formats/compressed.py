@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from layerfeed.common.sizes import ceil_div
 from layerfeed.models.loading.quantizable import Linear
 from layerfeed.quantizing.formats.clipping import divide, search_scales, signed_peaks, tiles_of
 from layerfeed.quantizing.formats.interface import Compare, Format, Part, Pieces, Shape
@@ -160,7 +161,7 @@ class Int8(_Compressed):
         return {"type": "int", "num_bits": 8, "strategy": "channel"}
 
     def _codes_part(self, shape: Shape) -> Part:
-        return Part(torch.int32, (shape[0], -(-shape[1] // 4)))
+        return Part(torch.int32, (shape[0], ceil_div(shape[1], 4)))
 
     def _scales(self, groups: Tensor, dtype: torch.dtype) -> Tensor:
         return search_scales(groups, signed_peaks(groups).abs(), self._REACHES, self._snap)

@@ -10,6 +10,7 @@ import threading
 from pathlib import Path
 
 from layerfeed.common.errors import ChangedError
+from layerfeed.common.sizes import round_up
 from layerfeed.storage.protocol import PAGE
 
 _BOUNCE_BYTES = 1 << 20
@@ -89,7 +90,7 @@ class DirectFile:
         lead = offset % PAGE
         if address_of(buffer) % PAGE != lead or len(buffer) < 2 * PAGE:
             # The buffer is not aligned as the file is, so all of it goes by the bounce buffer.
-            pages = bounce[: -(-(lead + len(buffer)) // PAGE) * PAGE]
+            pages = bounce[: round_up(lead + len(buffer), PAGE)]
             count = min(os.preadv(self.raw.fileno(), [pages], offset - lead) - lead, len(buffer))
             if count > 0:
                 buffer[:count] = pages[lead : lead + count]

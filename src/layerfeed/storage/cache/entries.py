@@ -8,6 +8,7 @@ from typing import BinaryIO, NamedTuple
 import xxhash
 
 from layerfeed.common.errors import ChangedError
+from layerfeed.common.sizes import ceil_div
 from layerfeed.storage.backends.direct_io import DirectFile
 from layerfeed.storage.protocol import PAGE, PAGE_ALIGNED_FROM
 
@@ -93,4 +94,4 @@ class Entry(NamedTuple):
 
 
 def _blocks_in(size: int) -> int:
-    return -(-size // _BLOCK)
+    return ceil_div(size, _BLOCK)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from layerfeed.common.sizes import round_up
 from layerfeed.storage.cache.entries import Entry
 from layerfeed.storage.protocol import PAGE, FileInfo
 
@@ -52,7 +53,7 @@ def disk_use(entry: Entry) -> int:
 
 
 def room_for(file_size: int) -> int:
-    return -(-file_size // PAGE) * PAGE + 64
+    return round_up(file_size, PAGE) + 64
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,8 @@ from typing import Any
 import torch
 
 from layerfeed.common.extras import import_extra
-from layerfeed.weights.quantized.builder import (
-    ONE,
-    QuantizedBuilder,
-    as_bytes,
-    ceil_div,
-    reshaped,
-    role_of,
-)
+from layerfeed.common.sizes import ceil_div
+from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, as_bytes, reshaped, role_of
 from layerfeed.weights.recipes.encoding import Encoding
 from layerfeed.weights.recipes.graph import Codec, Parts
 

@@ -189,7 +189,3 @@ def reshaped(part: Recipe, *shape: int) -> Recipe:
 
 def as_bytes(part: Recipe) -> Recipe:
     return part if part.meta.dtype == torch.uint8 else view_of(part, _AS_BYTES)
-
-
-def ceil_div(count: int, step: int) -> int:
-    return -(-count // step)

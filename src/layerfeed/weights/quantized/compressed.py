@@ -14,15 +14,9 @@ from torch.nn import functional
 from layerfeed.common.errors import CheckpointError
 from layerfeed.common.extras import import_extra
 from layerfeed.common.hooks import Hook
+from layerfeed.common.sizes import ceil_div
 from layerfeed.weights.quantized import microscaled, unpacking
-from layerfeed.weights.quantized.builder import (
-    ONE,
-    QuantizedBuilder,
-    cast,
-    ceil_div,
-    is_exponent,
-    role_of,
-)
+from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, cast, is_exponent, role_of
 from layerfeed.weights.quantized.targets import Targets
 from layerfeed.weights.recipes.encoding import (
     ALL,

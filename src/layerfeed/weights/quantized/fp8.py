@@ -6,13 +6,13 @@ from functools import lru_cache, partial
 
 import torch
 
+from layerfeed.common.sizes import ceil_div
 from layerfeed.weights.quantized import unpacking
 from layerfeed.weights.quantized.builder import (
     E8M0,
     ONE,
     QuantizedBuilder,
     as_bytes,
-    ceil_div,
     reshaped,
     transposed_copy,
 )

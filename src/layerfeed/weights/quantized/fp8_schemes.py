@@ -4,13 +4,9 @@ from functools import partial
 
 import torch
 
+from layerfeed.common.sizes import ceil_div
 from layerfeed.weights.quantized import microscaled, modelopt
-from layerfeed.weights.quantized.builder import (
-    QuantizedBuilder,
-    ceil_div,
-    each_matrix,
-    transposed_experts,
-)
+from layerfeed.weights.quantized.builder import QuantizedBuilder, each_matrix, transposed_experts
 from layerfeed.weights.quantized.fp4 import MX_BLOCK, mxfp4_matrix
 from layerfeed.weights.quantized.fp8 import (
     fp8_from_columns,

@@ -2,7 +2,8 @@
 
 import torch
 
-from layerfeed.weights.quantized.builder import QuantizedBuilder, ceil_div, is_exponent
+from layerfeed.common.sizes import ceil_div
+from layerfeed.weights.quantized.builder import QuantizedBuilder, is_exponent
 from layerfeed.weights.quantized.fp4 import MX_BLOCK, NV_BLOCK, mxfp4_matrix, nvfp4_matrix
 from layerfeed.weights.quantized.fp8 import fp8_matrix, is_fp8
 

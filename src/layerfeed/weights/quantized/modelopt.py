@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from layerfeed.common.errors import CheckpointError
+from layerfeed.common.sizes import ceil_div
 from layerfeed.weights.quantized.builder import (
     QuantizedBuilder,
     as_bytes,
-    ceil_div,
     each_matrix,
     is_exponent,
     reshaped,

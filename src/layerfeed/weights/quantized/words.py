@@ -10,8 +10,9 @@ from typing import Literal, NamedTuple
 import torch
 
 from layerfeed.common.errors import CheckpointError
+from layerfeed.common.sizes import ceil_div
 from layerfeed.weights.quantized import unpacking
-from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, ceil_div, transposed
+from layerfeed.weights.quantized.builder import ONE, QuantizedBuilder, transposed
 from layerfeed.weights.recipes.encoding import Codes, Encoding, Zeros, scales_in, side_of_block
 from layerfeed.weights.recipes.graph import Codec, Parts, Recipe
 

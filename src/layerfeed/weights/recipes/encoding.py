@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from layerfeed.common.sizes import ceil_div
+
 # "table" has 16 values in an operand. "int4" and "uint8" are stored plus 8 and plus 128.
 Codes = Literal["table", "e2m1", "int4", "uint8", "int8", "e4m3", "e5m2", "bfloat16", "float16"]
 # "rows": each row begins at a byte, or at a word for "int4" and "uint8". Low bits come first.
@@ -183,4 +185,4 @@ def _needed(
 
 
 def _blocks(count: int, size: int) -> int:
-    return 1 if size == ALL else -(-count // size)
+    return 1 if size == ALL else ceil_div(count, size)

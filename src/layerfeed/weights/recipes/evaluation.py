@@ -9,8 +9,9 @@ import torch
 from layerfeed.checkpoint.tensors import elements_spanned
 from layerfeed.common.errors import CheckpointError
 from layerfeed.common.nested import map_leaves
+from layerfeed.common.sizes import round_up
 from layerfeed.pipeline.devices.choice import has_dtype
-from layerfeed.pipeline.units import CACHE_LINE, DEVICE_ALIGNMENT, round_up
+from layerfeed.pipeline.units import CACHE_LINE, DEVICE_ALIGNMENT
 from layerfeed.storage.extents import Extent
 from layerfeed.weights.recipes.graph import (
     COPIES,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from layerfeed.common.nested import leaves, map_leaves
-from layerfeed.pipeline.units import round_up
+from layerfeed.common.sizes import round_up
 from layerfeed.weights.recipes.graph import (
     COPIES,
     Constant,

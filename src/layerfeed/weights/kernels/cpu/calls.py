@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 import torch
 
-from layerfeed.pipeline.units import CACHE_LINE, round_up
+from layerfeed.common.sizes import round_up
+from layerfeed.pipeline.units import CACHE_LINE
 from layerfeed.weights.kernels.cpu import compiler
 from layerfeed.weights.kernels.cpu.job import COUNTERS, CallFields, MatrixFields
 from layerfeed.weights.kernels.cpu.target import Target, cannot_compile

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from layerfeed.pipeline.units import round_up
+from layerfeed.common.sizes import ceil_div, round_up
 from layerfeed.weights.kernels import tiles
 from layerfeed.weights.kernels.cpu import (
     by_columns,
@@ -52,7 +52,7 @@ def multiply_fused(target: Target, task: Task) -> Tensor:
     if transposed:
         step = round_up(max(1, min(_WEIGHTS_IN_A_SHARE // inputs, outputs // count)), plan.size)
     else:
-        step = round_up(-(-outputs // count), _COLUMNS_TOGETHER)
+        step = round_up(ceil_div(outputs, count), _COLUMNS_TOGETHER)
 
     strip = plan.size * target.lanes
     room = by_columns.room_for_factors(matrix.encoding, calls.fields_of(matrix), strip)
@@ -82,7 +82,7 @@ def multiply_expanded(target: Target, task: Task) -> Tensor:
     def expand(tile: Tensor, top: int, left: int) -> None:
         height, width = tile.shape
         count = calls.threads_for(height * width)
-        step = round_up(-(-height // count), 128 if by_column else 1)
+        step = round_up(ceil_div(height, count), 128 if by_column else 1)
         call = CallFields(tile.data_ptr(), step, height, width, top, left, 0, 0, 0, 0, 0)
         threads.run(function, calls.job(matrix, call), count)
 

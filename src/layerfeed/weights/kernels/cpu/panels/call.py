@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from layerfeed.common.errors import UnsupportedError
-from layerfeed.pipeline.units import round_up
+from layerfeed.common.sizes import ceil_div, round_up
 from layerfeed.weights import compat
 from layerfeed.weights.kernels.cpu import by_columns, by_rows, calls, threads
 from layerfeed.weights.kernels.cpu.job import CallFields
@@ -55,7 +55,7 @@ def _outputs_in_a_share(task: Task, outputs: int, tokens: int, count: int) -> in
     encoding = task.matrix.encoding
     assert encoding
     shape = decoding.shape_of(encoding)
-    best = min(-(-outputs // count), _SUMS_IN_A_SHARE // tokens)
+    best = min(ceil_div(outputs, count), _SUMS_IN_A_SHARE // tokens)
     if not encoding.rows_are_inputs:
         best = min(best, _ROWS_IN_A_SHARE)
     fitting = (len(task.tile) // count - shape.size) // (4 * tokens * shape.outputs)
@@ -65,7 +65,7 @@ def _outputs_in_a_share(task: Task, outputs: int, tokens: int, count: int) -> in
 def _in_tiles(x: Tensor, tokens: int, inputs: int, *, is_left: bool) -> Tensor:
     """A left operand has a token in each line, and a right one has a pair of inputs."""
     tiles = x.new_empty((tokens // LINES, inputs // STEP, LINES, LINES), dtype=torch.int32)
-    height = round_up(-(-_PADDED_AT_ONCE // inputs), 2 * LINES)
+    height = round_up(ceil_div(_PADDED_AT_ONCE, inputs), 2 * LINES)
     for top in range(0, tokens, height):
         some, bottom = x[top : top + height], min(top + height, tokens)
         padding = 0, inputs - x.shape[1], 0, bottom - top - len(some)
