@@ -21,12 +21,11 @@ from layerfeed.common.errors import (
 )
 from layerfeed.storage.location import Location
 from layerfeed.storage.protocol import FileInfo
-from layerfeed.storage.urls import redact, refuse_s3_keys
+from layerfeed.storage.urls import redact, refuse_s3_keys, service_of
 from layerfeed.storage.writing.folder import FolderTarget
 from layerfeed.storage.writing.target import Pieces, Target
 
 _READ_BYTES = 4 << 20
-_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "local": "file"}
 _EXTRAS = {"gs": "gcs", "az": "azure"}
 _HUB_OPTIONS = {"endpoint", "token"}
 _RIGHTS = {
@@ -47,7 +46,7 @@ class Destination:
         url = os.fspath(dest)
         self.label = redact(url)
         self.local = local_path(url)
-        self._service = _service_of(url)
+        self._service = service_of(url)
         self.sizes: dict[str, int] = {}
         with self._explained("write"):
             self._target = FolderTarget(self.local) if self.local else self._open(url, options)
@@ -58,7 +57,7 @@ class Destination:
     def lies_in(self, url: str) -> bool:
         """Whether it is that place or inside it, under any of the service's schemes."""
         _, is_url, path = url.partition("://")
-        if not is_url or _service_of(url) != self._service:
+        if not is_url or service_of(url) != self._service:
             return False
         if self.local:
             return self.local.is_relative_to(Path(path).expanduser().resolve())
@@ -224,8 +223,8 @@ def options_for(
 
     Options that were meant for one service never go to another.
     """
-    service = _service_of(os.fspath(dest))
-    meant_for = _service_of(os.fspath(source.source))
+    service = service_of(os.fspath(dest))
+    meant_for = service_of(os.fspath(source.source))
     if meant_for == "hf" and source.storage_options.keys() - _HUB_OPTIONS:
         meant_for = service
     shared = source.storage_options if meant_for in (service, "file") else {}
@@ -242,7 +241,7 @@ def local_path(url: str) -> Path | None:
     """
     refuse_s3_keys(url)
     _check_writable(url)
-    if _service_of(url) != "file":
+    if service_of(url) != "file":
         return None
     scheme, is_url, path = url.partition("://")
     try:
@@ -251,12 +250,6 @@ def local_path(url: str) -> Path | None:
         return Path(path).expanduser().resolve()
     except (OSError, RuntimeError, ValueError) as error:
         raise StoreError(f"Cannot write to {url!r}: {error}. Give another path.") from None
-
-
-def _service_of(url: str) -> str:
-    """One name for all the schemes of a service. A path or a Hub name counts as a file."""
-    scheme, is_url, _ = url.lower().partition("://")
-    return _ALIASES.get(scheme, scheme) if is_url else "file"
 
 
 def _check_writable(url: str) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from layerfeed.common.errors import OptionError
-from layerfeed.storage.urls import join, redact
+from layerfeed.storage.urls import join, redact, service_of
 
 SCHEME = r"[a-zA-Z][a-zA-Z0-9+._-]*"
 
@@ -59,7 +59,7 @@ class Location:
 
         The storage options stay behind if they were meant for another service.
         """
-        own, other = (_service(os.fspath(each)) for each in (self.source, source))
+        own, other = (_recipient(os.fspath(each)) for each in (self.source, source))
         # The Hub would take the `token` of gcsfs or s3fs for its own. A web address may be the
         # page of a model on the Hub.
         is_shared = own in (None, other) or (other is None and str(own).startswith("http"))
@@ -70,7 +70,9 @@ class Location:
         return redact(join(os.fspath(self.source), self.subfolder))
 
 
-def _service(source: str) -> str | None:
-    """Whom storage options are for: a web host or a scheme. None for a folder or the Hub."""
-    match = re.match(rf"https?://[^/?#]*|(?!hf:|file:){SCHEME}://", source.lower())
-    return match[0].replace("s3a:", "s3:") if match else None
+def _recipient(source: str) -> str | None:
+    """Whom storage options are for: a web host or a service. None for a folder or the Hub."""
+    if host := re.match(r"https?://[^/?#]*", source.lower()):
+        return host[0]
+    is_elsewhere = re.match(rf"(?!hf:|file:){SCHEME}://", source.lower())
+    return service_of(source) if is_elsewhere else None

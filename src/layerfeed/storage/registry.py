@@ -13,7 +13,7 @@ from layerfeed.common.errors import OptionError, StoreError
 from layerfeed.storage.backends.local import LocalStore
 from layerfeed.storage.location import SCHEME, Location
 from layerfeed.storage.protocol import Store
-from layerfeed.storage.urls import join, password_in, refuse_s3_keys
+from layerfeed.storage.urls import join, password_in, refuse_s3_keys, service_of
 
 ENTRY_POINT_GROUP = "layerfeed.stores"
 _URL_START = re.compile(rf"{SCHEME}(://|::.*://)")
@@ -60,7 +60,7 @@ def _open_url(location: Location, url: str, subfolder: str) -> Store:
     options = location.storage_options
     factory: Callable[..., Store] | None
     if _is_chained(url, scheme):
-        factory = _built_in(scheme=None)
+        factory = _built_in(service=None)
     else:
         factory = _factories.get(scheme) or _find_entry_point(scheme)
     if factory is None:
@@ -70,7 +70,7 @@ def _open_url(location: Location, url: str, subfolder: str) -> Store:
             repo, revision, inside = hub.groups(default="")
             inside = "/".join(filter(None, [inside.strip("/"), subfolder]))
             return _open_hub(location, repo, unquote(revision), inside)
-        factory = _open_bucket if _match_bucket(url) else _built_in(scheme)
+        factory = _open_bucket if _match_bucket(url) else _built_in(service_of(url))
         if url.startswith("hf://") or factory is _open_bucket:
             options = {**options, "token": _token_of(location)}
         if factory is _open_bucket:
@@ -146,21 +146,21 @@ def _match_bucket(url: str) -> tuple[str, str] | None:
     return match[1], folder.strip("/")
 
 
-def _built_in(scheme: str | None) -> Callable[..., Store]:
-    """Our store for a scheme. Each is imported on first use, because its libraries are large."""
-    if scheme in ("s3", "s3a"):
+def _built_in(service: str | None) -> Callable[..., Store]:
+    """Our store for a service. Each is imported on first use, because its libraries are large."""
+    if service == "s3":
         from layerfeed.storage.backends.clouds.s3 import S3Store
 
         return S3Store
-    if scheme in ("http", "https"):
+    if service in ("http", "https"):
         from layerfeed.storage.backends.http import HttpStore
 
         return HttpStore
-    if scheme in ("gs", "gcs"):
+    if service == "gs":
         from layerfeed.storage.backends.clouds.gcs import GcsStore
 
         return GcsStore
-    if scheme in ("az", "abfs", "abfss"):
+    if service == "az":
         from layerfeed.storage.backends.clouds.azure import AzureStore
 
         return AzureStore

@@ -11,6 +11,13 @@ _CREDENTIALS = re.compile(rf"(?<=://){_PASSWORD}|(?<=http://)[^/\s]*@|(?<=https:
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
 # A `Path` leaves one of the two slashes.
 _S3_KEYS = re.compile(r"(?:^|::)s3a?://?(?!arn:|/)[^/:@]*(?::(?!:).*)?@", re.IGNORECASE)
+_SERVICE_OF_ALIAS = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "local": "file"}
+
+
+def service_of(url: str) -> str:
+    """One name for all the schemes of a service. A path or a Hub name counts as a file."""
+    scheme, is_url, _ = url.lower().partition("://")
+    return _SERVICE_OF_ALIAS.get(scheme, scheme) if is_url else "file"
 
 
 def redact(text: str) -> str:

@@ -221,6 +221,10 @@ def test_what_is_missing_is_named(stream, tiny, lora, tmp_path, monkeypatch):
     ("main_source", "other", "shared"),
     [
         ("s3://a/b", "s3://c/d", True),
+        ("s3a://a/b", "s3://c/d", True),
+        ("gs://a/b", "gcs://c/d", True),
+        ("abfss://a/b", "az://c/d", True),
+        ("gs://a/b", "az://c/d", False),
         ("org/name", "s3://c/d", True),
         ("https://one.invalid/a", "https://one.invalid/b", True),
         ("https://one.invalid/a", "https://two.invalid/a", False),
