@@ -13,8 +13,9 @@ import pytest
 import s3fs
 
 from layerfeed import LayerfeedError
-from layerfeed.storage.backends.fsspec import NETWORK_ERRORS, close_file_system
+from layerfeed.storage.backends.fsspec import close_file_system
 from layerfeed.storage.destination import Destination
+from layerfeed.storage.network.library_errors import NETWORK_ERRORS
 
 
 def with_s3_client(look, **options):
@@ -109,4 +110,4 @@ def test_fsspec_names_the_file_of_an_archive(tmp_path, kind):
 )
 def test_aiohttp_names_its_network_errors_as_expected(error):
     names = {kind.__name__ for kind in error.__mro__}
-    assert names & NETWORK_ERRORS, "storage/backends/fsspec.py would not retry this error"
+    assert names & NETWORK_ERRORS, "storage/network/library_errors.py would not retry this error"

@@ -18,10 +18,10 @@ from layerfeed.common.errors import (
     DeniedError,
     MissingFileError,
     OptionError,
-    ThrottledError,
     TransientError,
 )
 from layerfeed.storage.heartbeat import report_progress
+from layerfeed.storage.network.library_errors import classify
 from layerfeed.storage.protocol import FileInfo, check_range
 from layerfeed.storage.urls import redact
 from layerfeed.storage.workers import Workers
@@ -31,11 +31,6 @@ _STUCK_SECONDS = 10.0
 _CLOSE_SECONDS = 2.0
 _PIECE_SECONDS = 6.0
 _SMALLEST_PIECE = 1 << 18
-# By name, because aiohttp and the SDKs of Azure and Google need not be installed.
-NETWORK_ERRORS = {
-    *("ClientConnectionError", "ClientPayloadError"),
-    *("ServiceRequestError", "ServiceResponseError", "TransportError"),
-}
 # Each backend has its own name for what changes along with the content.
 _VERSION_KEYS = (
     *("generation", "etag", "ETag", "xet_hash", "sha", "md5Hash", "CRC"),
@@ -197,28 +192,18 @@ class FsspecStore:
         try:
             return await self._workers.run_detached(run_in_session)
         except Exception as error:
-            raise _classify(error, f"{self._label}/{name}") from None
+            raise _explain(error, f"{self._label}/{name}") from None
 
 
-def _classify(error: BaseException, where: str) -> BaseException:
-    """Turn a backend's error into ours, so that the retry layer knows whether it will pass.
-
-    Most backends pass on aiohttp's errors, or an HTTP status, and some wrap them.
-    """
-    is_denied = isinstance(error, PermissionError)
-    for cause in filter(None, (error, error.__cause__)):
-        codes = (getattr(cause, name, None) for name in ("status", "status_code", "code"))
-        status = next((code for code in codes if isinstance(code, int)), 0)
-        kinds = {kind.__name__ for kind in type(cause).__mro__}
-        if status in (429, 503):
-            return ThrottledError(f"{where}: HTTP {status}")
-        if status == 408 or 500 <= status < 600:
-            return TransientError(f"{where}: HTTP {status}")
-        if kinds & NETWORK_ERRORS:
-            return TransientError(f"{where}: {type(cause).__name__}")
-        is_denied |= status in (401, 403) or "ClientAuthenticationError" in kinds
+def _explain(error: Exception, where: str) -> Exception:
+    """Turn a backend's error into ours, so that the retry layer knows whether it will pass."""
+    fault = classify(error)
+    if isinstance(fault, TransientError):
+        return type(fault)(f"{where}: {fault}", retry_after=fault.retry_after)
     if isinstance(error, FileNotFoundError):
         return MissingFileError(f"{where} does not exist.")
-    if is_denied:
+    if isinstance(fault, ChangedError):
+        return ChangedError.of(where)
+    if isinstance(fault, DeniedError):
         return DeniedError(f"Access to {where} is denied. Pass credentials in storage_options.")
     return error
