@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 
 from layerfeed.checkpoint.file_names import weight_file_names
-from layerfeed.checkpoint.index import Checkpoint, read_checkpoint, read_config
+from layerfeed.checkpoint.index import Checkpoint
 from layerfeed.checkpoint.json_files import MAX_JSON_BYTES
+from layerfeed.checkpoint.sentence_files import MODULES
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import CheckpointError, DeniedError
@@ -40,9 +41,8 @@ def checkpoint_files(
     sentence-transformers model's further modules for small files.
     """
     loop, store = source.loop, source.files
-    config = loop.run(read_config(store, loop.label))
-    weight_names = weight_file_names(config, variant, use_safetensors)
-    checkpoint = loop.run(read_checkpoint(store, loop.label, weight_names))
+    config = source.read_config()
+    checkpoint = source.read_checkpoint(weight_file_names(config, variant, use_safetensors))
     if checkpoint.absent:
         raise CheckpointError(
             f"{loop.label} lacks {min(checkpoint.absent.values())}, which its index names. "
@@ -61,7 +61,7 @@ def checkpoint_files(
     weights = {file.name for file in checkpoint.files}
     others = {name for name in set(names) - weights if not _IN_HIDDEN_FOLDER.search(name)}
     wanted = sorted(filter(_is_side_file, others))
-    if with_modules and "modules.json" in others:
+    if with_modules and MODULES in others:
         wanted += sorted(filter(_MODULE_WEIGHTS.fullmatch, others))
     found = loop.run(for_each(wanted, partial(stat_if_present, store)))
     small_files = [file for file in found if file and file.size <= MAX_JSON_BYTES]

@@ -8,6 +8,9 @@ from layerfeed.storage.packed.manifest import MANIFEST, Manifest
 
 JOURNAL = "layerfeed-unfinished.json"
 """It marks a copy that `layerfeed pack` or `layerfeed quantize` has not finished."""
+JOB_RECORD = "layerfeed-finetune.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def weight_file_names(
@@ -24,11 +27,13 @@ def weight_file_names(
     return safe if use_safetensors else pickled
 
 
+USUAL_WEIGHTS = weight_file_names({}, variant=None, use_safetensors=None)
+
+
 def conflicting_names(manifest: Manifest) -> list[str]:
     """The names under which transformers would find weights that were saved into a packed copy."""
     indexes = [name for name in manifest.packed if name.endswith(".json")]
-    usual = weight_file_names({}, variant=None, use_safetensors=None)
-    return sorted({*usual, *(indexes or manifest.packed)})
+    return sorted({*USUAL_WEIGHTS, *(indexes or manifest.packed)})
 
 
 def conflict_error(label: str, name: str) -> CheckpointError:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from layerfeed.checkpoint.file_names import JOURNAL
+from layerfeed.checkpoint.file_names import ADAPTER_CONFIG, JOURNAL
 from layerfeed.checkpoint.json_files import read_json
 from layerfeed.checkpoint.layouts import explain_layout
 from layerfeed.checkpoint.safetensors import read_safetensors
@@ -131,7 +131,7 @@ async def _explain_absence(store: Store, label: str, what: str, detail: str) -> 
             f"{label} is an unfinished copy. Run the same `layerfeed pack` or `layerfeed quantize` "
             "command to complete it."
         )
-    if await _exists(store, "adapter_config.json"):
+    if await _exists(store, ADAPTER_CONFIG):
         return CheckpointError(
             f"{label} has a PEFT adapter's config, but no {what}. {detail} "
             "Give the base model, or restore the adapter's files."

@@ -2,7 +2,8 @@
 
 import re
 
-JOB_RECORD = "layerfeed-finetune.json"
+from layerfeed.checkpoint.file_names import ADAPTER_CONFIG, JOB_RECORD
+
 UNFINISHED_JOB = "Its fine-tuning is not finished. Run the same `layerfeed finetune` to go on."
 _OWN_WEIGHTS = re.compile(
     r"(?:pytorch_)?model(?:\.(?P<variant>[\w-]+))?\.(?:safetensors|bin)"
@@ -56,7 +57,7 @@ def explain_layout(names: list[str]) -> str:
         return "It is a diffusers pipeline. Only its text encoder opens: subfolder='text_encoder'."
     folder = latest_folder_with("config.json", names)
     if "config.json" not in names:
-        folder = folder or latest_folder_with("adapter_config.json", names)
+        folder = folder or latest_folder_with(ADAPTER_CONFIG, names)
         if folder:
             return f"Try subfolder={folder!r}."
     for pattern, explanation in _OTHER_FORMATS.items():

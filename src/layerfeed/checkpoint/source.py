@@ -8,8 +8,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from layerfeed.checkpoint import index
 from layerfeed.checkpoint.file_names import conflict_error, conflicting_names
 from layerfeed.checkpoint.json_files import read_json
 from layerfeed.checkpoint.side_files import SideFiles
@@ -53,7 +54,8 @@ class Source:
         self.bytes_read = 0
         self.requests = 0
         self._counting = threading.Lock()
-        self._cache: DiskCache | None = None
+        self.cache: DiskCache | None = None
+        """The disk cache that the reads of weights go through, if any."""
 
     @property
     def files(self) -> Store:
@@ -62,20 +64,6 @@ class Source:
         It is for headers and small files: its reads pass by the disk cache and the counters.
         """
         return self.packed or self.loop.store
-
-    @property
-    def cache(self) -> "DiskCache | None":
-        return self._cache
-
-    def use_cache(self, cache: "DiskCache") -> None:
-        """Send the reads of weights through this disk cache from now on."""
-        self._cache = cache
-
-    def detach_cache(self) -> "DiskCache | None":
-        """Read straight from the store from now on, and return the cache that was in use."""
-        cache = self._cache
-        self._cache = None
-        return cache
 
     async def connect(self) -> None:
         """Make the first request, and learn from it whether this is a packed copy."""
@@ -91,6 +79,17 @@ class Source:
             if conflict:
                 raise conflict_error(self.loop.label, conflict.name)
         self.packed = PackedStore(store, manifest, self.loop.workers, self.timeline)
+
+    def has(self, name: str) -> bool:
+        return self.loop.run(stat_if_present(self.files, name)) is not None
+
+    def read_config(self) -> dict[str, Any]:
+        """The fields of config.json."""
+        return self.loop.run(index.read_config(self.files, self.loop.label))
+
+    def read_checkpoint(self, candidates: list[str]) -> index.Checkpoint:
+        """The tensors in the first of `candidates` that exists: a weight file or an index."""
+        return self.loop.run(index.read_checkpoint(self.files, self.loop.label, candidates))
 
     def is_packed(self, file: FileInfo) -> bool:
         return self.packed is not None and file.name in self.packed.manifest.packed
@@ -117,12 +116,12 @@ class Source:
         """Whether reading the range now would need no network."""
         if isinstance(extent.file, LocalFile):
             return True
-        return self._cache is not None and all(map(self._cache.has, self.stored(extent)))
+        return self.cache is not None and all(map(self.cache.has, self.stored(extent)))
 
     async def read_into(self, extent: Extent, buffer: memoryview) -> None:
         """Fill the buffer with a range of the checkpoint as it was published."""
         if self.packed and self.is_packed(extent.file):
-            forget = self._cache.forget if self._cache else None
+            forget = self.cache.forget if self.cache else None
             await self.packed.decode_into(extent, buffer, self._read_stored, forget)
         else:
             await self._read_stored(extent, buffer)
@@ -142,8 +141,8 @@ class Source:
         self._count(extent)
 
     async def _read_stored(self, extent: Extent, buffer: memoryview) -> None:
-        if self._cache:
-            await self._cache.read_into(extent, buffer, self._fetch)
+        if self.cache:
+            await self.cache.read_into(extent, buffer, self._fetch)
         else:
             await self._fetch(extent, buffer)
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import torch
 from transformers import PreTrainedModel
 
-from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import OptionError
 from layerfeed.common.sizes import format_size
@@ -60,12 +59,14 @@ def open_model(
     draft_policy: "DraftPolicy | None" = None,
     upcast_is_faster: IsFaster = is_faster_here,
     revise_limits: ReviseLimits | None = None,
+    how_often_read: str = "again for every token",
 ) -> StreamedModel:
     """Build the model from its headers, and connect its weights to a pipeline.
 
     `open_device` makes what copies weights to the accelerator. `draft_policy` can give a draft
     a cost model of the caller's. `upcast_is_faster` decides which 16-bit products run in float32.
-    `revise_limits` may change the budgets, once the model's sizes are known.
+    `revise_limits` may change the budgets, once the model's sizes are known. `how_often_read`
+    goes into the warning about the weights that stay remote.
     """
     location = replace(location, for_offline_use=bool(settings.disk_cache))
     with as_current(settings.device), contextlib.ExitStack() as on_failure, untracked():
@@ -87,7 +88,6 @@ def open_model(
             settings = revise_limits(model, tree, source, settings)
         partition, allocation = place(tree, source, settings)
         fingerprint = Fingerprint.of(stored_config, checkpoint, adapter)
-        _record_sentence_files(source, side_files)
         claim_cache(source, side_files, fingerprint.samples)
         converter = Converter(partition.pieces_of_unit, settings.device)
         pipeline = _open_pipeline(source, partition, allocation, converter, settings, open_device)
@@ -120,28 +120,14 @@ def open_model(
 
     warn_of_slow_bfloat16(settings.device, model.dtype)
     if remote_bytes:
-        fault = "will be read over the network again for every token"
-        if settings.limits.whole_blocks:  # Only fine-tuning asks for that.
-            fault = "will be read over the network twice in every step"
         log.warning(
-            "%s of %s %s, and a bucket may charge for each byte. To read less, raise host_memory "
-            "or disk_cache.",
+            "%s of %s will be read over the network %s, and a bucket may charge for each byte. To "
+            "read less, raise host_memory or disk_cache.",
             format_size(remote_bytes),
             source.loop.label,
-            fault,
+            how_often_read,
         )
     return streamed
-
-
-def _record_sentence_files(source: Source, side_files: SideFiles) -> None:
-    """Read them now if the disk cache keeps all of a Hub model, so that it embeds offline too."""
-    if source.cache is None or not source.cache.holds_all:
-        return
-    from layerfeed.storage.cache.offline import KeepsRecord
-
-    store = source.loop.store.inner
-    if isinstance(store, KeepsRecord) and not store.offline:
-        side_files.sentence_files()
 
 
 def _open_pipeline(

@@ -64,7 +64,7 @@ def choose_cached(
         files = {chunk.file for tier in chunks for chunk in tier}
         _warn_of_no_gain(files, folder.path, source.loop.label)
     cache.choose(chunks)
-    source.use_cache(cache)
+    source.cache = cache
 
 
 def claim_cache(source: Source, side_files: SideFiles, samples: Sequence[Extent]) -> None:
@@ -97,6 +97,7 @@ def _record(
     samples: Sequence[Extent],
 ) -> None:
     """Read now what a later call might, and have the cache keep it with the rest of the record."""
+    side_files.sentence_files()
     with contextlib.suppress(CheckpointError):  # It is raised again if the tokenizer is wanted.
         side_files.fetch_for_tokenizer()
         side_files.fetch_tokenizer_code()  # It is only copied.

@@ -120,7 +120,7 @@ class PipelineProbe:
                 self._time_sample()  # This fills the cache.
                 self._time_sample()  # The first direct read of a new file flushes it.
                 timings = sorted(self._time_sample() for _ in range(_CACHED_REPEATS))
-                source.detach_cache()
+                source.cache = None
         except OSError as error:
             raise OptionError(
                 f"Cannot write in {folder}: {error.strerror}. Pass another cache_dir."

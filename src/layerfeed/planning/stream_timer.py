@@ -46,8 +46,10 @@ class StreamTimer:
         dense_traffic = traffic(self._source, one_pass.streamed, allocation)
         expert_traffic = traffic(self._source, one_pass.experts, allocation)
         # Planning leaves the real cache alone, unless nothing else can be read.
-        cache = None if self._runs_from_the_cache() else self._source.detach_cache()
-        folder = cache.folder.nearest_existing() if cache else None
+        folder = None
+        if self._source.cache and not self._runs_from_the_cache():
+            folder = self._source.cache.folder.nearest_existing()
+            self._source.cache = None
 
         dense = experts = None
         if one_pass.streamed:

@@ -5,11 +5,10 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from layerfeed.checkpoint.index import read_config
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import CheckpointError, OptionError, StoreError
 from layerfeed.common.sizes import format_size
-from layerfeed.models.loading.adapter import open_with_adapter, source_has
+from layerfeed.models.loading.adapter import open_with_adapter
 from layerfeed.models.loading.skeleton import open_skeleton
 from layerfeed.models.settings import Compression, Settings
 from layerfeed.quantizing.formats.choice import format_named, format_of_bitsandbytes
@@ -65,7 +64,7 @@ class _CopyFinder:
         location, settings = self._location, self._settings
         with contextlib.ExitStack() as cleanup:
             source, side_files, adapter = open_with_adapter(location, settings.adapter, cleanup)
-            if "config" in settings.overrides and not source_has(source, CONFIG):
+            if "config" in settings.overrides and not source.has(CONFIG):
                 raise OptionError(f"To be quantized, {location} needs a {CONFIG}. Save one there.")
             if self._is_for_bitsandbytes and _is_quantized(source):
                 return location, settings  # Opening checks that it is that format.
@@ -153,5 +152,4 @@ def _is_whole(path: Path) -> bool:
 
 
 def _is_quantized(source: Source) -> bool:
-    stored = source.loop.run(read_config(source.files, source.loop.label))
-    return take_scheme(stored) is not None
+    return take_scheme(source.read_config()) is not None

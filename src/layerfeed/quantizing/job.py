@@ -6,8 +6,7 @@ import shutil
 from dataclasses import replace
 
 from layerfeed.checkpoint.contents import checkpoint_files
-from layerfeed.checkpoint.file_names import JOURNAL
-from layerfeed.checkpoint.index import read_config
+from layerfeed.checkpoint.file_names import ADAPTER_CONFIG, JOURNAL
 from layerfeed.checkpoint.packing import journal
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source
@@ -34,9 +33,8 @@ from layerfeed.weights.autograd import untracked
 from layerfeed.weights.quantized.schemes import SETTINGS_FILES
 
 log = logging.getLogger("layerfeed")
-_ADAPTER = "adapter_config.json"
 # These describe tensors that the copy does not have.
-_NOT_COPIED = (_ADAPTER, *SETTINGS_FILES)
+_NOT_COPIED = (ADAPTER_CONFIG, *SETTINGS_FILES)
 
 
 class NoRoomError(OptionError):
@@ -72,13 +70,13 @@ class Job:
             warn=is_for_others,
             with_modules=True,
         )
-        self.has_adapter = any(file.name == _ADAPTER for file in small_files)
+        self.has_adapter = any(file.name == ADAPTER_CONFIG for file in small_files)
         self._small_files = [file for file in small_files if file.name not in _NOT_COPIED]
         self._source_bytes = sum(file.size for file in checkpoint.files)
         identity: list[object] = [version_of(file) for file in checkpoint.files]
         if not all(file.version for file in checkpoint.files):  # Samples must tell instead.
             identity.append(Fingerprint.of({}, checkpoint, None).digest(Reader(source)).hex())
-        self._config = source.loop.run(read_config(source.files, source.loop.label))
+        self._config = source.read_config()
         self.id = digest_of([identity, meaning_of_weights(self._config), request.settings()])
 
     @functools.cached_property

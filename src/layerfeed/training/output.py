@@ -11,9 +11,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from layerfeed.checkpoint.layouts import JOB_RECORD
+from layerfeed.checkpoint.file_names import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    JOB_RECORD,
+)
 from layerfeed.common.errors import LayerfeedError, OptionError, StoreError
-from layerfeed.models.loading.adapter import CONFIG
 from layerfeed.storage.destination import Destination
 from layerfeed.storage.writing.folder import UNFINISHED_SUFFIX
 from layerfeed.training.optimizer import LossScale
@@ -22,7 +25,6 @@ from layerfeed.training.tensor_files import TensorFile, write_tensors
 log = logging.getLogger("layerfeed")
 _FORMAT = "layerfeed-finetune"
 _VERSION = 1
-_WEIGHTS = "adapter_model.safetensors"
 _STATE = re.compile(rf"layerfeed-state-(\d+)-\w+\.safetensors({re.escape(UNFINISHED_SUFFIX)})?")
 _WHAT_DIFFERS = {
     "model": "another model (its weights, quantization or starting adapter differ)",
@@ -33,7 +35,7 @@ _WHAT_DIFFERS = {
 def is_job_file(path: str) -> bool:
     """Whether it has the name of a file that a job writes."""
     name = posixpath.basename(path).removesuffix(UNFINISHED_SUFFIX)
-    return name in (JOB_RECORD, CONFIG, _WEIGHTS) or bool(_STATE.fullmatch(name))
+    return name in (JOB_RECORD, ADAPTER_CONFIG, ADAPTER_WEIGHTS) or bool(_STATE.fullmatch(name))
 
 
 class State(NamedTuple):
@@ -62,7 +64,7 @@ class Output:
 
     @property
     def is_finished(self) -> bool:
-        return CONFIG in self._dest.sizes
+        return ADAPTER_CONFIG in self._dest.sizes
 
     def check_job(self, items: Mapping[str, Any]) -> None:
         """Raise if the place holds a job in which one of these differs.
@@ -137,8 +139,8 @@ class Output:
     def finish(self, config: bytes, tensors: Mapping[str, Tensor]) -> None:
         """Write the adapter. Its config comes last, and marks the job as finished."""
         self._check_claim()
-        write_tensors(self._dest, _WEIGHTS, tensors, {"format": "pt"})
-        self._dest.write(CONFIG, [config])
+        write_tensors(self._dest, ADAPTER_WEIGHTS, tensors, {"format": "pt"})
+        self._dest.write(ADAPTER_CONFIG, [config])
         self._dest.look()
         self.remove_states()
 
@@ -155,7 +157,7 @@ class Output:
         return {name: step for name, step in states if not name.endswith(UNFINISHED_SUFFIX)}
 
     def _holds_work(self) -> bool:
-        return bool(self._whole_states()) or _WEIGHTS in self._dest.sizes or self.is_finished
+        return bool(self._whole_states()) or ADAPTER_WEIGHTS in self._dest.sizes or self.is_finished
 
     def _write_record(self) -> None:
         record = {"format": _FORMAT, "version": _VERSION, "run": self._run, "job": self._job}
@@ -190,7 +192,7 @@ class Output:
         names -= self._own_states
         if not names:
             return None
-        if CONFIG in names:
+        if ADAPTER_CONFIG in names:
             what = "an adapter"
         else:
             what = "a model" if "config.json" in names else f"other files, such as {min(names)}"

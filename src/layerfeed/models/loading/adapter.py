@@ -10,9 +10,14 @@ from typing import Any
 
 import torch
 
-from layerfeed.checkpoint.index import read_checkpoint
+from layerfeed.checkpoint.file_names import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    JOB_RECORD,
+    USUAL_WEIGHTS,
+)
 from layerfeed.checkpoint.json_files import read_json
-from layerfeed.checkpoint.layouts import JOB_RECORD, UNFINISHED_JOB, latest_folder_with
+from layerfeed.checkpoint.layouts import UNFINISHED_JOB, latest_folder_with
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source, open_source
 from layerfeed.common.errors import (
@@ -25,13 +30,12 @@ from layerfeed.common.errors import (
 from layerfeed.common.extras import import_extra
 from layerfeed.models import compat
 from layerfeed.pipeline.reader import Reader
-from layerfeed.storage.files import list_if_possible, stat_if_present
+from layerfeed.storage.files import list_if_possible
 from layerfeed.storage.location import Location
 from layerfeed.weights.recipes.graph import Stored
 from layerfeed.weights.recipes.reading import read_now
 
 log = logging.getLogger("layerfeed")
-CONFIG = "adapter_config.json"
 MARK_OF_METHOD = {
     "LORA": "lora_",
     "ADALORA": "lora_",
@@ -43,11 +47,6 @@ MARK_OF_METHOD = {
 HEADS = ("score", "classifier", "pre_classifier", "qa_outputs")
 """The modules that PEFT trains and saves whole for a task other than generating."""
 
-_WEIGHTS = ["adapter_model.safetensors", "adapter_model.bin"]
-_BASE_WEIGHTS = (
-    *("model.safetensors", "model.safetensors.index.json"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
-)
 # The other initialisations rewrite the base weights, and do so again at each load.
 _LEAVE_BASE_ALONE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 _NEED_PEFT_MODEL = ("alora_invocation_tokens", "arrow_config")
@@ -93,10 +92,10 @@ def open_with_adapter(
     """
     with contextlib.ExitStack() as first:
         source, side_files = open_source(location, first)
-        adapter = _read(source) if source_has(source, CONFIG) else None
+        adapter = _read(source) if source.has(ADAPTER_CONFIG) else None
         if adapter and given:
             raise OptionError(f"{location} holds an adapter, so adapter= cannot add one. Drop it.")
-        if adapter and not any(source_has(source, name) for name in _BASE_WEIGHTS):
+        if adapter and not any(map(source.has, USUAL_WEIGHTS)):
             source, base_files = _open_base(adapter, location, cleanup)
             base_files.prefer_tokenizer_of(side_files)
             return source, base_files, adapter
@@ -104,20 +103,16 @@ def open_with_adapter(
     if given:
         with contextlib.ExitStack() as second:
             other, other_files = open_source(given, second)
-            if not source_has(other, CONFIG):
+            if not other.has(ADAPTER_CONFIG):
                 raise _explain_no_adapter(other)
             adapter = _read(other)
             side_files.prefer_tokenizer_of(other_files)
     return source, side_files, adapter
 
 
-def source_has(source: Source, name: str) -> bool:
-    return source.loop.run(stat_if_present(source.files, name)) is not None
-
-
 def _explain_no_adapter(source: Source) -> CheckpointError:
     names = source.loop.run(list_if_possible(source.files)) or []
-    folder = latest_folder_with(CONFIG, names)
+    folder = latest_folder_with(ADAPTER_CONFIG, names)
     cure = "Give a folder that PEFT saved."
     if JOB_RECORD in names:
         cure = UNFINISHED_JOB
@@ -125,7 +120,7 @@ def _explain_no_adapter(source: Source) -> CheckpointError:
         cure = f'Its folder {folder} has one: try adapter_kwargs={{"subfolder": "{folder}"}}.'
     elif "config.json" in names:
         cure = "It holds a whole model, so give it as the source."
-    return CheckpointError(f"{source.loop.label} has no {CONFIG}. {cure}")
+    return CheckpointError(f"{source.loop.label} has no {ADAPTER_CONFIG}. {cure}")
 
 
 def _open_base(
@@ -180,10 +175,10 @@ def _open_model(location: Location, cleanup: contextlib.ExitStack) -> tuple[Sour
 
 def _read(source: Source) -> Adapter:
     loop, files = source.loop, source.files
-    fields = loop.run(read_json(files, loop.run(files.stat(CONFIG))))
+    fields = loop.run(read_json(files, loop.run(files.stat(ADAPTER_CONFIG))))
     method = _method_of(fields, loop.label)
     config = _make_config(method, fields, loop.label)
-    entries = loop.run(read_checkpoint(files, loop.label, _WEIGHTS)).tensors
+    entries = source.read_checkpoint([ADAPTER_WEIGHTS, "adapter_model.bin"]).tensors
     values = read_now(Reader(source), [Stored.of(*item) for item in entries.items()])
     tensors = dict(zip(map(compat.usual_tensor_name, entries), values, strict=True))
     adapter = Adapter(loop.label, method, config, tensors)
@@ -209,7 +204,7 @@ def _method_of(fields: dict[str, Any], label: str) -> str:
     peft = import_extra("peft", "peft", "An adapter")
     if method not in list(peft.PeftType):
         raise CheckpointError(
-            f'{label}/{CONFIG} has no "peft_type" that PEFT {peft.__version__} knows. '
+            f'{label}/{ADAPTER_CONFIG} has no "peft_type" that PEFT {peft.__version__} knows. '
             'For a LoRA adapter, set it to "LORA". For a new method, upgrade PEFT.'
         )
     feature = next((name for name in _NEED_PEFT_MODEL if fields.get(name)), None)
@@ -245,11 +240,14 @@ def _make_config(method: str, fields: dict[str, Any], label: str) -> Any:
     for name, kinds in {"r": (int,), "lora_alpha": (int, float)}.items():
         if type(fields.get(name, 1)) not in kinds:
             raise CheckpointError(
-                f'"{name}" in {label}/{CONFIG} is {fields[name]!r}. Write a plain number, as in 16.'
+                f'"{name}" in {label}/{ADAPTER_CONFIG} is {fields[name]!r}. '
+                "Write a plain number, as in 16."
             )
     if isinstance(fields.get("modules_to_save"), str):
         fields["modules_to_save"] = [fields["modules_to_save"]]
     try:
         return peft.PeftConfig.from_peft_type(**fields)
     except (TypeError, ValueError, AttributeError) as error:
-        raise CheckpointError(f"PEFT refuses {label}/{CONFIG}: {error} Correct it.") from error
+        raise CheckpointError(
+            f"PEFT refuses {label}/{ADAPTER_CONFIG}: {error} Correct it."
+        ) from error

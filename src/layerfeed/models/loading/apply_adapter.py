@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from layerfeed.checkpoint.file_names import ADAPTER_CONFIG
 from layerfeed.common.errors import CheckpointError, LayerfeedError, UnsupportedError
 from layerfeed.common.extras import import_extra
 from layerfeed.models import compat
-from layerfeed.models.loading.adapter import CONFIG, MARK_OF_METHOD, Adapter
+from layerfeed.models.loading.adapter import MARK_OF_METHOD, Adapter
 from layerfeed.weights.recipes.graph import Constant, Op, Recipe, Step, aten, meta_like
 from layerfeed.weights.streamed import Streamed
 
@@ -47,8 +48,9 @@ def apply_adapter(adapter: Adapter, model: PreTrainedModel) -> None:
 
 def _misfit(adapter: Adapter, fault: str) -> CheckpointError:
     return CheckpointError(
-        f"The adapter {fault} Check its {CONFIG}, and that {adapter.label} was trained on this "
-        "base model. If it is for another task, open it with that task's AutoModelFor… class."
+        f"The adapter {fault} Check its {ADAPTER_CONFIG}, and that {adapter.label} was trained "
+        "on this base model. If it is for another task, open it with that task's AutoModelFor… "
+        "class."
     )
 
 

@@ -12,7 +12,6 @@ from layerfeed.checkpoint.index import Checkpoint
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.common.errors import CheckpointError, OptionError
 from layerfeed.models.loading.config import Architecture
-from layerfeed.models.loading.scheme import find_scheme_in_files
 from layerfeed.models.settings import Settings
 from layerfeed.weights.quantized import compressed, foreign, leftovers, schemes
 from layerfeed.weights.quantized.builder import QuantizedBuilder
@@ -88,10 +87,24 @@ def _scheme_in_files(
         scales = leftovers.find_stray_scales(recipes, set())
         if len(_not_of_model(scales, architecture)) < len(scales):
             return None
-    scheme = find_scheme_in_files(side_files)
+    scheme = _scheme_of_tool(side_files)
     if is_native and not scheme:
         raise _undeclared(f"{name} holds quantized values ({recipes[name].meta.dtype})", side_files)
     return scheme
+
+
+def _scheme_of_tool(side_files: SideFiles) -> dict[str, Any] | None:
+    """The settings that a tool has kept in a file of its own, such as hf_quant_config.json.
+
+    Ask only once the tensors are seen to be quantized. Other checkpoints are then spared the
+    requests, and a file that was left beside unquantized weights does no harm.
+    """
+    side_files.fetch(schemes.SETTINGS_FILES)
+    for name in schemes.SETTINGS_FILES:
+        fields = side_files.read_json(name)
+        if fields:
+            return schemes.scheme_in_file(name, fields)
+    return None
 
 
 def _not_of_model(names: list[str], architecture: Architecture) -> list[str]:

@@ -11,14 +11,15 @@ import torch
 from transformers import Conv1D, PreTrainedConfig, PreTrainedModel
 
 from layerfeed.checkpoint.file_names import weight_file_names
-from layerfeed.checkpoint.index import Checkpoint, read_checkpoint, read_config
+from layerfeed.checkpoint.index import Checkpoint
+from layerfeed.checkpoint.sentence_files import MODULES
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.collector import collector_paused
 from layerfeed.common.errors import CheckpointError, LayerfeedError
 from layerfeed.models import compat
 from layerfeed.models.loading import quantized
-from layerfeed.models.loading.adapter import HEADS, Adapter, source_has
+from layerfeed.models.loading.adapter import HEADS, Adapter
 from layerfeed.models.loading.config import Architecture, find_architecture, read_given_config
 from layerfeed.models.loading.fusing import fuse_experts
 from layerfeed.models.loading.mismatch import Mismatch, explain_mismatch
@@ -79,12 +80,11 @@ def open_skeleton(
 
     An `adapter` is not applied yet, but it may decide the class and bring its head.
     """
-    loop = source.loop
     given = read_given_config(settings)
     stored = _stored_config(source, given)
     architecture = find_architecture(stored, given, side_files, settings, adapter)
     names = weight_file_names(stored, settings.variant, settings.use_safetensors)
-    checkpoint = loop.run(read_checkpoint(source.files, loop.label, names))
+    checkpoint = source.read_checkpoint(names)
     side_files.pin_to(checkpoint.files[0])
     _check_some_weights(checkpoint)
 
@@ -102,15 +102,16 @@ def open_skeleton(
             architecture.config.num_labels = len(score.meta)
         attempt = _fit_class_to_tensors(architecture, first, load) or first
         # Of a sentence-transformers model, the backbone alone is to be expected.
-        if type(attempt.model) is not type(first.model) and not source_has(source, "modules.json"):
+        if type(attempt.model) is not type(first.model) and not source.has(MODULES):
             _warn_of_other_class(first, attempt)
     if not architecture.quantization:
-        used = (weight.recipe for weight in weights_of(attempt.model).values())
-        quantized.refuse_unused_scales(recipes, used, side_files, is_whole=attempt.is_whole)
+        quantized.refuse_unused_scales(
+            recipes, attempt.used(), side_files, is_whole=attempt.is_whole
+        )
     _check_weights(attempt, checkpoint, settings)
 
     model = attempt.model
-    model.name_or_path = model.config.name_or_path = settings.label or loop.label
+    model.name_or_path = model.config.name_or_path = settings.label or source.loop.label
     return Skeleton(model, stored, checkpoint, recipes)
 
 
@@ -121,9 +122,9 @@ def weights_of(model: PreTrainedModel) -> dict[int, WeightSpec]:
 
 def _stored_config(source: Source, given: PreTrainedConfig | None) -> dict[str, Any]:
     """The fields of config.json. As in transformers, a `given` config may stand in for the file."""
-    if given is not None and not source_has(source, "config.json"):
+    if given is not None and not source.has("config.json"):
         return given.to_diff_dict()
-    return source.loop.run(read_config(source.files, source.loop.label))
+    return source.read_config()
 
 
 def _load(

@@ -14,7 +14,8 @@ def open_for_training(location: Location, settings: Settings) -> StreamedModel:
     limits = settings.limits
     device = limits.device and _halved(limits.device)
     limits = replace(limits, host=_halved(limits.host), device=device, whole_blocks=True)
-    return open_model(location, replace(settings, limits=limits))
+    settings = replace(settings, limits=limits)
+    return open_model(location, settings, how_often_read="twice in every step")
 
 
 def _halved(limit: Limit) -> Limit:
