@@ -7,6 +7,7 @@ from typing import Any
 
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source, open_source
+from layerfeed.common.arguments import check_path
 from layerfeed.common.errors import OptionError
 from layerfeed.storage.backends.local import LocalStore
 from layerfeed.storage.destination import Destination, options_for
@@ -20,8 +21,7 @@ def open_both(
     cleanup: contextlib.ExitStack,
 ) -> tuple[Source, SideFiles, Destination]:
     """The source, and the destination with its files listed. `cleanup` closes them."""
-    if not isinstance(dest, str | os.PathLike):
-        raise OptionError(f"dest is a {type(dest).__name__}. Give a path or a URL.")
+    check_path("dest", dest)
     if not isinstance(dest_options, Mapping | None):
         raise OptionError("dest_options must be a dict.")
     destination = Destination(dest, options_for(dest, location, dest_options))

@@ -12,6 +12,7 @@ from layerfeed.api.copying import refuse_inside
 from layerfeed.api.options import parse_options
 from layerfeed.batch.jobs.input_files import InputFiles
 from layerfeed.checkpoint.source import Source
+from layerfeed.common.arguments import check_path
 from layerfeed.common.errors import OptionError
 from layerfeed.models.loading.adapter import Adapter, open_with_adapter
 from layerfeed.models.running.feed import runtime_of
@@ -96,10 +97,10 @@ def finetune(
     )
     save_every = seconds("save_every", save_every)
     max_length = None if max_length is None else whole_number("max_length", max_length)
-    _check_place("data", data)
-    _check_place("output", output)
+    check_path("data", data)
+    check_path("output", output)
     if eval_data is not None:
-        _check_place("eval_data", eval_data)
+        check_path("eval_data", eval_data)
     if options.get("draft") is not None:
         raise OptionError("A draft only speeds up generating, so finetune takes none. Drop it.")
     location, settings = parse_options(source, options | {"progress": progress})
@@ -171,11 +172,6 @@ def finetune(
             can_change_dtype=not casts_first or copy is location,
         )
         job.run(base, save_every=save_every, shows_progress=progress)
-
-
-def _check_place(name: str, place: object) -> None:
-    if not isinstance(place, str | os.PathLike):
-        raise OptionError(f"{name} is a {type(place).__name__}. Give a path or a URL.")
 
 
 def _look_at_source(

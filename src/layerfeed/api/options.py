@@ -1,7 +1,6 @@
 """From the arguments that users give to checked settings."""
 
 import dataclasses
-import os
 import re
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -10,6 +9,7 @@ import torch
 
 from layerfeed.api.foreign_options import drop_needless
 from layerfeed.api.quantization_options import take_quantization
+from layerfeed.common.arguments import check_flag, check_path
 from layerfeed.common.errors import OptionError
 from layerfeed.common.progress import wants_progress
 from layerfeed.common.sizes import parse_size
@@ -124,20 +124,14 @@ def _other_source(options: dict[str, Any], name: str, main: Location) -> Locatio
     source = options.pop(name, None)
     if source is None:
         return None
-    if not isinstance(source, str | os.PathLike):
-        raise OptionError(
-            f"{name}= is a {type(source).__name__}. Give a path, a Hub name or a URL."
-        )
+    check_path(f"{name}=", source, "a path, a Hub name or a URL")
     return main.beside(source)
 
 
 def _flag(options: dict[str, Any], name: str) -> bool | None:
     flag = options.pop(name, None)
-    if flag is None:
-        return None
-    if flag not in (True, False):  # "false" would be true.
-        raise OptionError(f"{name}={flag!r} must be True or False.")
-    return bool(flag)
+    check_flag(name, flag)
+    return None if flag is None else bool(flag)
 
 
 def _disk_budget(value: object) -> int | Literal["auto"]:

@@ -13,6 +13,7 @@ from layerfeed.checkpoint.packing import writer
 from layerfeed.checkpoint.packing.resume import manifest_at
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source
+from layerfeed.common.arguments import check_flag
 from layerfeed.common.errors import OptionError
 from layerfeed.common.progress import byte_bar, wants_progress
 from layerfeed.storage.destination import Destination
@@ -74,9 +75,8 @@ def write_copy(
     location = Location.take_from(origin, options)
     if options:
         raise OptionError(f"pack does not take {', '.join(options)}. Remove it.")
-    for name, flag in {"unpack": unpack, "use_safetensors": use_safetensors}.items():
-        if flag not in (True, False, None):
-            raise OptionError(f"{name}={flag!r} must be True or False.")
+    check_flag("unpack", unpack)
+    check_flag("use_safetensors", use_safetensors)
 
     with contextlib.ExitStack() as cleanup:
         source, side_files, destination = open_both(location, dest, dest_options, cleanup)

@@ -9,6 +9,7 @@ from typing import Any
 from layerfeed.api.options import parse_options
 from layerfeed.common.errors import OptionError
 from layerfeed.common.sizes import format_size
+from layerfeed.common.wording import dtype_name
 from layerfeed.pipeline.budget import Allocation
 from layerfeed.planning.advice import advise
 from layerfeed.planning.estimate import estimate
@@ -142,7 +143,7 @@ def plan(
         source=str(location),
         model_class=found.model_class,
         device=str(settings.device),
-        dtype=str(found.dtype).removeprefix("torch."),
+        dtype=dtype_name(found.dtype),
         model_bytes=found.model_bytes,
         least_host_memory=found.least.host,
         least_device_memory=found.least.device or 0,

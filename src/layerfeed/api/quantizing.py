@@ -7,6 +7,7 @@ from typing import Any
 
 from layerfeed.api.copying import open_both
 from layerfeed.api.options import parse_options
+from layerfeed.common.arguments import check_flag
 from layerfeed.common.errors import OptionError
 from layerfeed.common.sizes import parse_size
 from layerfeed.quantizing.formats.choice import format_named
@@ -50,8 +51,7 @@ def quantize(
     """
     if unknown := options.keys() - _SOURCE_OPTIONS:
         raise OptionError(f"quantize does not take {', '.join(sorted(unknown))}. Remove it.")
-    if keep_experts not in (True, False):
-        raise OptionError(f"keep_experts={keep_experts!r} must be True or False.")
+    check_flag("keep_experts", keep_experts)
     request = Request(
         format=format_named(format, group_size),
         keep_experts=bool(keep_experts),

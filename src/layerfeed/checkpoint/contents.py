@@ -12,6 +12,7 @@ from layerfeed.checkpoint.sentence_files import MODULES
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import CheckpointError, DeniedError
+from layerfeed.common.wording import some_of
 from layerfeed.storage.files import check_relative, for_each, stat_if_present
 from layerfeed.storage.protocol import FileInfo
 
@@ -23,7 +24,7 @@ _OTHER_WEIGHTS = re.compile(
 _MODULE_WEIGHTS = re.compile(r"\d+_\w+/(model\.safetensors|pytorch_model\.bin)")
 _HIDDEN = re.compile(r"(^|/)\.")
 _IN_HIDDEN_FOLDER = re.compile(r"(^|/)\..*/")
-_MOST_NAMES_SHOWN = 8
+_NAMES_SHOWN = 8
 
 
 def checkpoint_files(
@@ -67,7 +68,8 @@ def checkpoint_files(
     small_files = [file for file in found if file and file.size <= MAX_JSON_BYTES]
     left_out = others - {file.name for file in small_files}
     if warn and left_out:
-        _warn_of(sorted(left_out))
+        shown = [name if name.isprintable() else repr(name) for name in sorted(left_out)]
+        log.warning("Left out, as no part of the checkpoint: %s.", some_of(shown, _NAMES_SHOWN))
     return checkpoint, small_files
 
 
@@ -103,10 +105,3 @@ def _is_side_file(name: str) -> bool:
         return check_relative(name, "The source") == name
     except CheckpointError:
         return False
-
-
-def _warn_of(left_out: list[str]) -> None:
-    shown = [name if name.isprintable() else repr(name) for name in left_out[:_MOST_NAMES_SHOWN]]
-    unshown = len(left_out) - len(shown)
-    more = f" and {unshown} more" if unshown else ""
-    log.warning("Left out, as no part of the checkpoint: %s%s.", ", ".join(shown), more)

@@ -1,5 +1,7 @@
 """The exceptions that layerfeed raises."""
 
+from layerfeed.common.wording import dtype_name
+
 
 class LayerfeedError(Exception):
     """The base of every layerfeed error. The message names the cause and the cure."""
@@ -23,7 +25,7 @@ class NonFiniteError(LayerfeedError):
     @classmethod
     def of(cls, dtype: object) -> "NonFiniteError":
         return cls(
-            f"The model overflowed {str(dtype).removeprefix('torch.')}, so its output is not "
+            f"The model overflowed {dtype_name(dtype)}, so its output is not "
             'numbers. Open it with dtype="bfloat16" or dtype="float32".'
         )
 

@@ -13,6 +13,7 @@ from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import OptionError
 from layerfeed.common.progress import byte_bar
 from layerfeed.common.sizes import format_size
+from layerfeed.common.wording import dtype_name
 from layerfeed.models.loading.fingerprint import Fingerprint
 from layerfeed.models.settings import Settings
 from layerfeed.pipeline.reader import Reader
@@ -125,7 +126,7 @@ class Job:
         dest.write(INDEX, [as_json(index_of(plan.shards))])
         record = Record(
             job=self.id,
-            dtype=str(plan.dtype).removeprefix("torch."),
+            dtype=dtype_name(plan.dtype),
             quantization_config=plan.quantization_config(),
             shards=dict(sorted(receipts.items())),
             files=earlier.files if earlier else {},

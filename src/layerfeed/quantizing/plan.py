@@ -9,6 +9,7 @@ import torch
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import CheckpointError, OptionError, UnsupportedError
+from layerfeed.common.wording import some_of
 from layerfeed.models.loading.skeleton import open_skeleton
 from layerfeed.models.settings import Settings
 from layerfeed.quantizing.formats.interface import Format
@@ -62,9 +63,9 @@ class CopyPlan:
     def warn_of_limits(self, *, is_for_others: bool) -> None:
         """Say what stays large, and whether a copy that `is_for_others` opens in transformers."""
         for reason, names in self.selection.left.items():
-            log.warning("The weights of %s are not quantized: %s.", _first_of(names), reason)
+            log.warning("The weights of %s are not quantized: %s.", some_of(names), reason)
         if self.selection.dropped:
-            dropped = _first_of(self.selection.dropped)
+            dropped = some_of(self.selection.dropped)
             log.warning("Left out, since %s does not use them: %s.", self.model_class, dropped)
         if is_for_others and self.selection.has_unjoined_experts:
             log.warning(
@@ -108,7 +109,3 @@ def make_plan(
     return CopyPlan(
         selection=selection, shards=shards, dtype=model.dtype, model_class=type(model).__name__
     )
-
-
-def _first_of(names: list[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")

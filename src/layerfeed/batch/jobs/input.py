@@ -159,20 +159,27 @@ def checksum(value: str) -> int:
     return int.from_bytes(digest, "little")
 
 
+def parse_json_line(line: str, cure: str) -> Any:
+    """The value on one line of a file. The `cure` ends the error for one that is not JSON."""
+    if text.has_invalid_bytes(line):
+        raise OptionError("It is not UTF-8. Save the file in that encoding.")
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError as error:
+        fault = f"It is not valid JSON ({error.msg}: character {error.pos + 1}). {cure}"
+        if "}\r{" in line:
+            fault = "Its lines end with CR alone. Save the file with LF or CRLF line ends."
+    except (ValueError, RecursionError):
+        fault = f"It is not valid JSON (too large). {cure}"
+    raise OptionError(fault)
+
+
 def _parse(index: int, number: int, row: str) -> Line:
     """Read a row as far as its id. Checking the request in it is left to `openai.py`."""
-    if text.has_invalid_bytes(row):
-        return Line(index, number, fault="It is not UTF-8. Save the file in that encoding.")
     try:
-        fields = json.loads(row)
-    except (ValueError, RecursionError) as error:
-        if isinstance(error, json.JSONDecodeError) and "}\r{" in row:
-            fault = "Its lines end with CR alone. Save the file with LF or CRLF line ends."
-            return Line(index, number, fault=fault)
-        reason = "too large"
-        if isinstance(error, json.JSONDecodeError):
-            reason = f"{error.msg}: character {error.pos + 1}"
-        return Line(index, number, fault=f"It is not valid JSON ({reason}). Correct it.")
+        fields = parse_json_line(row, cure="Correct it.")
+    except OptionError as error:
+        return Line(index, number, fault=str(error))
     custom_id = fields.get("custom_id") if isinstance(fields, dict) else None
     if type(custom_id) not in (str, int):  # `isinstance` would take true for a number.
         fault = 'It must be one JSON object, with a string as "custom_id".'

@@ -19,6 +19,7 @@ from layerfeed.batch.jobs.saving.tokens import Running, SavedTokens
 from layerfeed.batch.rows import Finished, Row, Work
 from layerfeed.batch.runner import Runner
 from layerfeed.common.errors import LayerfeedError, OptionError
+from layerfeed.common.wording import some_of
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.streamed_model import StreamedModel
 
@@ -90,11 +91,10 @@ class Job(ABC):
         """Raise `LayerfeedError` if rows were left undone because they do not fit in memory."""
         if not self._too_large:
             return
-        place, reason = self._too_large[min(self._too_large)]
-        others = len(self._too_large) - 1
-        more = f" and {others:,} more" if others else ""
+        undone = [self._too_large[index] for index in sorted(self._too_large)]
+        places, reasons = zip(*undone, strict=True)
         raise LayerfeedError(
-            f"Input {place}{more} could not run. {reason} "
+            f"Input {some_of(places)} could not run. {reasons[0]} "
             "The saved rows are kept, and will not be done again."
         )
 

@@ -17,6 +17,7 @@ from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.collector import collector_paused
 from layerfeed.common.errors import CheckpointError, LayerfeedError
+from layerfeed.common.wording import some_of
 from layerfeed.models import compat
 from layerfeed.models.loading import quantized
 from layerfeed.models.loading.adapter import HEADS, Adapter
@@ -32,6 +33,8 @@ from layerfeed.weights.recipes.recording import NoRandomWeights, Placeholder, Re
 from layerfeed.weights.specs import WeightSpec, find_weights
 
 log = logging.getLogger("layerfeed")
+_NAMES_SHOWN = 3
+_DOWNLOAD = "Download it again."
 # `from_pretrained` changes torch's default dtype and patches its initialisers while it runs.
 _one_at_a_time = threading.RLock()
 
@@ -151,7 +154,7 @@ def _load(
         return load(in_full)
 
     if series and attempt.missing:
-        cure = _absent_shards(checkpoint) or "Download it again."
+        cure = _absent_shards(checkpoint) or _DOWNLOAD
         fused = fuse_experts(recipes, series, attempt.model, attempt.missing, attempt.used(), cure)
         if fused:
             rest = find_series(fused.recipes) if may_shorten else {}
@@ -251,7 +254,7 @@ def _warn_of_other_class(first: _Attempt, taken: _Attempt) -> None:
         "The checkpoint lacks %s's %s, so it opens as %s. If it should have that head, download "
         "it again, or pass tie_word_embeddings=True if the head is tied.",
         type(first.model).__name__,
-        _some_of(first.missing),
+        some_of(first.missing, _NAMES_SHOWN),
         type(taken.model).__name__,
     )
 
@@ -272,11 +275,12 @@ def _check_weights(attempt: _Attempt, checkpoint: Checkpoint, settings: Settings
                 "this task, or use AutoModel, which takes the class that the checkpoint is for."
             )
         raise CheckpointError(
-            f"{name} needs {_some_of(attempt.missing)}, which the checkpoint lacks. "
+            f"{name} needs {some_of(attempt.missing, _NAMES_SHOWN)}, which the checkpoint lacks. "
             + (_absent_shards(checkpoint) or cure)
         )
     if attempt.unused:
-        log.warning("%s does not use the checkpoint's %s.", name, _some_of(attempt.unused))
+        unused = some_of(attempt.unused, _NAMES_SHOWN)
+        log.warning("%s does not use the checkpoint's %s.", name, unused)
 
 
 def _lost_tied_weights(model: PreTrainedModel, checkpoint: Checkpoint) -> set[str]:
@@ -292,19 +296,15 @@ def _lost_tied_weights(model: PreTrainedModel, checkpoint: Checkpoint) -> set[st
     }
 
 
-def _some_of(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
 def _absent_shards(checkpoint: Checkpoint) -> str:
     absent = sorted(set(checkpoint.absent.values()))
-    return f"Restore the missing or unreadable {_some_of(absent)}." if absent else ""
+    return f"Restore the missing or unreadable {some_of(absent, _NAMES_SHOWN)}." if absent else ""
 
 
 def _check_some_weights(checkpoint: Checkpoint) -> None:
     if not checkpoint.tensors:
         raise CheckpointError(
-            f"The checkpoint holds no tensors. {_absent_shards(checkpoint) or 'Download it again.'}"
+            f"The checkpoint holds no tensors. {_absent_shards(checkpoint) or _DOWNLOAD}"
         )
 
 
@@ -323,7 +323,7 @@ def _explain_failure(
     failed = compat.failed_conversions(messages)
     if failed:
         return CheckpointError(
-            f"transformers cannot assemble {_some_of(failed)}: some of the parts in the checkpoint "
-            f"are missing or misshapen. {_absent_shards(checkpoint) or 'Download it again.'}"
+            f"transformers cannot assemble {some_of(failed, _NAMES_SHOWN)}: some of the parts in "
+            f"the checkpoint are missing or misshapen. {_absent_shards(checkpoint) or _DOWNLOAD}"
         )
     return CheckpointError(f"transformers cannot load this model: {error} {cure}")

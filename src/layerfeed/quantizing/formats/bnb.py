@@ -15,6 +15,7 @@ from transformers import BitsAndBytesConfig
 
 from layerfeed.common.extras import import_extra
 from layerfeed.common.sizes import ceil_div
+from layerfeed.common.wording import dtype_name
 from layerfeed.models.loading.quantizable import Linear, is_skipped
 from layerfeed.quantizing.formats.clipping import divide, search_scales, signed_peaks, tiles_of
 from layerfeed.quantizing.formats.interface import Compare, Format, Part, Pieces, Shape
@@ -97,7 +98,7 @@ class FourBit(_BitsAndBytes):
             yield "weight", pieces["weight"]
         absmax = torch.cat(all_scales)
         state: dict[str, Any] = {"quant_type": self._kind, "blocksize": _BLOCK, "shape": shape}
-        state["dtype"] = str(dtype).removeprefix("torch.")
+        state["dtype"] = dtype_name(dtype)
         if self._is_nested:
             offset = absmax.mean()
             absmax, nest = self._library.quantize_blockwise(

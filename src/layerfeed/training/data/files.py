@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from layerfeed.batch.jobs.input_files import InputFiles
+from layerfeed.common.wording import some_of
 from layerfeed.training.output import is_job_file
 
 log = logging.getLogger("layerfeed")
@@ -42,5 +43,4 @@ def hold_out(data: InputFiles, held_out: InputFiles) -> None:
         )
     elif shared:
         data.drop(shared)
-        others = f" and {len(shared) - 1:,} more" if len(shared) > 1 else ""
-        log.warning("Not training on the held-out %s%s.", data.label_of(shared[0]), others)
+        log.warning("Not training on the held-out %s.", some_of(list(map(data.label_of, shared))))

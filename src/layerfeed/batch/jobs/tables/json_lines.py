@@ -1,13 +1,11 @@
 """Reading a table that has a JSON object on each line."""
 
-import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from layerfeed.batch.jobs.input import JSON_LIST
+from layerfeed.batch.jobs.input import JSON_LIST, parse_json_line
 from layerfeed.batch.jobs.input_files import InputFiles
 from layerfeed.batch.jobs.tables.records import Chunk, Record, in_chunks
-from layerfeed.common import text
 from layerfeed.common.errors import OptionError
 
 OnBadLine = Callable[[int, str], None]
@@ -47,21 +45,9 @@ class JsonLinesFile:
 
 
 def _parse(line: str) -> dict[str, Any]:
-    if text.has_invalid_bytes(line):
-        raise OptionError("It is not UTF-8. Save the file in that encoding.")
     if line.lstrip().startswith("["):
         raise OptionError(JSON_LIST)
-    try:
-        cells = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        if "}\r{" in line:
-            fault = "Its lines end with CR alone. Save the file with LF or CRLF line ends."
-            raise OptionError(fault) from None
-        reason = "too large"
-        if isinstance(error, json.JSONDecodeError):
-            reason = f"{error.msg}: character {error.pos + 1}"
-        fault = f"It is not valid JSON ({reason}). Give one whole object on each line."
-        raise OptionError(fault) from None
+    cells = parse_json_line(line, cure="Give one whole object on each line.")
     if not isinstance(cells, dict):
         raise OptionError('It must be a JSON object, such as {"text": "Hello"}.')
     return cells
