@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 
 from layerfeed.batch.engines.paged.bundles import Layout, Span
 from layerfeed.batch.engines.paged.gathering import Gatherer
-from layerfeed.batch.memory.dimensions import Dimensions
+from layerfeed.models.dimensions import Dimensions
 from layerfeed.planning.workload import usual_seconds
 
 # A sample is cut to these, and its time is scaled up.

@@ -4,8 +4,8 @@ import functools
 import math
 from typing import NamedTuple
 
-from layerfeed.batch.memory.dimensions import Dimensions
 from layerfeed.models import traits
+from layerfeed.models.dimensions import Dimensions
 from layerfeed.pipeline.units import Unit, picked_share
 from layerfeed.planning.job_passes import Capacity, Passes
 from layerfeed.planning.layer_work import LayerWork

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from layerfeed.batch.memory.dimensions import Dimensions
 from layerfeed.models import compat, traits
+from layerfeed.models.dimensions import Dimensions
 from layerfeed.models.running.attention import has_fused_kernel
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.streamed_model import StreamedModel
@@ -146,18 +146,12 @@ def measure_footprint(model: StreamedModel) -> Footprint:
 
 
 def _per_token(model: StreamedModel, sizes: Dimensions) -> Cost:
-    inner = sizes.inner
-    if not runtime_of(model).pipeline.routes_experts:
-        # transformers' kernel has a row for each expert that a token picks.
-        inner = max(inner, sizes.experts_per_token * (sizes.expert_inner + sizes.hidden))
-    attention = max(sizes.hidden, sizes.heads * sizes.head_dim)
-    in_block = 3 * inner + 4 * sizes.hidden + 4 * attention
-    held = 3 * sizes.hidden if _waits_between_blocks(model) else in_block
-
+    pipeline = runtime_of(model).pipeline
+    in_block = sizes.elements_in_block(routes_experts=pipeline.routes_experts)
     working = _FLOAT32 * (in_block + _scan_elements(model, sizes))
     if not traits.takes(model, "logits_to_keep"):  # Then a prompt has logits for every token.
         working += sizes.vocabulary * sizes.itemsize
-    return Cost(held * sizes.itemsize, working)
+    return Cost(sizes.bytes_while_waiting(pipeline), working)
 
 
 def _per_mask_entry(sizes: Dimensions, *, is_eager: bool, slides: bool) -> Cost:
@@ -172,7 +166,8 @@ def _per_score(model: StreamedModel, sizes: Dimensions, *, is_eager: bool) -> Co
     if not is_eager and _is_fused(model, sizes):
         return Cost(0, indexing)
     # Eager attention returns its weights, and an older model's position bias lasts the whole pass.
-    is_dropped = _waits_between_blocks(model) and compat.uses_attention_interface(model)
+    waits_between_blocks = runtime_of(model).pipeline.lends_whole_blocks
+    is_dropped = waits_between_blocks and compat.uses_attention_interface(model)
     is_held = is_eager and not is_dropped
     held = 2 * sizes.heads * sizes.itemsize if is_held else 0
     softmax = sizes.heads * (3 * sizes.itemsize + 2 * _FLOAT32)
@@ -216,11 +211,6 @@ def _scan_elements(model: StreamedModel, sizes: Dimensions) -> int:
     if not compat.source_mentions(model, "einsum"):
         elements += sizes.scan_heads * chunk * state + channels * max(chunk, state)
     return elements
-
-
-def _waits_between_blocks(model: StreamedModel) -> bool:
-    """Whether a request waits only between blocks. Inside one it holds all that it made there."""
-    return runtime_of(model).pipeline.lends_whole_blocks
 
 
 def _is_eager(model: StreamedModel, sizes: Dimensions) -> bool:

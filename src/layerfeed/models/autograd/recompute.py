@@ -1,6 +1,5 @@
 """A block that is run again in the backward pass, as gradient checkpointing does."""
 
-import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from layerfeed.common.context import set_to
 from layerfeed.common.nested import leaves
 from layerfeed.models import compat
 from layerfeed.models.compat import Method
@@ -50,7 +50,7 @@ class Recomputed:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         run = self._run_again if self._has_run else self._run_first
         self._has_run = True
-        with self._pipeline.lifecycle.turn(), self._as_running():
+        with self._pipeline.lifecycle.turn(), set_to(_running, self):
             try:
                 return run(*args, **kwargs)
             except Exception as error:
@@ -93,14 +93,6 @@ class Recomputed:
         self._to_recall = iter(self._kept)
         with self._pipeline.tapes.rewinding(self._note), self._attention():
             return self._function(*args, **kwargs)
-
-    @contextlib.contextmanager
-    def _as_running(self) -> Iterator[None]:
-        outer = _running.set(self)
-        try:
-            yield
-        finally:
-            _running.reset(outer)
 
 
 def running_block() -> Recomputed | None:

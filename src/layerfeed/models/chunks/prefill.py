@@ -2,7 +2,7 @@
 
 import math
 import sys
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from layerfeed.models import compat, traits
 from layerfeed.models.chunks.masks import Masks, Visibility
 from layerfeed.models.chunks.shared_pass import MOST_CALLS, CallCache, SharedPass, SkippedError
 from layerfeed.models.compat import Method
+from layerfeed.models.dimensions import Dimensions
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.guards import refuse_overflow
 from layerfeed.models.running.logits import deferred_head, whole_logits
@@ -23,7 +24,6 @@ from layerfeed.pipeline.devices.free_memory import free_bytes
 _USUAL_INPUTS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep")
 _ENTRIES_IN_A_TILE = 1 << 21
 _SHARE_OF_FREE = 1 / 4  # The cache grows too.
-_INSIDE_A_BLOCK = 6
 
 
 def with_chunks_in_one_pass(prefill: Method) -> Method:
@@ -99,11 +99,8 @@ class _InChunks:
 
 def _tokens_that_can_wait(model: StreamedModel) -> int:
     """How many tokens' activations fit while their chunks wait for the next weights."""
-    hidden = cast(Tensor, model.get_input_embeddings().weight).shape[-1]
-    elements = 3 * hidden
-    if not runtime_of(model).pipeline.lends_whole_blocks:  # They then wait inside a block.
-        elements *= _INSIDE_A_BLOCK
-    return int(free_bytes(model.device) * _SHARE_OF_FREE) // (elements * model.dtype.itemsize)
+    per_token = Dimensions(model).bytes_while_waiting(runtime_of(model).pipeline)
+    return int(free_bytes(model.device) * _SHARE_OF_FREE) // per_token
 
 
 class _ChunkedCall:

@@ -19,6 +19,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
+from layerfeed.common.context import set_to
+
 # Below this the scores are small, and watching every operation would cost more than it saves.
 _FEWEST_TOKENS = 128
 _INPUTS = ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds")
@@ -41,12 +43,8 @@ def as_attention_is_now() -> Callable[[], AbstractContextManager[Any]]:
 
 @contextlib.contextmanager
 def _watching() -> Iterator[None]:
-    before = _is_watched.set(True)
-    try:
-        with _FusedAttention():
-            yield
-    finally:
-        _is_watched.reset(before)
+    with set_to(_is_watched, True), _FusedAttention():
+        yield
 
 
 def keep_attention_fused(model: PreTrainedModel) -> None:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import PreTrainedModel
 
+from layerfeed.common.context import set_to
 from layerfeed.common.nested import leaves, map_leaves
 from layerfeed.models import traits
 from layerfeed.weights import compat
@@ -149,15 +150,8 @@ def deferred_head(picks: Tensor | None = None, *, strict: bool = False) -> Itera
     `picks` count the tokens through all rows of the call. If the model needs the whole logits, they
     are computed without a graph, or with `strict` a `WholeLogitsError` is raised.
     """
-    was_deferring = _deferring.set(True)
-    earlier_picks = _picks.set(picks)
-    was_strict = _is_strict.set(strict)
-    try:
+    with set_to(_deferring, True), set_to(_picks, picks), set_to(_is_strict, strict):
         yield
-    finally:
-        _is_strict.reset(was_strict)
-        _picks.reset(earlier_picks)
-        _deferring.reset(was_deferring)
 
 
 def whole_logits(logits: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,12 +9,11 @@ from transformers import Cache
 
 from layerfeed.common.nested import leaves
 from layerfeed.models.autograd.recompute import read_ahead_for_checkpoints
+from layerfeed.models.compat import Method
 from layerfeed.models.running.callbacks import with_streamer_as_callback
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.guards import refuse_huge_logits, refuse_overflow
 from layerfeed.models.running.streamed_model import StreamedModel
-
-Method = Callable[..., Any]
 
 
 def as_one_pass(forward: Method) -> Method:

@@ -12,6 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from transformers import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from layerfeed.common.context import set_to
 from layerfeed.models.autograd.recompute import Recomputed, running_block
 from layerfeed.models.compat import Method
 from layerfeed.pipeline.pipeline import Pipeline
@@ -55,12 +56,8 @@ def recomputing(
 @contextlib.contextmanager
 def saving_to(activations: Activations) -> Iterator[None]:
     """Around the forward pass of a micro-batch."""
-    before = _activations.set(activations)
-    try:
-        with saved_tensors_hooks(activations.save, Saved.get):
-            yield
-    finally:
-        _activations.reset(before)
+    with set_to(_activations, activations), saved_tensors_hooks(activations.save, Saved.get):
+        yield
 
 
 def _after(tidy: Callable[[], None], forward: Method, /, *args: Any, **kwargs: Any) -> Any:

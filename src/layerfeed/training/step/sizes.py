@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from layerfeed.batch.memory.dimensions import Dimensions
 from layerfeed.batch.memory.footprint import Footprint, Shape, measure_footprint
 from layerfeed.batch.memory.room import BYTES_PER_LOGIT, Room, measure_host_room, measure_room
 from layerfeed.models import traits
 from layerfeed.models.chunks.shared_pass import MOST_CALLS
+from layerfeed.models.dimensions import Dimensions
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.streamed_model import StreamedModel
 from layerfeed.training.example import Example

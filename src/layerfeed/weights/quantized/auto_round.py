@@ -52,7 +52,7 @@ class _ExtraConfig:
 
 def read(builder: QuantizedBuilder) -> None:
     scheme = builder.scheme
-    gptq.refuse_transforms(builder)
+    gptq.refuse_changed_layers(builder)
     packing = scheme.get("packing_format") or scheme.get("backend") or "auto"
     if packing != _FLOATS and packing not in _LAYOUTS:
         raise builder.refuse(f"the packing format {packing}")

@@ -28,7 +28,8 @@ def read_gptq(builder: QuantizedBuilder) -> None:
     _read_modules(builder, "gptq" if layout == "gptq" else "gptq_v2")
 
 
-def refuse_transforms(builder: QuantizedBuilder) -> None:
+def refuse_changed_layers(builder: QuantizedBuilder) -> None:
+    """Raise if the scheme rotates a layer's input or adds an adapter, which takes more code."""
     for key in _TRANSFORMS:
         if builder.scheme.get(key):
             raise builder.refuse(f"the setting {key!r}")
@@ -87,5 +88,5 @@ def _check_layout(builder: QuantizedBuilder, keys: tuple[str, ...], known: tuple
     layout = str(next((scheme[key] for key in keys if scheme.get(key)), known[0])).lower()
     if layout not in known or scheme.get("is_marlin_format"):
         raise builder.refuse(f"the {'marlin' if layout in known else layout} layout")
-    refuse_transforms(builder)
+    refuse_changed_layers(builder)
     return layout

@@ -61,7 +61,3 @@ def zeros(counts: list[int]) -> tuple[object, list[int]]:
     memory = bytearray(sum(sizes) + CACHE_LINE)
     first = round_up(ctypes.addressof(ctypes.c_char.from_buffer(memory)), CACHE_LINE)
     return memory, list(itertools.accumulate(sizes[:-1], initial=first))
-
-
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from layerfeed.common.sizes import ceil_div, round_up
+from layerfeed.common.wording import dtype_name
 from layerfeed.weights.kernels import tiles
 from layerfeed.weights.kernels.cpu import (
     by_columns,
@@ -71,7 +72,7 @@ def multiply_expanded(target: Target, task: Task) -> Tensor:
     """Expand a tile that fits the cache, and let the BLAS multiply by it."""
     matrix, encoding = task.matrix, task.matrix.encoding
     assert encoding
-    dtype = calls.name_of(task.case.tile_dtype)
+    dtype = dtype_name(task.case.tile_dtype)
     by_column = encoding.rows_are_inputs
     if by_column:
         function = calls.function(target, expansion.whole_columns, encoding, dtype)
@@ -113,9 +114,9 @@ def _plan(
             size = _VECTORS_OF_AWQ
         multiply = calls.function(target, by_columns.multiply, encoding, at_once, size)
     return _Plan(
-        calls.function(target, conversion.read_input, calls.name_of(dtype), *order),
+        calls.function(target, conversion.read_input, dtype_name(dtype), *order),
         multiply,
-        calls.function(target, conversion.write_result, calls.name_of(result_dtype)),
+        calls.function(target, conversion.write_result, dtype_name(result_dtype)),
         size,
     )
 

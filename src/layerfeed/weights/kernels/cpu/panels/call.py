@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from layerfeed.common.errors import UnsupportedError
 from layerfeed.common.sizes import ceil_div, round_up
+from layerfeed.common.wording import dtype_name
 from layerfeed.weights import compat
 from layerfeed.weights.kernels.cpu import by_columns, by_rows, calls, threads
 from layerfeed.weights.kernels.cpu.job import CallFields
@@ -32,9 +33,7 @@ def multiply(target: Target, task: Task) -> Tensor:
     tokens, inputs = round_up(len(task.x), blocks * LINES), round_up(task.x.shape[1], STEP)
     dtype = torch.float32 if task.keeps_sums else task.x.dtype
     span = 0 if by_column else by_rows.span_of(encoding, matrix.shape[1], target.lanes)
-    function = calls.function(
-        target, product.multiply, encoding, span, blocks, calls.name_of(dtype)
-    )
+    function = calls.function(target, product.multiply, encoding, span, blocks, dtype_name(dtype))
 
     count = calls.threads_for(tokens * inputs * outputs)
     step = _outputs_in_a_share(task, outputs, tokens, count)

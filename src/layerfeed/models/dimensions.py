@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from layerfeed.models import traits
+from layerfeed.pipeline.pipeline import Pipeline
 
 
 class Dimensions:
@@ -55,6 +56,20 @@ class Dimensions:
             if type(value) is int and value > 0:
                 return value
         return default
+
+    def elements_in_block(self, *, routes_experts: bool) -> int:
+        """The activations that one token has inside a block."""
+        inner = self.inner
+        if not routes_experts:  # transformers' kernel has a row for each expert that a token picks.
+            inner = max(inner, self.experts_per_token * (self.expert_inner + self.hidden))
+        attention = max(self.hidden, self.heads * self.head_dim)
+        return 3 * inner + 4 * self.hidden + 4 * attention
+
+    def bytes_while_waiting(self, pipeline: Pipeline) -> int:
+        """The activations that one token holds while its call waits for the next weights."""
+        if pipeline.lends_whole_blocks:
+            return 3 * self.hidden * self.itemsize
+        return self.elements_in_block(routes_experts=pipeline.routes_experts) * self.itemsize
 
 
 def _attributes(modules: list[torch.nn.Module], *names: str) -> list[int]:
