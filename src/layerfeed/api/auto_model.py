@@ -10,7 +10,7 @@ import torch
 from layerfeed.api.options import OPTION_NAMES, parse_options
 from layerfeed.models.open import open_model
 from layerfeed.models.running.streamed_model import StreamedModel
-from layerfeed.planning.device_share import leave_room_for_caches
+from layerfeed.planning.jobs.device_share import leave_room_for_caches
 from layerfeed.quantizing.compression import with_compression
 
 

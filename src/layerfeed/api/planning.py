@@ -11,10 +11,11 @@ from layerfeed.common.errors import OptionError
 from layerfeed.common.sizes import format_size
 from layerfeed.common.wording import dtype_name
 from layerfeed.pipeline.budget import Allocation
+from layerfeed.pipeline.units import stored_size
 from layerfeed.planning.advice import advise
 from layerfeed.planning.estimate import estimate
-from layerfeed.planning.job_passes import Job
-from layerfeed.planning.job_price import JobPrice
+from layerfeed.planning.jobs.passes import Job
+from layerfeed.planning.jobs.price import JobPrice
 from layerfeed.quantizing.compression import with_compression
 
 _DEFAULT_JOB = Job(rows=1, prompt_tokens=100, new_tokens=100)
@@ -196,12 +197,12 @@ def _with_job(planned: Plan, job: Job, price: JobPrice) -> Plan:
 
 def _resident_bytes(allocation: Allocation) -> tuple[int, int]:
     """How much of the stored checkpoint stays on the host, and how much on the device."""
-    on_host = sum(unit.stored_size for unit in allocation.host.resident)
+    on_host = stored_size(allocation.host.resident)
     on_host += allocation.host_experts.slots * allocation.host_experts.slot_size
     on_device = allocation.device_experts.slots * allocation.device_experts.slot_size
-    converted = sum(unit.stored_size for unit in allocation.converted)
+    converted = stored_size(allocation.converted)
     if allocation.device:
-        on_device += converted + sum(unit.stored_size for unit in allocation.device.resident)
+        on_device += converted + stored_size(allocation.device.resident)
     else:
         on_host += converted
     return on_host, on_device

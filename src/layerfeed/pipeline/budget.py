@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 from layerfeed.common.sizes import round_up
 from layerfeed.common.spread import spread
-from layerfeed.pipeline.units import DEVICE_ALIGNMENT, Unit, Use, picked_share, split_experts
+from layerfeed.pipeline.units import (
+    DEVICE_ALIGNMENT,
+    Unit,
+    Use,
+    picked_share,
+    split_experts,
+    stored_size,
+)
 
 UNITS_IN_A_RING = 4
 _USUAL_RING = 256 << 20
@@ -97,7 +104,7 @@ class Allocation:
 
     def streamed_bytes(self, dense: Sequence[Unit], experts: Sequence[Unit]) -> int:
         """The bytes that are read again for every token."""
-        sure = sum(unit.stored_size for unit in self.streamed(dense))
+        sure = stored_size(self.streamed(dense))
         return sure + _picked_bytes(experts, self.expert_misses(experts))
 
     def transferred_bytes(self, dense: Sequence[Unit], experts: Sequence[Unit]) -> int:
@@ -105,7 +112,7 @@ class Allocation:
         if self.device is None:
             return 0
         resident = set(self.resident)
-        sure = sum(unit.stored_size for unit in dense if unit.recurs and unit not in resident)
+        sure = stored_size(unit for unit in dense if unit.recurs and unit not in resident)
         return sure + _picked_bytes(experts, _missed_share(experts, self.device_experts.slots))
 
 
@@ -280,7 +287,7 @@ def _slot_size(experts: Sequence[Unit], size_of: SizeOf) -> int:
 
 def _picked_bytes(experts: Sequence[Unit], share: float) -> int:
     """That share of the bytes of the experts that one token picks."""
-    return round(share * picked_share(experts) * sum(unit.stored_size for unit in experts))
+    return round(share * picked_share(experts) * stored_size(experts))
 
 
 def _missed_share(experts: Sequence[Unit], slots: int) -> float:

@@ -93,6 +93,11 @@ class Unit:
         return f"Unit({self.name!r}, {self.stored_size} bytes)"
 
 
+def stored_size(units: Iterable[Unit]) -> int:
+    """The bytes that these units take in the checkpoint, before any packing."""
+    return sum(unit.stored_size for unit in units)
+
+
 def split_experts(units: Sequence[Unit]) -> tuple[list[Unit], list[Unit]]:
     """The dense units, and the routed ones."""
     dense = [unit for unit in units if unit.use is not Use.ROUTED]

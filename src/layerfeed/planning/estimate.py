@@ -16,19 +16,22 @@ from layerfeed.pipeline.devices.choice import warn_of_slow_bfloat16
 from layerfeed.pipeline.devices.interface import as_current
 from layerfeed.pipeline.guessing import NO_ROOM, obstacle_to_guessing
 from layerfeed.pipeline.traffic import Traffic, traffic, traffic_per_token
-from layerfeed.planning.device_share import leave_room_for_caches
-from layerfeed.planning.job_passes import MOST_ACTIVE, Job
-from layerfeed.planning.job_price import JobPrice, JobPricer, Links
-from layerfeed.planning.probes import stored_size
+from layerfeed.pipeline.units import stored_size
+from layerfeed.planning.contents import bfloat16_share, weights_in
+from layerfeed.planning.jobs.device_share import leave_room_for_caches
+from layerfeed.planning.jobs.passes import MOST_ACTIVE, Job
+from layerfeed.planning.jobs.price import JobPrice, JobPricer, Links
+from layerfeed.planning.jobs.unopened import Placement
 from layerfeed.planning.stream_timer import StreamTimer
-from layerfeed.planning.streams import Routing, Stream, seconds_if_known_ahead, seconds_with_routing
-from layerfeed.planning.typical_pass import DeviceTimes, TypicalPass, time_device, typical_pass
-from layerfeed.planning.unopened import Placement
-from layerfeed.planning.workload import (
-    Workload,
-    bfloat16_share,
-    weights_in,
+from layerfeed.planning.streams import (
+    Routing,
+    Stream,
+    seconds_if_known_ahead,
+    seconds_with_routing,
+    stage_seconds,
 )
+from layerfeed.planning.typical_pass import DeviceTimes, TypicalPass, time_device, typical_pass
+from layerfeed.planning.workload import Workload
 from layerfeed.quantizing.estimate import bytes_saved_by_int4
 from layerfeed.storage.cache.folder import CacheFolder
 from layerfeed.storage.location import Location
@@ -127,12 +130,7 @@ def estimate(location: Location, settings: Settings, job: Job | None = None) -> 
     seconds = max(seconds, device.compute, device.transfer)
 
     streams = [stream for stream in (dense, experts) if stream]
-    stages = {
-        "compute": device.compute,
-        "transfer": device.transfer,
-        "network": sum(stream.network_seconds for stream in streams),
-        "disk": sum(stream.disk_seconds for stream in streams),
-    }
+    stages = stage_seconds(streams, compute=device.compute, transfer=device.transfer)
     model_bytes = sum(weight.stored_size for weight in tree.weights)
     found = Estimate(
         model_class=type(model).__name__,

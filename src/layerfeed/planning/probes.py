@@ -17,7 +17,7 @@ from layerfeed.pipeline.disk_placement import choose_cached
 from layerfeed.pipeline.queues.host import HostQueue
 from layerfeed.pipeline.reader import Reader, chunk_size_for, chunks_of
 from layerfeed.pipeline.traffic import traffic
-from layerfeed.pipeline.units import Unit
+from layerfeed.pipeline.units import Unit, stored_size
 from layerfeed.planning.workload import ENOUGH_SECONDS
 from layerfeed.storage.extents import Extent
 from layerfeed.storage.network.concurrency import MOST_IN_FLIGHT, REAL_GAIN
@@ -234,8 +234,3 @@ class PipelineProbe:
             if not size:
                 break
         return sample
-
-
-def stored_size(units: Sequence[Unit]) -> int:
-    """The bytes that these units take in the checkpoint, before any packing."""
-    return sum(unit.stored_size for unit in units)

@@ -7,8 +7,8 @@ from layerfeed.checkpoint.source import Source
 from layerfeed.models.settings import Settings
 from layerfeed.pipeline.budget import Allocation
 from layerfeed.pipeline.traffic import Traffic, traffic
-from layerfeed.pipeline.units import Unit
-from layerfeed.planning.probes import PipelineProbe, stored_size
+from layerfeed.pipeline.units import Unit, stored_size
+from layerfeed.planning.probes import PipelineProbe
 from layerfeed.planning.streams import Stream
 from layerfeed.planning.typical_pass import DeviceTimes, TypicalPass
 from layerfeed.planning.workload import Workload

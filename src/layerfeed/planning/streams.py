@@ -62,6 +62,16 @@ class Routing:
         return 2 - _FOUND_BY_GUESSING if self.guesses else 1
 
 
+def stage_seconds(streams: list[Stream], *, compute: float, transfer: float) -> dict[str, float]:
+    """How long each stage works in a pass, by the name that it has as a bottleneck."""
+    return {
+        "compute": compute,
+        "transfer": transfer,
+        "network": sum(stream.network_seconds for stream in streams),
+        "disk": sum(stream.disk_seconds for stream in streams),
+    }
+
+
 def seconds_if_known_ahead(*streams: Stream | None) -> float:
     """The time of a pass. Disk and network work at once, but wait for the same computing."""
     over_network = 0.0

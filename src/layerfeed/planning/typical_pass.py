@@ -6,13 +6,9 @@ import torch
 
 from layerfeed.common.spread import spread
 from layerfeed.pipeline.budget import Allocation
-from layerfeed.pipeline.units import Unit, picked_share, split_experts
-from layerfeed.planning.probes import stored_size
-from layerfeed.planning.workload import (
-    Workload,
-    conversion_seconds,
-    packed_in,
-)
+from layerfeed.pipeline.units import Unit, picked_share, split_experts, stored_size
+from layerfeed.planning.contents import packed_in
+from layerfeed.planning.workload import Workload, conversion_seconds
 from layerfeed.weights.partition import Partition
 
 

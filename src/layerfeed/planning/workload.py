@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from layerfeed.pipeline.budget import Allocation
 from layerfeed.pipeline.devices.interface import synchronize
-from layerfeed.pipeline.units import Unit, split_experts
+from layerfeed.pipeline.units import Unit
 from layerfeed.storage.extents import Extent
 from layerfeed.weights.kernels.matrix import StoredMatrix
 from layerfeed.weights.kernels.multiplier import Multiplier, Placed
@@ -21,10 +21,8 @@ from layerfeed.weights.recipes.evaluation import evaluator_for, scratch_needed, 
 from layerfeed.weights.recipes.graph import (
     Quantized,
     Recipe,
-    Stored,
     allocations_of,
     extents_of,
-    walk,
 )
 from layerfeed.weights.recipes.rows import rows_of
 
@@ -158,35 +156,6 @@ def usual_seconds(work: Callable[[], object], device: torch.device) -> float:
     return statistics.mean(times)
 
 
-def weights_in(partition: Partition, units: list[Unit]) -> list[torch.Tensor]:
-    """Meta tensors for the weights that these units hold, with each expert as a matrix."""
-    dense, experts = split_experts(units)
-    dense_units = set(dense)
-    weights = [
-        weight.recipe.meta
-        for weight, pieces in partition.pieces.items()
-        if pieces[0].unit in dense_units
-    ]
-    for expert in set(experts):
-        weights += [piece.recipe.meta[0] for piece in partition.pieces_of_unit[expert]]
-    return weights
-
-
-def packed_in(partition: Partition, units: list[Unit]) -> list[Quantized]:
-    """The quantized matrices in these units that are multiplied by as they are stored."""
-    pieces = [piece for unit in units for piece in partition.pieces_of_unit[unit]]
-    return [block.recipe for piece in pieces for block in piece.blocks or ()]
-
-
-def bfloat16_share(partition: Partition, units: list[Unit]) -> float:
-    """The share of these units' bytes that the checkpoint stores in bfloat16."""
-    pieces = [piece for unit in units for piece in partition.pieces_of_unit[unit]]
-    nodes = [node for piece in pieces for node in walk(piece.recipe)]
-    stored = [node.meta for node in nodes if isinstance(node, Stored)]
-    in_bfloat16 = sum(meta.nbytes for meta in stored if meta.dtype == torch.bfloat16)
-    return in_bfloat16 / max(1, sum(meta.nbytes for meta in stored))
-
-
 def conversion_seconds(
     partition: Partition, units: list[Unit], allocation: Allocation, device: torch.device
 ) -> float:
@@ -194,8 +163,7 @@ def conversion_seconds(
 
     One weight is converted from zeros, and the others are taken to go as fast for their size.
     """
-    unconverted = set(units) - set(allocation.converted)
-    pieces = [piece for unit in unconverted for piece in partition.pieces_of_unit[unit]]
+    pieces = partition.pieces_in(set(units) - set(allocation.converted))
     recipes = [piece.recipe for piece in pieces if piece.allocations and not piece.blocks]
     if not recipes:
         return 0

@@ -1,6 +1,7 @@
 """Cutting a model into units no larger than a cap, from its module tree alone."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from layerfeed.pipeline.units import Unit, Use
@@ -40,6 +41,9 @@ class Partition:
         for layer in tree.expert_layers:
             if routing and layer.recipes:
                 self._add_experts(layer)
+
+    def pieces_in(self, units: Iterable[Unit]) -> list[Piece]:
+        return [piece for unit in units for piece in self.pieces_of_unit[unit]]
 
     def _divide_outside_blocks(self, node: Node, *, is_root: bool = False) -> None:
         """Go down the tree to the blocks: members of a list, or modules that hold no list."""

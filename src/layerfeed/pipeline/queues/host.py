@@ -10,7 +10,7 @@ from layerfeed.pipeline.queues.expert_cache import ExpertCache
 from layerfeed.pipeline.queues.expert_reads import Expected, ExpertReads
 from layerfeed.pipeline.queues.ring import Ring
 from layerfeed.pipeline.reader import Priority, Read, Reader
-from layerfeed.pipeline.units import Loaded, Unit, Use
+from layerfeed.pipeline.units import Loaded, Unit, Use, stored_size
 
 # Resident units need no room in the ring, so this bounds how far ahead they are read.
 READ_AHEAD_OF_RESIDENT = 512 << 20
@@ -74,7 +74,7 @@ class HostQueue:
         later = [unit for unit in expected.later if unit not in kept_nearer]
         self._experts.offer(picked, later, self._ring.placed)
         missing = (unit for unit in picked if unit not in self._reads)
-        self.expert_reads.expect(expected, sum(unit.stored_size for unit in missing))
+        self.expert_reads.expect(expected, stored_size(missing))
 
     def keeps(self, unit: Unit) -> bool:
         """Whether it has a place outside the ring, and has arrived there."""

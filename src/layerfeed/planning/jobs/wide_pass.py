@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
-from layerfeed.pipeline.units import picked_share, split_experts
-from layerfeed.planning.probes import stored_size
-from layerfeed.planning.unopened import Placement
+from layerfeed.pipeline.units import picked_share, split_experts, stored_size
+from layerfeed.planning.jobs.unopened import Placement
 
 
 @dataclass(frozen=True, kw_only=True)

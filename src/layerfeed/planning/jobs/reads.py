@@ -5,9 +5,9 @@ from typing import NamedTuple
 from layerfeed.checkpoint.source import Source
 from layerfeed.pipeline.traffic import traffic
 from layerfeed.pipeline.units import Unit, split_experts
-from layerfeed.planning.job_passes import Passes
-from layerfeed.planning.unopened import Placement
-from layerfeed.planning.wide_pass import WidePass
+from layerfeed.planning.jobs.passes import Passes
+from layerfeed.planning.jobs.unopened import Placement
+from layerfeed.planning.jobs.wide_pass import WidePass
 
 # A pass with more tokens of prompts is taken to read the whole embedding, and not single rows.
 _MOST_ROWS_LOOKED_UP = 256

@@ -14,9 +14,9 @@ from transformers import PreTrainedModel
 from layerfeed.checkpoint.source import Source
 from layerfeed.models.settings import Settings
 from layerfeed.pipeline.devices.free_memory import free_bytes
-from layerfeed.planning.job_passes import Capacity, Job
-from layerfeed.planning.unopened import Placement, memory_once_open
-from layerfeed.planning.wide_pass import WidePass
+from layerfeed.planning.jobs.passes import Capacity, Job
+from layerfeed.planning.jobs.unopened import Placement, memory_once_open
+from layerfeed.planning.jobs.wide_pass import WidePass
 from layerfeed.weights.module_tree import ModuleTree
 from layerfeed.weights.placement import Limit, fit
 

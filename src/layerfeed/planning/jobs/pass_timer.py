@@ -7,11 +7,12 @@ from typing import NamedTuple
 from layerfeed.models import traits
 from layerfeed.models.dimensions import Dimensions
 from layerfeed.pipeline.units import Unit, picked_share
-from layerfeed.planning.job_passes import Capacity, Passes
-from layerfeed.planning.layer_work import LayerWork
+from layerfeed.planning.contents import packed_in, weights_in
+from layerfeed.planning.jobs.layer_work import LayerWork
+from layerfeed.planning.jobs.passes import Capacity, Passes
+from layerfeed.planning.jobs.unopened import Placement
 from layerfeed.planning.typical_pass import typical_pass
-from layerfeed.planning.unopened import Placement
-from layerfeed.planning.workload import Workload, conversion_seconds, packed_in, weights_in
+from layerfeed.planning.workload import Workload, conversion_seconds
 from layerfeed.weights.partition import Partition
 
 # The time in Python, which does not grow with the model's width. So that it follows the machine,
@@ -56,8 +57,7 @@ class _Products:
 def _streamed_weights(placement: Placement, units: list[Unit]) -> int:
     """How many weights, or slices of one, these units hold that are lent anew in each pass."""
     resident = set(placement.allocation.resident)
-    pieces = placement.partition.pieces_of_unit
-    return sum(len(pieces[unit]) for unit in units if unit not in resident)
+    return len(placement.partition.pieces_in(unit for unit in units if unit not in resident))
 
 
 class PassTimer:

@@ -7,12 +7,18 @@ from typing import NamedTuple
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import OptionError
 from layerfeed.pipeline.units import split_experts
-from layerfeed.planning.job_passes import Capacity, Job, Passes, passes_of
-from layerfeed.planning.job_reads import JobReads
-from layerfeed.planning.pass_timer import Computing, PassTimer
-from layerfeed.planning.streams import Routing, Stream, seconds_if_known_ahead, seconds_with_routing
-from layerfeed.planning.unopened import Placement, memory_once_open
-from layerfeed.planning.wide_pass import WidePass
+from layerfeed.planning.jobs.pass_timer import Computing, PassTimer
+from layerfeed.planning.jobs.passes import Capacity, Job, Passes, passes_of
+from layerfeed.planning.jobs.reads import JobReads
+from layerfeed.planning.jobs.unopened import Placement, memory_once_open
+from layerfeed.planning.jobs.wide_pass import WidePass
+from layerfeed.planning.streams import (
+    Routing,
+    Stream,
+    seconds_if_known_ahead,
+    seconds_with_routing,
+    stage_seconds,
+)
 from layerfeed.planning.workload import Workload
 
 # Reading and computing share a CPU's cores and memory, so this much of the shorter is not hidden.
@@ -100,15 +106,11 @@ def _time_pass(
     experts = links.experts and replace(links.experts, size=wide.experts_read)
     streams = [stream for stream in (dense, experts) if stream]
     copied = wide.transferred + passes.cache_bytes_copied
-    stages = {
-        "compute": computing.total,
-        "transfer": copied * links.seconds_per_copied_byte,
-        "network": sum(stream.network_seconds for stream in streams),
-        "disk": sum(stream.disk_seconds for stream in streams),
-    }
+    transfer = copied * links.seconds_per_copied_byte
+    stages = stage_seconds(streams, compute=computing.total, transfer=transfer)
     reading = max(stages["network"], stages["disk"])
     if not all(stream.overlaps for stream in streams):
-        return stages, reading + max(computing.total, stages["transfer"])
+        return stages, reading + max(computing.total, transfer)
 
     if experts:
         seconds = seconds_with_routing(dense, experts, _routing(placement, wide, computing))
