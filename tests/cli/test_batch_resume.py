@@ -9,11 +9,9 @@ from layerfeed import embed
 from tests.cli.test_batch import choices, jsonl, parse, text
 from tests.support.checkpoints import edit_json
 from tests.support.jobs import (
-    Place,
     at_each_call,
     failing_on,
     interrupted,
-    open_place,
     run_batch,
     wait_until,
 )
@@ -33,16 +31,6 @@ def endless(tiny, ram):
     folder = shutil.copytree(tiny, ram / "endless-for-jobs")
     edit_json(folder / "generation_config.json", suppress_tokens=[2])
     return folder
-
-
-@pytest.fixture(params=["local", "s3"])
-def place(request, tmp_path):
-    return open_place(request, tmp_path)
-
-
-@pytest.fixture
-def local(tmp_path):
-    return Place(tmp_path / "place")
 
 
 @pytest.fixture

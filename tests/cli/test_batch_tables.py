@@ -12,21 +12,11 @@ from layerfeed import generate_batch
 from layerfeed.cli.main import make_parser
 from tests.cli.test_batch import parse
 from tests.compatibility import surface
-from tests.support.jobs import Place, at_each_call, failing_on, interrupted, open_place, run_batch
+from tests.support.jobs import at_each_call, failing_on, interrupted, run_batch
 
 TEXTS = ["A long one, with {id} and {0}", "b", "c~", "dd"]
 CSV = b'id,text\n007,"A long one, with {id} and {0}"\n2,b\n3,c~\n4,dd\n'
 ADDED = ["generated_text", "finish_reason", "error"]
-
-
-@pytest.fixture(params=["local", "s3"])
-def place(request, tmp_path):
-    return open_place(request, tmp_path)
-
-
-@pytest.fixture
-def local(tmp_path):
-    return Place(tmp_path / "place")
 
 
 @pytest.fixture
