@@ -13,6 +13,7 @@ import contextlib
 import dataclasses
 import gc
 import inspect
+import io
 import os
 import re
 import shutil
@@ -137,7 +138,9 @@ def run(page, block, names):
 
 @pytest.mark.usefixtures("workplace", "services")
 @pytest.mark.parametrize("name", PAGES)
-def test_the_examples_run(name, namespace, capsys):
+def test_the_examples_run(name, namespace, capsys, monkeypatch):
+    # Elsewhere a chat ends at once, since a tiny model's reply would run to the default limit.
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\nWhy?\n" if name == "chat.md" else ""))
     page = PAGES[name]
     opening, *others = page.blocks
     run(page, opening, namespace)

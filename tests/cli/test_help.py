@@ -1,5 +1,6 @@
 """`--help` is quick, and each example in it runs."""
 
+import io
 import json
 import re
 import shlex
@@ -31,13 +32,16 @@ def workplace(tmp_path, hub_cache, monkeypatch):
     (tmp_path / "in.jsonl").write_text(json.dumps(request))
     (tmp_path / "train.jsonl").write_text(json.dumps({"text": "Once upon a time"}))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdin", io.StringIO())  # For `chat`.
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", "http://127.0.0.1:9")
     return tmp_path
 
 
 def test_the_program_lists_its_commands_and_shows_the_first_example(capsys):
-    assert " ".join(COMMANDS) == "generate batch serve finetune plan quantize pack verify cache"
+    assert (
+        " ".join(COMMANDS) == "generate chat batch serve finetune plan quantize pack verify cache"
+    )
     assert example_in_help(capsys) == example_in_help(capsys, "generate")
 
 

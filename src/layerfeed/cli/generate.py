@@ -1,6 +1,5 @@
 """`layerfeed generate`."""
 
-import io
 import sys
 import time
 from argparse import ArgumentParser
@@ -57,8 +56,6 @@ def run(
     sampling = arguments.take_sampling(options)
     if prompt == "-":
         prompt = text.read_standard_input()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
 
     model = AutoModel.from_pretrained(source, **options)
     with model.feed as feed, saving_trace(feed, trace):
@@ -110,11 +107,12 @@ def _print_reply(model: "StreamedModel", row: "Row", sampling: dict[str, Any]) -
     from layerfeed.batch.generating import one_reply_options
     from layerfeed.batch.memory.estimate import chunk_for_prompt, chunk_options
     from layerfeed.batch.tokens.replies import ReplyDecoder
+    from layerfeed.cli.screen import Screen
     from layerfeed.cli.token_printer import TokenPrinter
     from layerfeed.models.running.feed import runtime_of
 
     decoder = ReplyDecoder(model)
-    printer = TokenPrinter(decoder, row, runtime_of(model).pipeline.metrics.progress)
+    printer = TokenPrinter(decoder, row, Screen(runtime_of(model).pipeline.metrics.progress))
     options = one_reply_options(decoder)
     if decoder.stops:
         options["stopping_criteria"] = StoppingCriteriaList([printer.has_ended])

@@ -8,12 +8,24 @@ from collections.abc import Sequence
 from typing import Any
 
 from layerfeed import __version__
-from layerfeed.cli import batch, cache, finetune, generate, pack, plan, quantize, serve, verify
+from layerfeed.cli import (
+    batch,
+    cache,
+    chat,
+    finetune,
+    generate,
+    pack,
+    plan,
+    quantize,
+    serve,
+    verify,
+)
 from layerfeed.common.errors import LayerfeedError
 from layerfeed.storage.urls import redact
 
 _COMMANDS = {
     "generate": generate,
+    "chat": chat,
     "batch": batch,
     "serve": serve,
     "finetune": finetune,

@@ -1,0 +1,1 @@
+"""The parts of `layerfeed chat`. Start with `session.py`."""
