@@ -19,7 +19,7 @@ from transformers.models.mamba2 import modeling_mamba2
 from transformers.models.rwkv import modeling_rwkv
 
 from layerfeed.models import compat
-from layerfeed.models.running.expert_sum import Routing, sum_experts
+from layerfeed.models.experts.summing import Routing, sum_experts
 from tests.models.loading.test_adapter import write_adapter
 from tests.support.checkpoints import IDS, TINY, edit_tensors, greedy, reference, write_llama
 from tests.support.distributed import process_group

@@ -13,6 +13,7 @@ from layerfeed.checkpoint.source import Source
 from layerfeed.common.errors import OptionError
 from layerfeed.common.sizes import format_size
 from layerfeed.models import compat
+from layerfeed.models.experts.routing import route_experts
 from layerfeed.models.loading.adapter import open_with_adapter
 from layerfeed.models.loading.apply_adapter import apply_adapter
 from layerfeed.models.loading.draft import load_draft
@@ -20,7 +21,6 @@ from layerfeed.models.loading.fingerprint import Fingerprint
 from layerfeed.models.loading.layout import module_tree, place
 from layerfeed.models.loading.skeleton import open_skeleton, weights_of
 from layerfeed.models.running import patches
-from layerfeed.models.running.experts import route_experts
 from layerfeed.models.running.extensions import copy_weights_for_extensions
 from layerfeed.models.running.logits import make_head_deferrable
 from layerfeed.models.running.runtime import Runtime

@@ -18,8 +18,8 @@ from torch.nn.utils import parametrize
 from layerfeed.common.errors import LayerfeedError
 from layerfeed.models.autograd.recompute import running_block
 from layerfeed.models.compat import ExpertsLayout, Method
-from layerfeed.models.running.expert_sum import Routing, group_picks, run_expert
-from layerfeed.models.running.masked_experts import MaskedStates
+from layerfeed.models.experts.masked import MaskedStates
+from layerfeed.models.experts.summing import Routing, group_picks, run_expert
 from layerfeed.weights import compat
 from layerfeed.weights.autograd import as_autocast_is_now, is_tracked
 from layerfeed.weights.gradients import first_derivative, watch_for_changes

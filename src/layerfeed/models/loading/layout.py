@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from layerfeed.checkpoint.source import Source
 from layerfeed.common.collector import collector_paused
-from layerfeed.models.loading.experts import find_expert_layers
+from layerfeed.models.experts.layers import find_expert_layers
 from layerfeed.models.settings import Settings
 from layerfeed.pipeline.budget import Allocation
 from layerfeed.pipeline.disk_placement import choose_cached

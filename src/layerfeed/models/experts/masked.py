@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from layerfeed.models.compat import ExpertsLayout
-from layerfeed.models.running.expert_sum import run_expert
+from layerfeed.models.experts.summing import run_expert
 
 
 class MaskedStates:

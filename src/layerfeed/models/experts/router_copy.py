@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig
 
 from layerfeed.common.nested import leaves
-from layerfeed.models.loading.experts import Router
+from layerfeed.models.experts.layers import Router
 from layerfeed.pipeline.reader import Reader
 from layerfeed.weights.autograd import untracked
 from layerfeed.weights.recipes.reading import read_now

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from layerfeed.models.loading.experts import Router, find_router
-from layerfeed.models.running.router_copy import RouterCall, RouterCopy, fill_copies
+from layerfeed.models.experts.layers import Router, find_router
+from layerfeed.models.experts.router_copy import RouterCall, RouterCopy, fill_copies
 from layerfeed.pipeline.guessing import LEAST_HIT_RATES, NO_ROUTER, Kind
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.units import Unit

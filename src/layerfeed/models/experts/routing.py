@@ -13,9 +13,9 @@ from layerfeed.models import compat
 from layerfeed.models.autograd.expert_gradients import ExpertGradients
 from layerfeed.models.autograd.recompute import running_block
 from layerfeed.models.compat import ExpertsLayout, Method
-from layerfeed.models.running.expert_sum import Routing, sum_experts
-from layerfeed.models.running.lookahead import Guess, Lookahead
-from layerfeed.models.running.masked_experts import MaskedStates
+from layerfeed.models.experts.lookahead import Guess, Lookahead
+from layerfeed.models.experts.masked import MaskedStates
+from layerfeed.models.experts.summing import Routing, sum_experts
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.queues.experts import ExpertQueue
 from layerfeed.pipeline.scheduler import Scheduler
