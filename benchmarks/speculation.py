@@ -1,9 +1,11 @@
-"""SmolLM2-1.7B in float32 with SmolLM2-135M as its draft."""
+"""SmolLM2-1.7B in float32 with SmolLM2-135M as its draft, and a mixture with lookup."""
 
+import statistics
 import time
 from typing import Any
 
 from benchmarks import harness
+from benchmarks.experts import granite
 from benchmarks.harness import report, run_apart
 
 PROMPTS = (
@@ -17,6 +19,10 @@ PROMPTS = (
     "What is the difference between TCP and UDP?",
     "Plan a weekend in Rome for a family with two children.",
     "Tell me a story about a robot who learns to paint.",
+)
+TO_EDIT = (
+    "Correct the grammar, and answer with the text alone: The cat sit on the mat, and the dog "
+    "sleep by the door. When the sun go down, the cat walk to the door and the dog walk to the mat."
 )
 TOKENS, RATE, BUDGET = 64, 200e6, "700MB"
 
@@ -49,13 +55,14 @@ def _open_as_if_slow(source: str, seconds: float, **options: Any) -> Any:
     from layerfeed.api.options import parse_options
     from layerfeed.models.open import open_model
     from layerfeed.models.speculation.costs import CostModel, Timing
+    from layerfeed.models.speculation.pass_bytes import Link, PassBytes
     from layerfeed.models.speculation.policy import DraftPolicy
 
     class SlowLink(CostModel):
         def record(self, timing: Timing) -> None:
             super().record(timing._replace(seconds=max(seconds, timing.computing), reading=seconds))
 
-    remote = CostModel.guess(0, 0, is_remote=True)
+    remote = CostModel.guess(PassBytes(Link.NETWORK, 0))
     policy = DraftPolicy(cost_model=SlowLink(seconds, remote.most_tokens))
     return open_model(*parse_options(source, options), draft_policy=policy)
 
@@ -126,10 +133,32 @@ def disk(folder: str, draft: str) -> None:
         compare(f"{name}, {dtype}", *runs, 0.9)
 
 
+def bytes_of_passes(folder: str, counts_experts: bool) -> Any:
+    from layerfeed import AutoModel
+    from tests.support.drafts import timed_by_bytes
+
+    model = AutoModel.from_pretrained(folder, device="cpu", draft="lookup", host_memory="667MB")
+    passes = timed_by_bytes(model, counts_experts=counts_experts)
+    text = chat(model, model.tokenizer, TO_EDIT, 48)
+    return {"tokens": len(text) - 1, "passes": [list(each) for each in passes]}
+
+
+def experts(*_: str) -> None:
+    """Granite with lookup, on a link so slow that only bytes matter. No time is measured."""
+    for name, counts in (("without counting experts", False), ("counting them", True)):
+        run = run_apart(bytes_of_passes, str(granite()), counts)
+        sizes, predicted, moved = zip(*run["passes"], strict=True)
+        errors = [abs(guess / real - 1) for guess, real in zip(predicted, moved, strict=True)]
+        report(f"granite in 667 MB, {name}", f"{sum(moved) / run['tokens'] / 1e6:.0f} MB a token")
+        report("  tokens checked in a pass", f"{statistics.mean(sizes):.1f}")
+        report("  mean error of the predicted bytes", f"{statistics.mean(errors):.0%}")
+
+
 def main() -> None:
     harness.describe_machine()
     models = harness.smollm("1.7B"), harness.smollm("135M")
-    harness.run_parts({"per-pass": per_pass, "link": link, "disk": disk}, *models)
+    parts = {"per-pass": per_pass, "link": link, "disk": disk, "experts": experts}
+    harness.run_parts(parts, *models)
 
 
 if __name__ == "__main__":

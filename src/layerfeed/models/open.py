@@ -32,7 +32,7 @@ from layerfeed.pipeline.devices.free_memory import free_bytes
 from layerfeed.pipeline.devices.interface import Device, as_current
 from layerfeed.pipeline.disk_placement import claim_cache
 from layerfeed.pipeline.pipeline import Pipeline
-from layerfeed.pipeline.traffic import traffic_per_token
+from layerfeed.pipeline.traffic import pass_traffic
 from layerfeed.storage.location import Location
 from layerfeed.weights.autograd import untracked
 from layerfeed.weights.compat import is_out_of_memory
@@ -105,14 +105,15 @@ def open_model(
         if settings.device.type == "cuda":
             copy_weights_for_extensions(model)
 
-        remote_bytes = traffic_per_token(source, partition.units, allocation).network_bytes
+        traffic = pass_traffic(source, partition.units, allocation)
+        remote_bytes = traffic.of_tokens(1).network_bytes
         speculator = None
         if draft or (can_draft and settings.draft == "lookup"):
             # Only now, so that nothing in it can break a model without a draft.
             from layerfeed.models.speculation.speculator import Speculator
 
             speculator = Speculator(
-                draft, pipeline, draft_policy, is_remote=remote_bytes > 0, exact=settings.exact
+                draft, pipeline, draft_policy, traffic=traffic, exact=settings.exact
             )
         runtime = Runtime(model, provider, side_files, fingerprint, speculator, settings)
         streamed = patches.attach(model, runtime)

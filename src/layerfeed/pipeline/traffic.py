@@ -6,7 +6,7 @@ from typing import NamedTuple
 from layerfeed.checkpoint.source import Source
 from layerfeed.pipeline.budget import Allocation
 from layerfeed.pipeline.reader import chunk_size_for, chunks_of
-from layerfeed.pipeline.units import Unit, picked_share, split_experts
+from layerfeed.pipeline.units import Unit, picked_share, split_experts, used_share
 from layerfeed.storage.extents import Extent
 from layerfeed.storage.protocol import LocalFile
 
@@ -52,12 +52,30 @@ def traffic(source: Source, units: Iterable[Unit], allocation: Allocation) -> Tr
     return Traffic(sum(network), len(network), sum(local), len(local), cached)
 
 
-def traffic_per_token(source: Source, units: Sequence[Unit], allocation: Allocation) -> Traffic:
-    """The traffic for one token of one sequence, if all experts are equally likely."""
+class PassTraffic(NamedTuple):
+    """The traffic that is `sure` in each pass, and that of all `experts`.
+
+    `missed_share` of those must be read when they are picked. A token picks `picked_share` of them.
+    """
+
+    sure: Traffic
+    experts: Traffic
+    missed_share: float
+    picked_share: float
+
+    def of_tokens(self, tokens: float) -> Traffic:
+        """For so many tokens, if each picks its experts at random."""
+        share = self.missed_share * used_share(self.picked_share, tokens)
+        pairs = zip(self.sure, self.experts, strict=True)
+        return Traffic(*(sure + round(share * routed) for sure, routed in pairs))
+
+
+def pass_traffic(source: Source, units: Sequence[Unit], allocation: Allocation) -> PassTraffic:
     dense, experts = split_experts(units)
-    sure = traffic(source, allocation.streamed(dense), allocation)
-    share = allocation.expert_misses(experts) * picked_share(experts)
-    if not share:
-        return sure
-    routed = traffic(source, experts, allocation)
-    return Traffic(*(one + round(share * other) for one, other in zip(sure, routed, strict=True)))
+    missed_share = allocation.expert_misses(experts)
+    return PassTraffic(
+        traffic(source, allocation.streamed(dense), allocation),
+        traffic(source, experts if missed_share else [], allocation),
+        missed_share,
+        picked_share(experts),
+    )

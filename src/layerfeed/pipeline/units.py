@@ -1,5 +1,6 @@
 """A unit is what must be in memory at once."""
 
+import math
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from functools import cached_property
@@ -107,6 +108,11 @@ def split_experts(units: Sequence[Unit]) -> tuple[list[Unit], list[Unit]]:
 def picked_share(experts: Sequence[Unit]) -> float:
     """The share of the experts that one token picks."""
     return sum(unit.picks / unit.choices for unit in experts) / max(1, len(experts))
+
+
+def used_share(for_one: float, tokens: float) -> float:
+    """The share of the experts that so many tokens use, if each picks its share at random."""
+    return 1 - math.pow(1 - for_one, tokens)
 
 
 def _place_in_files(extent: Extent) -> tuple[str, int, int]:

@@ -10,13 +10,13 @@ from layerfeed.models.loading.draft import open_draft
 from layerfeed.models.loading.layout import module_tree, place
 from layerfeed.models.loading.skeleton import open_skeleton, weights_of
 from layerfeed.models.settings import Settings
-from layerfeed.models.speculation.costs import usual_gain
+from layerfeed.models.speculation.costs import Timing, usual_gain
+from layerfeed.models.speculation.pass_bytes import USUAL_OVERLAP, PassBytes
 from layerfeed.pipeline.budget import Allocation, Budget
 from layerfeed.pipeline.devices.choice import warn_of_slow_bfloat16
 from layerfeed.pipeline.devices.interface import as_current
 from layerfeed.pipeline.guessing import NO_ROOM, obstacle_to_guessing
-from layerfeed.pipeline.traffic import Traffic, traffic, traffic_per_token
-from layerfeed.pipeline.units import stored_size
+from layerfeed.pipeline.traffic import PassTraffic, Traffic, pass_traffic, traffic
 from layerfeed.planning.contents import bfloat16_share, weights_in
 from layerfeed.planning.jobs.device_share import leave_room_for_caches
 from layerfeed.planning.jobs.passes import MOST_ACTIVE, Job
@@ -101,7 +101,7 @@ def estimate(location: Location, settings: Settings, job: Job | None = None) -> 
 
         one_pass = typical_pass(partition, allocation)
         missable = one_pass.experts if one_pass.missed_share else []
-        per_token = traffic_per_token(source, partition.units, allocation)
+        per_pass = pass_traffic(source, partition.units, allocation)
         not_kept = traffic(source, one_pass.streamed + missable, allocation)
         # A prompt picks most of the experts.
         first_pass = traffic(source, one_pass.recurring + one_pass.experts, allocation)
@@ -144,7 +144,7 @@ def estimate(location: Location, settings: Settings, job: Job | None = None) -> 
         allocation=allocation,
         reads_ahead=settings.read_ahead,
         lacks_room_to_guess=obstacle == NO_ROOM,
-        per_token=per_token,
+        per_token=per_pass.of_tokens(1),
         first_pass=first_pass,
         not_kept=not_kept,
         streams=streams,
@@ -156,7 +156,10 @@ def estimate(location: Location, settings: Settings, job: Job | None = None) -> 
         tokens_per_pass=1.0,
         job=job_price,
     )
-    return _with_draft(found, one_pass, *draft_seconds) if draft_seconds else found
+    if not draft_seconds:
+        return found
+    pass_bytes = PassBytes.of(per_pass, partition.units, allocation)
+    return _with_draft(found, per_pass, pass_bytes, *draft_seconds)
 
 
 def _routing(one_pass: TypicalPass, device: DeviceTimes, *, guesses: bool) -> Routing:
@@ -171,19 +174,15 @@ def _routing(one_pass: TypicalPass, device: DeviceTimes, *, guesses: bool) -> Ro
 
 
 def _with_draft(
-    found: Estimate, one_pass: TypicalPass, step: float, further_token: float
+    found: Estimate, per_pass: PassTraffic, pass_bytes: PassBytes, step: float, further_token: float
 ) -> Estimate:
-    """Allow for a good draft. Its many tokens pick most of a mixture's experts in each pass."""
-    dense_size = stored_size(one_pass.streamed)
-    plain_size = dense_size + one_pass.missed_size
-    wide_size = dense_size + one_pass.missed_share * stored_size(one_pass.experts)
-    growth = wide_size / plain_size if plain_size else 1
-    reading = max(found.stages["network"], found.stages["disk"])
-    wide_seconds = max(found.plain_seconds, reading * growth)
-    tokens, seconds = usual_gain(wide_seconds, found.stages["compute"], step, further_token)
-    if seconds / tokens >= found.plain_seconds:
-        return found
-    per_pass = Traffic(*(round(count * growth) for count in found.per_token))
+    """Allow for a good draft. In a mixture, a larger tree of its guesses reads more experts."""
+    moving = max(found.stages[name] for name in ("network", "disk", "transfer"))
+    plain = Timing(1, found.plain_seconds, found.stages["compute"], moving)
+    gain = usual_gain(plain, pass_bytes, step, further_token)
     return replace(
-        found, per_token=per_pass, seconds_per_token=seconds / tokens, tokens_per_pass=tokens
+        found,
+        per_token=per_pass.of_tokens(USUAL_OVERLAP.random_tokens(gain.size)),
+        seconds_per_token=gain.seconds / gain.tokens,
+        tokens_per_pass=gain.tokens,
     )

@@ -4,6 +4,7 @@ import pytest
 
 from layerfeed.models.speculation.backoff import DraftBackoff
 from layerfeed.models.speculation.costs import SIZES, CostModel, Timing
+from layerfeed.models.speculation.pass_bytes import Link, PassBytes
 
 # A tree of n nodes gives about ln(n) tokens.
 PROBABILITIES = [1 / rank for rank in range(1, 513)]
@@ -27,10 +28,10 @@ def settle(costs, reading, per_token):
     return rate(size) / max(map(rate, SIZES))
 
 
-@pytest.mark.parametrize("is_remote", [False, True])
+@pytest.mark.parametrize("link", [Link.DISK, Link.NETWORK])
 @pytest.mark.parametrize("reading", [0, 0.05, 0.5, 3, 30])
-def test_it_finds_a_size_near_the_best_whatever_it_first_guessed(reading, is_remote):
-    costs = CostModel.guess(3 * 10**9, 0, is_remote=is_remote)
+def test_it_finds_a_size_near_the_best_whatever_it_first_guessed(reading, link):
+    costs = CostModel.guess(PassBytes(link, 3 * 10**9))
     assert settle(costs, reading, per_token=0.02) > 0.85
 
 

@@ -28,10 +28,12 @@ from layerfeed.models.speculation.drafters import (
     vocabulary_size,
 )
 from layerfeed.models.speculation.grower import TreeGrower
+from layerfeed.models.speculation.pass_bytes import PassBytes
 from layerfeed.models.speculation.policy import DraftPolicy
 from layerfeed.models.speculation.timer import PassTimer
 from layerfeed.pipeline.pipeline import Pipeline
 from layerfeed.pipeline.scheduler import Request
+from layerfeed.pipeline.traffic import PassTraffic
 
 log = logging.getLogger("layerfeed")
 # They may hold tensors that are where the prompt is.
@@ -54,14 +56,12 @@ class Speculator:
         pipeline: Pipeline,
         policy: DraftPolicy | None,
         *,
-        is_remote: bool,
+        traffic: PassTraffic,
         exact: bool,
     ) -> None:
         policy = policy or DraftPolicy()
-        metrics = pipeline.metrics
-        costs = policy.cost_model or CostModel.guess(
-            metrics.streamed_bytes, metrics.transferred_bytes, is_remote=is_remote
-        )
+        pass_bytes = PassBytes.of(traffic, pipeline.units, pipeline.allocation)
+        self.costs = policy.cost_model or CostModel.guess(pass_bytes)
         self.draft = draft
         self.takes_trees: bool | None = None if policy.trees and not exact else False
         self._obeys_trees = False
@@ -69,7 +69,7 @@ class Speculator:
         self._pipeline = pipeline
         self._policy = policy
         self._scheduler = pipeline.scheduler
-        self._timer = PassTimer(pipeline, costs)
+        self._timer = PassTimer(pipeline, self.costs)
         self._said: set[str] = set()
         # A bound method would make a cycle, and keep the draft until the next collection.
         self._backoff = DraftBackoff(partial(_say, self._said, _DOES_NOT_PAY) if draft else None)

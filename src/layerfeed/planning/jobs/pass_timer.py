@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from layerfeed.models import traits
 from layerfeed.models.dimensions import Dimensions
-from layerfeed.pipeline.units import Unit, picked_share
+from layerfeed.pipeline.units import Unit, picked_share, used_share
 from layerfeed.planning.contents import packed_in, weights_in
 from layerfeed.planning.jobs.layer_work import LayerWork
 from layerfeed.planning.jobs.passes import Capacity, Passes
@@ -138,7 +138,7 @@ class PassTimer:
     def _times_one_tokens_picks(self, tokens: float) -> float:
         """The experts that this many tokens pick, for each that one token picks."""
         share = self._picked_share
-        return float(1 - (1 - share) ** tokens) / share if share else 0
+        return used_share(share, tokens) / share if share else 0
 
     def _prompt_attention(self, tokens: int) -> float:
         """The attention of a call with whole prompts, or with the middle part of a long one."""

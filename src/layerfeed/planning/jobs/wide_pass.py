@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from layerfeed.pipeline.units import picked_share, split_experts, stored_size
+from layerfeed.pipeline.units import picked_share, split_experts, stored_size, used_share
 from layerfeed.planning.jobs.unopened import Placement
 
 
@@ -22,14 +22,14 @@ class WidePass:
         allocation = placement.allocation
         dense, experts = split_experts(placement.units)
         for_one = picked_share(experts)
-        used_share = 1 - (1 - for_one) ** tokens
+        used = used_share(for_one, tokens)
         transferred: float = allocation.transferred_bytes(dense, [])
         if experts:
-            transferred += allocation.transferred_bytes([], experts) * used_share / for_one
+            transferred += allocation.transferred_bytes([], experts) * used / for_one
         return cls(
-            used_share=used_share,
+            used_share=used,
             dense_read=stored_size(allocation.streamed(dense)),
-            experts_read=allocation.expert_misses(experts) * used_share * stored_size(experts),
+            experts_read=allocation.expert_misses(experts) * used * stored_size(experts),
             transferred=transferred,
         )
 
