@@ -21,8 +21,9 @@ PROMPTS = (
     "Tell me a story about a robot who learns to paint.",
 )
 TO_EDIT = (
-    "Correct the grammar, and answer with the text alone: The cat sit on the mat, and the dog "
-    "sleep by the door. When the sun go down, the cat walk to the door and the dog walk to the mat."
+    "Copy this text word for word, but write fox for cat: The cat sat on the mat, and the dog "
+    "slept by the door. When the sun went down, the cat walked to the door and the dog walked to "
+    "the mat. Then the cat slept by the door, and the dog sat on the mat."
 )
 TOKENS, RATE, BUDGET = 64, 200e6, "700MB"
 

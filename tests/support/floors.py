@@ -10,7 +10,7 @@ ARCHITECTURES = list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 # Each is two below the count on its release of transformers, and holds until the next one here.
 FLOORS = {
     "5.17": {"run": 148, "run in bfloat16": 147, "take a draft": 101, "take the paged engine": 87},
-    "5.27": {"run": 168, "run in bfloat16": 168, "take a draft": 119, "take the paged engine": 109},
+    "5.27": {"run": 168, "run in bfloat16": 168, "take a draft": 134, "take the paged engine": 109},
 }
 
 

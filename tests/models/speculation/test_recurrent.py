@@ -100,6 +100,7 @@ def test_a_cache_of_the_callers_stays_usable(model, hybrid):
 
     loaded, cache = reference(hybrid), transformers.DynamicCache(config=model.config)
     caching = {compat.cache_argument(): cache}
+    loaded(input_ids=ONE[:, :4], **caching)  # With autograd on.
     first = greedy(model, ONE, 9, **caching)
     longer = torch.cat([first, IDS[1:]], 1)
     with pytest.raises(KeyboardInterrupt):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import Cache, DynamicCache, PreTrainedModel
 
+from layerfeed.common.nested import leaves
 from layerfeed.models import compat, traits
 from layerfeed.models.speculation.tree import Node
 
@@ -149,7 +150,7 @@ class ChainCache(GuessCache):
 
     def __init__(self, model: PreTrainedModel, cache: Cache | None = None) -> None:
         super().__init__(model, DynamicCache(config=model.config) if cache is None else cache)
-        self._start = self.length, copy.deepcopy(self.cache.layers)
+        self._start = self.length, _copied(self.cache.layers)
         self._takes_positions = traits.takes(model, "position_ids")
         self._nodes: list[Node] = []
         self._is_torn = False  # Some layers have taken a call's tokens, and others have not.
@@ -191,10 +192,16 @@ class ChainCache(GuessCache):
             self.keep(root)
             return
         self.length, layers = self._start
-        self.cache.layers = copy.deepcopy(layers)
+        self.cache.layers = _copied(layers)
         self._nodes = []
         self._is_torn = False
 
     @property
     def _is_recording(self) -> bool:
         return len(self._nodes) > 1
+
+
+def _copied(layers: list[Any]) -> list[Any]:
+    """`deepcopy` alone refuses the tensors of a cache that was filled with autograd on."""
+    tensors = leaves([vars(layer) for layer in layers], torch.Tensor)
+    return copy.deepcopy(layers, {id(tensor): tensor.detach().clone() for tensor in tensors})

@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from layerfeed.models import compat, traits
+from layerfeed.models.dimensions import Dimensions
 
 _SHARE_OF_SPARE = 1 / 4  # The activations and the cache of keys and values need the rest.
 _FLOAT32 = 4
@@ -24,20 +25,16 @@ class RecordSize(NamedTuple):
         """Estimate it from the config, since the first pass records too."""
         if model is None or not traits.has_recurrence(model):
             return cls()
-        config = model.config.get_text_config(decoder=True)
-
-        def size(*names: str) -> int:
-            return next(filter(None, (traits.setting(config, name) for name in names)), 0)
-
+        sizes = Dimensions(model)
         modules = model.get_decoder().modules()
         channels = [each.in_channels for each in modules if isinstance(each, torch.nn.Conv1d)]
         of_linear_attention = (
             len(compat.state_layers(compat.empty_layers(model)))
-            * size("linear_num_value_heads", "linear_num_heads")
-            * size("linear_key_head_dim", "linear_head_dim")
-            * size("linear_value_head_dim", "linear_head_dim")
+            * sizes.get("linear_num_value_heads", "linear_num_heads")
+            * sizes.get("linear_key_head_dim", "linear_head_dim")
+            * sizes.get("linear_value_head_dim", "linear_head_dim")
         )
-        of_state_spaces = sum(channels) * size("mamba_d_state", "ssm_state_size", "state_size")
+        of_state_spaces = sum(channels) * sizes.state_size
         elements = of_linear_attention or of_state_spaces
         return cls(elements * _FLOAT32, sum(channels) * model.dtype.itemsize)
 

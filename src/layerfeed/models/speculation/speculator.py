@@ -172,7 +172,8 @@ class Speculator:
         return [model] if self.draft is None else [model, self.draft]
 
     def _has_recurrence(self, model: PreTrainedModel) -> bool:
-        return any(map(traits.has_recurrence, self._models(model)))
+        is_decoder = not model.config.is_encoder_decoder
+        return is_decoder and any(map(traits.has_recurrence, self._models(model)))
 
     def _why_no_rollback(self, model: PreTrainedModel) -> str | None:
         """The reason why recurrent layers, in the model or the draft, rule out guesses."""
