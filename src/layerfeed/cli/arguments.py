@@ -52,6 +52,15 @@ def add_model(parser: ArgumentParser) -> None:
     add("--attn-implementation", metavar="NAME", help="as in transformers")
 
 
+def add_running_model(parser: ArgumentParser) -> None:
+    """Add all the options of a command that opens a model to generate with."""
+    add_model(parser)
+    parser.add_argument("--trace", metavar="FILE", help="write a timeline for ui.perfetto.dev")
+    add_draft(parser)
+    add_progress(parser)
+    add_trust_remote_code(parser)
+
+
 def add_reply(add: Callable[..., Action], default_tokens: int) -> None:
     """Add the options that shape a reply, with the `add_argument` of the command's own group."""
     temperature = number(float, lambda t: t >= 0, "0 or more")

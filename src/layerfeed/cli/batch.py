@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from layerfeed.cli import arguments, table_options
 from layerfeed.cli.stop_signals import StopSignals
-from layerfeed.cli.trace import add_trace, saving_trace
+from layerfeed.cli.trace import saving_trace
 from layerfeed.common.errors import LayerfeedError
 from layerfeed.storage.location import Location
 from layerfeed.storage.urls import redact
@@ -51,11 +51,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--json", dest="prints_json", action="store_true", help="print the summary as JSON too"
     )
     table_options.add_arguments(parser)
-    arguments.add_model(parser)
-    add_trace(parser)
-    arguments.add_draft(parser)
-    arguments.add_progress(parser)
-    arguments.add_trust_remote_code(parser)
+    arguments.add_running_model(parser)
     _add_abbreviations(parser)
 
 

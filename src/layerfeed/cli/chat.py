@@ -4,7 +4,7 @@ from argparse import ArgumentParser
 from typing import Any
 
 from layerfeed.cli import arguments
-from layerfeed.cli.trace import add_trace, saving_trace
+from layerfeed.cli.trace import saving_trace
 from layerfeed.common.errors import OptionError
 
 SUMMARY = "hold a conversation in the terminal"
@@ -17,11 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("generation").add_argument
     arguments.add_reply(add, _MAX_NEW_TOKENS)
     arguments.add_sample(add)
-    arguments.add_model(parser)
-    add_trace(parser)
-    arguments.add_draft(parser)
-    arguments.add_progress(parser)
-    arguments.add_trust_remote_code(parser)
+    arguments.add_running_model(parser)
 
 
 def run(

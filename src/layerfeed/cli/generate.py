@@ -6,7 +6,7 @@ from argparse import ArgumentParser
 from typing import TYPE_CHECKING, Any
 
 from layerfeed.cli import arguments
-from layerfeed.cli.trace import add_trace, saving_trace
+from layerfeed.cli.trace import saving_trace
 from layerfeed.common import text
 from layerfeed.common.errors import OptionError
 
@@ -30,11 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_reply(add, _MAX_NEW_TOKENS)
     arguments.add_sample(add)
 
-    arguments.add_model(parser)
-    add_trace(parser)
-    arguments.add_draft(parser)
-    arguments.add_progress(parser)
-    arguments.add_trust_remote_code(parser)
+    arguments.add_running_model(parser)
 
 
 def run(

@@ -9,7 +9,7 @@ from typing import Any
 
 from layerfeed.cli import arguments
 from layerfeed.cli.stop_signals import StopSignals
-from layerfeed.cli.trace import add_trace, saving_trace
+from layerfeed.cli.trace import saving_trace
 from layerfeed.common.errors import LayerfeedError, OptionError
 from layerfeed.common.extras import import_extra
 from layerfeed.common.sizes import parse_size
@@ -35,11 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help=f"what clients must send; {_KEY_VARIABLE} keeps it out of the process list",
     )
     add("--prefix-cache", metavar="SIZE", help="memory for the keys and values of ended requests")
-    arguments.add_model(parser)
-    add_trace(parser)
-    arguments.add_draft(parser)
-    arguments.add_progress(parser)
-    arguments.add_trust_remote_code(parser)
+    arguments.add_running_model(parser)
 
 
 def run(
