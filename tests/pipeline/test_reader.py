@@ -14,7 +14,7 @@ from layerfeed.storage import FileInfo, registry
 from layerfeed.storage.backends.direct_io import DirectFile
 from layerfeed.storage.extents import Extent
 from layerfeed.storage.loop import StoreLoop
-from tests.support.checkpoints import assert_right
+from tests.support.checkpoints import assert_right, write_llama
 from tests.support.stores import opened
 
 MIB = 1 << 20
@@ -110,12 +110,17 @@ def reading_threads(monkeypatch):
 
 @pytest.mark.parametrize(
     ("ranges", "is_read_here"),
-    [([(5, MIB)], True), ([(5, MIB + 1)], False), ([(5, 10), (2 * MIB, 10)], False)],
+    [
+        ([(5, MIB)], True),
+        ([(5, MIB + 1)], False),
+        ([(n * MIB, 10) for n in range(4)], True),
+        ([(n * MIB, 10) for n in range(5)], False),
+    ],
 )
-def test_the_caller_reads_one_small_range_of_a_disk_itself(
+def test_the_caller_reads_a_few_small_ranges_of_a_disk_itself(
     tmp_path, reading_threads, ranges, is_read_here
 ):
-    data = os.urandom(3 * MIB)
+    data = os.urandom(5 * MIB)
     (tmp_path / "data").write_bytes(data)
     with opened(tmp_path) as loop:
         file, source = loop.run(loop.store.stat("data")), Source(loop)
@@ -139,10 +144,15 @@ def test_the_caller_does_not_read_a_file_that_has_changed_or_been_closed(tmp_pat
         source.read_now(extent, memoryview(bytearray(5)))
 
 
-@pytest.mark.parametrize(("budget", "is_read_here"), [("min", True), ("500kB", False)])
-def test_a_model_reads_ahead_in_other_threads(stream, tiny, reading_threads, budget, is_read_here):
-    model = stream(tiny, host_memory=budget)
+@pytest.mark.parametrize(
+    ("kind", "budget", "is_read_here"),
+    [("llama", "min", True), ("mixtral", "min", True), ("llama", "500kB", False)],
+)
+def test_a_model_reads_itself_only_what_it_cannot_read_ahead(
+    stream, ram_path, reading_threads, kind, budget, is_read_here
+):
+    model = stream(write_llama(ram_path, kind=kind), host_memory=budget)
     reading_threads.clear()
-    assert_right(model, tiny)
+    assert_right(model, ram_path)
     here = reading_threads.count(threading.current_thread())
     assert (here > len(reading_threads) / 2) == is_read_here

@@ -123,22 +123,23 @@ class Reader:
         self._loop.call_soon(partial(self._enqueue, read, parts, priority))
         return read
 
-    def start_awaited(self, unit: Unit, buffer: memoryview, priority: Priority) -> Read:
+    def start_awaited(
+        self, unit: Unit, buffer: memoryview, priority: Priority, among: int = 0
+    ) -> Read:
         """Begin a read that the caller will wait for, with nothing else to do meanwhile.
 
         A small one from a disk is done at once on the caller's thread, which saves four wake-ups.
         """
-        if len(unit.reads) != 1:
-            return self.start(unit, buffer, priority)
-        ((extent, start),) = unit.reads
-        if extent.size > _MOST_READ_NOW or not self._source.can_read_now(extent):
-            return self.start(unit, buffer, priority)
+        is_small = unit.stored_size <= _MOST_READ_NOW and len(unit.reads) <= _DISK_REQUESTS
+        if not (is_small and all(self._source.can_read_now(extent) for extent, _ in unit.reads)):
+            return self.start(unit, buffer, priority, among)
 
         self._loop.check_usable()
         read = Read(0)
-        read.bytes_begun = extent.size
+        read.bytes_begun = unit.stored_size
         try:
-            self._source.read_now(extent, buffer[start : start + extent.size])
+            for extent, start in unit.reads:
+                self._source.read_now(extent, buffer[start : start + extent.size])
         except LayerfeedError as error:
             read.error = error
         read.seconds = time.perf_counter() - read.began

@@ -47,11 +47,12 @@ class ExpertReads:
         self._on_a_guess: dict[Unit, Read] = {}
         self._started: dict[Unit, Read] = {}
 
-    def start(self, unit: Unit, buffer: memoryview, *, urgent: bool) -> Read:
+    def start(self, unit: Unit, buffer: memoryview, *, urgent: bool, is_alone: bool) -> Read:
         if urgent or unit not in self.guessed:
             priority = Priority.URGENT if urgent else self._priority_of_picks
             among = self._awaited_bytes if priority is Priority.URGENT else 0
-            read = self._reader.start(unit, buffer, priority, among)
+            start = self._reader.start_awaited if is_alone else self._reader.start
+            read = start(unit, buffer, priority, among)
         else:
             self._write_off(unit)  # An earlier read of it may have had to make room.
             read = self._on_a_guess[unit] = self._reader.start(unit, buffer, Priority.GUESS)

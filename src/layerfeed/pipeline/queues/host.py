@@ -146,11 +146,12 @@ class HostQueue:
         memory.pin(span)
         buffer = memory.buffer[span.start : span.stop]
         if unit.use is Use.ROUTED:
-            self._reads[unit] = self.expert_reads.start(unit, buffer, urgent=urgent)
+            read = self.expert_reads.start(unit, buffer, urgent=urgent, is_alone=is_alone)
         else:
             priority = Priority.URGENT if urgent else Priority.AHEAD
             start = self._reader.start_awaited if is_alone else self._reader.start
-            self._reads[unit] = start(unit, buffer, priority)
+            read = start(unit, buffer, priority)
+        self._reads[unit] = read
 
     def _loaded(self, unit: Unit) -> Loaded:
         memory, span = self._find(unit)
