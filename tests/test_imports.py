@@ -22,7 +22,7 @@ MAY_USE_PRIVATE_NAMES = {
     "cli/stop_signals.py": "os, whose `_exit` is public",
     "storage/writing/gcs.py": "gcsfs",
     "weights/compat.py": "torch",
-    "models/compat.py": "transformers",
+    "models/compat/": "transformers",
     "storage/backends/clouds/s3_api.py": "s3fs and botocore",
     "storage/backends/clouds/gcs.py": "gcsfs",
     "storage/network/connections.py": "http.client",
@@ -87,7 +87,8 @@ def foreign_private_names(path):
 
 def test_no_file_touches_the_underscore_names_of_another():
     found = {name_of(path): names for path in FILES if (names := foreign_private_names(path))}
-    assert {name: found[name] for name in found.keys() - MAY_USE_PRIVATE_NAMES.keys()} == {}
+    allowed = tuple(MAY_USE_PRIVATE_NAMES)
+    assert {name: found[name] for name in found if not name.startswith(allowed)} == {}
 
 
 def test_that_check_finds_each_way_of_touching_one(tmp_path):

@@ -11,7 +11,7 @@ from layerfeed.models.running import patches
 
 
 def hooks_named(name):
-    """The hook of this name in `models/compat.py`, or all that a group of this name holds."""
+    """The hook of this name in `models/compat/`, or all that a group of this name holds."""
     value = getattr(compat, name)
     group = value.values() if isinstance(value, dict) else value
     return [value] if isinstance(value, Hook) else list(group)
