@@ -12,7 +12,8 @@ _KIMI = {"num_expert_group": 1, "num_experts_per_token": 2, "linear_num_heads": 
 _SHARED_BLOCKS = {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_head_dim": 32}
 _SHARED_BLOCKS |= {"attention_hidden_size": 128}
 _INKLING = {"unpadded_vocab_size": 256, "sliding_window_size": 5}
-_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+# With few heads many of its scores tie at 0, and any change of shape picks other keys.
+_INDEXER = {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 _INDEXER |= {"indexer_budget": 8, "indexer_compress_ratio": 4}
 _NGRAMS = {"ple_layer_ids": [1], "ple_embed_dim": 64, "ngram_vocab_size_base": 100}
 _NGRAMS |= {"split_ngram_parts": 2, "number_of_conv_states": 3, "eos_token_id": 2}
