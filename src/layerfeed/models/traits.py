@@ -69,7 +69,7 @@ def obstacle_to_rollback(model: PreTrainedModel) -> str | None:
         return f"{name} cannot take back a token before transformers 5.27, so upgrade that"
     if not (takes_cache(model) and compat.can_record_states()):
         return f"{name} cannot take back a token"
-    if not type(model).__module__.startswith("transformers."):
+    if not compat.is_native(type(model)):
         return f"{name} has code of its own, which may not take back a token"
     if has_recurrence(model):
         if not compat.reports_past_states(model):
@@ -100,7 +100,7 @@ def obstacle_to_own_cache(model: PreTrainedModel) -> str | None:
         return "the model has an encoder"
     if kernel not in ("sdpa", "eager", None):
         return f"{kernel} takes no masks"
-    if not type(model).__module__.startswith("transformers."):
+    if not compat.is_native(type(model)):
         return "the model has code of its own"
     if has_recurrence(model):
         if not compat.continues_recurrence():

@@ -4,7 +4,7 @@ from transformers import PreTrainedModel
 
 from layerfeed.models.loading.quantizable import expert_stacks, linear_layers
 from layerfeed.quantizing.formats.compressed import Int4
-from layerfeed.weights.recipes.graph import extents_of
+from layerfeed.weights.recipes.graph import source_size
 
 _BYTES_A_WEIGHT = 0.5 + 2 / 64  # With a 16-bit scale for each group.
 
@@ -15,6 +15,5 @@ def bytes_saved_by_int4(model: PreTrainedModel) -> int:
     recipes += [stack.recipe for stack in expert_stacks(model) if stack.form and not stack.is_bias]
     saved = 0.0
     for recipe in filter(None, recipes):
-        stored = sum(extent.size for extent in set(extents_of(recipe)))
-        saved += stored - recipe.meta.numel() * _BYTES_A_WEIGHT
+        saved += source_size(recipe) - recipe.meta.numel() * _BYTES_A_WEIGHT
     return round(saved)

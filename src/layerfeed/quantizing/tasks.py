@@ -10,7 +10,7 @@ import torch
 
 from layerfeed.common.sizes import round_up
 from layerfeed.quantizing.formats.interface import ROW_GRANULE, Format, Part, Shape
-from layerfeed.weights.recipes.graph import Recipe, extents_of
+from layerfeed.weights.recipes.graph import Recipe, extents_of, source_size
 from layerfeed.weights.recipes.rows import row_granule, rows_of
 
 SLICE_BYTES = 8 << 20
@@ -41,7 +41,7 @@ class Task:
 
     @property
     def source_size(self) -> int:
-        return sum(extent.size for extent in set(extents_of(self.recipe)))
+        return source_size(self.recipe)
 
     @property
     def is_read_whole(self) -> bool:

@@ -18,8 +18,8 @@ from layerfeed.weights.recipes.graph import (
     Stored,
     allocations_of,
     aten,
-    extents_of,
     is_quantized,
+    source_size,
     walk,
 )
 from layerfeed.weights.recipes.recording import Placeholder
@@ -45,7 +45,7 @@ class WeightSpec:
 
     @cached_property
     def stored_size(self) -> int:
-        return sum(extent.size for extent in set(extents_of(self.recipe)))
+        return source_size(self.recipe)
 
     @cached_property
     def is_quantized(self) -> bool:

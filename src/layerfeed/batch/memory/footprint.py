@@ -188,7 +188,7 @@ def _per_key(model: StreamedModel, sizes: Dimensions) -> int:
 def _cached_elements(model: StreamedModel, sizes: Dimensions) -> int:
     """The elements that one layer caches for one token."""
     # transformers keeps latent attention compressed, where a repository's own code expands it.
-    is_compressed = type(model).__module__.startswith("transformers.")
+    is_compressed = compat.is_native(type(model))
     if sizes.indexer_heads and not compat.compresses_sparse_latents():
         is_compressed = False
     latent = sizes.get("kv_lora_rank")

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from layerfeed.common.hooks import Hook
 from layerfeed.models.compat.caches import CROPPABLE, knows_cache_argument
 from layerfeed.models.compat.generation import ASSISTED, SAMPLE, Decoding
-from layerfeed.models.compat.lookup import hf_hook
+from layerfeed.models.compat.lookup import hf_hook, is_native
 
 _DRAFTS = "Decoding with a draft"
 DRAFT_LOOP = hf_hook(SAMPLE.name, _DRAFTS)
@@ -53,7 +53,7 @@ def refuses_assistants(model: PreTrainedModel) -> bool:
 def may_keep_state(processor: object) -> bool:
     """Whether a logits processor could be changed by seeing a token that is then taken back."""
     kind = type(processor)
-    if not kind.__module__.startswith("transformers."):
+    if not is_native(kind):
         return True
     for part, hook in STATEFUL_PROCESSORS.items():
         if part in kind.__name__ or hook.find_or_warn(transformers) is None:

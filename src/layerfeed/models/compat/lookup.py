@@ -32,6 +32,11 @@ def release() -> tuple[int, ...]:
     return tuple(map(int, transformers.__version__.split(".")[:2]))
 
 
+def is_native(kind: type) -> bool:
+    """Whether transformers defines the class, and not a repository's or the caller's own code."""
+    return kind.__module__.startswith("transformers.")
+
+
 def source_mentions(model: PreTrainedModel, name: str) -> bool:
     """Whether the decoder's source file has this name in it, which no config would tell."""
     forward = inspect.unwrap(type(model.get_decoder()).forward)

@@ -14,6 +14,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.common.errors import CheckpointError, OptionError, UnsupportedError
+from layerfeed.models import compat
 from layerfeed.models.loading import kimi
 from layerfeed.models.loading.adapter import Adapter
 from layerfeed.models.loading.adapter_class import class_for_adapter, follow_labels
@@ -166,7 +167,7 @@ def _has_native_twin(stored: dict[str, Any], given: PreTrainedConfig | None) -> 
     """
     auto_map = stored.get("auto_map") or {}
     models = [str(at) for kind, at in auto_map.items() if kind.startswith("AutoModel")]
-    if given is not None and not type(given).__module__.startswith("transformers."):
+    if given is not None and not compat.is_native(type(given)):
         return False  # transformers' classes do not take the repository's config class.
     model_type = kimi.native_type(stored.get("model_type"))
     known = model_type in _PORTED_TYPES and model_type in transformers.CONFIG_MAPPING

@@ -11,6 +11,7 @@ from transformers import Conv1D
 from layerfeed.checkpoint.index import Checkpoint
 from layerfeed.checkpoint.side_files import SideFiles
 from layerfeed.common.errors import CheckpointError, OptionError
+from layerfeed.models import compat
 from layerfeed.models.loading.config import Architecture
 from layerfeed.models.settings import Settings
 from layerfeed.weights.quantized import compressed, foreign, leftovers, schemes
@@ -82,7 +83,7 @@ def _scheme_in_files(
     name = leftovers.find_leftover(recipes, has_scheme=False)
     if name is None:
         return None
-    is_native = architecture.model_class.__module__.startswith("transformers.")
+    is_native = compat.is_native(architecture.model_class)
     if not is_native:
         scales = leftovers.find_stray_scales(recipes, set())
         if len(_not_of_model(scales, architecture)) < len(scales):

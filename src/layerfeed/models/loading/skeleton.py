@@ -142,8 +142,7 @@ def _load(
     load = partial(_load_once, checkpoint, read_now, options, adapter, architecture)
     series = find_series(recipes)
     # A repository's own code has a module for each expert, and a mapping may renumber them.
-    is_native = architecture.model_class.__module__.startswith("transformers.")
-    may_shorten = is_native and not options.get("key_mapping")
+    may_shorten = compat.is_native(architecture.model_class) and not options.get("key_mapping")
     shortened = ShortenedSeries(recipes, series if may_shorten else {}, read_now)
     in_full = ShortenedSeries(recipes, {}, read_now)
     try:

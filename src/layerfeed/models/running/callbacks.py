@@ -11,6 +11,7 @@ from transformers import (
     StoppingCriteriaList,
 )
 
+from layerfeed.models import compat
 from layerfeed.pipeline.scheduler import Scheduler
 
 
@@ -66,5 +67,5 @@ def with_rules_as_callbacks(options: dict[str, Any], scheduler: Scheduler) -> di
 
 
 def _runs_user_code(rule: object) -> bool:
-    is_foreign = not type(rule).__module__.startswith("transformers.")
+    is_foreign = not compat.is_native(type(rule))
     return is_foreign or isinstance(rule, PrefixConstrainedLogitsProcessor)

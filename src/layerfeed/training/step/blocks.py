@@ -13,6 +13,7 @@ from transformers import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from layerfeed.common.context import set_to
+from layerfeed.models import compat
 from layerfeed.models.autograd.recompute import Recomputed, running_block
 from layerfeed.models.compat import Method
 from layerfeed.pipeline.pipeline import Pipeline
@@ -92,5 +93,5 @@ def _is_pure(module: nn.Module, arguments: tuple[Any, ...]) -> bool:
             return all(map(is_plain, value))
         return isinstance(value, Tensor | int | float | str | None)
 
-    is_known = type(module).__module__.startswith("transformers.")
+    is_known = compat.is_native(type(module))
     return is_known and isinstance(module, GradientCheckpointingLayer) and is_plain(arguments)

@@ -3,10 +3,18 @@
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from layerfeed.weights.recipes.graph import Op, Quantized, Recipe, Step, Stored, aten
+from layerfeed.weights.recipes.graph import (
+    JOINS,
+    Op,
+    Quantized,
+    Recipe,
+    Step,
+    Stored,
+    aten,
+    joined_dim,
+)
 
 Leaf = TypeVar("Leaf", Quantized, Stored)
-_JOINS = (aten.cat.default, aten.stack.default)
 _KEEP_THE_MATRIX = (aten.clone.default, aten.unsqueeze.default, aten.select.int)
 
 
@@ -43,7 +51,7 @@ def matrices_of(recipe: Recipe, kind: type[Leaf]) -> list[Block[Leaf]] | None:
     if not isinstance(recipe, Op):
         return None
     op = recipe.step.op
-    if op in _JOINS:
+    if op in JOINS:
         return _joined(recipe, kind)
     if not isinstance(recipe.first, Recipe):
         return None
@@ -100,10 +108,8 @@ def _interleaved(view: Op, kind: type[Leaf]) -> list[Block[Leaf]] | None:
 
 
 def _joined(recipe: Op, kind: type[Leaf]) -> list[Block[Leaf]] | None:
-    op, args, kwargs, _ = recipe.step
-    ndim = recipe.meta.ndim
-    dim = int(args[0] if args else kwargs.get("dim", 0)) % ndim - ndim
-    if op is aten.stack.default and dim >= -2:
+    dim = joined_dim(recipe) - recipe.meta.ndim
+    if recipe.step.op is aten.stack.default and dim >= -2:
         return None
     joined: list[Block[Leaf]] = []
     row = column = 0

@@ -22,6 +22,7 @@ from layerfeed.weights.recipes.encoding import Encoding, Operands
 
 aten = torch.ops.aten
 COPIES = (compat.CAST, aten.clone.default)
+JOINS = (aten.cat.default, aten.stack.default)
 Layout: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 _LAYOUTS_KEPT = 1024
 
@@ -241,6 +242,17 @@ def is_quantized(recipe: Recipe) -> bool:
 
 def extents_of(recipe: Recipe) -> list[Extent]:
     return [node.extent for node in walk(recipe) if isinstance(node, Stored)]
+
+
+def source_size(recipe: Recipe) -> int:
+    """The bytes of the checkpoint that it is made from, each counted once."""
+    return sum(extent.size for extent in set(extents_of(recipe)))
+
+
+def joined_dim(recipe: Op) -> int:
+    """The dimension of the result along which one of `JOINS` puts its parts."""
+    _, args, kwargs, _ = recipe.step
+    return int(args[0] if args else kwargs.get("dim", 0)) % recipe.meta.ndim
 
 
 def is_random(recipe: Recipe) -> bool:

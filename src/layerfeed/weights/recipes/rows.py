@@ -13,6 +13,7 @@ from layerfeed.common.nested import leaves, map_leaves
 from layerfeed.common.sizes import round_up
 from layerfeed.weights.recipes.graph import (
     COPIES,
+    JOINS,
     Constant,
     Edit,
     Layout,
@@ -22,13 +23,12 @@ from layerfeed.weights.recipes.graph import (
     Step,
     Stored,
     aten,
+    joined_dim,
     layout_of,
     shared_meta,
     view_of,
     walk,
 )
-
-_JOINS = (aten.cat.default, aten.stack.default)
 
 
 def rows_of(recipe: Recipe, start: int, stop: int) -> Recipe | None:
@@ -52,7 +52,7 @@ def rows_of(recipe: Recipe, start: int, stop: int) -> Recipe | None:
         return _rows_of_quantized(recipe, start, stop)
     if not isinstance(recipe, Op):
         return None
-    if recipe.step.op in _JOINS:
+    if recipe.step.op in JOINS:
         return _rows_of_joined(recipe, start, stop)
     if _is_elementwise(recipe) or _permutes_within_rows(recipe):
         first = rows_of(recipe.first, start, stop)
@@ -67,8 +67,8 @@ def each_row(recipe: Recipe, *, exact: bool) -> list[Recipe] | None:
 
     The rows of a stack all take the same steps, so their layouts are worked out once.
     """
-    if isinstance(recipe, Op) and recipe.step.op in _JOINS:
-        if _joined_dim(recipe):
+    if isinstance(recipe, Op) and recipe.step.op in JOINS:
+        if joined_dim(recipe):
             parts = [each_row(part, exact=exact) for part in recipe.first]
             found = [rows for rows in parts if rows]
             if len(found) < len(parts):
@@ -129,7 +129,7 @@ def without_needless_copies(recipe: Recipe) -> Recipe:
     if op is aten.clone.default:
         return first  # type: ignore[no-any-return]
     if op is aten.stack.default and len(first) == 1:
-        return view_of(first[0], Step(aten.unsqueeze.default, (_joined_dim(recipe),), {}))
+        return view_of(first[0], Step(aten.unsqueeze.default, (joined_dim(recipe),), {}))
     # Other views depend on the strides of what they view.
     keeps_meaning = not op.is_view or _permutes_within_rows(recipe)
     return op_on(first, recipe.step) if keeps_meaning else recipe
@@ -137,7 +137,7 @@ def without_needless_copies(recipe: Recipe) -> Recipe:
 
 def op_on(first: Recipe | list[Recipe], step: Step) -> Op:
     """The recipe of a step on a recipe, or on a list of them."""
-    if isinstance(first, list) and step.op in _JOINS:
+    if isinstance(first, list) and step.op in JOINS:
         layouts = tuple([layout_of(part.meta) for part in first])
         dim = step.args[0] if step.args else step.kwargs.get("dim", 0)
         return Op(first, step, _joined_meta(step.op, dim, layouts))
@@ -182,15 +182,10 @@ def _rows_of_quantized(recipe: Quantized, start: int, stop: int) -> Recipe | Non
     return view_of(covering, Step(aten.slice.Tensor, (0, start - first, stop - first), {}))
 
 
-def _joined_dim(recipe: Op) -> int:
-    _, args, kwargs, _ = recipe.step
-    return int(args[0] if args else kwargs.get("dim", 0)) % recipe.meta.ndim
-
-
 def _rows_of_joined(recipe: Op, start: int, stop: int) -> Recipe | None:
     op = recipe.step.op
     parts: list[Recipe | None] = []
-    if _joined_dim(recipe):
+    if joined_dim(recipe):
         parts = [rows_of(part, start, stop) for part in recipe.first]
     elif op is aten.stack.default:
         parts = list(recipe.first[start:stop])
