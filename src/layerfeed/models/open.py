@@ -59,13 +59,13 @@ def open_model(
     draft_policy: "DraftPolicy | None" = None,
     upcast_is_faster: IsFaster = is_faster_here,
     revise_limits: ReviseLimits | None = None,
-    how_often_read: str = "again for every token",
+    network_warning: str = "will be read over the network again for every token",
 ) -> StreamedModel:
     """Build the model from its headers, and connect its weights to a pipeline.
 
     `open_device` makes what copies weights to the accelerator. `draft_policy` can give a draft
     a cost model of the caller's. `upcast_is_faster` decides which 16-bit products run in float32.
-    `revise_limits` may change the budgets, once the model's sizes are known. `how_often_read`
+    `revise_limits` may change the budgets, once the model's sizes are known. `network_warning`
     goes into the warning about the weights that stay remote.
     """
     location = replace(location, for_offline_use=bool(settings.disk_cache))
@@ -122,11 +122,11 @@ def open_model(
     warn_of_slow_bfloat16(settings.device, model.dtype)
     if remote_bytes:
         log.warning(
-            "%s of %s will be read over the network %s, and a bucket may charge for each byte. To "
-            "read less, raise host_memory or disk_cache.",
+            "%s of %s %s, and a bucket may charge for each byte. To read less, raise host_memory "
+            "or disk_cache.",
             format_size(remote_bytes),
             source.loop.label,
-            how_often_read,
+            network_warning,
         )
     return streamed
 

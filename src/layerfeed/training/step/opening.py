@@ -15,7 +15,8 @@ def open_for_training(location: Location, settings: Settings) -> StreamedModel:
     device = limits.device and _halved(limits.device)
     limits = replace(limits, host=_halved(limits.host), device=device, whole_blocks=True)
     settings = replace(settings, limits=limits)
-    return open_model(location, settings, how_often_read="twice in every step")
+    warning = "will be read over the network twice in every step"
+    return open_model(location, settings, network_warning=warning)
 
 
 def _halved(limit: Limit) -> Limit:
