@@ -20,6 +20,7 @@ from layerfeed.common.errors import ChangedError, LayerfeedError, OptionError, U
 from layerfeed.common.heap import HeapTrimmer
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.streamed_model import StreamedModel
+from layerfeed.models.speculation.speculator import Speculator
 from layerfeed.storage.urls import redact
 from layerfeed.weights.kernels.cpu.threads import dismiss_team
 
@@ -57,6 +58,7 @@ class Service:
 
         self._memory = MemoryEstimate.of(model)
         self._retention = self._plan_retention(prefix_cache)
+        self._speculator = self._usable_speculator()
         self._heap = HeapTrimmer(self._memory.room.waiting)
         self._lock = threading.Lock()
         self._embedding_lock = threading.Lock()
@@ -131,21 +133,27 @@ class Service:
             thread.stop()
 
     def _plan_retention(self, prefix_cache: int | None) -> Retention | None:
-        """Say at the start what this model must go without."""
         work = self._generating
         if isinstance(work, str):
-            obstacle = "the model does not generate"
-        elif work.obstacle:
-            obstacle = work.obstacle
-            log.warning("Each turn computes its whole conversation again, because %s.", obstacle)
-        else:
-            obstacle = None
-        speculator = runtime_of(self.model).speculator
-        if speculator and obstacle:
-            speculator.decline(obstacle)
-        if obstacle:
             return None
-        return Retention.of(self._memory_for(self.generating), prefix_cache, self.encoder)
+        if work.obstacle:
+            log.warning(
+                "Each turn computes its whole conversation again, because %s.", work.obstacle
+            )
+            return None
+        return Retention.of(self._memory_for(work), prefix_cache, self.encoder)
+
+    def _usable_speculator(self) -> Speculator | None:
+        speculator = runtime_of(self.model).speculator
+        if not speculator:
+            return None
+        if isinstance(self._generating, str):
+            reason: str | None = "the model does not generate"
+        else:
+            reason = self._generating.obstacle or speculator.why_no_grower(self.model)
+        if reason:
+            speculator.decline(reason)
+        return None if reason else speculator
 
     def _memory_for(self, work: Work[Any]) -> MemoryEstimate:
         """Only one call works at a time, so the engines divide just the room for waiting."""
@@ -157,7 +165,8 @@ class Service:
 
     def _start(self, work: Work[Any]) -> EngineThread[Any]:
         def open_engine() -> Engine[Any]:
-            return open_serving_engine(self._memory_for(work), work, self._retention)
+            memory = self._memory_for(work)
+            return open_serving_engine(memory, work, self._retention, self._speculator)
 
         return EngineThread(open_engine, self._report, partial(self._fail, work), gathers=True)
 

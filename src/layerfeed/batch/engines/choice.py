@@ -14,6 +14,7 @@ from layerfeed.batch.memory.estimate import MemoryEstimate
 from layerfeed.batch.rows import Result, Row, Work
 from layerfeed.common.hooks import warn_once
 from layerfeed.models.running.feed import runtime_of
+from layerfeed.models.speculation.speculator import Speculator
 
 
 @runtime_checkable
@@ -50,10 +51,13 @@ def open_engine(
 
 
 def open_serving_engine(
-    memory: MemoryEstimate, work: Work[Result], retention: Retention | None
+    memory: MemoryEstimate,
+    work: Work[Result],
+    retention: Retention | None,
+    speculator: Speculator | None,
 ) -> Engine[Result]:
     """The engine for rows that keep coming from unrelated senders."""
     oversize = Oversize(memory, gives_up=False)
     if not can_be_paged(work):
         return ThreadedEngine(memory, work, oversize, MOST_THREADS * memory.room.rows_at_once)
-    return PagedEngine(memory, work.start, oversize, retention)
+    return PagedEngine(memory, work.start, oversize, retention, speculator)

@@ -1,12 +1,14 @@
 """The engine's loop: admit rows, run one pass, choose tokens, and retire the rows that are done."""
 
+import contextlib
 import math
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Generic, cast
+from typing import Any, Generic, cast
 
 import torch
+from torch import Tensor
 
 from layerfeed.batch.decoding.reply import Reply
 from layerfeed.batch.decoding.sampler import choose_tokens
@@ -16,6 +18,7 @@ from layerfeed.batch.engines.interface import Reporter, Update
 from layerfeed.batch.engines.oversize import Oversize
 from layerfeed.batch.engines.paged.budget import Budget
 from layerfeed.batch.engines.paged.cache import Cache
+from layerfeed.batch.engines.paged.drafting import Drafting
 from layerfeed.batch.engines.paged.forward import Forward, Output
 from layerfeed.batch.engines.paged.limits import Limits
 from layerfeed.batch.engines.paged.planner import Call, Entry, plan_pass
@@ -30,6 +33,7 @@ from layerfeed.models import traits
 from layerfeed.models.chunks.masks import Masks
 from layerfeed.models.chunks.shared_pass import SkippedError
 from layerfeed.models.running.feed import runtime_of
+from layerfeed.models.speculation.speculator import Speculator
 from layerfeed.weights.compat import free_activations, is_out_of_memory
 
 # A row is admitted with room for up to this many new tokens. Most end long before their limit, and
@@ -41,7 +45,8 @@ _FEWEST_EXPECTED = 8
 class PagedEngine(Generic[Result]):
     """An `Engine` in which a step is one pass for all rows. `start` makes a row's sequence.
 
-    With a `retention`, later rows find the tokens of ended ones.
+    With a `retention`, later rows find the tokens of ended ones. With a `speculator`, a row that
+    runs alone has its guesses checked.
     """
 
     def __init__(
@@ -50,6 +55,7 @@ class PagedEngine(Generic[Result]):
         start: Callable[[Row], Sequence[Result]],
         oversize: Oversize,
         retention: Retention | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
         self._model = memory.model
         self._runtime = runtime_of(memory.model)
@@ -63,6 +69,7 @@ class PagedEngine(Generic[Result]):
         self._masks = Masks(memory.model, self._budget.tile_entries)
         is_recurrent = traits.has_recurrence(self._model)
         self._recurrence = Recurrence(self._budget, retention) if is_recurrent else None
+        self._drafting = Drafting(speculator, self._budget) if speculator else None
         self._can_spill = bool(self._budget.waiting_on_host and blocks_of(memory.model))
 
         self._added: deque[Row] = deque()
@@ -178,18 +185,27 @@ class PagedEngine(Generic[Result]):
     def _advance(self) -> None:
         """Run one pass. If memory runs out, the rows start again from their tokens."""
         calls: list[Call] = []
+        drafting = None if len(self._running) > 1 or self._added or self._paused else self._drafting
         try:
-            self._cache.grow(expected=sum(map(self._expected_tokens, self._running.values())))
+            expected = sum(map(self._expected_tokens, self._running.values()))
+            self._cache.grow(expected)
             calls, spills = self._plan()
+            if drafting and drafting.add_guesses(calls, self._cache, self._limits.tokens_in_a_call):
+                self._cache.grow(expected)
+            else:
+                drafting = None
             forward = Forward(calls, self._budget, self._masks, self._cache.store, self._recurrence)
-            outcomes = forward.run(self._cache.table.size, spills=spills)
-            self._raise_for_the_machine(calls, outcomes)
-            self._take_in_all(calls, outcomes)
+            with drafting.timing(calls) if drafting else contextlib.nullcontext():
+                outcomes = forward.run(self._cache.table.size, spills=spills)
+                self._raise_for_the_machine(calls, outcomes)
+            self._take_in_all(calls, outcomes, drafting)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             outcomes = []
             free_activations(error)
+            if drafting and self._running:
+                drafting.give_up(next(iter(self._running)))
             self._start_again_with_less(calls, error)
 
     def _plan(self) -> tuple[list[Call], bool]:
@@ -226,19 +242,25 @@ class PagedEngine(Generic[Result]):
                 self._oversize.name_suspect(rows, outcome)
                 raise outcome
 
-    def _take_in_all(self, calls: list[Call], outcomes: list[Output | BaseException]) -> None:
+    def _take_in_all(
+        self, calls: list[Call], outcomes: list[Output | BaseException], drafting: Drafting | None
+    ) -> None:
         with_gaps: set[Entry] = set()  # Their later tokens must be computed again too.
         for call, outcome in zip(calls, outcomes, strict=True):
             entries = {segment.entry for segment in call.segments}
             if isinstance(outcome, Output) and not entries & with_gaps:
                 self._take_in(call, outcome)
+                if outcome.logits is not None and outcome.choosing and drafting:
+                    self._follow_guesses(call, outcome.logits, outcome.layers, drafting)
+                elif outcome.logits is not None:
+                    self._choose(outcome.choosing, outcome.logits)
                 continue
             with_gaps |= entries
             if isinstance(outcome, Exception) and not isinstance(outcome, SkippedError):
                 self._blame(call, outcome)
 
     def _take_in(self, call: Call, output: Output) -> None:
-        """Note what a call has cached and scored, and choose the next tokens of its rows."""
+        """Note what a call has cached and scored."""
         for segment in call.segments:
             entry = segment.entry
             row = entry.sequence.row
@@ -255,12 +277,24 @@ class PagedEngine(Generic[Result]):
                 self._on_non_finite(entry)
             elif self._is_running(entry):
                 entry.sequence.add_scores(scores)
-        if output.logits is None:
-            return
-        replies = [cast(Reply, entry.sequence) for entry in output.choosing]
+
+    def _follow_guesses(
+        self, call: Call, logits: Tensor, layers: list[Any], drafting: Drafting
+    ) -> None:
+        entry = call.segments[-1].entry
+        entry.sequence.row.computed_tokens += len(call.guesses.ids)
+        right = drafting.follow(
+            logits, self._cache.table, lambda one: self._choose([entry], one[None])
+        )
+        if self._recurrence and call.guesses.ids and self._is_running(entry):
+            self._recurrence.take_in_guesses(call, layers, right)
+
+    def _choose(self, entries: list[Entry], logits: Tensor) -> None:
+        """Add a token to each row, and any that its grammar forces after that."""
+        replies = [cast(Reply, entry.sequence) for entry in entries]
         at_once = self._memory.room.rows_at_once
-        choices = choose_tokens(output.logits[: len(replies)], replies, self._model.dtype, at_once)
-        for entry, reply, choice in zip(output.choosing, replies, choices, strict=True):
+        choices = choose_tokens(logits[: len(replies)], replies, self._model.dtype, at_once)
+        for entry, reply, choice in zip(entries, replies, choices, strict=True):
             if isinstance(choice, NonFiniteError):
                 self._on_non_finite(entry)
             elif isinstance(choice, Exception):

@@ -24,7 +24,10 @@ from layerfeed.models.running.logits import deferred_head, whole_logits
 
 
 class Output(NamedTuple):
-    """The further scores of a call's rows, and the logits of those that choose a token next."""
+    """The further scores of a call's rows, and the logits of those that choose a token next.
+
+    The logits after each guess follow those.
+    """
 
     scores: dict[Entry, list[TokenScore]]
     choosing: list[Entry]
@@ -102,12 +105,10 @@ class Forward:
         """A stand-in for the logits of the tokens at these places."""
         call = self._calls[number]
         device = self._model.device
-        bundles = Bundles(
-            [segment.span for segment in call.segments], call.bundles, call.width, device
-        )
+        bundles = Bundles(call.spans, call.bundles, call.width, device)
         keys = {window: bundles.keys(window) for window in self._masks.windows}
         ids, new_places = _tokens_of(call)
-        new_slots = torch.from_numpy(np.concatenate([each.new_slots for each in call.segments]))
+        new_slots = torch.from_numpy(call.new_slots)
         places = torch.from_numpy(new_places).to(device)
 
         gather, used = self._store.gatherer.gather, self._pass.used_keys[number]
@@ -151,6 +152,8 @@ def _tokens_of(call: Call) -> tuple[Numbers, Numbers]:
     for segment in call.segments:
         ids += segment.entry.sequence.tokens[segment.start : segment.stop]
         new_places += range(len(ids) - len(segment.new_slots), len(ids))
+    new_places += range(len(ids), len(ids) + len(call.guesses.ids))
+    ids += call.guesses.ids
     return np.array(ids, dtype=np.int64), np.array(new_places, dtype=np.int64)
 
 
@@ -169,4 +172,5 @@ def _wanted_by(call: Call) -> _Wanted:
         if sequence.wants_token and stop == len(sequence.tokens):
             wanted.for_choosing.append(place - 1)
             wanted.choosing.append(entry)
+    wanted.for_choosing.extend(range(place, call.tokens))
     return wanted

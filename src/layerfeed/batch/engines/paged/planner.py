@@ -60,6 +60,16 @@ class Segment(NamedTuple):
         return self.entry.slots[max(self.start, self.first_new) : self.stop]
 
 
+class Guesses(NamedTuple):
+    """A draft's tokens, which branch off the end of a call's last segment."""
+
+    ids: list[int]
+    spans: list[Span]
+
+
+NO_GUESSES = Guesses([], [])
+
+
 @dataclass(eq=False)
 class Call:
     """One call of the model. It reads keys that the calls `after` write in the same pass."""
@@ -69,10 +79,21 @@ class Call:
     width: int
     after: list[int] = field(default_factory=list)
     is_prefix: bool = False  # The recurrent state at its end is kept for other rows.
+    guesses: Guesses = NO_GUESSES
 
     @property
     def tokens(self) -> int:
-        return _count(self.segments)
+        return _count(self.segments) + len(self.guesses.ids)
+
+    @property
+    def spans(self) -> list[Span]:
+        return [*(segment.span for segment in self.segments), *self.guesses.spans]
+
+    @property
+    def new_slots(self) -> Slots:
+        """Those that it writes, in the order of its tokens."""
+        of_guesses = (slots[start:] for slots, start in self.guesses.spans)
+        return np.concatenate([*(segment.new_slots for segment in self.segments), *of_guesses])
 
 
 def plan_pass(
@@ -159,8 +180,7 @@ def _find_dependencies(calls: list[Call], slot_count: int) -> None:
         if number:
             read = np.concatenate([writers[segment.span.slots] for segment in call.segments])
             call.after = np.unique(read[read != _NOBODY])[::-1].tolist()
-        for segment in call.segments:
-            writers[segment.new_slots] = number
+        writers[call.new_slots] = number
 
 
 def _count(segments: list[Segment]) -> int:

@@ -78,11 +78,15 @@ class Recurrence:
     def layers_for(self, call: Call) -> list[Any]:
         """The layers of a cache with copies of the states that the call's rows go on from."""
         states = [segment.entry.state for segment in call.segments]
-        if not states[0].length:
-            return compat.empty_layers(self._budget.memory.model)
-        runs = [list(run) for _, run in groupby(states, key=lambda state: id(state.layers))]
-        parts = [(run[0].layers, [state.row for state in run]) for run in runs]
-        return compat.join_rows(parts, self._budget.memory.model.device)
+        if states[0].length:
+            runs = [list(run) for _, run in groupby(states, key=lambda state: id(state.layers))]
+            parts = [(run[0].layers, [state.row for state in run]) for run in runs]
+            layers = compat.join_rows(parts, self._budget.memory.model.device)
+        else:
+            layers = compat.empty_layers(self._budget.memory.model)
+        if call.guesses.ids:
+            compat.record_states(layers, len(call.guesses.ids))
+        return layers
 
     def take_in(self, call: Call, layers: list[Any]) -> None:
         """Keep the states that a call has left in these layers."""
@@ -92,6 +96,12 @@ class Recurrence:
             if call.is_prefix:
                 entry.has_cache = False  # It may share more with some of its group.
                 self.keep(entry)
+
+    def take_in_guesses(self, call: Call, layers: list[Any], right: int) -> None:
+        """Move a lone row's state to the last of its right guesses."""
+        (segment,) = call.segments
+        compat.roll_back_states(layers, len(call.guesses.ids) - right)
+        segment.entry.state = State(segment.stop + right, layers, 0)
 
     def keep(self, entry: Entry) -> None:
         """Let later rows that begin with the same tokens start from this row's state."""

@@ -49,6 +49,9 @@ class SlotTable:
                 return len(tokens) - count
         return 0
 
+    def has_child(self, slot: int, token: int) -> bool:
+        return (slot, token) in self._children
+
     def extend(self, path: Slots, tokens: Sequence[int], limit: int, *, shares: bool) -> Slots:
         """The path with slots for further tokens. It grows past `limit` only if none is idle."""
         slot = int(path[-1]) if len(path) else _START
@@ -87,6 +90,14 @@ class SlotTable:
         """Note that these held slots have their keys and values."""
         self.unfilled -= int((~self._is_filled[slots]).sum())
         self._is_filled[slots] = True
+
+    def settle(self, right: list[int], wrong: list[int]) -> None:
+        """Of guesses in idle slots, keep the right ones. The wrong ones' slots are reused first."""
+        self._is_filled[right] = True
+        for slot in wrong:
+            self._unlink(slot)
+            self._idle_shared.pop(slot, None)
+            self._idle[slot] = None
 
     def _reuse(self, slot: int) -> int:
         self._idle.pop(slot, None)
