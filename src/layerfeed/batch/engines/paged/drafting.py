@@ -67,7 +67,7 @@ class Drafting:
             depth = min(depth, self._context - len(reply.tokens))
         most = min(
             self._budget.rows,
-            self._budget.slots - cache.table.held,
+            self._budget.slots_for_one_row - cache.table.held,
             tokens_in_a_call - call.tokens,
             _MOST_PATH_SLOTS // len(reply.tokens),
         )
