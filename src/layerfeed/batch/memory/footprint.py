@@ -175,7 +175,7 @@ def _per_score(model: StreamedModel, sizes: Dimensions, *, is_eager: bool) -> Co
 
 
 def _per_state(sizes: Dimensions) -> int:
-    state_size = sizes.state_size or sizes.get("linear_value_head_dim")
+    state_size = sizes.state_size or sizes.get("linear_value_head_dim", "linear_head_dim")
     return sizes.layers * 2 * sizes.hidden * state_size * _FLOAT32
 
 
