@@ -166,11 +166,10 @@ class LocalStore:
         return LocalFile(name, status.st_size, version, former)
 
     def _read(self, file: FileInfo, offset: int, buffer: memoryview) -> None:
-        path = self.folder / file.name
         try:
             with contextlib.ExitStack() as afterwards:
                 with self._opening:
-                    opened = self._open.get(file) or DirectFile(path)
+                    opened = self._open.get(file) or DirectFile(self.folder / file.name)
                     # Held open, it stays readable if its name is given to another file.
                     if file in self._open or len(self._open) < _MOST_HELD_OPEN:
                         self._open[file] = opened
@@ -181,9 +180,9 @@ class LocalStore:
                 status = opened.status()
                 versions = (_version(status, with_inode=each) for each in (True, False))
                 if file.version not in versions:
-                    raise ChangedError.of(str(path))
+                    raise ChangedError.of(str(opened.path))
         except OSError as error:
-            raise _explain(error, path, None) from None
+            raise _explain(error, self.folder / file.name, None) from None
 
 
 def _passing(error: OSError, mount: Mount) -> TransientError:
