@@ -1,5 +1,6 @@
 """Every causal architecture of the installed transformers, at the least memory."""
 
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -16,7 +17,7 @@ from tests.support.checkpoints import IDS, greedy, reference
 from tests.support.drafts import forced_trees, notices
 from tests.support.engine import with_room
 from tests.support.floors import ARCHITECTURES, Tally, folder_of_all_workers, installed_floors
-from tests.support.threads import at_once
+from tests.support.threads import at_once, on_one_core
 from tests.support.zoo import UnsuitableError, blaming_transformers, write_shrunken
 
 # If one of these is skipped, the shrinking has broken and not the architecture.
@@ -155,7 +156,15 @@ def write_or_count(model_type, folder, tally):
         raise
 
 
+@pytest.fixture
+def cores(model_type):
+    """The common architectures get every core, as they get a real disk. The rest save time."""
+    with nullcontext() if model_type in NEVER_SKIPPED else on_one_core():
+        yield
+
+
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("cores")
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_architecture(model_type, stream, tmp_path, ram_path, tmp_path_factory, caplog):
     tally = tally_of("cpu-zoo", tmp_path_factory)
