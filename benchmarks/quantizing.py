@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks import harness
 from benchmarks.experts import granite
 from benchmarks.harness import report, run_apart
-from benchmarks.large_model import write_llama
+from benchmarks.scaling import write_llama
 
 RATE = 100e6
 TEXT = Path(__file__).with_name("opticks.txt")
