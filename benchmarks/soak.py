@@ -41,7 +41,7 @@ def forward_passes(url: str, folder: str, requests: int, budget: str) -> dict[st
     samples, wrong = [], 0
     while model.feed.stats().requests < requests:
         wrong += not torch.equal(model(input_ids=ids).logits, expected)
-        samples.append((process.memory_info().rss / 1e6, process.num_threads(), process.num_fds()))
+        samples.append(usage_of(process))
     stats, store = model.feed.stats(), runtime_of(model).pipeline.source.loop.store.inner
     native = store._client.native.bytes_read / stats.bytes_read
     return {"samples": samples, "wrong": wrong, "retries": stats.retries, "native": native}
@@ -111,6 +111,15 @@ def report_passes(kind: str, run: dict[str, Any]) -> None:
     report(f"{kind}: bytes read by obstore", f"{run['native']:.0%}")
     report("  retries of the passes' reads", str(run["retries"]))
     report("  passes with other logits", f"{run['wrong']} of {len(samples)}", "0", not run["wrong"])
+    report_flatness(samples)
+
+
+def usage_of(process: Any) -> tuple[float, int, int]:
+    return process.memory_info().rss / 1e6, process.num_threads(), process.num_fds()
+
+
+def report_flatness(samples: list[tuple[float, int, int]]) -> None:
+    """Whether `usage_of` a process is about the same early in a run and late in it."""
     tenth = len(samples) // 10
     for column, (name, slack) in enumerate([("RSS in MB", 20), ("threads", 8), ("descriptors", 8)]):
         early, late = (
