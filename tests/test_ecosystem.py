@@ -10,11 +10,13 @@ import uuid
 from pathlib import Path
 
 import pytest
+import torch
 
 from layerfeed import LayerfeedError, generate_batch
 from layerfeed.ray import Predictor
 from tests.support.chats import parts, with_tool_call
 from tests.support.checkpoints import reference
+from tests.support.serving import serving
 
 PATHS = [Path(__file__).parents[1], Path(__file__).parents[1] / "src"]
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -143,10 +145,11 @@ def test_the_documented_lm_eval_line_runs_on_a_bucket(stream, tiny, s3):
     assert harness.tok_encode("Hello") == model.tokenizer.encode("Hello")
 
 
-def test_lm_eval_gives_the_scores_of_a_loaded_model(stream, tiny, tmp_path, monkeypatch):
+@pytest.fixture
+def evaluate(tmp_path, monkeypatch):
+    """Gives the responses of an lm_eval model to a task that chooses and one that writes."""
     import datasets
     import lm_eval
-    from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
@@ -167,17 +170,47 @@ def test_lm_eval_gives_the_scores_of_a_loaded_model(stream, tiny, tmp_path, monk
         fields = common | task | {"task": name, "metric_list": metrics}
         (tmp_path / f"{name}.yaml").write_text(json.dumps(fields))
 
-    def evaluate(**arguments):
+    def responses(model, tasks=("choose", "write"), **options):
         result = lm_eval.simple_evaluate(
-            HFLM(batch_size=4, **arguments),
-            tasks=["choose", "write"],
+            model,
+            tasks=list(tasks),
             task_manager=TaskManager(include_path=str(tmp_path), include_defaults=False),
             bootstrap_iters=0,
+            **options,
         )
         return {name: [row["resps"] for row in rows] for name, rows in result["samples"].items()}
 
+    return responses
+
+
+def test_lm_eval_gives_the_scores_of_a_loaded_model(stream, tiny, evaluate):
+    from lm_eval.models.huggingface import HFLM
+
     model = stream(tiny, exact=True)
-    expected = evaluate(pretrained=reference(tiny), tokenizer=model.tokenizer)
+    expected = evaluate(HFLM(reference(tiny), tokenizer=model.tokenizer, batch_size=4))
     assert [len(rows) for rows in expected.values()] == [6, 6]
-    assert evaluate(pretrained=model, tokenizer=model.tokenizer) == expected
-    assert evaluate(pretrained=model) == expected
+    assert evaluate(HFLM(model, tokenizer=model.tokenizer, batch_size=4)) == expected
+    assert evaluate(HFLM(model, batch_size=4)) == expected
+
+
+def test_lm_eval_gets_the_same_scores_from_the_server(stream, tiny, evaluate):
+    from lm_eval.models.huggingface import HFLM
+
+    model = stream(tiny)
+    loaded = HFLM(reference(tiny), tokenizer=model.tokenizer, batch_size=4)
+    page = (PATHS[0] / "docs" / "serving.md").read_text("utf-8")
+    as_chats = {"tasks": ["write"], "apply_chat_template": True}
+    with serving(model) as served:
+        arguments = re.search(r"--model_args (\S+)", page)[1].replace("NAME", str(tiny))
+        arguments = arguments.replace("http://127.0.0.1:8000", served.url)
+        found = evaluate("local-completions", model_args=arguments)
+        served.wait_for("requests_total", 2, route="/v1/completions")  # One for each task.
+        arguments = f"base_url={served.url}/v1/chat/completions,num_concurrent=6"
+        chats = evaluate("local-chat-completions", model_args=arguments, **as_chats)
+
+    expected = evaluate(loaded)
+    assert found["write"] == expected["write"]
+    scores = [torch.tensor(each["choose"]) for each in (found, expected)]
+    assert scores[0].shape == (6, 2, 1, 2)  # With whether the choice is the greedy one.
+    torch.testing.assert_close(*scores)
+    assert chats == evaluate(loaded, **as_chats)

@@ -2,7 +2,8 @@
 
 from contextlib import contextmanager
 
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer, decoders, models, normalizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from layerfeed import AutoModel
 from tests.support.checkpoints import write_llama, write_tokenizer
@@ -21,6 +22,18 @@ def open_marked(folder, special=(), plain=()):
     model = AutoModel.from_pretrained(folder, device="cpu")
     with model.feed:
         yield model
+
+
+def like_llama_2():
+    pieces = ["<s>", "▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    core = Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    core.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    core.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>")
 
 
 def wanting(model, reply, after="]"):

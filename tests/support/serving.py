@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import threading
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from urllib.parse import urlsplit
@@ -65,6 +66,64 @@ def finish(connection):
         response = connection.getresponse()
         response.data = response.read()
     return response
+
+
+class Gate:
+    """While it is entered, a Llama's passes wait until they are allowed."""
+
+    def __init__(self, model):
+        self._layer = model.model.layers[0]
+        self._allowed = threading.Semaphore(0)
+        self._arrived = threading.Semaphore(0)
+
+    def __enter__(self):
+        self._hook = self._layer.register_forward_pre_hook(self._wait)
+        return self
+
+    def __exit__(self, *_):
+        self._hook.remove()
+        self._allowed.release(100)
+
+    def wait_for_a_pass(self):
+        assert self._arrived.acquire(timeout=60)
+
+    def allow(self, passes=1):
+        self._allowed.release(passes)
+
+    def _wait(self, *_):
+        self._arrived.release()
+        self._allowed.acquire()
+
+
+def events_in(data):
+    """The JSON of each server-sent event."""
+    lines = data.decode().split("\n\n")
+    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+
+
+def added_up(chunks):
+    """The choices that a stream's chunks make together, in the form of a whole answer."""
+    choices = {}
+    for chunk in chunks:
+        for piece in chunk["choices"]:
+            choice = choices.setdefault(piece["index"], {"index": piece["index"]})
+            assert not choice.get("finish_reason")
+            _add(choice, {"message" if k == "delta" else k: v for k, v in piece.items()})
+    for message in (choice.get("message", {}) for choice in choices.values()):
+        for number, call in enumerate(message.get("tool_calls", [])):
+            assert call.pop("index") == number
+            message.setdefault("content", None)
+    return [choices[index] for index in sorted(choices)]
+
+
+def _add(whole, piece):
+    for name, value in piece.items():
+        if whole.get(name) is None:
+            whole[name] = value
+        elif isinstance(value, dict):
+            _add(whole[name], value)
+        elif value is not None and name != "index":
+            whole[name] += value
 
 
 @contextlib.contextmanager

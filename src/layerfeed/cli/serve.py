@@ -20,6 +20,7 @@ EXAMPLE = "layerfeed serve HuggingFaceTB/SmolLM2-135M-Instruct"
 _HOST = "127.0.0.1"
 _PORT = 8000
 _KEY_VARIABLE = "LAYERFEED_API_KEY"
+_USUAL_ROWS = 64  # On a GPU, the weights leave room for the caches of so many.
 _POLL_SECONDS = 0.1
 
 
@@ -57,11 +58,11 @@ def run(
         listener = cleanup.enter_context(address.listen(host, port))
         address.warn_if_open_to_all(listener.getsockname()[0], api_key)
 
-        from layerfeed.api.auto_model import AutoModel
+        from layerfeed.api.auto_model import open_for_batch
         from layerfeed.serving.http.server import Server
         from layerfeed.serving.service import Service
 
-        model = AutoModel.from_pretrained(source, **options)
+        model = open_for_batch(source, options, rows=_USUAL_ROWS)
         feed = cleanup.enter_context(model.feed)
         cleanup.enter_context(saving_trace(feed, trace))
         service = cleanup.enter_context(Service(model, prefix_cache=cache_size))

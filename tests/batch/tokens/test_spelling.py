@@ -1,22 +1,10 @@
 """The bytes of single tokens, and where each is in a text."""
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, normalizers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer
 
 from layerfeed.batch.tokens.spelling import Spelling
-
-
-def like_llama_2():
-    pieces = ["<s>", "▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
-    vocabulary = {piece: number for number, piece in enumerate(pieces)}
-    core = Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
-    core.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    )
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    core.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>")
+from tests.support.scripts import like_llama_2
 
 
 @pytest.mark.parametrize(

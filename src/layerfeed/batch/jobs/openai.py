@@ -18,7 +18,10 @@ def parse_request(encoder: PromptEncoder, line: Line, model_name: str) -> Reques
     """Turn a line that generates into rows to run, or raise `OptionError` if it is a bad one."""
     body = _body_of(line)
     url = _route(line.fields.get("url"), body)
-    if len(completions.prompts_of(url, body)) > 1:
+    prompt = body.get("prompt")
+    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
+        prompt = prompt[0]  # OpenAI takes a list of prompts.
+    if url == TEXT and not completions.is_one_prompt(prompt):
         raise OptionError('"prompt" must be one string, or one list of token ids.')
     return Request(line, completions.parse_request(encoder, url, body, model_name))
 

@@ -138,14 +138,15 @@ def prompts_of(url: str, body: Mapping[str, Any]) -> list[Any]:
         if isinstance(given, list) and given and isinstance(given[0], dict):
             return [given]
         raise OptionError('"messages" must be a list of one or more messages.')
-    if _is_one_prompt(given):
+    if is_one_prompt(given):
         return [given]
-    if isinstance(given, list) and given and all(map(_is_one_prompt, given)):
+    if isinstance(given, list) and given and all(map(is_one_prompt, given)):
         return given
-    raise OptionError('"prompt" must be one string, or one list of token ids.')
+    raise OptionError('"prompt" must be a string, a list of token ids, or a list of either.')
 
 
-def _is_one_prompt(given: object) -> bool:
+def is_one_prompt(given: object) -> bool:
+    """Whether it is one text, or one list of token ids."""
     return isinstance(given, str) or (isinstance(given, list) and set(map(type, given)) == {int})
 
 

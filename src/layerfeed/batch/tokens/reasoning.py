@@ -80,7 +80,7 @@ class ReasoningParser:
             elif event["type"] == "region_chunk":
                 pieces.append(event["text"].removeprefix(of_prompt.pop(event["field"], "")))
                 if pieces is thoughts and not thinks_first:
-                    thinks_first = not self._special.sub("", "".join(texts)).strip()
+                    thinks_first = not self._special.sub(_kept_in_answer, "".join(texts)).strip()
         if not (thoughts or self._special.search(reply)):
             return None
         text = self._special.sub(_kept_in_answer, "".join(texts))

@@ -55,6 +55,7 @@ class App:
             ],
             exception_handlers={404: _no_route, 405: _wrong_method, Exception: _failure},
         )
+        self.asgi.router.redirect_slashes = False  # Few clients follow a redirect of a POST.
 
     async def _list_models(self, _: Request) -> Response:
         return json_response({"object": "list", "data": [self._model]})

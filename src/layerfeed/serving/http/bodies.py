@@ -1,5 +1,6 @@
 """The body of a request that runs the model: reading it, and the fields that only a server has."""
 
+import asyncio
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,16 +20,24 @@ from layerfeed.serving.service import Service
 Parsed = CompletionRequest | EmbeddingRequest
 # The engine looks for each stop after every token, while the other requests wait.
 _MOST_STOP_CHARACTERS = 10_000
+SILENT_SECONDS = 60.0  # A client that has vanished in its body would keep its place for ever.
 
 
 async def read_body(request: Request, place: Place, most: int) -> bytearray:
     """The bytes of a body. It raises as soon as there are known to be too many."""
     _check_size(int(request.headers.get("content-length", 0)), most)
     data = bytearray()
-    async for piece in request.stream():
-        data += piece
-        _check_size(len(data), most)
-        place.hold(len(data), "bytes")
+    clock = asyncio.get_running_loop().time
+    try:
+        async with asyncio.timeout(SILENT_SECONDS) as timeout:
+            async for piece in request.stream():
+                timeout.reschedule(clock() + SILENT_SECONDS)
+                data += piece
+                _check_size(len(data), most)
+                place.hold(len(data), "bytes")
+    except TimeoutError:
+        message = f"Nothing of the body has come for {SILENT_SECONDS:g} seconds. Send it again."
+        raise ApiError(408, "body_timeout", message, {"Connection": "close"}) from None
     return data
 
 
