@@ -62,6 +62,13 @@ FAMILIES = {
     + "}<tool_call|>",
 }
 UNKNOWN = "<call {{ f.name }}>" + JSON + "</call>"
+UNKNOWN_FIELD = {
+    "open_pattern": r"<call (?P<name>\w+)>",
+    "close": "</call>",
+    "content": "json",
+    "repeats": True,
+    "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+}
 
 
 @pytest.fixture(scope="module")
@@ -209,14 +216,7 @@ def test_a_format_that_only_the_tokenizers_response_template_knows(model):
         read(model, "Hi</s>")
     assert functions(demanded(model, 1, tools=TOOLS[1:], parallel_tool_calls=False)[0]) == [NOW]
 
-    calls = {
-        "open_pattern": r"<call (?P<name>\w+)>",
-        "close": "</call>",
-        "content": "json",
-        "repeats": True,
-        "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
-    }
-    fields = {"tool_calls": calls, "content": {"close": "</s>"}}
+    fields = {"tool_calls": UNKNOWN_FIELD, "content": {"close": "</s>"}}
     model.tokenizer.response_template = {"start_anchor": "[assistant]", "fields": fields}
     completion = read(model, f"Wait.{written(model, RAIN, NOW)}</s>")
     assert (completion.text, functions(completion)) == ("Wait.", [RAIN, NOW])

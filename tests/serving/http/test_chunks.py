@@ -12,7 +12,7 @@ from layerfeed.batch.tokens.prompts import PromptEncoder
 from layerfeed.batch.tokens.replies import ReplyDecoder
 from layerfeed.serving.http.chunks import Chunks
 from layerfeed.serving.http.errors import ApiError
-from tests.batch.test_tools import FAMILIES, NOW, RAIN, TOOLS, UNKNOWN, written
+from tests.batch.test_tools import FAMILIES, NOW, RAIN, TOOLS, UNKNOWN, UNKNOWN_FIELD, written
 from tests.support.chats import tool_template, user
 from tests.support.scripts import like_llama_2, open_marked
 from tests.support.serving import added_up, events_in
@@ -21,13 +21,6 @@ WORDS = ["a", "ab", "bc", " ", " a", "\n", "é", "中", "\u3000", "<", "{", "<s>
 THINKING = ["<think>", "</think>"]
 HARMONY = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>"]
 SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "<|tool_call|>", "<|tool_call>", "<tool_call|>", '<|"|>']
-CALLS = {
-    "open_pattern": r"<call (?P<name>\w+)>",
-    "close": "</call>",
-    "content": "json",
-    "repeats": True,
-    "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
-}
 ROUNDS = 40
 
 
@@ -118,7 +111,7 @@ def test_reasoning(model, is_special):
 def test_tool_calls(model, family):
     model.tokenizer.chat_template = tool_template(FAMILIES.get(family, UNKNOWN))
     if family not in FAMILIES:
-        fields = {"tool_calls": CALLS, "content": {"close": "</s>"}}
+        fields = {"tool_calls": UNKNOWN_FIELD, "content": {"close": "</s>"}}
         model.tokenizer.response_template = {"start_anchor": "[assistant]", "fields": fields}
     call = written(model, NOW)
     choices = assert_add_up(model, [chat(tools=TOOLS)], [*WORDS[3:], call, call, call[:12]])
