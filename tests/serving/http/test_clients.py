@@ -45,6 +45,14 @@ def test_a_later_turn_computes_only_what_is_new(stream, tiny, shared_model):
     assert second.choices[0].message.content == expected.text
 
 
+def test_a_lone_request_uses_the_draft(stream, target, draft):
+    (expected,) = generate_batch(stream(target), ["Once"], max_new_tokens=24)
+    with serving(stream(target, draft=draft)) as served:
+        response = served.send(TEXT, {"prompt": "Once", "max_tokens": 24, "stream": True})
+        assert served.metric("passes_total") < len(expected.token_ids) == 24
+    assert added_up(events_in(response.data))[0]["text"] == expected.text
+
+
 @pytest.mark.parametrize("streams", [True, False])
 def test_a_client_that_leaves_frees_its_rows(served, shared_model, streams):
     left = served.metric("requests_total", status="499")
