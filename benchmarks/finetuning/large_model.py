@@ -12,9 +12,9 @@ from benchmarks.finetuning.recorder import step_seconds
 from benchmarks.finetuning.workload import RANK, from_opticks
 from benchmarks.harness import report, run_apart
 from benchmarks.hollow import split_by_size
-from benchmarks.large_model import FIELDS, SHAPES
 from benchmarks.published import Checkpoint
 from benchmarks.published_configs import Config
+from benchmarks.scaling import FIELDS, SHAPES
 
 BUDGET = "1GB"
 MOST_RSS = 3e9
