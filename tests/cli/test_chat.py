@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from layerfeed.cli.main import main
 from tests.support.chats import template, write_scripted
-from tests.support.checkpoints import TINY, edit_json, reference, write_confident
+from tests.support.checkpoints import TINY, edit_json, edit_tensors, reference, write_confident
 from tests.support.file_server import FileServer, Response
 
 N = 6
@@ -29,6 +29,12 @@ def speller(ram):
     letters = AutoTokenizer.from_pretrained(folder).encode(string.ascii_lowercase)
     others = [token for token in range(TINY["vocab_size"]) if token not in letters]
     edit_json(folder / "generation_config.json", suppress_tokens=others)
+
+    def mute_others(tensors):  # For a draft, which guesses without the generation config.
+        tensors["lm_head.weight"][others] = 0
+        return tensors
+
+    edit_tensors(folder / "model.safetensors", mute_others)
     return folder
 
 
@@ -138,6 +144,15 @@ def test_sampling_follows_the_seed_and_differs_between_replies(chat, speller):
     ]
     assert runs[0] == runs[1] != runs[2]
     assert runs[0][0] != runs[0][1]
+
+
+def test_a_draft_gives_the_same_replies_in_fewer_passes(chat, speller, reply_to, tmp_path):
+    trace = tmp_path / "trace.json"
+    flags = ["--draft", speller, "--trace", trace, "--host-memory", "min"]
+    _, replies, _ = chat(speller, "one\ntwo", *flags)
+    first = reply_to(asking("one"))
+    assert replies == [first, reply_to(asking("one", first, "two"))]
+    assert 2 <= len(re.findall(r'"pass \d+"', trace.read_text())) < 2 * N
 
 
 def test_the_oldest_turns_give_way_in_a_full_context(chat, speller, reply_to, ram_path):
