@@ -97,6 +97,28 @@ def test_wrong_guesses_never_spoil_a_cache_that_is_full(stream, target, draft, d
     assert guessed > 0
 
 
+def test_no_guess_goes_beyond_the_context(stream, ram_path, target):
+    folder = write_confident(ram_path, max_position_embeddings=16)
+    model = stream(folder, host_memory="auto", draft=target, draft_policy=forced_trees())
+    positions = []
+    model.model.register_forward_pre_hook(
+        lambda _, __, inputs: positions.append(int(inputs["position_ids"].max())), with_kwargs=True
+    )
+    with Service(model) as service:
+        reply_to(service, PROMPT, 8, **GREEDY)
+    assert positions == [15, 16, 17, 18]
+
+
+@needs_recurrence
+def test_exact_takes_no_guesses_on_recurrent_layers(stream, ram_path, caplog):
+    folder = write_confident(ram_path, **GATED_DELTA)
+    model = stream(folder, host_memory="auto", exact=True, draft=folder, draft_policy=slow_link())
+    with Service(model) as service:
+        reply_to(service, PROMPT, 4, **GREEDY)
+    assert model.feed.stats().passes == 4
+    assert "exact=True" in notices(caplog)[0]
+
+
 def test_a_row_goes_on_without_guesses_when_they_run_out_of_memory(stream, target, draft, caplog):
     model = stream(target, host_memory="auto", draft=draft, draft_policy=slow_link())
 

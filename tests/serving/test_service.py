@@ -2,6 +2,8 @@
 
 import queue
 import threading
+import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from layerfeed.batch.memory.estimate import MemoryEstimate
 from layerfeed.models import compat
 from layerfeed.serving.service import Service, UnavailableError
 from tests.support.checkpoints import reference, write_llama, write_tokenizer
+from tests.support.drafts import slow_link
 from tests.support.engine import (
     GATED_DELTA,
     KINDS_OF_ATTENTION,
@@ -20,6 +23,7 @@ from tests.support.engine import (
     watch_calls,
 )
 from tests.support.file_server import Response
+from tests.support.recurrent import build_recurrent
 from tests.support.service import LETTERS, reply_to, results_of, row_for
 
 GREEDY = {"temperature": 0}
@@ -88,6 +92,36 @@ def test_a_recurrent_model_goes_on_from_a_reply_that_the_template_rewrites(
     assert_greedy([completion], reference(hybrid), [second.ids])
 
 
+@needs_recurrence
+@pytest.mark.filterwarnings("ignore")
+def test_the_oldest_recurrent_state_goes_when_the_budget_is_full(stream, ram_path, caplog):
+    """LFM2's states are those of convolutions alone."""
+    build_recurrent("lfm2").save_pretrained(ram_path)
+    write_tokenizer(ram_path)
+    model = stream(ram_path, host_memory="auto")
+    with Service(model, prefix_cache=MemoryEstimate.of(model).footprint.per_state):
+        assert "no room for a recurrent state" in caplog.text
+    with Service(model) as service:
+        service._retention = replace(service._retention, states=2)
+        for ids in ([10] * 40, [11] * 40, [12] * 40, [13] * 5):  # The last is not worth keeping.
+            reply_to(service, ids, 1, **GREEDY)
+        for number, reused in [(11, 40), (10, 0)]:
+            row, completion = reply_to(service, [number] * 41, 1, **GREEDY)
+            assert row.reused_tokens == reused
+            assert_greedy([completion], reference(ram_path), [row.ids])
+
+
+def test_rows_that_arrive_close_together_share_their_first_pass(stream, tiny, monkeypatch):
+    monkeypatch.setattr("layerfeed.batch.engines.thread._REFILL_SECONDS", 1.0)
+    model, updates = stream(tiny, host_memory="auto"), queue.SimpleQueue()
+    with Service(model) as service:
+        for row in [row_for(service, [number], 1) for number in (5, 6, 7)]:
+            service.submit(service.generating, [row], updates.put)
+            time.sleep(0.05)
+        assert all(updates.get().result for _ in range(3))
+    assert model.feed.stats().passes == 1
+
+
 def test_the_oldest_conversation_goes_when_the_budget_is_full(stream, tiny):
     model, loaded = stream(tiny, host_memory="auto"), reference(tiny)
     per_token = Budget.of(MemoryEstimate.of(model)).slot + 256
@@ -101,6 +135,16 @@ def test_the_oldest_conversation_goes_when_the_budget_is_full(stream, tiny):
             row, completion = reply_to(service, ids, 2, **GREEDY)
             assert row.reused_tokens == reused
             assert_greedy([completion], loaded, [ids])
+
+
+def test_a_budget_of_0_keeps_nothing(stream, target, draft):
+    model = stream(target, host_memory="auto", draft=draft, draft_policy=slow_link())
+    with Service(model, prefix_cache=0) as service:
+        for _ in range(2):
+            row, completion = reply_to(service, [7] * 20, 8, **GREEDY)
+            assert row.reused_tokens == 0
+            assert_greedy([completion], reference(target), [row.ids], tolerance=2e-3)
+    assert model.feed.stats().tokens_per_pass > 2
 
 
 def test_a_budget_beyond_the_free_memory_is_cut_with_a_warning(shared_model, caplog):
@@ -119,10 +163,13 @@ def test_a_model_that_keeps_its_own_cache_is_served_with_a_warning(stream, ram_p
     assert "without the draft: the model's attention is not of the usual kind" in caplog.text
 
 
-def test_a_cancelled_row_stops_and_leaves_its_tokens_for_the_next_turn(stream, tiny):
-    model = stream(tiny, host_memory="auto")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["tiny", pytest.param("hybrid", marks=needs_recurrence)])
+def test_a_cancelled_row_stops_and_leaves_its_tokens_for_the_next_turn(stream, request, kind):
+    folder = request.getfixturevalue(kind)
+    model = stream(folder, host_memory="auto")
     with Service(model) as service:
-        row, heard = row_for(service, [7] * 20, 1000, **GREEDY, **LETTERS), queue.SimpleQueue()
+        row, heard = row_for(service, [7] * 40, 1000, **GREEDY, **LETTERS), queue.SimpleQueue()
 
         def cancel_at_the_third(update):
             if len(row.progress.token_ids) == 3:
@@ -134,9 +181,9 @@ def test_a_cancelled_row_stops_and_leaves_its_tokens_for_the_next_turn(stream, t
         assert service.active_rows == 0
         ids = [*row.ids, *row.progress.token_ids, 9]
         later, completion = reply_to(service, ids, 1, **GREEDY)
-        assert (later.reused_tokens, model.feed.stats().passes) == (22, 4)
+        assert (later.reused_tokens, model.feed.stats().passes) == (42, 4)
         assert table_of(service).held == 0
-    assert_greedy([completion], reference(tiny), [ids])
+    assert_greedy([completion], reference(folder), [ids])
 
 
 def test_it_embeds_beside_generating_and_a_bad_listener_harms_nobody(stream, tiny, caplog):

@@ -53,9 +53,8 @@ class Summary:
         return json.dumps(asdict(self))
 
     def describe_run(self) -> str:
-        sentences = [
-            f"{self.done_now:,} were done now, in {self.passes:,} passes and {self.seconds:.1f} s."
-        ]
+        passes = "1 pass" if self.passes == 1 else f"{self.passes:,} passes"
+        sentences = [f"{self.done_now:,} were done now, in {passes} and {self.seconds:.1f} s."]
         if self.tokens:
             sentences.append(
                 f"That took {self.prompt_tokens:,} prompt tokens and {self.new_tokens:,} new ones, "

@@ -134,7 +134,7 @@ def measure_footprint(model: StreamedModel) -> Footprint:
         per_mask_entry=per_mask_entry,
         per_score=per_score,
         per_row=sizes.vocabulary * (sizes.itemsize + 2 * _FLOAT32),
-        per_state=_per_state(sizes),
+        per_state=_per_state(model, sizes),
         per_key=_per_key(model, sizes),
         cached_per_layer=cached_per_layer,
         full_layers=caching_layers - sliding_layers,
@@ -174,9 +174,12 @@ def _per_score(model: StreamedModel, sizes: Dimensions, *, is_eager: bool) -> Co
     return Cost(held, max(indexing, softmax))
 
 
-def _per_state(sizes: Dimensions) -> int:
+def _per_state(model: StreamedModel, sizes: Dimensions) -> int:
+    modules = model.get_decoder().modules()
+    convolutions = [each for each in modules if isinstance(each, torch.nn.Conv1d)]
+    recent_inputs = sum(each.in_channels * each.kernel_size[0] for each in convolutions)
     state_size = sizes.state_size or sizes.get("linear_value_head_dim", "linear_head_dim")
-    return sizes.layers * 2 * sizes.hidden * state_size * _FLOAT32
+    return sizes.layers * 2 * sizes.hidden * state_size * _FLOAT32 + recent_inputs * sizes.itemsize
 
 
 def _per_key(model: StreamedModel, sizes: Dimensions) -> int:

@@ -136,7 +136,7 @@ class Speculator:
 
         That caller obeys any tree's mask, and rolls recurrent states back as `compat` does.
         """
-        reason = traits.obstacle_to_rollback(model) if traits.has_recurrence(model) else None
+        reason = self._why_no_rollback(model)
         if not reason and self.draft is not None and not traits.takes_trees(self.draft):
             reason = traits.obstacle_to_rollback(self.draft)
         return reason

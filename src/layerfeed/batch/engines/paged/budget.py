@@ -17,6 +17,7 @@ _SHARE_OF_FREE_FOR_ONE_ROW = 0.9
 _MOST_CACHE_PER_WEIGHT = 4
 _LAYERS_IN_TRANSIT = 2
 _FEW_TOKENS = 16
+_SHORT_ROW = 64  # Recurrent states get room for as many such rows as the keys do, up to half.
 _DIGITS_OF_A_SIZE = 4  # Binary ones, so that a large call grows by an eighth at most.
 _BYTES_PER_MASK_ENTRY = 8
 
@@ -49,10 +50,13 @@ class Budget:
             cache_on_host = min(cache_on_host, worthwhile)
         cache = int(room.waiting * _SHARE_FOR_CACHE)
         for_keys = int(room.waiting * _SHARE_FOR_KEYS)
-        states = cache // 2 if footprint.per_state else 0
+        layers = footprint.full_layers + footprint.sliding_layers
+        states_of_a_row = 2 * footprint.per_state
+        short_row = states_of_a_row + _SHORT_ROW * layers * footprint.cached_per_layer
+        states = min(cache // 2, cache * states_of_a_row // max(1, short_row))
         return cls(
             memory=memory,
-            layers=footprint.full_layers + footprint.sliding_layers,
+            layers=layers,
             cache=cache - states,
             states=states,
             cache_on_host=cache_on_host,

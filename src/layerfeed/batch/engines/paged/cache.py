@@ -19,6 +19,7 @@ class Cache:
         """The size beyond which the table gives up ended rows' slots. They stay off the host."""
         self.store = Store(budget.layers, device)
         self._budget = budget
+        self._keeps_nothing = bool(retention and not retention.slots)
 
     def cost_of(self, entry: Entry) -> int:
         """The slots that a row would take, beyond those that it shares with running ones."""
@@ -34,6 +35,8 @@ class Cache:
         entry.slots = self.table.extend(entry.slots, tokens, self.limit, shares=shares)
 
     def release(self, entry: Entry) -> None:
+        if self._keeps_nothing:
+            self.table.forget(entry.slots)
         self.table.release(entry.slots)
         entry.slots = NO_SLOTS
         entry.state = NO_STATE

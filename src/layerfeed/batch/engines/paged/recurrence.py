@@ -106,7 +106,7 @@ class Recurrence:
     def keep(self, entry: Entry) -> None:
         """Let later rows that begin with the same tokens start from this row's state."""
         length, layers, row = entry.state
-        if not length:
+        if length < _SHORTEST_PREFIX:
             return
         own = compat.join_rows([(layers, [row])], self._budget.memory.model.device)
         tokens = tuple(entry.sequence.tokens[:length])

@@ -14,7 +14,7 @@ from layerfeed.models import traits
 
 log = logging.getLogger("layerfeed")
 _USUAL_SLOTS = 1 << 15
-_USUAL_STATES = 32
+_MOST_STATES = 256  # A new row is compared with each.
 _BYTES_IN_THE_TABLE = 256  # For each slot. They matter for a small model.
 
 
@@ -35,12 +35,12 @@ class Retention:
         budget = Budget.of(memory)
         per_slot = budget.slot + _BYTES_IN_THE_TABLE
         per_state = max(1, memory.footprint.per_state)
-        most_for_states = budget.states // 2  # Running rows need the rest.
+        # Running rows need the other half.
+        for_states = min(budget.states // 2, _MOST_STATES * per_state)
         if size is None:
-            for_states = min(most_for_states, _USUAL_STATES * per_state)
             for_slots = _USUAL_SLOTS * per_slot
         else:
-            for_states = min(most_for_states, size // 2)
+            for_states = min(for_states, size // 2)
             for_slots = size - for_states
             if for_slots > budget.cache:
                 log.warning(
@@ -48,6 +48,13 @@ class Retention:
                     "weights would leave it more.",
                     format_size(budget.cache + for_states),
                 )
+
+        if memory.footprint.per_state > for_states and size != 0:
+            log.warning(
+                "Each turn computes its whole conversation again, because the prefix cache has no "
+                "room for a recurrent state of %s. Give it more, or the weights less.",
+                format_size(per_state),
+            )
 
         opening = None
         if traits.has_recurrence(memory.model) and encoder.markers:

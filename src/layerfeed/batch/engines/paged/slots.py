@@ -77,7 +77,7 @@ class SlotTable:
                 (self._idle_shared if self._was_shared[slot] else self._idle)[slot] = None
 
     def forget(self, path: Slots) -> None:
-        """Keep later rows from finding these slots, whose numbers cannot be trusted."""
+        """Keep later rows from finding these slots."""
         for slot in path.tolist():
             self._unlink(slot)
 
