@@ -11,6 +11,7 @@ from layerfeed.checkpoint.source import Source
 from layerfeed.pipeline.reader import Priority, Reader, fetch
 from layerfeed.pipeline.units import Unit
 from layerfeed.storage import FileInfo, registry
+from layerfeed.storage.backends import direct_io
 from layerfeed.storage.backends.direct_io import DirectFile
 from layerfeed.storage.extents import Extent
 from layerfeed.storage.loop import StoreLoop
@@ -156,3 +157,33 @@ def test_a_model_reads_itself_only_what_it_cannot_read_ahead(
     assert_right(model, ram_path)
     here = reading_threads.count(threading.current_thread())
     assert (here > len(reading_threads) / 2) == is_read_here
+
+
+def test_closing_leaves_a_file_to_the_read_that_is_going_on(tmp_path, monkeypatch):
+    (tmp_path / "data").write_bytes(b"first")
+    files, fill, buffer = [], DirectFile.fill, memoryview(bytearray(5))
+
+    def close_and_fill(file, *arguments):
+        files.append(file)
+        loop.close()
+        fill(file, *arguments)
+
+    monkeypatch.setattr(DirectFile, "fill", close_and_fill)
+    with opened(tmp_path) as loop:
+        Source(loop).read_now(Extent(loop.run(loop.store.stat("data")), 0, 5), buffer)
+    assert (buffer, files[0].raw.closed) == (b"first", True)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="It needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_does_not_share_the_callers_bounce_buffer(tmp_path):
+    (tmp_path / "data").write_bytes(b"first")
+    with opened(tmp_path) as loop:
+        fetch(Reader(Source(loop)), [Extent(loop.run(loop.store.stat("data")), 0, 5)])
+    bounce = direct_io._per_thread.bounce
+    bounce[0] = 1
+    if (child := os.fork()) == 0:
+        bounce[0] = 2
+        os._exit(0)
+    os.waitpid(child, 0)
+    assert bounce[0] == 1

@@ -4,7 +4,7 @@ A read goes through up to three stages: the decoder of a packed copy, the disk c
 """
 
 import logging
-import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -51,11 +51,19 @@ class Source:
         self.loop = loop
         self.timeline = Timeline()
         self.packed: PackedStore | None = None
-        self.bytes_read = 0
-        self.requests = 0
-        self._counting = threading.Lock()
+        # The loop and the caller each count their own reads, so that neither needs a lock.
+        self._on_loop: Counter[str] = Counter()
+        self._by_caller: Counter[str] = Counter()
         self.cache: DiskCache | None = None
         """The disk cache that the reads of weights go through, if any."""
+
+    @property
+    def bytes_read(self) -> int:
+        return self._on_loop["bytes"] + self._by_caller["bytes"]
+
+    @property
+    def requests(self) -> int:
+        return self._on_loop["requests"] + self._by_caller["requests"]
 
     @property
     def files(self) -> Store:
@@ -138,7 +146,7 @@ class Source:
         assert isinstance(extent.file, LocalFile)
         with self.timeline.span("read", extent.file.name, extent.size):
             store.read_now(extent.file, extent.offset, buffer)
-        self._count(extent)
+        self._by_caller.update(bytes=extent.size, requests=1)
 
     async def _read_stored(self, extent: Extent, buffer: memoryview) -> None:
         if self.cache:
@@ -149,12 +157,7 @@ class Source:
     async def _fetch(self, extent: Extent, buffer: memoryview) -> None:
         with self.timeline.span("read", extent.file.name, extent.size):
             await self.loop.store.read_into(extent.file, extent.offset, buffer)
-        self._count(extent)
-
-    def _count(self, extent: Extent) -> None:
-        with self._counting:
-            self.bytes_read += extent.size
-            self.requests += 1
+        self._on_loop.update(bytes=extent.size, requests=1)
 
     async def _find_manifest(self) -> FileInfo | None:
         """Look for a packed copy's manifest, in the caches if the Hub fails or refuses."""

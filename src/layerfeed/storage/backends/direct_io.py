@@ -58,7 +58,8 @@ class DirectFile:
         If a direct read fails, this and all later reads go through the page cache.
         """
         if not hasattr(_per_thread, "bounce"):
-            _per_thread.bounce = memoryview(mmap.mmap(-1, _BOUNCE_BYTES))
+            # Private, or a process that is forked from this thread would share it.
+            _per_thread.bounce = memoryview(mmap.mmap(-1, _BOUNCE_BYTES, access=mmap.ACCESS_COPY))
         while buffer:
             direct = self.direct
             try:

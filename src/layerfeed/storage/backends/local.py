@@ -49,7 +49,7 @@ class LocalStore:
         self.folder = Path(folder).absolute()
         self._open: dict[FileInfo, DirectFile] = {}
         self._opening = threading.Lock()
-        self._reading_now = threading.Lock()
+        self._reading_now: set[int] = set()  # Threads. Ctrl-C could leave a lock held.
         self._is_closed = False
         self._workers = Workers("layerfeed-disk")
         self._patience = Patience(str(self.folder))
@@ -83,22 +83,30 @@ class LocalStore:
     def read_now(self, file: LocalFile, offset: int, buffer: memoryview) -> None:
         """Read on the caller's own thread, which need not be the loop's."""
         check_range(file, offset, buffer)
-        with self._reading_now:
+        try:
+            self._reading_now.add(threading.get_ident())
             if self._is_closed:
                 raise StoreError(f"{self.folder} has been closed. Open the model again.")
             self._read(file, offset, buffer)
+        finally:
+            self._reading_now.discard(threading.get_ident())
+            if self._is_closed:
+                self._close_files()
 
     async def aclose(self) -> None:
-        self._is_closed = True
-        # A descriptor must not be closed under a read, since its number may be given out again.
-        if self._reading_now.acquire(timeout=_CLOSE_SECONDS):
-            self._reading_now.release()
         if any(mount.is_remote for mount in self._mounts.values()):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._look(self._mounted.close), _CLOSE_SECONDS)
         self._workers.close()
-        while self._open:
-            self._open.popitem()[1].raw.close()
+        self._is_closed = True
+        self._close_files()
+
+    def _close_files(self) -> None:
+        """Leave them to a read that is going on, since their numbers could be given out again."""
+        if not self._reading_now:
+            for opened in list(self._open.values()):
+                opened.raw.close()
+            self._open.clear()
 
     async def _look(self, call: Callable[[], T]) -> T:
         """Run a call that writes to no buffer, and so can be left behind if a mount hangs."""
@@ -168,13 +176,7 @@ class LocalStore:
     def _read(self, file: FileInfo, offset: int, buffer: memoryview) -> None:
         try:
             with contextlib.ExitStack() as afterwards:
-                with self._opening:
-                    opened = self._open.get(file) or DirectFile(self.folder / file.name)
-                    # Held open, it stays readable if its name is given to another file.
-                    if file in self._open or len(self._open) < _MOST_HELD_OPEN:
-                        self._open[file] = opened
-                    else:
-                        afterwards.callback(opened.raw.close)
+                opened = self._open.get(file) or self._open_file(file, afterwards)
                 opened.fill(offset, buffer)
                 # After the read, so that a write in the middle of it is seen too.
                 status = opened.status()
@@ -183,6 +185,16 @@ class LocalStore:
                     raise ChangedError.of(str(opened.path))
         except OSError as error:
             raise _explain(error, self.folder / file.name, None) from None
+
+    def _open_file(self, file: FileInfo, afterwards: contextlib.ExitStack) -> DirectFile:
+        with self._opening:
+            opened = self._open.get(file) or DirectFile(self.folder / file.name)
+            # Held open, it stays readable if its name is given to another file.
+            if file in self._open or len(self._open) < _MOST_HELD_OPEN:
+                self._open[file] = opened
+            else:
+                afterwards.callback(opened.raw.close)
+        return opened
 
 
 def _passing(error: OSError, mount: Mount) -> TransientError:

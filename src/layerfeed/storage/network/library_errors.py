@@ -20,6 +20,7 @@ NETWORK_ERRORS = {
     *("HTTPClientError", "ResponseParserError"),
 }
 _DENIALS = {"PermissionError", "ClientAuthenticationError"}
+_QUERY = re.compile(r"\?\S*=\S*")  # urllib3 quotes a URL from its path on, with any signature.
 
 
 def classify(error: Exception) -> Exception:
@@ -29,7 +30,8 @@ def classify(error: Exception) -> Exception:
     """
     if isinstance(error, LayerfeedError):
         return error
-    reason = redact(str(error).strip().partition("\n")[0]) or type(error).__name__
+    first_line = str(error).strip().partition("\n")[0]
+    reason = _QUERY.sub("", redact(first_line)) or type(error).__name__
     is_denied = reason.startswith("Forbidden")  # gcsfs keeps no status in it.
     for cause in filter(None, (error, error.__cause__)):
         status = _status_of(cause)
@@ -42,8 +44,8 @@ def classify(error: Exception) -> Exception:
         if status == 416:
             return ChangedError("A file became shorter while it was read. Run the same command.")
         if status in (401, 403) or kinds & _DENIALS:
-            is_denied = True
-        elif kinds & NETWORK_ERRORS:
+            return DeniedError(reason)
+        if kinds & NETWORK_ERRORS:
             return TransientError(reason)
     return DeniedError(reason) if is_denied else error
 
