@@ -128,6 +128,8 @@ def test_commands_empty_lines_and_messages_of_several_lines(chat, speller, reply
     assert (status, replies) == (0, [reply_to(asking("one")), reply_to(asking("  two\n\n/exit"))])
     assert "/continue  Go on" in err
     assert chat(speller, '"""/etc/hosts\nis')[1] == [reply_to(asking("/etc/hosts\nis"))]
+    quoting = '"""Add.""" Good?'
+    assert chat(speller, f"{quoting}\n/exit\nno")[1] == [reply_to(asking(quoting))]
 
 
 def test_a_reply_that_is_cut_goes_on_and_is_kept_whole(chat, speller, reply_to):
@@ -135,6 +137,12 @@ def test_a_reply_that_is_cut_goes_on_and_is_kept_whole(chat, speller, reply_to):
     whole = reply_to(asking("one"), 2 * N)
     assert replies == [whole[:N], whole[N:], reply_to(asking("one", whole, "two"))]
     assert "cut at the limit of -n. /continue" in err
+
+
+def test_a_refused_message_leaves_a_cut_reply_to_go_on(chat, speller, reply_to):
+    _, replies, err = chat(speller, ["one", "y" * 5000, "/continue"])
+    assert "Shorten it" in err
+    assert "".join(replies) == reply_to(asking("one"), 2 * N)
 
 
 def test_sampling_follows_the_seed_and_differs_between_replies(chat, speller):

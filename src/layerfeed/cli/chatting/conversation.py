@@ -12,7 +12,7 @@ _SHARE_TO_KEEP = 1 / 2
 
 
 class Conversation:
-    """The turns so far. A turn is a message of the user's and its reply."""
+    """The turns so far. A turn is a message of the user's and its reply. A copy is independent."""
 
     def __init__(self, encoder: PromptEncoder, system: str | None) -> None:
         self._encoder = encoder
@@ -25,7 +25,7 @@ class Conversation:
         if reply.reasoning:  # Templates differ in its name, and each decides how much to keep.
             names = filter(self._encoder.template.has_variable, REASONING_FIELDS)
             answer |= dict.fromkeys(names, reply.reasoning)
-        self._turns.append([{"role": "user", "content": question}, answer])
+        self._turns = [*self._turns, [{"role": "user", "content": question}, answer]]
 
     def clear(self) -> None:
         self._turns = []
@@ -50,7 +50,7 @@ class Conversation:
         while self._turns[dropped:] and len(prompt.ids) > context * _SHARE_TO_KEEP:
             dropped += 1
             prompt = self._encode(self._turns[dropped:], question)
-        del self._turns[:dropped]
+        self._turns = self._turns[dropped:]
         return prompt, dropped
 
     def _encode(self, turns: list[list[Message]], question: str) -> Prompt:

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import re
 import select
 import sys
 
+COMMAND = re.compile(r"/[a-z]+|/\?")
 _FENCE = '"""'
 _PROMPT = ">>> "
 _MORE_PROMPT = "... "
@@ -24,7 +26,9 @@ class Keyboard:
         text = self._read_line(_PROMPT)
         if self._has_ended:
             return None
-        if text.startswith(_FENCE):
+        if COMMAND.fullmatch(text.strip()):  # Whatever was typed after it is not part of it.
+            return text
+        if _opens_a_fence(text):
             text = text.removeprefix(_FENCE)
             while not (self._has_ended or text.rstrip().endswith(_FENCE)):
                 text += "\n" + self._read_line(_MORE_PROMPT)
@@ -57,6 +61,12 @@ class Keyboard:
             return False
         readable, _, _ = select.select([sys.stdin], [], [], 0)
         return bool(readable)
+
+
+def _opens_a_fence(text: str) -> bool:
+    """Not if the quotes close before the text ends, as around a docstring in a question."""
+    _, closing, after = text.removeprefix(_FENCE).partition(_FENCE)
+    return text.startswith(_FENCE) and not (closing and after.strip())
 
 
 def _edit_lines() -> None:

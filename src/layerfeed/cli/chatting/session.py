@@ -1,21 +1,21 @@
 """The loop of `layerfeed chat`: it reads a message or a command, and answers it."""
 
+import contextlib
+import copy
 import itertools
-import re
 import time
 from collections.abc import Mapping
 from typing import Any
 
 from layerfeed.batch.options.asked import Asked
 from layerfeed.cli.chatting.conversation import Conversation
-from layerfeed.cli.chatting.keyboard import Keyboard
+from layerfeed.cli.chatting.keyboard import COMMAND, Keyboard
 from layerfeed.cli.chatting.turn import Turn
 from layerfeed.cli.screen import Screen
 from layerfeed.common.errors import LayerfeedError, OptionError
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.serving.service import Service
 
-_COMMAND = re.compile(r"/[a-z]+|/\?")
 _GREETING = "Ctrl-C stops a reply, and Ctrl-D ends the chat. /help lists the commands."
 _HELP = '''\
 /clear     Start afresh
@@ -57,7 +57,8 @@ class Session:
             except KeyboardInterrupt:
                 if not is_interactive:
                     raise
-                self._say("")
+                with contextlib.suppress(KeyboardInterrupt):  # The key may be held down.
+                    self._say("")
             except OptionError as error:
                 if not is_interactive:
                     raise
@@ -75,22 +76,23 @@ class Session:
             self._run_turn(self._turn)
         elif word in ("/help", "/?"):
             self._say(f"{_HELP}\n")
-        elif _COMMAND.fullmatch(word):  # A slip should not cost minutes.
+        elif COMMAND.fullmatch(word):  # A slip should not cost minutes.
             raise OptionError(f"There is no command {word}. /help lists them.")
         elif word:
             self._run_turn(self._begin_turn(message))
 
     def _begin_turn(self, question: str) -> Turn:
-        last, self._turn = self._turn, None
-        if last and last.is_answered:
-            self._conversation.add(last.question, last.reply)
-        prompt, dropped = self._conversation.prompt_for(question, self._max_new_tokens)
+        conversation = copy.copy(self._conversation)  # A refused message changes nothing.
+        if self._turn and self._turn.is_answered:
+            conversation.add(self._turn.question, self._turn.reply)
+        prompt, dropped = conversation.prompt_for(question, self._max_new_tokens)
         if dropped:
             turns = "turn" if dropped == 1 else f"{dropped} turns"
             self._say(f"The model's context is nearly full, so it forgets the oldest {turns}.")
         (row,) = self._asked.rows(None, prompt, self._max_new_tokens, next(self._numbers))
-        self._turn = Turn(self._service, self._screen, question, row)
-        return self._turn
+        turn = Turn(self._service, self._screen, question, row)
+        self._conversation, self._turn = conversation, turn
+        return turn
 
     def _run_turn(self, turn: Turn) -> None:
         limit = self._room_for(turn)
