@@ -26,10 +26,10 @@ def test_a_conversation_takes_fewer_passes_and_keeps_its_cache(stream, ram_path,
     folder = write_confident(ram_path / "target", **fields, eos_token_id=None)
     draft = write_confident(ram_path / "draft", 0.01, **fields)
     model = stream(folder, host_memory="auto", draft=draft, draft_policy=slow_link())
-    ids, tokens = [10], 0
+    ids, tokens = [10], 0  # Shorter than a convolution's kernel.
     with Service(model) as service:
         for turn in range(3):
-            row, completion = reply_to(service, ids, 12, **GREEDY)
+            row, completion = reply_to(service, ids, 12 if turn else 36, **GREEDY)
             assert_greedy([completion], reference(folder), [ids], tolerance=2e-3)
             assert row.reused_tokens == (len(ids) - 36 if turn else 0)
             ids = ids + completion.token_ids + [20 + turn] * 35

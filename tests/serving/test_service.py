@@ -76,16 +76,20 @@ def test_a_later_turn_computes_only_its_new_tokens(stream, ram_path, fields):
 
 @needs_recurrence
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("opening", "extra_passes"), [("", 0), ("<think>", 1)])
+@pytest.mark.parametrize(
+    ("ending", "opening"),
+    [("", ""), ("Go:", "Go:"), ("{{ '<think>' if thinks }}", "<think>")],
+)
 def test_a_recurrent_model_goes_on_from_a_reply_that_the_template_rewrites(
-    stream, hybrid, opening, extra_passes
+    stream, hybrid, ending, opening
 ):
     model = stream(hybrid, host_memory="auto")
-    model.tokenizer.chat_template = CHAT + opening
+    model.tokenizer.chat_template = CHAT + ending
+    thinking = {"chat_template_kwargs": {"thinks": True}} if "thinks" in ending else {}
     chat = [{"role": "user", "content": "a" * 50}]
     with Service(model) as service:
-        first, completion = reply_to(service, chat, 2, **GREEDY, **LETTERS)
-        assert model.feed.stats().passes == 2 + extra_passes
+        first, completion = reply_to(service, chat, 2, **GREEDY, **LETTERS, **thinking)
+        assert model.feed.stats().passes == 2 + bool(opening)
         chat += [{"role": "assistant", "content": "!"}, {"role": "user", "content": "b"}]
         second, completion = reply_to(service, chat, 2, **GREEDY)
     assert second.reused_tokens == len(first.ids) - len(opening)

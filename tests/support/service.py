@@ -11,7 +11,7 @@ LETTERS = {"logit_bias": dict.fromkeys(range(67, 93), 100)}
 
 def row_for(service, prompt, limit, **options):
     asked = Asked(service.encoder, {"logprobs": 0} | options, takes_defaults=False)
-    (row,) = asked.rows(None, service.encoder.encode(prompt), limit)
+    (row,) = asked.rows(None, service.encoder.encode(prompt, asked.variables), limit)
     return row
 
 

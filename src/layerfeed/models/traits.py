@@ -170,7 +170,12 @@ def obeys_mask(model: PreTrainedModel) -> bool:
 
 def has_recurrence(model: PreTrainedModel) -> bool:
     """Whether it has state-space or linear-attention layers. All have a short convolution."""
-    return any(isinstance(module, torch.nn.Conv1d) for module in model.get_decoder().modules())
+    return bool(convolutions(model))
+
+
+def convolutions(model: PreTrainedModel) -> list[torch.nn.Conv1d]:
+    """Those of the decoder, which run along the tokens."""
+    return [each for each in model.get_decoder().modules() if isinstance(each, torch.nn.Conv1d)]
 
 
 def stretches_from(model: PreTrainedModel) -> int | None:

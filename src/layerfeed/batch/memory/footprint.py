@@ -175,8 +175,7 @@ def _per_score(model: StreamedModel, sizes: Dimensions, *, is_eager: bool) -> Co
 
 
 def _per_state(model: StreamedModel, sizes: Dimensions) -> int:
-    modules = model.get_decoder().modules()
-    convolutions = [each for each in modules if isinstance(each, torch.nn.Conv1d)]
+    convolutions = traits.convolutions(model)
     recent_inputs = sum(each.in_channels * each.kernel_size[0] for each in convolutions)
     state_size = sizes.state_size or sizes.get("linear_value_head_dim", "linear_head_dim")
     return sizes.layers * 2 * sizes.hidden * state_size * _FLOAT32 + recent_inputs * sizes.itemsize

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from transformers import PreTrainedModel
 
 from layerfeed.models import compat, traits
@@ -26,8 +25,7 @@ class RecordSize(NamedTuple):
         if model is None or not traits.has_recurrence(model):
             return cls()
         sizes = Dimensions(model)
-        modules = model.get_decoder().modules()
-        channels = [each.in_channels for each in modules if isinstance(each, torch.nn.Conv1d)]
+        channels = [each.in_channels for each in traits.convolutions(model)]
         of_linear_attention = (
             len(compat.state_layers(compat.empty_layers(model)))
             * sizes.get("linear_num_value_heads", "linear_num_heads")

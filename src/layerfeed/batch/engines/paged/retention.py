@@ -6,11 +6,11 @@ from typing import Self
 
 from layerfeed.batch.engines.paged.budget import Budget
 from layerfeed.batch.memory.estimate import MemoryEstimate
-from layerfeed.batch.rows import Row
+from layerfeed.batch.rows import Row, shared_length
 from layerfeed.batch.tokens.markers import TOKENS_OF_A_MARKER
 from layerfeed.batch.tokens.prompts import PromptEncoder
+from layerfeed.common.errors import OptionError
 from layerfeed.common.sizes import format_size
-from layerfeed.models import traits
 
 log = logging.getLogger("layerfeed")
 _USUAL_SLOTS = 1 << 15
@@ -22,12 +22,14 @@ _BYTES_IN_THE_TABLE = 256  # For each slot. They matter for a small model.
 class Retention:
     """The most `slots` that no row holds, and the most recurrent `states`.
 
-    `opening` is the token that opens the model's reasoning, if that matters.
+    For those, `opening` is the token that opens the model's reasoning, and `tail` is how many
+    tokens at the end of a chat's prompt the next turn does not repeat.
     """
 
     slots: int
     states: int
     opening: int | None = None
+    tail: int = 0
 
     @classmethod
     def of(cls, memory: MemoryEstimate, size: int | None, encoder: PromptEncoder) -> Self:
@@ -56,13 +58,11 @@ class Retention:
                 format_size(per_state),
             )
 
-        opening = None
-        if traits.has_recurrence(memory.model) and encoder.markers:
-            opening = memory.model.tokenizer.encode(
-                encoder.markers.opening, add_special_tokens=False
-            )[0]
         slots = min(for_slots, budget.cache) // per_slot
-        return cls(slots=slots, states=for_states // per_state, opening=opening)
+        states = for_states // per_state
+        if not states:
+            return cls(slots=slots, states=0)
+        return cls(slots=slots, states=states, opening=_opening(encoder), tail=_tail(encoder))
 
     def checkpoint_of(self, row: Row) -> int:
         """How many of a prompt's tokens the next turn is sure to repeat. 0 if it is no chat.
@@ -74,4 +74,22 @@ class Retention:
             return 0
         first = max(0, len(row.ids) - TOKENS_OF_A_MARKER)
         openings = [n for n in range(first, len(row.ids)) if row.ids[n] == self.opening]
-        return openings[-1] if openings else len(row.ids)
+        return min([*openings[-1:], len(row.ids) - self.tail])
+
+
+def _opening(encoder: PromptEncoder) -> int | None:
+    if not encoder.markers:
+        return None
+    ids = encoder.model.tokenizer.encode(encoder.markers.opening, add_special_tokens=False)
+    return int(ids[0])
+
+
+def _tail(encoder: PromptEncoder) -> int:
+    if not encoder.model.tokenizer.chat_template:
+        return 0
+    chat = [{"role": role, "content": "Hello"} for role in ("user", "assistant", "user")]
+    try:
+        first, second = encoder.encode(chat[:1]).ids, encoder.encode(chat).ids
+    except OptionError:  # The template wants more, such as a system message.
+        return 0
+    return min(len(first) - shared_length(first, second), TOKENS_OF_A_MARKER)
