@@ -21,7 +21,7 @@ def test_the_options_reach_the_server_and_the_model(tiny, tmp_path, monkeypatch,
     options = ["--prefix-cache", "0", "--device", "cpu", "--trace", str(trace)]
     with running(["serve", str(tiny), *options], api_key="sesame") as served:
         assert served.send("/v1/completions", ONCE, {"Authorization": ""}).status == 401
-        for prompt in ("Once", "A longer one", "Once"):  # The second takes the room of the first.
+        for prompt in ("Once", "Once"):
             response = served.send("/v1/completions", ONCE | {"prompt": prompt})
         assert json.loads(response.data)["usage"]["prompt_tokens_details"] == {"cached_tokens": 0}
     assert capsys.readouterr() == (f"Serving {tiny} at {served.url}/v1\n", "")
@@ -66,6 +66,6 @@ def test_sigterm_ends_it_cleanly_even_in_a_stalled_pass(server):
             output, errors = process.communicate(timeout=60)
         finally:
             process.kill()
-    assert process.returncode in (0, 143), errors  # On a busy machine the watchdog comes first.
+    assert process.returncode == 0, errors
     assert output == ""
     assert "Traceback" not in errors

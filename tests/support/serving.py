@@ -128,14 +128,14 @@ def _add(whole, piece):
 
 @contextlib.contextmanager
 def serving(model, *, prefix_cache=None, api_key=None, limits=None):
-    """Serve a model on a free port, and give its `Endpoint`, which has the `server` too."""
+    """Serve a model on a free port, and give its `Endpoint`, with the `server` and `listener`."""
     with (
         listen("127.0.0.1", 0) as listener,
         Service(model, prefix_cache=prefix_cache) as service,
         Server(service, listener, api_key=api_key, limits=limits) as server,
     ):
         endpoint = Endpoint(server.url, api_key)
-        endpoint.server = server
+        endpoint.server, endpoint.listener = server, listener
         with endpoint.client:
             yield endpoint
 

@@ -47,17 +47,20 @@ def embed_within(
 class Embedding:
     """The work of embedding a micro-batch, in one pass or in one for each chunk.
 
-    Its rows must come from `row`. Making it raises if the model cannot embed.
+    Its rows must come from `row`. Making it raises if the model cannot embed. A tokenizer keeps
+    the truncation of its latest call, so beside other threads it must have its `own_tokenizer`.
     """
 
-    def __init__(self, model: StreamedModel) -> None:
+    def __init__(self, model: StreamedModel, *, own_tokenizer: bool = False) -> None:
         _check_model(model)
         self.recipe = read_recipe(model)
         self._model = model
         self._backbone = _backbone_of(model)
         self._only_looks_back = traits.takes_chunks(model) and is_causal(model)
         pools_prompt = self.recipe.pooling.includes_prompt
-        self._encoder = TextEncoder(model, self.recipe.text, pools_prompt=pools_prompt)
+        self._encoder = TextEncoder(
+            model, self.recipe.text, pools_prompt=pools_prompt, has_own_tokenizer=own_tokenizer
+        )
 
     def row(self, key: object, text: object) -> Row:
         """The row for a string or a list of token ids. It raises `OptionError` for a bad one."""

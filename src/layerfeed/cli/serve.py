@@ -73,6 +73,8 @@ def run(
             time.sleep(_POLL_SECONDS)
         if not signals.status:
             raise LayerfeedError("The server has stopped, for the reason above. Start it again.")
+        cleanup.close()
+        signals.exit_in_good_order()
 
 
 def _checked_key(key: str | None) -> str | None:

@@ -29,6 +29,7 @@ class StopSignals:
         self._last_words: Callable[[], None] | None = None
         self._handlers_before: dict[int, Any] = {}
         self._has_left = threading.Event()
+        self._is_exiting = False
 
     def __enter__(self) -> Self:
         if threading.current_thread() is not threading.main_thread():
@@ -48,7 +49,8 @@ class StopSignals:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._has_left.set()
-        if not (kind is SystemExit and self._is_fatal(self.status - 128)):
+        ends_the_process = self._is_exiting or self._is_fatal(self.status - 128)
+        if not (kind is SystemExit and ends_the_process):
             atexit.unregister(self._skip_teardown)
         if self._handlers_before:
             for number, handler in self._handlers_before.items():
@@ -59,6 +61,13 @@ class StopSignals:
     def defer(self, last_words: Callable[[], None]) -> None:
         """Leave stopping to the caller. The watchdog calls `last_words` if that takes too long."""
         self._last_words = last_words
+
+    def exit_in_good_order(self) -> None:
+        """End the process with the status 0, if a signal is the usual way to end it."""
+        if self._handlers_before:
+            self.status = 0
+            self._is_exiting = True
+            raise SystemExit(0)
 
     def _is_fatal(self, number: int) -> bool:
         """Whether the signal would have killed the process, had it not been handled here."""

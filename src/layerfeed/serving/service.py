@@ -27,6 +27,7 @@ from layerfeed.weights.kernels.cpu.threads import dismiss_team
 log = logging.getLogger("layerfeed")
 Listener = Callable[[Update[Any]], None]
 _SHARE_FOR_EMBEDDING = 1 / 4  # Of the memory, if the model generates too.
+_STOP_SECONDS = 2.0  # For each engine, well within the time that a signal leaves.
 _CLOSED = "layerfeed is shutting down. Send the request again once it is back."
 
 
@@ -50,8 +51,8 @@ class Service:
         self._embedding: Embedding | str | None = None
         try:
             check_model(model)
-        except OptionError as error:
-            self._generating = str(error)
+        except OptionError:
+            self._generating = f"{type(model).__name__} does not generate. Use /v1/embeddings."
             self._embedding = Embedding(model)  # A model that can do neither fails now.
         else:
             self._generating = Generating(model, {})
@@ -89,7 +90,7 @@ class Service:
         with self._embedding_lock:
             if self._embedding is None:
                 try:
-                    self._embedding = Embedding(self.model)
+                    self._embedding = Embedding(self.model, own_tokenizer=True)
                 except (OptionError, UnsupportedError) as error:
                     self._embedding = str(error)
         if isinstance(self._embedding, str):
@@ -130,7 +131,7 @@ class Service:
         for row, (_, listener) in active.items():
             _tell(listener, Update(row, (), UnavailableError(_CLOSED)))
         for thread in threads.values():
-            thread.stop()
+            thread.stop(_STOP_SECONDS)
 
     def _plan_retention(self, prefix_cache: int | None) -> Retention | None:
         work = self._generating

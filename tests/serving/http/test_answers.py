@@ -93,7 +93,7 @@ def test_a_model_that_only_embeds(stream, ram_path):
     model = stream(ram_path)
     with serving(model) as served:
         (vector,) = served.client.embeddings.create(model="any", input="one").data
-        with pytest.raises(openai.BadRequestError, match="does not generate text"):
+        with pytest.raises(openai.BadRequestError, match="Use /v1/embeddings"):
             served.client.completions.create(**TEXT)
     torch.testing.assert_close(torch.tensor([vector.embedding]), embed(model, ["one"]))
 

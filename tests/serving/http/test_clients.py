@@ -1,12 +1,16 @@
 """Clients that come together, come back, leave, or do not read."""
 
+import asyncio
+import contextlib
 import json
 import socket
+import threading
 
 import pytest
 
 from layerfeed import generate_batch
 from layerfeed.serving.http.admission import Limits
+from layerfeed.serving.http.responder import Responder
 from tests.support.chats import user
 from tests.support.engine import watch_calls
 from tests.support.serving import Gate, added_up, events_in, finish, serving
@@ -86,15 +90,20 @@ def test_a_client_that_falls_silent_in_its_body_loses_its_place(served, monkeypa
     assert served.metric("queue_rows") == 0
 
 
+def not_reading(served, body):
+    connection = served.connect()
+    connection.connect()
+    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+    connection.request("POST", TEXT, json.dumps(body))
+    return connection
+
+
 def test_a_client_that_does_not_read_holds_nobody_up(shared_model):
-    # The name is in every chunk, so a few of them fill the connection.
-    body = ENDLESS | {"model": "m" * 2_000_000, "max_tokens": 60, "stream": True}
-    with serving(shared_model, limits=Limits(rows=1)) as served, Gate(shared_model) as gate:
-        connection = served.connect()
-        connection.connect()
-        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
-        connection.request("POST", TEXT, json.dumps(body))
-        for _ in range(60):
+    # The name is in every chunk, so a few passes fill the connection.
+    body = ENDLESS | {"model": "m" * 1000, "n": 400, "max_tokens": 40, "stream": True}
+    with serving(shared_model, limits=Limits(rows=400)) as served, Gate(shared_model) as gate:
+        connection = not_reading(served, body)
+        for _ in range(40):
             gate.wait_for_a_pass()
             gate.allow()
         served.wait_for("queue_rows", 0)
@@ -102,8 +111,42 @@ def test_a_client_that_does_not_read_holds_nobody_up(shared_model):
         assert served.send(TEXT, {"prompt": "Hi", "max_tokens": 1}).status == 200
         assert served.metric("requests_total", route=TEXT) <= 1  # The stream has not ended.
         chunks = events_in(finish(connection).data)
-    assert added_up(chunks)[0]["text"] == shared_model.tokenizer.decode([70] * 60)
-    assert len(chunks) < 20  # Nothing was written for it while it did not read.
+    assert {each["text"] for each in added_up(chunks)} == {shared_model.tokenizer.decode([70] * 40)}
+    assert len(chunks) < 400 * 25  # Nothing was written for it while it did not read.
+
+
+def test_an_unread_answer_counts_against_the_limit_until_its_client_is_dropped(
+    shared_model, monkeypatch
+):
+    large = {"prompt": "a" * 1500, "echo": True, "max_tokens": 0, "n": 1000}
+    with serving(shared_model, limits=Limits(bytes=10**6)) as served:
+        served.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
+        with contextlib.closing(not_reading(served, large)) as connection:
+            connection.getresponse()
+            assert served.send(TEXT, ENDLESS | {"max_tokens": 1}).status == 429
+        served.wait_for("requests_total", 2, route=TEXT)
+        monkeypatch.setattr("layerfeed.serving.http.responder.UNREAD_SECONDS", 0.05)
+        with contextlib.closing(not_reading(served, large)):
+            served.wait_for("requests_total", 3, route=TEXT)
+            assert served.send(TEXT, ENDLESS | {"max_tokens": 1}).status == 200
+
+
+def test_a_large_body_holds_up_no_small_one_and_is_kept_alive(served, shared_model, monkeypatch):
+    monkeypatch.setattr("layerfeed.serving.http.inference.KEEP_ALIVE_SECONDS", 0.01)
+    may_go_on, call = threading.Event(), type(shared_model.tokenizer).__call__
+
+    def slowly(tokenizer, text, **options):
+        assert text != "slow" or may_go_on.wait(60)
+        return call(tokenizer, text, **options)
+
+    monkeypatch.setattr(type(shared_model.tokenizer), "__call__", slowly)
+    large = served.begin(TEXT, {"prompt": ["slow"] * 65, "max_tokens": 1, "stream": True})
+    response = large.getresponse()
+    assert response.readline() == b": keep-alive\n"
+    assert served.send(TEXT, ENDLESS | {"max_tokens": 1}).status == 200
+    may_go_on.set()
+    assert len(added_up(events_in(response.read().lstrip()))) == 65
+    large.close()
 
 
 def test_stopping_answers_the_requests_in_flight_without_waiting_for_the_pass(shared_model):
@@ -120,3 +163,17 @@ def test_stopping_answers_the_requests_in_flight_without_waiting_for_the_pass(sh
         streaming.close()
         with pytest.raises(ConnectionRefusedError):
             served.send("/health")
+
+
+def test_stopping_just_after_an_answer_sends_no_second_one(shared_model, monkeypatch, caplog):
+    send_whole = Responder.send_whole
+
+    async def send_and_stop(responder, response):
+        await send_whole(responder, response)
+        served.server._app.inference.stop()
+        await asyncio.sleep(1)
+
+    monkeypatch.setattr(Responder, "send_whole", send_and_stop)
+    with serving(shared_model) as served:
+        assert served.send(TEXT, ENDLESS | {"max_tokens": 1}).status == 200
+    assert not caplog.records

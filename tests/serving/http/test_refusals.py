@@ -46,7 +46,9 @@ def refusal(response):
         (TEXT, ONCE | {"stream": True, "temperature": -1}, "400 temperature is '-1'"),
         (TEXT, ONCE | {"stream_options": True}, '400 "stream_options" must be an object'),
         (TEXT, ONCE | {"stream_options": {"other": 1}}, "400 'other' in stream_options"),
-        (TEXT, ONCE | {"stop": ["ab"] * 5001}, '400 The strings of "stop" have over 10,000'),
+        (TEXT, ONCE | {"stop": ["a"] * 65}, '400 "stop" takes up to 64 strings'),
+        (TEXT, ONCE | {"stop": "a" * 257}, '400 "stop" takes up to 64 strings'),
+        (TEXT, ONCE | {"model": "m" * 1025}, '400 "model" has over 1,024'),
         (TEXT, {"prompt": ["a"] * 9999, "n": 1024}, "400 The request comes to 10,238,976 rows"),
         (CHAT, ONCE, '400 "messages" must be'),
         (EMBEDDINGS, {"input": "a", "stream": True}, "400 The field 'stream' is not supported"),
@@ -145,6 +147,18 @@ def test_on_loopback_a_foreign_host_or_origin_is_refused(served, header, value, 
     response = served.send("/v1/models", headers={header: value})
     assert response.status == status
     assert status == 200 or "Host or Origin" in refusal(response)
+
+
+@pytest.mark.parametrize("origin", ["http://localhost:3000", "http://site.test"])
+def test_only_a_local_page_passes_its_browsers_preflight(shared_model, origin):
+    asking = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+    with serving(shared_model, api_key="sesame") as served:
+        connection = served.connect()
+        connection.request("OPTIONS", TEXT, headers=asking)
+        responses = [finish(connection), served.send(TEXT, ONCE, {"Origin": origin})]
+    for response in responses:
+        allowed = response.getheader("Access-Control-Allow-Origin")
+        assert (response.status == 200, allowed == origin) == ("localhost" in origin,) * 2
 
 
 def test_the_key_is_needed_for_all_but_health(shared_model):

@@ -56,13 +56,13 @@ class EngineThread(Generic[Result]):
         """Take rows out once the step that is running has ended."""
         self._inbox.put(_Change([], rows))
 
-    def stop(self) -> None:
+    def stop(self, timeout: float = _STOP_SECONDS) -> None:
         """A pass that waits for a stalled read ends by itself later."""
         self._is_stopped = True
         if self._engine:
             self._engine.stop()
         self.add([])
-        self._thread.join(_STOP_SECONDS)
+        self._thread.join(timeout)
 
     def _run(self) -> None:
         try:

@@ -50,8 +50,16 @@ class Tokens(NamedTuple):
 class TextEncoder:
     """Turns texts and lists of token ids into the tokens that one model embeds."""
 
-    def __init__(self, model: StreamedModel, settings: TextSettings, *, pools_prompt: bool) -> None:
+    def __init__(
+        self,
+        model: StreamedModel,
+        settings: TextSettings,
+        *,
+        pools_prompt: bool,
+        has_own_tokenizer: bool,
+    ) -> None:
         self._model = model
+        self._has_own_tokenizer = has_own_tokenizer
         self._settings = settings
         self._pools_prompt = pools_prompt
         self._id_checker = PromptEncoder(model)
@@ -101,7 +109,7 @@ class TextEncoder:
         """It is loaded on first use, since token ids need none."""
         tokenizer = self._model.tokenizer
         if not (self._settings.lower_case and isinstance(tokenizer, TokenizersBackend)):
-            return tokenizer
+            return copy.deepcopy(tokenizer) if self._has_own_tokenizer else tokenizer
         # Inside the tokenizer, special tokens keep their case. `model.tokenizer` must not change.
         tokenizer = copy.deepcopy(tokenizer)
         backend = tokenizer.backend_tokenizer

@@ -57,8 +57,12 @@ class Place:
         if self._queue.held[unit] + more > most:
             message = f"The queue is full: it takes {most:,} {unit}. Send the request again later."
             raise ApiError(429, "queue_full", message, RETRY_SOON)
-        self._queue.held[unit] += more
-        self._held[unit] = amount
+        self.add(more, unit)
+
+    def add(self, amount: int, unit: Unit) -> None:
+        """Count more, whatever the limit. Later requests then find less room."""
+        self._queue.held[unit] += amount
+        self._held[unit] += amount
 
     def leave(self) -> None:
         self._queue.held.subtract(self._held)

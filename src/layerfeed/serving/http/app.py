@@ -14,7 +14,7 @@ from layerfeed.batch.openai.embeddings import EMBEDDINGS
 from layerfeed.serving.http.admission import Limits, Queue
 from layerfeed.serving.http.encoding import json_response
 from layerfeed.serving.http.errors import ApiError, api_error, unavailable
-from layerfeed.serving.http.guard import HEALTH, Guard
+from layerfeed.serving.http.guard import HEALTH, Guard, LocalPages
 from layerfeed.serving.http.inference import Inference
 from layerfeed.serving.http.metrics import Counting, Metrics
 from layerfeed.serving.service import Service
@@ -51,6 +51,7 @@ class App:
             routes=routes,
             middleware=[
                 Middleware(Counting, metrics=self._metrics, routes={each.path for each in routes}),
+                Middleware(LocalPages),  # First, since a preflight has no key.
                 Middleware(Guard, api_key=api_key, is_local=is_local),
             ],
             exception_handlers={404: _no_route, 405: _wrong_method, Exception: _failure},

@@ -19,7 +19,9 @@ from layerfeed.serving.service import Service
 
 Parsed = CompletionRequest | EmbeddingRequest
 # The engine looks for each stop after every token, while the other requests wait.
-_MOST_STOP_CHARACTERS = 10_000
+_MOST_STOPS = 64
+_LONGEST_STOP = 256
+_LONGEST_NAME = 1024
 SILENT_SECONDS = 60.0  # A client that has vanished in its body would keep its place for ever.
 
 
@@ -47,8 +49,12 @@ class Body:
     def __init__(self, url: str, data: bytearray) -> None:
         self._url = url
         self._fields = fields_of(data)
+        self.size = len(data)
+        self.is_for_embeddings = url == EMBEDDINGS
         self.is_stream = self.wants_usage = False
-        if url == EMBEDDINGS:
+        if len(str(self._fields.get("model"))) > _LONGEST_NAME:  # Every chunk repeats it.
+            raise OptionError(f'"model" has over {_LONGEST_NAME:,} characters. Shorten it.')
+        if self.is_for_embeddings:
             self.row_count = embeddings.row_count(self._fields)
             return
         self.row_count = completions.row_count(url, self._fields)
@@ -58,7 +64,7 @@ class Body:
 
     def parse(self, service: Service, model_name: str) -> tuple[Work[Any], Parsed]:
         """The request with its rows, and the work to do on them. This may take seconds."""
-        if self._url == EMBEDDINGS:
+        if self.is_for_embeddings:
             embedding = service.embedding
             return embedding, embeddings.parse_request(embedding, self._fields, model_name)
         work = service.generating
@@ -88,8 +94,9 @@ def _wants_usage(options: object) -> bool:
 
 def _check_stops(given: object) -> None:
     stops = given if isinstance(given, list) else [given]
-    if sum(len(stop) for stop in stops if isinstance(stop, str)) > _MOST_STOP_CHARACTERS:
+    longest = max((len(stop) for stop in stops if isinstance(stop, str)), default=0)
+    if len(stops) > _MOST_STOPS or longest > _LONGEST_STOP:
         raise OptionError(
-            f'The strings of "stop" have over {_MOST_STOP_CHARACTERS:,} characters in all. '
+            f'"stop" takes up to {_MOST_STOPS} strings of up to {_LONGEST_STOP} characters. '
             "Give fewer or shorter ones."
         )

@@ -4,6 +4,7 @@ import hmac
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from layerfeed.serving.http.address import is_loopback
@@ -42,6 +43,16 @@ class Guard:
             message = "The API key is wrong or missing. Send it as `Authorization: Bearer KEY`."
             return ApiError(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
         return None
+
+
+class LocalPages(CORSMiddleware):
+    """Middleware that lets a browser's pages from this machine call the server."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        super().__init__(app, allow_methods=["GET", "POST"], allow_headers=["*"])
+
+    def is_allowed_origin(self, origin: str) -> bool:
+        return _is_of_this_machine(origin)
 
 
 def _is_of_this_machine(url: str) -> bool:

@@ -1,6 +1,7 @@
 """The routes that run the model: one request, from its body to the end of its answer."""
 
 import asyncio
+import contextlib
 import uuid
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from layerfeed.batch.openai.completions import CompletionRequest
+from layerfeed.batch.rows import Work
 from layerfeed.serving.http import encoding
 from layerfeed.serving.http.admission import Place, Queue, tokens_of
 from layerfeed.serving.http.bodies import Body, Parsed, read_body
@@ -18,6 +20,7 @@ from layerfeed.serving.http.chunks import Chunks
 from layerfeed.serving.http.errors import api_error, unavailable
 from layerfeed.serving.http.flight import Flight
 from layerfeed.serving.http.metrics import CLIENT_LEFT, STATUS, Metrics
+from layerfeed.serving.http.parsers import Parsers
 from layerfeed.serving.http.responder import Responder
 from layerfeed.serving.service import Service
 
@@ -27,39 +30,37 @@ _WRITERS = 2  # So that one large answer does not hold up every stream.
 
 
 class Inference:
-    """The ASGI endpoint for completions and embeddings.
-
-    Tokenizing and decoding happen on threads. There is only one that tokenizes, since a tokenizer
-    keeps the truncation of its latest call.
-    """
+    """The ASGI endpoint for completions and embeddings. It tokenizes and decodes on threads."""
 
     def __init__(self, service: Service, model_name: str, queue: Queue, metrics: Metrics) -> None:
         self._queue = queue
         self._service = service
-        self._model_name = model_name
         self._metrics = metrics
-        self._parser = ThreadPoolExecutor(1, "layerfeed-parse")
+        self._parsers = Parsers(service, model_name)
         self._writers = ThreadPoolExecutor(_WRITERS, "layerfeed-answer")
         self._is_stopping = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        responder = Responder(send)
+        responder = Responder(send, Place(self._queue))
         try:
             await _unless(self._stopped(), self._serve(Request(scope, receive), responder))
         except ClientDisconnect:
             scope[STATUS] = CLIENT_LEFT
         except Exception as error:
+            if not responder.takes_an_error:
+                return
             told = api_error(error)
             scope[STATUS] = told.status
-            await responder.send_error(told)
+            with contextlib.suppress(ClientDisconnect):
+                await responder.send_error(told)
 
     def stop(self) -> None:
         """Answer the requests in flight, and any later one, with a 503. Call it on the loop."""
         self._is_stopping.set()
 
     def close(self) -> None:
-        for threads in (self._parser, self._writers):
-            threads.shutdown(wait=False, cancel_futures=True)
+        self._parsers.close()
+        self._writers.shutdown(wait=False, cancel_futures=True)
 
     async def _stopped(self) -> NoReturn:
         await self._is_stopping.wait()
@@ -77,8 +78,7 @@ class Inference:
             place.leave()
 
     async def _run(self, body: Body, place: Place, responder: Responder) -> None:
-        parsing = self._parser.submit(body.parse, self._service, self._model_name)
-        work, parsed = await asyncio.wrap_future(parsing)
+        work, parsed = await self._parse(body, responder)
         rows = parsed.rows
         place.hold(tokens_of(rows), "tokens")
         if self._service.lasting_fault:
@@ -102,6 +102,17 @@ class Inference:
             free()
             cached = _cached_tokens(parsed)
             self._metrics.count_tokens(rows, prompt=parsed.prompt_tokens, cached=cached)
+
+    async def _parse(self, body: Body, responder: Responder) -> tuple[Work[Any], Parsed]:
+        parsing = self._parsers.parse(body)
+        try:
+            while body.is_stream and not parsing.done():
+                await asyncio.wait([parsing], timeout=KEEP_ALIVE_SECONDS)
+                if not parsing.done():
+                    await responder.send_events(encoding.KEEP_ALIVE)
+            return await parsing
+        finally:
+            parsing.cancel()
 
     async def _stream(
         self, parsed: CompletionRequest, flight: Flight, responder: Responder, *, has_usage: bool
