@@ -203,11 +203,12 @@ class ChatTemplate:
         raise OptionError('The "arguments" of a tool call are not valid JSON. Correct them.')
 
     def _content_forms(self, role: str) -> _ContentForms:
-        if role not in self._forms_of_role:
+        forms = self._forms_of_role.get(role)
+        if forms is None:
             if len(self._forms_of_role) >= _MOST_ROLES:  # A server's clients may invent any number.
                 self._forms_of_role.clear()
-            self._forms_of_role[role] = self._try_content(role)
-        return self._forms_of_role[role]
+            forms = self._forms_of_role[role] = self._try_content(role)
+        return forms
 
     def _try_content(self, role: str) -> _ContentForms:
         contents = (_FIRST, text_parts(_FIRST), text_parts(_FIRST, _SECOND))
