@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from layerfeed.models.running.feed import runtime_of
 from tests.support.checkpoints import reference, weight_bytes, write_llama
 from tests.support.gradients import (
     BLOCK,
@@ -15,6 +14,7 @@ from tests.support.gradients import (
     note_reads_on_demand,
 )
 from tests.support.quantized import MOE
+from tests.support.reads import watch_reads
 
 WAYS = {"plain": None, "checkpointed": False, "reentrant": True}
 
@@ -58,10 +58,8 @@ def test_blocks_in_parts_are_read_ahead_too(stream, deep, way, on_demand):
 @pytest.mark.parametrize("way", WAYS)
 def test_each_expert_is_read_twice(stream, ram_path, way, exact):
     folder = write_llama(ram_path, **MOE | {"num_hidden_layers": 4})
-    model, reads = stream(folder, exact=exact), []
-    reader = runtime_of(model).pipeline.reader
-    start = reader.start
-    reader.start = lambda unit, *rest: reads.append(unit.name) or start(unit, *rest)
+    model = stream(folder, exact=exact)
+    reads = watch_reads(model)
     train(model, way, steps=1)
     counts = [reads.count(name) for name in set(reads) if "experts[" in name]
     assert len(counts) > 24

@@ -29,6 +29,7 @@ from tests.support.gradients import (
     take_gradients,
 )
 from tests.support.quantized import MOE, write_bnb, write_compressed
+from tests.support.reads import watch_reads
 
 ROWS = ragged(30, 7, 29, 2, 18, 30)
 KINDS = {
@@ -158,11 +159,10 @@ def test_the_reads_do_not_depend_on_the_micro_batches(ram_path, fields, budget, 
 def test_micro_batches_keep_in_step_while_resident_units_are_first_read(stream, ram_path):
     """Only the first to reach such a unit is lent it, so the others must not run ahead of it."""
     folder = write_llama(ram_path, **MOE | {"num_hidden_layers": 4, "num_experts": 16})
-    model, reads = add_lora(stream(folder, host_memory="2.4MB")), []
+    model = add_lora(stream(folder, host_memory="2.4MB"))
     pipeline = runtime_of(model).pipeline
     assert all(pipeline.residency.keeps(unit) for unit in pipeline.units if unit.recurs)
-    start = pipeline.reader.start
-    pipeline.reader.start = lambda unit, *rest: reads.append(unit.name) or start(unit, *rest)
+    reads = watch_reads(model)
     step_of(model, examples(torch.arange(3 * 64).view(3, 64)), 64)
     counts = [reads.count(name) for name in set(reads) if "experts[" in name]
     assert sum(counts) <= 2.1 * len(counts)

@@ -111,29 +111,34 @@ class Reader:
         return self._seconds_on_loop() + self._seconds_now
 
     def start(
-        self, unit: Unit, buffer: memoryview, priority: Priority = Priority.AHEAD, among: int = 0
+        self,
+        unit: Unit,
+        buffer: memoryview,
+        priority: Priority = Priority.AHEAD,
+        among: int = 0,
+        *,
+        is_alone: bool = False,
     ) -> Read:
         """Begin a read. If it is `among` so many bytes that are awaited, they share the link.
 
         A few requests would leave most of a network idle, since each connection is slow.
+
+        It `is_alone` if the caller will wait for it, with nothing else to do meanwhile. A small
+        one from a disk is then done at once on the caller's thread, which saves four wake-ups.
         """
+        if is_alone and self._can_read_now(unit):
+            return self._read_now(unit, buffer)
         share = max(_SMALLEST_SHARE, among // self._loop.store.concurrency.limit)
         parts = list(self._cut(unit, buffer, share if among else self._chunk_size))
         read = Read(len(parts))
         self._loop.call_soon(partial(self._enqueue, read, parts, priority))
         return read
 
-    def start_awaited(
-        self, unit: Unit, buffer: memoryview, priority: Priority, among: int = 0
-    ) -> Read:
-        """Begin a read that the caller will wait for, with nothing else to do meanwhile.
-
-        A small one from a disk is done at once on the caller's thread, which saves four wake-ups.
-        """
+    def _can_read_now(self, unit: Unit) -> bool:
         is_small = unit.stored_size <= _MOST_READ_NOW and len(unit.reads) <= _DISK_REQUESTS
-        if not (is_small and all(self._source.can_read_now(extent) for extent, _ in unit.reads)):
-            return self.start(unit, buffer, priority, among)
+        return is_small and all(self._source.can_read_now(extent) for extent, _ in unit.reads)
 
+    def _read_now(self, unit: Unit, buffer: memoryview) -> Read:
         self._loop.check_usable()
         read = Read(0)
         read.bytes_begun = unit.stored_size
@@ -288,6 +293,6 @@ def fetch(reader: Reader, extents: Iterable[Extent]) -> Loaded:
     """Read now, ahead of everything else, into host memory that belongs to the caller."""
     unit = Unit("on demand", extents)
     memory = HostMemory(unit.host_layout.size)
-    read = reader.start_awaited(unit, memory.buffer, Priority.URGENT)
+    read = reader.start(unit, memory.buffer, Priority.URGENT, is_alone=True)
     reader.wait(read)
     return Loaded(memory.tensor, unit.host_layout)

@@ -14,6 +14,7 @@ from layerfeed.pipeline import guessing
 from tests.support.checkpoints import IDS, edit_tensors, greedy, reference, weight_bytes
 from tests.support.file_server import FileServer
 from tests.support.mixtures import EXPERT, always_waiting, trusting_all, write_predictable
+from tests.support.reads import watch_reads
 from tests.support.threads import at_once
 from tests.support.zoo import write_shrunken
 
@@ -128,9 +129,7 @@ def test_streamed_routers_are_not_read_out_of_order(stream, ram_path):
     )
 
     def dense_reads(model):
-        reader, names = runtime_of(model).pipeline.reader, []
-        start = reader.start
-        reader.start = lambda unit, *rest: names.append(unit.name) or start(unit, *rest)
+        names = watch_reads(model)
         walk(model, range(10, 20))
         return [name for name in names if "experts[" not in name and name != "on demand"]
 

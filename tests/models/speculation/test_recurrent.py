@@ -136,7 +136,7 @@ def test_exact_or_an_older_transformers_decodes_plainly(stream, hybrid, caplog):
     assert torch.equal(greedy(model, ONE), greedy(reference(hybrid), ONE))
     (notice,) = notices(caplog)
     assert ("exact=True" if is_new else "upgrade") in notice
-    assert (speculator_of(model).why_no_grower(model) is None) == is_new
+    assert speculator_of(model).why_no_grower(model) in notice
 
 
 @pytest.mark.parametrize("kind", ["attention", pytest.param("recurrent", marks=rolls_back)])

@@ -51,8 +51,7 @@ class ExpertReads:
         if urgent or unit not in self.guessed:
             priority = Priority.URGENT if urgent else self._priority_of_picks
             among = self._awaited_bytes if priority is Priority.URGENT else 0
-            start = self._reader.start_awaited if is_alone else self._reader.start
-            read = start(unit, buffer, priority, among)
+            read = self._reader.start(unit, buffer, priority, among, is_alone=is_alone)
         else:
             self._write_off(unit)  # An earlier read of it may have had to make room.
             read = self._on_a_guess[unit] = self._reader.start(unit, buffer, Priority.GUESS)

@@ -149,8 +149,7 @@ class HostQueue:
             read = self.expert_reads.start(unit, buffer, urgent=urgent, is_alone=is_alone)
         else:
             priority = Priority.URGENT if urgent else Priority.AHEAD
-            start = self._reader.start_awaited if is_alone else self._reader.start
-            read = start(unit, buffer, priority)
+            read = self._reader.start(unit, buffer, priority, is_alone=is_alone)
         self._reads[unit] = read
 
     def _loaded(self, unit: Unit) -> Loaded:
