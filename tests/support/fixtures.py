@@ -1,6 +1,8 @@
 """The fixtures that all tests share."""
 
+import contextlib
 import dataclasses
+import gc
 import shutil
 import tempfile
 from pathlib import Path
@@ -15,11 +17,33 @@ from layerfeed.models.open import open_model
 from tests.support.checkpoints import write_confident, write_llama, write_tokenizer
 from tests.support.file_server import FileServer
 from tests.support.s3_server import S3Server
+from tests.support.threads import on_one_core
 
 SHARED_MEMORY = Path("/dev/shm")
+# These test numbers, with threads that only take turns. Tests of what runs at once keep every core.
+ON_ONE_CORE = (
+    *("batch", "gradients", "training", "weights/quantized", "gpu/test_zoo.py"),
+    *("models/loading", "models/speculation"),
+)
 
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(autouse=True)
+def _own_core(request):
+    tests = request.config.rootpath / "tests"
+    is_listed = any(request.path.is_relative_to(tests / name) for name in ON_ONE_CORE)
+    with on_one_core() if is_listed else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_what_stays():
+    """Trainers and tests collect garbage, which would go through every imported architecture."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
