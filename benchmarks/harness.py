@@ -169,4 +169,4 @@ def describe_machine() -> None:
 
 def report(name: str, figure: str, target: str = "", met: bool | None = None) -> None:
     verdict = "" if met is None else f"{'meets' if met else 'MISSES'} {target}"
-    print(f"{name:<52}{figure:<30}{verdict}".rstrip(), flush=True)
+    print(f"{name:<51} {figure:<29} {verdict}".rstrip(), flush=True)
