@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from layerfeed.batch.embedding import Embedding
 from layerfeed.batch.engines.choice import open_serving_engine
@@ -20,9 +20,11 @@ from layerfeed.common.errors import ChangedError, LayerfeedError, OptionError, U
 from layerfeed.common.heap import HeapTrimmer
 from layerfeed.models.running.feed import runtime_of
 from layerfeed.models.running.streamed_model import StreamedModel
-from layerfeed.models.speculation.speculator import Speculator
 from layerfeed.storage.urls import redact
 from layerfeed.weights.kernels.cpu.threads import dismiss_team
+
+if TYPE_CHECKING:
+    from layerfeed.models.speculation.speculator import Speculator
 
 log = logging.getLogger("layerfeed")
 Listener = Callable[[Update[Any]], None]
@@ -144,7 +146,7 @@ class Service:
             return None
         return Retention.of(self._memory_for(work), prefix_cache, self.encoder)
 
-    def _usable_speculator(self) -> Speculator | None:
+    def _usable_speculator(self) -> "Speculator | None":
         speculator = runtime_of(self.model).speculator
         if not speculator:
             return None

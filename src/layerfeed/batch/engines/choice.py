@@ -1,7 +1,7 @@
 """Which engine does some work on a model."""
 
 from collections.abc import Callable
-from typing import Protocol, TypeGuard, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, TypeGuard, runtime_checkable
 
 from layerfeed.batch.decoding.sequence import Sequence
 from layerfeed.batch.engines.interface import Engine
@@ -14,7 +14,9 @@ from layerfeed.batch.memory.estimate import MemoryEstimate
 from layerfeed.batch.rows import Result, Row, Work
 from layerfeed.common.hooks import warn_once
 from layerfeed.models.running.feed import runtime_of
-from layerfeed.models.speculation.speculator import Speculator
+
+if TYPE_CHECKING:
+    from layerfeed.models.speculation.speculator import Speculator
 
 
 @runtime_checkable
@@ -54,7 +56,7 @@ def open_serving_engine(
     memory: MemoryEstimate,
     work: Work[Result],
     retention: Retention | None,
-    speculator: Speculator | None,
+    speculator: "Speculator | None",
 ) -> Engine[Result]:
     """The engine for rows that keep coming from unrelated senders."""
     oversize = Oversize(memory, gives_up=False)

@@ -4,10 +4,12 @@ The cache is a tree of tokens already, so each guess gets a slot below its paren
 chooses every token as it would without a draft, and finds the slots of the right guesses filled.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from torch import Tensor
@@ -20,9 +22,11 @@ from layerfeed.batch.engines.paged.planner import Call, Entry, Guesses
 from layerfeed.batch.engines.paged.slots import SlotTable
 from layerfeed.batch.rows import Row
 from layerfeed.models import traits
-from layerfeed.models.speculation.grower import TreeGrower
-from layerfeed.models.speculation.speculator import Speculator
-from layerfeed.models.speculation.tree import Node
+
+if TYPE_CHECKING:
+    from layerfeed.models.speculation.grower import TreeGrower
+    from layerfeed.models.speculation.speculator import Speculator
+    from layerfeed.models.speculation.tree import Node
 
 _MOST_PATH_SLOTS = 1 << 22  # Each branch lists all of the row's slots again.
 

@@ -5,7 +5,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Generic, cast
+from typing import TYPE_CHECKING, Any, Generic, cast
 
 import torch
 from torch import Tensor
@@ -33,8 +33,10 @@ from layerfeed.models import traits
 from layerfeed.models.chunks.masks import Masks
 from layerfeed.models.chunks.shared_pass import SkippedError
 from layerfeed.models.running.feed import runtime_of
-from layerfeed.models.speculation.speculator import Speculator
 from layerfeed.weights.compat import free_activations, is_out_of_memory
+
+if TYPE_CHECKING:
+    from layerfeed.models.speculation.speculator import Speculator
 
 # A row is admitted with room for up to this many new tokens. Most end long before their limit, and
 # one that finds no room later only has its cache computed again.
@@ -55,7 +57,7 @@ class PagedEngine(Generic[Result]):
         start: Callable[[Row], Sequence[Result]],
         oversize: Oversize,
         retention: Retention | None = None,
-        speculator: Speculator | None = None,
+        speculator: "Speculator | None" = None,
     ) -> None:
         self._model = memory.model
         self._runtime = runtime_of(memory.model)
