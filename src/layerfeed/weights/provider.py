@@ -14,10 +14,11 @@ from layerfeed.weights.autograd import untracked
 from layerfeed.weights.converter import Converter
 from layerfeed.weights.kernels.matrix import StoredMatrix
 from layerfeed.weights.kernels.multiplier import Multiplier, Placed
+from layerfeed.weights.kernels.prepared import Prepared
 from layerfeed.weights.kernels.upcast import IsFaster
 from layerfeed.weights.recipes.blocks import Block
 from layerfeed.weights.recipes.evaluation import Evaluator, evaluator_of_constants
-from layerfeed.weights.recipes.graph import Parts, Quantized, Recipe, allocations_of
+from layerfeed.weights.recipes.graph import Parts, Quantized, Recipe, Step, allocations_of
 from layerfeed.weights.recipes.reading import read_now
 from layerfeed.weights.specs import Piece
 
@@ -50,7 +51,8 @@ class WeightProvider:
 
     Every method but `close` needs the pipeline's turn, with autograd off. With `exact`, only
     torch's own kernels may be given the weights, and only whole ones. `ready` is where the short
-    way to resident weights keeps them.
+    way to resident weights keeps them. In `prepared` it keeps a product for each, with the views of
+    the piece that it is for.
     """
 
     def __init__(
@@ -69,6 +71,7 @@ class WeightProvider:
         self._in_scratch: _InScratch | None = None
         self._resident_blocks: dict[Piece, list[Placed]] = {}
         self.ready: dict[Piece, Ready] = {}
+        self.prepared: dict[Piece, tuple[tuple[Step, ...], Prepared]] = {}
 
     def borrow(self, piece: Piece, one_off: Sequence[Unit] | None = None) -> torch.Tensor:
         """The piece's tensor, which may be overwritten once another piece is borrowed.
@@ -128,6 +131,10 @@ class WeightProvider:
         """Whether its tensor is in memory for good, so that borrowing it disturbs no other."""
         return self._residency.tensor_of(piece) is not None
 
+    def keeps_blocks(self, piece: Piece) -> bool:
+        """Whether the matrices that kernels are given for it stay where they are for good."""
+        return piece in self._resident_blocks or piece in self.ready
+
     def move_on_to(self, piece: Piece) -> torch.Tensor | None:
         """The tensor of a resident piece, which ends the present loan. None for any other."""
         tensor = self._residency.tensor_of(piece)
@@ -140,6 +147,7 @@ class WeightProvider:
         self._residency.drop_tensor(piece)
         self._resident_blocks.pop(piece, None)
         self.ready.pop(piece, None)
+        self.prepared.pop(piece, None)
 
     def warn_of_whole(self, what: str, size: int) -> None:
         if not self._has_warned_of_whole:
@@ -163,6 +171,7 @@ class WeightProvider:
         self._in_scratch = None
         self._resident_blocks.clear()
         self.ready.clear()
+        self.prepared.clear()
         self.multiplier.close()
 
     def _evaluate(self, piece: Piece, unit: Unit, loaded: Loaded) -> torch.Tensor:

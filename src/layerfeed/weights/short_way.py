@@ -20,6 +20,7 @@ from layerfeed.weights.recipes.graph import Quantized, Step, aten
 from layerfeed.weights.view import WeightView
 
 _TRANSPOSED = (Step(aten.t.default, (), {}),)
+_NOT_PREPARED = (), None
 _LINEAR_FORWARD = torch.nn.Linear.forward
 # False if a user replaced it before this module was imported.
 _IS_TORCHS = getattr(_LINEAR_FORWARD, "__globals__", None) is vars(torch.nn.modules.linear)
@@ -76,21 +77,27 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> Tensor | None:
         bias = ready.detached if is_on else ready.value
     elif is_on and bias is not None and bias.requires_grad:
         return None
-    if state.pieces[0].blocks:
+    provider, piece = state.provider, state.pieces[0]
+    views, prepared = provider.prepared.get(piece, _NOT_PREPARED)
+    if prepared and views == weight.views and provider.pipeline.scheduler.in_pass():
+        assert piece.unit
+        provider.pipeline.lender.move_on_to(piece.unit)
+        if (product := prepared.multiply(x, bias)) is not None:
+            return product
+    if piece.blocks:
         return _on_packed(x, weight, bias)
     ready = _ready(weight)
     if ready is None:
         return None
-    multiplier, meta = state.provider.multiplier, weight.meta
+    multiplier, meta = provider.multiplier, weight.meta
     if not (ready.blocks and multiplier.takes_half(x, meta, transposed=True)):
         if not is_on:
             return functional.linear(x, ready.value, bias)
         # The mark decides torch's kernel only for an input with gaps.
         return functional.linear(x, ready.detached, bias) if x.is_contiguous() else None
-    outputs, inputs = meta.shape
-    if not multiplier.accepts(x, bias, inputs, meta.dtype):
+    if not multiplier.accepts(x, bias, meta.shape[1], meta.dtype):
         return None
-    return multiplier.multiply(x, ready.blocks, outputs, bias, transposed=True)
+    return _multiply(x, weight, ready.blocks, bias, transposed=True)
 
 
 def _on_packed(x: Any, weight: WeightView, bias: Any) -> Tensor | None:
@@ -103,14 +110,33 @@ def _on_packed(x: Any, weight: WeightView, bias: Any) -> Tensor | None:
         return None
     if not (piece.blocks and provider.pipeline.scheduler.in_pass()) or multiplier.autocast_dtype():
         return None
-    outputs, inputs = meta.shape
-    if not multiplier.accepts(x, bias, inputs, meta.dtype):
+    if not multiplier.accepts(x, bias, meta.shape[1], meta.dtype):
         return None
     blocks = provider.borrow_blocks(piece, piece.blocks)
     rounds_inputs = is_stored and isinstance(state.recipe, Quantized)
-    return multiplier.multiply(
-        x, blocks, outputs, bias, transposed=is_stored, rounds_inputs=rounds_inputs
+    return _multiply(x, weight, blocks, bias, transposed=is_stored, rounds_inputs=rounds_inputs)
+
+
+def _multiply(
+    x: Tensor,
+    weight: WeightView,
+    blocks: list[Placed],
+    bias: Tensor | None,
+    *,
+    transposed: bool,
+    rounds_inputs: bool = False,
+) -> Tensor:
+    """Multiply by a kernel, and prepare that for the next token if the weight is resident."""
+    provider, piece = weight.state.provider, weight.state.pieces[0]
+    multiplier = provider.multiplier
+    product = multiplier.multiply(
+        x, blocks, len(weight.meta), bias, transposed=transposed, rounds_inputs=rounds_inputs
     )
+    if provider.keeps_blocks(piece) and (
+        prepared := multiplier.prepare(x, blocks, bias, transposed=transposed)
+    ):
+        provider.prepared[piece] = weight.views, prepared
+    return product
 
 
 def _ready(weight: WeightView) -> Ready | None:

@@ -77,6 +77,10 @@ class Task(NamedTuple):
     keeps_sums: bool
 
 
+# It takes a contiguous input with the elements of a task's `x`, and the shape to give the result.
+Call = Callable[[Tensor, tuple[int, ...]], Tensor]
+
+
 class KernelError(Exception):
     """A kernel cannot run here. The message names the cause and a cure."""
 
@@ -86,6 +90,7 @@ class Kernel(NamedTuple):
 
     `device_type` is None for one that runs anywhere. It has no use for a tile of more than
     `largest_tile` bytes, and takes little other memory than a copy of `x` and its result.
+    Once it has multiplied for a task, `prepare` gives a call that does so again with less Python.
     """
 
     name: str
@@ -93,3 +98,4 @@ class Kernel(NamedTuple):
     supports: Callable[[Case], bool]
     multiply: Callable[[Task], Tensor]
     largest_tile: int = 0
+    prepare: Callable[[Task], Call] | None = None

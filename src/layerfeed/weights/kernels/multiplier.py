@@ -10,6 +10,7 @@ from torch import Tensor
 from layerfeed.common.hooks import warn_once
 from layerfeed.weights.autograd import refuse_tangent
 from layerfeed.weights.kernels.matrix import HALF, Case, Kernel, KernelError, StoredMatrix, Task
+from layerfeed.weights.kernels.prepared import Prepared
 from layerfeed.weights.kernels.table import KERNELS
 from layerfeed.weights.kernels.upcast import IsFaster
 
@@ -125,17 +126,33 @@ class Multiplier:
             result.add_(bias)
         return result if result.dtype == dtype else result.to(dtype)
 
+    def prepare(
+        self, x: Tensor, blocks: list[Placed], bias: Tensor | None, *, transposed: bool
+    ) -> Prepared | None:
+        """What repeats the product that `multiply` has just made, if that was of the simplest kind.
+
+        The blocks must stay where they are for as long as it is used.
+        """
+        matrix, is_transposed, _, _ = blocks[0]
+        rounds_inputs = matrix.recipe and matrix.recipe.codec.round_inputs
+        if len(blocks) > 1 or x.numel() > x.shape[-1] or rounds_inputs:
+            return None
+        transposed = transposed != is_transposed
+        case, kernels = self._choose_for(matrix, transposed, 1, x.dtype)
+        if not (kernels and kernels[0].prepare):
+            return None
+        call = kernels[0].prepare(
+            Task(x.reshape(1, -1), matrix, case, self._tile, bias is not None)
+        )
+        outputs = matrix.shape[0 if transposed else 1]
+        return Prepared(call, x, outputs, bias, kernels[0].name, self.calls)
+
     def close(self) -> None:
         """Let go of the tile."""
         self._tile = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def _run(self, x: Tensor, matrix: StoredMatrix, transposed: bool, keeps_sums: bool) -> Tensor:
-        device_type = matrix.device_type if matrix.device_type == self._device_type else None
-        tokens = min(x.shape[0], _MANY_TOKENS)
-        is_quantized = matrix.recipe is not None
-        case, kernels = self._choose(
-            device_type, matrix.encoding, is_quantized, transposed, tokens, x.dtype
-        )
+        case, kernels = self._choose_for(matrix, transposed, x.shape[0], x.dtype)
         while kernels:
             kernel = kernels[0]
             try:
@@ -151,6 +168,13 @@ class Multiplier:
         value = matrix.operands.codes
         product = x @ (value.T if transposed else value)
         return product.float() if keeps_sums else product
+
+    def _choose_for(
+        self, matrix: StoredMatrix, transposed: bool, tokens: int, dtype: torch.dtype
+    ) -> tuple[Case, list[Kernel]]:
+        device_type = matrix.device_type if matrix.device_type == self._device_type else None
+        tokens, is_quantized = min(tokens, _MANY_TOKENS), matrix.recipe is not None
+        return self._choose(device_type, matrix.encoding, is_quantized, transposed, tokens, dtype)
 
     def _choose(self, *key: object) -> tuple[Case, list[Kernel]]:
         """The case whose first fields are `key`, and the kernels for it that have not failed."""

@@ -30,7 +30,7 @@ KERNELS = (
     *gpu.KERNELS,
     _by_panels(AMX, "amx-bf16"),
     _by_panels(BF16, "avx512bf16"),
-    Kernel("fused", "cpu", cpu.fuses, cpu.multiply_fused),
+    Kernel("fused", "cpu", cpu.fuses, cpu.multiply_fused, prepare=cpu.prepare_fused),
     Kernel("expanding", "cpu", cpu.expands, cpu.multiply_expanded, TILE_ON_CPU),
     Kernel("upcasting", "cpu", _upcasts, tiles.multiply_upcast, TILE_ON_CPU),
     Kernel("the plain path", "cpu", _is_quantized, tiles.multiply_by_codec, TILE_ON_CPU),

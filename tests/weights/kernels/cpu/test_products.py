@@ -98,6 +98,31 @@ def test_several_blocks_in_one_turn(target, name):
         assert_rounding_alone(run(kernel, target, matrix, x), x, value.T)
 
 
+@each_target
+@pytest.mark.parametrize("name", ["nf4 nested", "gptq act-order", "awq"])
+@pytest.mark.parametrize("tile_bytes", [0, 1 << 16], ids=["no tile", "a tile"])
+def test_a_prepared_product_needs_no_clean_memory(target, name, tile_bytes):
+    matrix, value = random_matrix(ENCODINGS[name], (264, 136))
+    right = value if matrix.encoding.rows_are_inputs else value.T
+    tile = torch.empty(tile_bytes, dtype=torch.uint8)
+    call = run(products.prepare_fused, target, matrix, torch.empty(1, len(right)), tile=tile)
+    for x in torch.randn(2, 1, len(right)):
+        tile.fill_(255)  # As a float32, that is NaN.
+        assert_rounding_alone(call(x, (1, right.shape[1])), x, right)
+        assert (tile != 255).any() == (tile_bytes > 0)
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+@pytest.mark.parametrize("tokens", [1, 23])
+def test_shares_that_shrink_leave_out_no_row(monkeypatch, count, tokens):
+    matrix, value = random_matrix(ENCODINGS["nf4"], (1003, 128), place=guarded)
+    monkeypatch.setattr(products, "_WEIGHTS_IN_A_SHARE", 1)
+    monkeypatch.setattr(calls, "threads_for", lambda _: count)
+    monkeypatch.setattr(threads, "openmp_of_torch", lambda: None)
+    x = torch.randn(tokens, 128)
+    assert_rounding_alone(run(products.multiply_fused, TARGETS[0], matrix, x), x, value.T)
+
+
 def test_a_guard_page_ends_the_process():
     program = (
         "import ctypes, torch; from tests.weights.kernels.cpu.guard_pages import guarded;"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from layerfeed.weights.kernels.cpu.decoder import Decoder, Factors
 from layerfeed.weights.kernels.cpu.emitter import F32, Value, Variable
@@ -85,7 +86,7 @@ class StripFactors:
 
 
 def multiply(emit: Function, encoding: Encoding, tokens: int, vectors: int) -> None:
-    """Add to `out`. Each weight is decoded once for so many `tokens`, in strips of `vectors`."""
+    """Each weight is decoded once for so many `tokens`, in strips of `vectors`."""
     _Product(emit, encoding, tokens, vectors).write()
 
 
@@ -102,13 +103,16 @@ class _Product:
     def write(self) -> None:
         emit, rows = self._emit, self._emit.matrix.rows
         depth = self._depth or rows
-        with emit.shares(emit.matrix.columns) as (start, stop), emit.loop(0, rows, depth) as top:
-            bottom = (top + depth).at_most(rows)
+        with emit.shares(emit.matrix.columns) as (start, stop):
+            in_strips(emit, start, stop, 1, self._clear)
+            with emit.loop(0, rows, depth) as top:
+                bottom = (top + depth).at_most(rows)
+                in_strips(emit, start, stop, self._vectors, partial(self._strip, top, bottom))
 
-            def visit(column: Value, lanes: int, vectors: int) -> None:
-                self._strip(top, bottom, column, lanes, vectors)
-
-            in_strips(emit, start, stop, self._vectors, visit)
+    def _clear(self, column: Value, lanes: int, _: int) -> None:
+        emit = self._emit
+        with emit.loop(0, emit.job.tokens) as token:
+            emit.job.out.store(token * emit.matrix.columns + column, emit.floats(0, lanes))
 
     def _strip(self, top: Value, bottom: Value, column: Value, lanes: int, vectors: int) -> None:
         emit, decoder = self._emit, self._decoder

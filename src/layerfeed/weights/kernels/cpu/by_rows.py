@@ -11,6 +11,7 @@ from layerfeed.weights.recipes.encoding import Encoding
 _CACHE_LINE_BITS = 512
 # A turn for each narrow block would spend much of its time on the loop. With 128 it is no faster.
 _NARROW_BLOCKS_SPAN = 64
+_FURTHER_AHEAD = 4096  # Short rows are done before the next ones could arrive from RAM.
 _FEWEST_SUMS = 4  # With fewer, each addition would wait for the one before it.
 
 
@@ -46,7 +47,7 @@ def multiply(emit: Function, encoding: Encoding, span: int, tokens: int, height:
     """
     decoder, job = Decoder(emit, encoding, finishes_sums=True), emit.job
     with (
-        emit.shares(emit.matrix.rows) as (start, stop),
+        emit.shrinking_shares(emit.matrix.rows) as (start, stop),
         emit.loop(0, job.tokens, tokens) as first_token,
         emit.loop(start, stop, height) as first_row,
     ):
@@ -66,7 +67,7 @@ def _multiply_block(
         (lanes, chain): [[Variable(emit.floats(0, lanes)) for _ in rows] for _ in tokens]
         for lanes, chain in sorted({(1, 0), *((widest, chain) for chain in range(chains))})
     }
-    ahead = matrix.row_bytes * len(rows)
+    ahead = matrix.row_bytes * len(rows) + _FURTHER_AHEAD
 
     def visit(column: Value, lanes: int, vectors: int) -> None:
         if lanes > 1:  # The CPU cannot follow several short rows at once by itself.

@@ -11,13 +11,15 @@ import torch
 from layerfeed.common.sizes import round_up
 from layerfeed.pipeline.units import CACHE_LINE
 from layerfeed.weights.kernels.cpu import compiler
-from layerfeed.weights.kernels.cpu.job import COUNTERS, CallFields, MatrixFields
+from layerfeed.weights.kernels.cpu.job import COUNTERS, FIELDS, CallFields, MatrixFields
 from layerfeed.weights.kernels.cpu.target import Target, cannot_compile
 from layerfeed.weights.kernels.matrix import StoredMatrix
 from layerfeed.weights.recipes.encoding import grid_of
 
 _WORK_FOR_THREADS = 1 << 17  # With fewer multiplications, waking the threads takes longer.
-_Job = ctypes.c_int64 * (len(COUNTERS) + len(MatrixFields._fields) + len(CallFields._fields))
+_Job = ctypes.c_int64 * (len(COUNTERS) + len(FIELDS))
+
+Room = tuple[object, list[int]]  # What keeps some memory alive, and addresses in it.
 
 
 def threads_for(work: int) -> int:
@@ -55,9 +57,24 @@ def fields_of(matrix: StoredMatrix) -> MatrixFields[int]:
     return made
 
 
-def zeros(counts: list[int]) -> tuple[object, list[int]]:
-    """Room for so many floats each: what keeps it alive, and addresses at the start of a line."""
-    sizes = [round_up(4 * count, CACHE_LINE) for count in counts]
-    memory = bytearray(sum(sizes) + CACHE_LINE)
-    first = round_up(ctypes.addressof(ctypes.c_char.from_buffer(memory)), CACHE_LINE)
-    return memory, list(itertools.accumulate(sizes[:-1], initial=first))
+def zeros(counts: list[int]) -> Room:
+    """Room for so many floats each."""
+    memory = bytearray(_bytes_for(counts))
+    return memory, _addresses(ctypes.addressof(ctypes.c_char.from_buffer(memory)), counts)
+
+
+def room_in(tile: torch.Tensor, counts: list[int]) -> Room:
+    """The same in a tile, which is not cleared. One that is too small is left alone."""
+    if len(tile) < _bytes_for(counts):
+        return zeros(counts)
+    return tile, _addresses(tile.data_ptr(), counts)
+
+
+def _bytes_for(counts: list[int]) -> int:
+    return 4 * sum(counts) + CACHE_LINE * len(counts)
+
+
+def _addresses(start: int, counts: list[int]) -> list[int]:
+    """Each is at the start of a line."""
+    sizes = (round_up(4 * count, CACHE_LINE) for count in counts[:-1])
+    return list(itertools.accumulate(sizes, initial=round_up(start, CACHE_LINE)))

@@ -13,7 +13,7 @@ from layerfeed.weights.kernels.cpu.target import (
     require_target,
     target_here,
 )
-from layerfeed.weights.kernels.matrix import Case, Task
+from layerfeed.weights.kernels.matrix import Call, Case, Task
 
 # Beyond this many tokens, it is faster to expand a tile and to let the BLAS multiply by it.
 _MOST_TOKENS = {AVX512: 128, AVX2: 32, PORTABLE: 8, None: 1}
@@ -57,6 +57,12 @@ def _is_forwards(case: Case) -> bool:
 
 def multiply_fused(task: Task) -> Tensor:
     return _multiply(task, is_fused=True)
+
+
+def prepare_fused(task: Task) -> Call:
+    from layerfeed.weights.kernels.cpu import products  # `multiply_fused` has loaded LLVM.
+
+    return products.prepare_fused(require_target(), task)
 
 
 def multiply_expanded(task: Task) -> Tensor:

@@ -5,8 +5,8 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from layerfeed.weights.kernels.cpu.emitter import I64, POINTER, Emitter, Value
-from layerfeed.weights.kernels.cpu.job import COUNTERS, POINTERS, CallFields, MatrixFields
+from layerfeed.weights.kernels.cpu.emitter import I64, POINTER, Emitter, Value, Variable
+from layerfeed.weights.kernels.cpu.job import COUNTERS, FIELDS, POINTERS, CallFields, MatrixFields
 from layerfeed.weights.kernels.cpu.target import Target
 
 
@@ -17,7 +17,7 @@ class Function(Emitter):
         super().__init__(module, name)
         self.target = target
         fields = []
-        for place, field in enumerate(MatrixFields._fields + CallFields._fields, len(COUNTERS)):
+        for place, field in enumerate(FIELDS, len(COUNTERS)):
             value = self.argument.load(I64, place)
             if field in POINTERS:
                 value = Value(self, self.builder.inttoptr(value.raw, POINTER))
@@ -32,6 +32,20 @@ class Function(Emitter):
         step = self.job.step
         with self.loop_while(lambda: self.fetch_and_add(self.argument, step), count) as start:
             yield start, (start + step).at_most(count)
+
+    @contextlib.contextmanager
+    def shrinking_shares(self, count: Value) -> Iterator[tuple[Value, Value]]:
+        """Each range begins with a wait for RAM, so they are long until little is left."""
+        step = self.job.step
+        size = Variable(step)
+
+        def take() -> Value:
+            left = count - self.fetch_and_add(self.argument, self.integer(0)).at_most(count)
+            size.set((left // (self.job.parts * step) + 1) * step)
+            return self.fetch_and_add(self.argument, size.get())
+
+        with self.loop_while(take, count) as start:
+            yield start, (start + size.get()).at_most(count)
 
     @functools.cached_property
     def thread_number(self) -> Value:

@@ -27,6 +27,8 @@ class MatrixFields(NamedTuple, Generic[Field]):
 class CallFields(NamedTuple, Generic[Field]):
     """What changes from call to call. Threads take `step` rows or columns at a time.
 
+    Where their shares shrink, they take one in `parts` of what is left, while that is more.
+
     A product has `tokens` rows of `width` inputs and `height` outputs. They go from `input` to `x`,
     `out` and `result`, and the middle two are float32. An expansion writes a tile to `out`, which
     has `height` rows from `top` and `width` columns from `left`.
@@ -43,8 +45,10 @@ class CallFields(NamedTuple, Generic[Field]):
     x: Field
     result: Field
     factors: Field  # Room for the scales and zero points of a strip, for each thread.
+    parts: Field
 
 
 # Two counters come first: of the rows or columns that are taken, and of the threads at work.
 COUNTERS = (0, 0)
+FIELDS = MatrixFields._fields + CallFields._fields
 POINTERS = frozenset((*MatrixFields._fields[:8], "out", "input", "x", "result", "factors"))

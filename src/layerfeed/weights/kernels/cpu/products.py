@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -19,9 +20,10 @@ from layerfeed.weights.kernels.cpu import (
     expansion,
     threads,
 )
-from layerfeed.weights.kernels.cpu.job import CallFields
+from layerfeed.weights.kernels.cpu.calls import Room
+from layerfeed.weights.kernels.cpu.job import COUNTERS, FIELDS, CallFields
 from layerfeed.weights.kernels.cpu.target import Target
-from layerfeed.weights.kernels.matrix import Task
+from layerfeed.weights.kernels.matrix import Call, Task
 from layerfeed.weights.recipes.encoding import Encoding
 
 # By the number of registers: for so many tokens at once, the rows or the vectors that fit.
@@ -29,43 +31,71 @@ _HEIGHTS = {32: {1: 4, 2: 4, 4: 4, 6: 3, 8: 3}, 16: {1: 1, 2: 2, 4: 2}}
 _VECTORS = {32: {1: 8, 2: 4, 4: 4, 6: 2, 8: 2}, 16: {1: 4, 2: 2, 4: 2}}
 _VECTORS_OF_AWQ = 8  # For one token. Unlike GPTQ, it keeps no words in registers for later rows.
 _WEIGHTS_IN_A_SHARE = 1 << 18
+_PARTS_FOR_A_THREAD = 2
 _COLUMNS_TOGETHER = 128
+_INPUT, _RESULT = (len(COUNTERS) + FIELDS.index(name) for name in ("input", "result"))
+_CPU = torch.device("cpu")
 
 
 class _Plan(NamedTuple):
-    """The functions of a fused product. `size` is the rows or the vectors that it takes at once."""
+    """The functions of a fused product, which takes `at_once` tokens by `size` rows or vectors."""
 
     read_input: compiler.Compiled
     multiply: compiler.Compiled
     write_result: compiler.Compiled
+    at_once: int
     size: int
+
+
+class _Fused:
+    """A product for which all is worked out but the addresses of its input and its result.
+
+    `find_room` is given the floats that it needs, and works as `calls.zeros` does.
+    """
+
+    def __init__(self, target: Target, task: Task, find_room: Callable[[list[int]], Room]) -> None:
+        matrix, x, transposed = task.matrix, task.x, task.case.transposed
+        assert matrix.encoding
+        tokens, inputs = x.shape
+        outputs = matrix.shape[0 if transposed else 1]
+        self._dtype = torch.float32 if task.keeps_sums else x.dtype
+        plan = _plan(target, matrix.encoding, transposed, inputs, tokens, x.dtype, self._dtype)
+        count = calls.threads_for(tokens * inputs * outputs)
+        if transposed:
+            step = round_up(max(1, min(_WEIGHTS_IN_A_SHARE // inputs, outputs // count)), plan.size)
+        else:
+            step = round_up(ceil_div(outputs, count), _COLUMNS_TOGETHER)
+        # A share that is read again for further tokens must stay in the second cache.
+        parts = _PARTS_FOR_A_THREAD * count if tokens <= plan.at_once else outputs + 1
+
+        strip = plan.size * target.lanes
+        room = by_columns.room_for_factors(matrix.encoding, calls.fields_of(matrix), strip)
+        sizes = [tokens * inputs, tokens * outputs, count * room]
+        self._memory, (wide_x, out, factors) = find_room(sizes)
+        call = CallFields(out, step, outputs, inputs, 0, 0, tokens, 0, wide_x, 0, factors, parts)
+        self._job = calls.job(matrix, call)
+        self._matrix, self._plan, self._count = matrix, plan, count
+
+    def __call__(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+        job, plan = self._job, self._plan
+        result = torch.empty(shape, dtype=self._dtype, device=_CPU)
+        job[0], job[1] = COUNTERS
+        job[_INPUT], job[_RESULT] = x.data_ptr(), result.data_ptr()
+        plan.read_input.call_briefly(job)
+        threads.run(plan.multiply, job, self._count)
+        plan.write_result.call_briefly(job)
+        return result
 
 
 def multiply_fused(target: Target, task: Task) -> Tensor:
     """Decode each weight in a register, and multiply by it there."""
-    matrix, x, transposed = task.matrix, task.x.contiguous(), task.case.transposed
-    assert matrix.encoding
-    tokens, inputs = x.shape
-    outputs = matrix.shape[0 if transposed else 1]
-    dtype = torch.float32 if task.keeps_sums else x.dtype
-    plan = _plan(target, matrix.encoding, transposed, inputs, tokens, x.dtype, dtype)
-    count = calls.threads_for(tokens * inputs * outputs)
-    if transposed:
-        step = round_up(max(1, min(_WEIGHTS_IN_A_SHARE // inputs, outputs // count)), plan.size)
-    else:
-        step = round_up(ceil_div(outputs, count), _COLUMNS_TOGETHER)
+    outputs = task.matrix.shape[0 if task.case.transposed else 1]
+    return _Fused(target, task, calls.zeros)(task.x.contiguous(), (len(task.x), outputs))
 
-    strip = plan.size * target.lanes
-    room = by_columns.room_for_factors(matrix.encoding, calls.fields_of(matrix), strip)
-    sizes = [tokens * inputs, tokens * outputs, count * room]
-    _memory, (wide_x, out, factors) = calls.zeros(sizes)
-    result = torch.empty((tokens, outputs), dtype=dtype, device="cpu")
-    addresses = x.data_ptr(), wide_x, result.data_ptr(), factors
-    job = calls.job(matrix, CallFields(out, step, outputs, inputs, 0, 0, tokens, *addresses))
-    plan.read_input.call_briefly(job)
-    threads.run(plan.multiply, job, count)
-    plan.write_result.call_briefly(job)
-    return result
+
+def prepare_fused(target: Target, task: Task) -> Call:
+    """The same, to be called for many inputs. All such calls of a model work in its one tile."""
+    return _Fused(target, task, functools.partial(calls.room_in, task.tile))
 
 
 def multiply_expanded(target: Target, task: Task) -> Tensor:
@@ -84,7 +114,7 @@ def multiply_expanded(target: Target, task: Task) -> Tensor:
         height, width = tile.shape
         count = calls.threads_for(height * width)
         step = round_up(ceil_div(height, count), 128 if by_column else 1)
-        call = CallFields(tile.data_ptr(), step, height, width, top, left, 0, 0, 0, 0, 0)
+        call = CallFields(tile.data_ptr(), step, height, width, top, left, 0, 0, 0, 0, 0, 0)
         threads.run(function, calls.job(matrix, call), count)
 
     if by_column:
@@ -117,6 +147,7 @@ def _plan(
         calls.function(target, conversion.read_input, dtype_name(dtype), *order),
         multiply,
         calls.function(target, conversion.write_result, dtype_name(result_dtype)),
+        at_once,
         size,
     )
 

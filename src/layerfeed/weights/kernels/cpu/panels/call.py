@@ -44,7 +44,7 @@ def multiply(target: Target, task: Task) -> Tensor:
     x = _in_tiles(task.x, tokens, inputs, is_left=by_column)
     result = x.new_empty((len(task.x), outputs), dtype=dtype)
     sizes = step, outputs, inputs, len(result), 0, tokens
-    call = CallFields(memory.data_ptr(), *sizes, 0, x.data_ptr(), result.data_ptr(), factors)
+    call = CallFields(memory.data_ptr(), *sizes, 0, x.data_ptr(), result.data_ptr(), factors, 0)
     threads.run(function, calls.job(matrix, call), count)
     return result
 
