@@ -90,7 +90,7 @@ class Kernel(NamedTuple):
 
     `device_type` is None for one that runs anywhere. It has no use for a tile of more than
     `largest_tile` bytes, and takes little other memory than a copy of `x` and its result.
-    Once it has multiplied for a task, `prepare` gives a call that does so again with less Python.
+    Once it has multiplied for a task, `prepare` may give a call that repeats that with less Python.
     """
 
     name: str
@@ -98,4 +98,4 @@ class Kernel(NamedTuple):
     supports: Callable[[Case], bool]
     multiply: Callable[[Task], Tensor]
     largest_tile: int = 0
-    prepare: Callable[[Task], Call] | None = None
+    prepare: Callable[[Task], Call | None] | None = None

@@ -141,11 +141,12 @@ class Multiplier:
         case, kernels = self._choose_for(matrix, transposed, 1, x.dtype)
         if not (kernels and kernels[0].prepare):
             return None
-        call = kernels[0].prepare(
-            Task(x.reshape(1, -1), matrix, case, self._tile, bias is not None)
-        )
+        has_bias = bias is not None
+        call = kernels[0].prepare(Task(x.reshape(1, -1), matrix, case, self._tile, has_bias))
+        if call is None:
+            return None
         outputs = matrix.shape[0 if transposed else 1]
-        return Prepared(call, x, outputs, bias, kernels[0].name, self.calls)
+        return Prepared(call, x, outputs, kernels[0].name, self.calls, has_bias=has_bias)
 
     def close(self) -> None:
         """Let go of the tile."""

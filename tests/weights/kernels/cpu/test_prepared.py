@@ -100,6 +100,39 @@ def test_matrices_that_pass_through_the_ring_are_not_prepared(stream, folder, mo
         torch.testing.assert_close(logits, model(token).logits, rtol=0, atol=logits.max() / 50)
 
 
+def test_the_unit_in_hand_is_given_back_first(model, layer, repeats, monkeypatch):
+    """Otherwise reading would stand still behind a streamed unit, while resident ones compute."""
+    layer, x = layer
+    reached = []
+    monkeypatch.setattr(runtime_of(model).pipeline.lender, "move_on_to", reached.append)
+    layer(x)
+    assert len(repeats) == 1
+    assert reached == [layer.weight.state.pieces[0].unit]
+
+
+def test_a_caller_without_the_turn_stays_out_of_the_tile(model, repeats):
+    layer = model.get_submodule(LAYER)
+    x = torch.randn(1, 1, layer.in_features, dtype=model.dtype)
+    outside = layer(x)
+    assert not repeats
+    runtime = runtime_of(model)
+    with runtime.turn(), runtime.one_pass(model, {}):
+        assert torch.equal(layer(x), outside)
+    assert len(repeats) == 1
+
+
+def test_each_call_has_its_own_bias(layer, repeats):
+    layer, x = layer
+    plain = layer(x)
+    repeats.clear()
+    for count, bias in enumerate(torch.randn(3, layer.out_features, dtype=x.dtype)):
+        found, expected = functional.linear(x, layer.weight, bias), plain + bias
+        torch.testing.assert_close(found, expected, rtol=0, atol=expected.abs().max() / 50)
+        assert len(repeats) == count
+    with pytest.raises(RuntimeError, match="dtype"):
+        functional.linear(x, layer.weight, bias.double())
+
+
 def test_a_result_outlasts_the_next(layer, repeats):
     layer, x = layer
     first = layer(x)
@@ -125,13 +158,11 @@ def test_a_change_in_place_is_seen(model, repeats):
 def test_other_operands_are_not_taken_for_the_prepared_ones(layer, repeats):
     layer, x = layer
     expected = layer(x)
-    bias = torch.ones_like(expected[0, 0])
     with_gaps = torch.stack([x, -x], dim=-1)[..., 0]
     cases = [
         (lambda: layer(with_gaps), expected),
         (lambda: layer(x[0]), expected[0]),
         (lambda: layer(torch.cat([x, -x])), torch.cat([expected, -expected])),
-        (lambda: functional.linear(x, layer.weight, bias), expected + 1),
         (lambda: functional.linear(x, layer.weight[:7]), expected[..., :7]),
     ]
     for product, right in cases:

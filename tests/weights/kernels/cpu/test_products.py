@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layerfeed.weights.kernels.cpu import by_rows, calls, products, threads
+from layerfeed.weights.kernels.cpu.job import CallFields
 from layerfeed.weights.kernels.cpu.target import AVX2, AVX512, PORTABLE, target_here
 from layerfeed.weights.kernels.matrix import Case, Task
 from tests.support.encodings import (
@@ -100,16 +101,18 @@ def test_several_blocks_in_one_turn(target, name):
 
 @each_target
 @pytest.mark.parametrize("name", ["nf4 nested", "gptq act-order", "awq"])
-@pytest.mark.parametrize("tile_bytes", [0, 1 << 16], ids=["no tile", "a tile"])
-def test_a_prepared_product_needs_no_clean_memory(target, name, tile_bytes):
+def test_a_prepared_product_works_in_the_least_tile_that_it_takes(target, name):
     matrix, value = random_matrix(ENCODINGS[name], (264, 136))
     right = value if matrix.encoding.rows_are_inputs else value.T
-    tile = torch.empty(tile_bytes, dtype=torch.uint8)
-    call = run(products.prepare_fused, target, matrix, torch.empty(1, len(right)), tile=tile)
+    prepare = partial(run, products.prepare_fused, target, matrix, torch.empty(1, len(right)))
+    tiles = (torch.empty(size, dtype=torch.uint8) for size in range(0, 1 << 16, 16))
+    tile = guarded(next(tile for tile in tiles if prepare(tile=tile)))
+    assert len(tile) >= 4 * sum(right.shape)
+    call = prepare(tile=tile)
     for x in torch.randn(2, 1, len(right)):
         tile.fill_(255)  # As a float32, that is NaN.
         assert_rounding_alone(call(x, (1, right.shape[1])), x, right)
-        assert (tile != 255).any() == (tile_bytes > 0)
+        assert (tile != 255).any()
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])
@@ -121,6 +124,23 @@ def test_shares_that_shrink_leave_out_no_row(monkeypatch, count, tokens):
     monkeypatch.setattr(threads, "openmp_of_torch", lambda: None)
     x = torch.randn(tokens, 128)
     assert_rounding_alone(run(products.multiply_fused, TARGETS[0], matrix, x), x, value.T)
+
+
+@pytest.mark.parametrize(
+    ("parts", "sizes"), [(2, [52, 28, 12, 8]), (101, [4] * 25)], ids=["shrinking", "even"]
+)
+def test_the_sizes_of_shares(parts, sizes):
+    def write(emit):
+        """Each share notes its size at its first row."""
+        with emit.shrinking_shares(emit.job.height) as (start, stop):
+            emit.job.out.store(start, stop - start)
+
+    matrix, _ = random_matrix(ENCODINGS["nf4"], (1, 64))
+    noted = torch.zeros(100, dtype=torch.int64)
+    call = CallFields._make([0] * len(CallFields._fields))
+    call = call._replace(out=noted.data_ptr(), step=4, height=len(noted), parts=parts)
+    calls.function(TARGETS[0], write).call(calls.job(matrix, call))
+    assert noted[noted > 0].tolist() == sizes
 
 
 def test_a_guard_page_ends_the_process():

@@ -63,10 +63,10 @@ def zeros(counts: list[int]) -> Room:
     return memory, _addresses(ctypes.addressof(ctypes.c_char.from_buffer(memory)), counts)
 
 
-def room_in(tile: torch.Tensor, counts: list[int]) -> Room:
-    """The same in a tile, which is not cleared. One that is too small is left alone."""
+def room_in(tile: torch.Tensor, counts: list[int]) -> Room | None:
+    """The same in a tile, which is not cleared. None if that is too small."""
     if len(tile) < _bytes_for(counts):
-        return zeros(counts)
+        return None
     return tile, _addresses(tile.data_ptr(), counts)
 
 

@@ -59,7 +59,7 @@ def multiply_fused(task: Task) -> Tensor:
     return _multiply(task, is_fused=True)
 
 
-def prepare_fused(task: Task) -> Call:
+def prepare_fused(task: Task) -> Call | None:
     from layerfeed.weights.kernels.cpu import products  # `multiply_fused` has loaded LLVM.
 
     return products.prepare_fused(require_target(), task)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from layerfeed.weights.kernels.cpu.emitter import I64, POINTER, Emitter, Value, Variable
-from layerfeed.weights.kernels.cpu.job import COUNTERS, FIELDS, POINTERS, CallFields, MatrixFields
+from layerfeed.weights.kernels.cpu.job import FIELDS, POINTERS, CallFields, MatrixFields, place_of
 from layerfeed.weights.kernels.cpu.target import Target
 
 
@@ -17,8 +17,8 @@ class Function(Emitter):
         super().__init__(module, name)
         self.target = target
         fields = []
-        for place, field in enumerate(FIELDS, len(COUNTERS)):
-            value = self.argument.load(I64, place)
+        for field in FIELDS:
+            value = self.argument.load(I64, place_of(field))
             if field in POINTERS:
                 value = Value(self, self.builder.inttoptr(value.raw, POINTER))
             fields.append(value)

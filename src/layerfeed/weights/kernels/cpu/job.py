@@ -27,7 +27,7 @@ class MatrixFields(NamedTuple, Generic[Field]):
 class CallFields(NamedTuple, Generic[Field]):
     """What changes from call to call. Threads take `step` rows or columns at a time.
 
-    Where their shares shrink, they take one in `parts` of what is left, while that is more.
+    Where shares shrink, each is what is left divided by `parts`, raised to a multiple of `step`.
 
     A product has `tokens` rows of `width` inputs and `height` outputs. They go from `input` to `x`,
     `out` and `result`, and the middle two are float32. An expansion writes a tile to `out`, which
@@ -52,3 +52,7 @@ class CallFields(NamedTuple, Generic[Field]):
 COUNTERS = (0, 0)
 FIELDS = MatrixFields._fields + CallFields._fields
 POINTERS = frozenset((*MatrixFields._fields[:8], "out", "input", "x", "result", "factors"))
+
+
+def place_of(field: str) -> int:
+    return len(COUNTERS) + FIELDS.index(field)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -21,7 +20,7 @@ from layerfeed.weights.kernels.cpu import (
     threads,
 )
 from layerfeed.weights.kernels.cpu.calls import Room
-from layerfeed.weights.kernels.cpu.job import COUNTERS, FIELDS, CallFields
+from layerfeed.weights.kernels.cpu.job import COUNTERS, CallFields, place_of
 from layerfeed.weights.kernels.cpu.target import Target
 from layerfeed.weights.kernels.matrix import Call, Task
 from layerfeed.weights.recipes.encoding import Encoding
@@ -33,7 +32,7 @@ _VECTORS_OF_AWQ = 8  # For one token. Unlike GPTQ, it keeps no words in register
 _WEIGHTS_IN_A_SHARE = 1 << 18
 _PARTS_FOR_A_THREAD = 2
 _COLUMNS_TOGETHER = 128
-_INPUT, _RESULT = (len(COUNTERS) + FIELDS.index(name) for name in ("input", "result"))
+_INPUT, _X, _OUT, _RESULT, _FACTORS = map(place_of, ("input", "x", "out", "result", "factors"))
 _CPU = torch.device("cpu")
 
 
@@ -50,10 +49,10 @@ class _Plan(NamedTuple):
 class _Fused:
     """A product for which all is worked out but the addresses of its input and its result.
 
-    `find_room` is given the floats that it needs, and works as `calls.zeros` does.
+    It must first be given room for its `floats`.
     """
 
-    def __init__(self, target: Target, task: Task, find_room: Callable[[list[int]], Room]) -> None:
+    def __init__(self, target: Target, task: Task) -> None:
         matrix, x, transposed = task.matrix, task.x, task.case.transposed
         assert matrix.encoding
         tokens, inputs = x.shape
@@ -65,16 +64,19 @@ class _Fused:
             step = round_up(max(1, min(_WEIGHTS_IN_A_SHARE // inputs, outputs // count)), plan.size)
         else:
             step = round_up(ceil_div(outputs, count), _COLUMNS_TOGETHER)
-        # A share that is read again for further tokens must stay in the second cache.
+        # Shares that are read again for further tokens stay at `step`, to fit the second cache.
         parts = _PARTS_FOR_A_THREAD * count if tokens <= plan.at_once else outputs + 1
-
-        strip = plan.size * target.lanes
-        room = by_columns.room_for_factors(matrix.encoding, calls.fields_of(matrix), strip)
-        sizes = [tokens * inputs, tokens * outputs, count * room]
-        self._memory, (wide_x, out, factors) = find_room(sizes)
-        call = CallFields(out, step, outputs, inputs, 0, 0, tokens, 0, wide_x, 0, factors, parts)
+        call = CallFields(0, step, outputs, inputs, 0, 0, tokens, 0, 0, 0, 0, parts)
         self._job = calls.job(matrix, call)
         self._matrix, self._plan, self._count = matrix, plan, count
+
+        strip = plan.size * target.lanes
+        factors = by_columns.room_for_factors(matrix.encoding, calls.fields_of(matrix), strip)
+        self.floats = [tokens * inputs, tokens * outputs, count * factors]
+
+    def work_in(self, room: Room) -> None:
+        job = self._job
+        self._memory, (job[_X], job[_OUT], job[_FACTORS]) = room
 
     def __call__(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
         job, plan = self._job, self._plan
@@ -90,12 +92,22 @@ class _Fused:
 def multiply_fused(target: Target, task: Task) -> Tensor:
     """Decode each weight in a register, and multiply by it there."""
     outputs = task.matrix.shape[0 if task.case.transposed else 1]
-    return _Fused(target, task, calls.zeros)(task.x.contiguous(), (len(task.x), outputs))
+    fused = _Fused(target, task)
+    fused.work_in(calls.zeros(fused.floats))
+    return fused(task.x.contiguous(), (len(task.x), outputs))
 
 
-def prepare_fused(target: Target, task: Task) -> Call:
-    """The same, to be called for many inputs. All such calls of a model work in its one tile."""
-    return _Fused(target, task, functools.partial(calls.room_in, task.tile))
+def prepare_fused(target: Target, task: Task) -> Call | None:
+    """The same, to be called for many inputs. It works in the tile, and is None without the room.
+
+    Memory of its own would add up over a model's matrices, and no budget counts it.
+    """
+    fused = _Fused(target, task)
+    room = calls.room_in(task.tile, fused.floats)
+    if room is None:
+        return None
+    fused.work_in(room)
+    return fused
 
 
 def multiply_expanded(target: Target, task: Task) -> Tensor:
