@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import signal
 from collections import defaultdict
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from tests import simulated_cuda
 from tests.simulated_cuda import build
 
 gc.set_threshold(50_000)  # Collections would otherwise take a good part of the time.
+# A shell's background job ignores Ctrl-C, and would pass that on to the programs that tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Before any library reads them: no test may reach a real cloud account or a metadata address.
 for name in list(os.environ):

@@ -3,7 +3,6 @@
 import _thread
 import platform
 import random
-import signal
 import sys
 import threading
 from collections import Counter
@@ -179,10 +178,7 @@ def test_the_row_at_fault_is_named_and_nothing_runs_on(stream, tmp_path):
     assert_scores(model, reference(folder), [[5, 6, 7]])
 
 
-def test_ctrl_c_ends_the_micro_batches(stream, tiny, request):
-    # A job in the background of a shell starts with the signal ignored.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+def test_ctrl_c_ends_the_micro_batches(stream, tiny):
     model, calls = stream(tiny), []
     memory = with_room(model, tokens_at_once=100)
     hook = model.model.norm.register_forward_hook(

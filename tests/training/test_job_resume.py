@@ -38,14 +38,6 @@ RECORD = "layerfeed-finetune.json"
 press_ctrl_c = partial(signal.raise_signal, signal.SIGINT)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def ctrl_c_is_heard():
-    """A shell's background job ignores it, and `finetune` would leave it so."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 @pytest.fixture(scope="module")
 def base(ram):
     return write_small(ram / "small-to-resume")
