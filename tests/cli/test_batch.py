@@ -328,23 +328,15 @@ def test_the_first_format_version_resumes(tmp_path, request, capsys):
     assert "3 of 3 rows are saved, 0 as errors. 1 were done now" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("place", ["local", "s3"])
-def test_after_sigterm_and_kill_the_same_command_completes_the_job(
-    batch, tiny, tmp_path, s3, place
-):
+def test_after_sigterm_and_kill_the_same_command_completes_the_job(batch, tiny, s3, place):
     bucket, data = s3.new_bucket(), jsonl(map(chat, range(150)))
     s3.put(bucket, "in.jsonl", data)
-    out = str(tmp_path / "resumed.jsonl") if place == "local" else f"s3://{bucket}/out/rows.jsonl"
+    out = place.url("rows.jsonl")
     command = ["batch", str(tiny), "-i", f"s3://{bucket}/in.jsonl", "-o", out, "--max-active", "4"]
 
-    def files():
-        if place == "local":
-            return [path.read_bytes() for path in tmp_path.glob("resumed*")]
-        listed = s3.client.list_objects_v2(Bucket=bucket, Prefix="out/").get("Contents", [])
-        return [s3.client.get_object(Bucket=bucket, Key=o["Key"])["Body"].read() for o in listed]
-
     def saved():
-        return {line for data in files() for line in data.splitlines(True) if line[-1:] == b"\n"}
+        lines = (line for data in place.read_each(place.names()) for line in data.splitlines(True))
+        return {line for line in lines if line.endswith(b"\n") and line.strip()}
 
     before = set()
     for number, status in ((signal.SIGTERM, 143), (signal.SIGKILL, -9)):
@@ -359,7 +351,7 @@ def test_after_sigterm_and_kill_the_same_command_completes_the_job(
         before = saved()
         assert number == signal.SIGKILL or f"{len(before)} of 150 rows are saved" in errors
     assert main(command) == 0
-    (final,) = files()
+    (final,) = map(place.read, place.names())
     assert before < saved()  # With their times of creation, so none was done again.
     assert len(parse(final)) == 150
     assert choices(parse(final)) == choices(batch(data))

@@ -37,6 +37,15 @@ class Place:
             return self._s3.client.get_object(Bucket=self._bucket, Key=name)["Body"].read()
         return (self._folder / name).read_bytes()
 
+    def read_each(self, names):
+        """The contents of those that still exist, since a running job removes some files."""
+        gone = self._s3.client.exceptions.NoSuchKey if self._s3 else FileNotFoundError
+        contents = []
+        for name in names:
+            with contextlib.suppress(gone):
+                contents.append(self.read(name))
+        return contents
+
     def write(self, name, data):
         if self._s3:
             self._s3.put(self._bucket, name, data)
@@ -92,9 +101,7 @@ def interrupted(call, place):
     """Press Ctrl-C during a call of the model, which then stands still until tokens are saved."""
 
     def stored():
-        with contextlib.suppress(Exception):  # A file may go between the listing and the read.
-            return {place.read(name) for name in place.files_of_tokens()}
-        return set()
+        return set(place.read_each(place.files_of_tokens()))
 
     def interrupt(number, _):
         if number == call:
