@@ -114,7 +114,7 @@ def test_a_prompt_that_no_pass_holds_takes_several(stream, tmp_path, caplog):
 
 
 def test_rows_that_outgrow_the_cache_pause_and_go_on(stream, tmp_path, monkeypatch):
-    monkeypatch.setattr("layerfeed.batch.engines.paged.engine._EXPECTED_TOKENS", 2)
+    monkeypatch.setattr("layerfeed.batch.engines.paged.scheduler._EXPECTED_TOKENS", 2)
     model, prompts = stream(write_long(tmp_path), host_memory="auto"), random_prompts(6, 8, 8)
     calls, memory = watch_calls(model), with_room(model, waiting=80_000)
     assert 6 * 10 < Budget.of(memory).slots < 6 * 28
