@@ -3,6 +3,7 @@ import os
 import re
 import select
 import shutil
+import signal
 import string
 import subprocess
 import sys
@@ -233,6 +234,23 @@ def test_a_slip_or_ctrl_c_ends_a_piped_chat_and_not_a_typed_one(chat, speller, r
     assert chat(speller, "/claer\none")[:2] == (1, [])
 
 
+def test_ctrl_c_that_is_held_down_does_not_end_the_chat(chat, speller, reply_to):
+    pressed = []
+
+    def press_again(_):
+        del sys.stderr.write
+        pressed.append(True)
+        signal.raise_signal(signal.SIGINT)
+
+    def hold_down():
+        sys.stderr.write = press_again  # The key repeats while the first press is answered.
+        signal.raise_signal(signal.SIGINT)
+
+    status, lines, _ = chat(speller, [hold_down, "one"])
+    assert (status, pressed) == (0, [True])
+    assert lines == [reply_to(asking("one"))]
+
+
 def test_what_cannot_chat_is_refused_at_the_start(chat, copy):
     refusal = "{{ raise_exception('No system role') if messages[0].role == 'system' }}"
     (copy / "chat_template.jinja").write_text(refusal + template())
@@ -315,5 +333,8 @@ def test_ctrl_c_on_a_terminal_stops_a_reply_in_the_middle_of_a_pass(speller, rep
         assert second == reply_to(asking("one\nmore", said, "two"))
         terminal.type("\x03")
         terminal.expect(">>> ")
+        terminal.type("/clear\n/help\n")  # Typed ahead, they are two commands and no paste.
+        assert terminal.expect(r"afresh|\.\.\. ")[0] == "afresh"
+        terminal.expect("(?s)End the chat.*>>> ")
         terminal.type("\x04")
         assert terminal.process.wait() == 0
