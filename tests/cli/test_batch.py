@@ -336,7 +336,7 @@ def test_after_sigterm_and_kill_the_same_command_completes_the_job(batch, tiny, 
 
     def saved():
         lines = (line for data in place.read_each(place.names()) for line in data.splitlines(True))
-        return {line for line in lines if line.endswith(b"\n") and line.strip()}
+        return {line for line in lines if line.endswith(b"\n")}
 
     before = set()
     for number, status in ((signal.SIGTERM, 143), (signal.SIGKILL, -9)):

@@ -334,7 +334,7 @@ def test_ctrl_c_on_a_terminal_stops_a_reply_in_the_middle_of_a_pass(speller, rep
         terminal.type("\x03")
         terminal.expect(">>> ")
         terminal.type("/clear\n/help\n")  # Typed ahead, they are two commands and no paste.
-        assert terminal.expect(r"afresh|\.\.\. ")[0] == "afresh"
+        assert terminal.expect(r"starts afresh|\.\.\. ")[0] == "starts afresh"
         terminal.expect("(?s)End the chat.*>>> ")
         terminal.type("\x04")
         assert terminal.process.wait() == 0

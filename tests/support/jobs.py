@@ -15,7 +15,7 @@ from layerfeed.cli.main import main
 
 
 class Place:
-    """A folder on this machine, or in a bucket if there is a server for `s3`."""
+    """A folder on this machine, or under a bucket's prefix if there is a server for `s3`."""
 
     def __init__(self, folder, s3=None):
         self._folder = folder
@@ -24,17 +24,19 @@ class Place:
         folder.mkdir()
 
     def url(self, name):
-        return f"s3://{self._bucket}/{name}" if self._s3 else str(self._folder / name)
+        return f"s3://{self._bucket}/out/{name}" if self._s3 else str(self._folder / name)
 
     def names(self):
         if not self._s3:
             return sorted(path.name for path in self._folder.iterdir())
         listed = self._s3.client.list_objects_v2(Bucket=self._bucket).get("Contents", [])
-        return [item["Key"] for item in listed]
+        keys = [item["Key"] for item in listed]
+        assert all(key.startswith("out/") for key in keys), keys
+        return [key.removeprefix("out/") for key in keys]
 
     def read(self, name):
         if self._s3:
-            return self._s3.client.get_object(Bucket=self._bucket, Key=name)["Body"].read()
+            return self._s3.client.get_object(Bucket=self._bucket, Key=f"out/{name}")["Body"].read()
         return (self._folder / name).read_bytes()
 
     def read_each(self, names):
@@ -48,7 +50,7 @@ class Place:
 
     def write(self, name, data):
         if self._s3:
-            self._s3.put(self._bucket, name, data)
+            self._s3.put(self._bucket, f"out/{name}", data)
         else:
             (self._folder / name).write_bytes(data)
         return self.url(name)
